@@ -1,0 +1,136 @@
+/* What the parts of the core share: the page table, and the contract of a back end. */
+#ifndef OVS_CORE_H
+#define OVS_CORE_H
+
+#include <pthread.h>
+#include <sys/types.h>
+
+#include "overspill.h"
+
+/* Physical memory for one page. */
+struct frame {
+    uint64_t handle;
+    size_t size;
+    ovs_tier tier;
+};
+
+struct page {
+    ovs_buffer *buffer;
+    uint64_t address;
+    struct frame frame;
+    bool mapped;
+};
+
+struct ovs_buffer {
+    ovs_space *space;
+    ovs_buffer *next, *previous;
+    uint64_t address;
+    size_t size, page_size;
+    size_t slots; /* unreleased slots that were fetched from here */
+    void *detail; /* the back end's */
+    size_t page_count;
+    struct page pages[];
+};
+
+/* One page on its way to the other tier. */
+struct transfer {
+    struct page *page;
+    struct frame destination;
+    uint64_t window; /* where the destination is mapped for the copy */
+    void *copied;    /* an event */
+};
+
+/* Each back end's slot begins with this. */
+struct ovs_slot {
+    ovs_buffer *buffer;
+    size_t offset, size;
+};
+
+/* All are called with the space's lock held. A call that fails leaves nothing behind. Calls that
+ * return void undo something: they retry, since there is no other way back. */
+struct backend {
+    ovs_status (*enter)(ovs_space *);
+    void (*leave)(ovs_space *);
+    ovs_status (*drain)(ovs_space *);
+    void (*close)(ovs_space *); /* frees the space itself, without the lock */
+
+    ovs_status (*reserve)(ovs_buffer *);
+    void (*unreserve)(ovs_buffer *);
+    ovs_status (*create)(ovs_space *, struct frame *);
+    void (*destroy)(ovs_space *, const struct frame *);
+    ovs_status (*map)(const struct page *);
+    ovs_status (*unmap)(const struct page *);
+    ovs_status (*trim)(ovs_buffer *); /* optional */
+
+    const struct copier *copier; /* NULL where both tiers are the same bytes */
+    const struct ring_backend *ring;
+};
+
+struct copier {
+    ovs_status (*prepare)(struct transfer *);
+    ovs_status (*start)(struct transfer *);
+    ovs_status (*finish)(struct transfer *);
+    void (*settle)(ovs_space *); /* waits for every started copy */
+    void (*dispose)(struct transfer *);
+};
+
+struct ring_backend {
+    ovs_status (*open)(ovs_space *, size_t capacity, uint64_t *arena);
+    void (*close)(ovs_space *);
+    ovs_status (*begin)(ovs_space *, void *stream, bool every_stream);
+    ovs_status (*fetch)(const ovs_slot *range, ovs_slot **out);
+    ovs_status (*acquire)(ovs_slot *, void *stream, uint64_t *address);
+    ovs_status (*release)(ovs_slot *);
+    void (*tally)(ovs_space *); /* optional: brings the counters up to date */
+};
+
+/* Each back end's space begins with this. */
+struct ovs_space {
+    const struct backend *backend;
+    pthread_mutex_t lock; /* the core's only lock */
+    pid_t owner;
+    uint64_t limit[2]; /* by tier */
+    uint64_t drain_timeout_ms;
+    uint64_t stray_limit;
+    ovs_counters counters;
+    ovs_buffer *buffers;
+    struct pooled *pool;
+    size_t slots; /* unreleased */
+};
+
+#define UNDO_ATTEMPTS 3
+
+#define TRY(call)                    \
+    do {                             \
+        ovs_status tried_ = (call);  \
+        if (tried_) return tried_;   \
+    } while (0)
+
+static inline uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+/* support.c */
+ovs_status fail(ovs_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+ovs_status out_of_heap(void);
+uint64_t now_ns(void);
+void sleep_us(long microseconds);
+
+/* space.c */
+void space_init(ovs_space *space, const struct backend *backend, uint64_t budget, uint64_t slow);
+ovs_status space_enter(ovs_space *space);
+ovs_status space_leave(ovs_space *space, ovs_status status);
+
+/* frames.c */
+ovs_status charge(ovs_space *space, ovs_tier tier, size_t size);
+void refund(ovs_space *space, ovs_tier tier, size_t size);
+ovs_status frame_take(ovs_space *space, size_t size, ovs_tier tier, struct frame *out);
+void frame_destroy(ovs_space *space, const struct frame *frame);
+void frame_recycle(ovs_space *space, const struct frame *frame);
+void pool_clear(ovs_space *space);
+
+/* buffer.c */
+void buffer_destroy(ovs_buffer *buffer);
+
+/* ring.c */
+void ring_close(ovs_space *space);
+
+#endif

@@ -1,0 +1,90 @@
+/* The CUDA back end's pages: one allocation handle each, since part of one cannot be mapped. */
+#include "cuda_backend.h"
+
+ovs_status cuda_reserve(ovs_buffer *buffer) {
+    CUdeviceptr address;
+    TRY(CU(cuda_of(buffer->space), cuMemAddressReserve, &address, buffer->size, 0, 0, 0));
+    buffer->address = address;
+    return OVS_OK;
+}
+
+void cuda_unreserve(ovs_buffer *buffer) {
+    CU_UNDO(cuda_of(buffer->space), cuMemAddressFree, buffer->address, buffer->size);
+}
+
+ovs_status cuda_create(ovs_space *space, struct frame *frame) {
+    struct cuda_space *cuda = cuda_of(space);
+    CUmemAllocationProp properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .location = cuda->location[frame->tier],
+    };
+    CUmemGenericAllocationHandle handle = 0;
+    CUresult result = cuda->driver.cuMemCreate(&handle, frame->size, &properties, 0);
+    frame->handle = handle;
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) return cuda_check(cuda, "cuMemCreate", result);
+    return frame->tier == OVS_FAST ? fail(OVS_NO_FAST, "the GPU is out of memory")
+                                   : fail(OVS_NO_SLOW, "the driver could not pin more host RAM");
+}
+
+void cuda_destroy(ovs_space *space, const struct frame *frame) {
+    CU_UNDO(cuda_of(space), cuMemRelease, frame->handle);
+}
+
+ovs_status cuda_map_at(struct cuda_space *cuda, uint64_t address, const struct frame *frame) {
+    CUmemAccessDesc access = {cuda->location[OVS_FAST], CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    TRY(CU(cuda, cuMemMap, address, frame->size, 0, frame->handle, 0));
+    ovs_status status = CU(cuda, cuMemSetAccess, address, frame->size, &access, 1);
+    if (status) CU_UNDO(cuda, cuMemUnmap, address, frame->size);
+    return status;
+}
+
+static struct cuda_space *owner(const struct page *page) { return cuda_of(page->buffer->space); }
+
+ovs_status cuda_map(const struct page *page) {
+    return cuda_map_at(owner(page), page->address, &page->frame);
+}
+
+ovs_status cuda_unmap(const struct page *page) {
+    return CU(owner(page), cuMemUnmap, page->address, page->frame.size);
+}
+
+static ovs_status prepare(struct transfer *transfer) {
+    struct cuda_space *cuda = owner(transfer->page);
+    size_t size = transfer->destination.size;
+    CUevent copied;
+    TRY(CU(cuda, cuEventCreate, &copied, CU_EVENT_DISABLE_TIMING));
+    transfer->copied = copied;
+    CUdeviceptr window;
+    TRY(CU(cuda, cuMemAddressReserve, &window, size, 0, 0, 0));
+    ovs_status status = cuda_map_at(cuda, window, &transfer->destination);
+    if (!status) transfer->window = window;
+    else CU_UNDO(cuda, cuMemAddressFree, window, size);
+    return status;
+}
+
+static ovs_status start(struct transfer *transfer) {
+    const struct page *page = transfer->page;
+    struct cuda_space *cuda = owner(page);
+    TRY(CU(cuda, cuMemcpyAsync, transfer->window, page->address, page->frame.size, cuda->copies));
+    return CU(cuda, cuEventRecord, transfer->copied, cuda->copies);
+}
+
+static ovs_status finish(struct transfer *transfer) {
+    return CU(owner(transfer->page), cuEventSynchronize, transfer->copied);
+}
+
+static void settle(ovs_space *space) {
+    struct cuda_space *cuda = cuda_of(space);
+    CU_UNDO(cuda, cuStreamSynchronize, cuda->copies);
+}
+
+/* Also takes a transfer that is only partly prepared. */
+static void dispose(struct transfer *transfer) {
+    struct cuda_space *cuda = owner(transfer->page);
+    if (transfer->copied) CU_UNDO(cuda, cuEventDestroy_v2, transfer->copied);
+    if (!transfer->window) return;
+    CU_UNDO(cuda, cuMemUnmap, transfer->window, transfer->destination.size);
+    CU_UNDO(cuda, cuMemAddressFree, transfer->window, transfer->destination.size);
+}
+
+const struct copier cuda_copier = {prepare, start, finish, settle, dispose};

@@ -1,0 +1,118 @@
+/* The Overspill core: buffers whose pages move between two tiers, and a ring that stages them.
+ *
+ * The core is mechanism only. It decides nothing, and never calls into Python. Every function is
+ * safe to call from any thread. This interface is private to the Python package that ships with it.
+ */
+#ifndef OVERSPILL_H
+#define OVERSPILL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define OVS_API __attribute__((visibility("default")))
+
+/* The smallest page. Every page and buffer is a multiple of it. */
+#define OVS_GRANULE ((size_t)2 << 20)
+/* A slot's address equals its home's modulo this, so that kernels choose the same algorithm. */
+#define OVS_ALIGNMENT ((size_t)512)
+
+typedef enum {
+    OVS_OK = 0,
+    OVS_INVALID,     /* the caller broke the contract */
+    OVS_NO_FAST,     /* over the budget, or the device is full */
+    OVS_NO_SLOW,     /* over the host limit, or host memory or the disk is full */
+    OVS_BUSY,        /* not now: work did not drain in time, or slots are in the way */
+    OVS_UNSUPPORTED, /* this machine cannot page */
+    OVS_FAILED,      /* the driver or the kernel refused a call */
+} ovs_status;
+
+typedef enum { OVS_FAST = 0, OVS_SLOW = 1 } ovs_tier;
+
+typedef struct ovs_space ovs_space;
+typedef struct ovs_buffer ovs_buffer;
+typedef struct ovs_slot ovs_slot;
+
+typedef struct {
+    uint64_t fast_bytes; /* resident pages and the ring */
+    uint64_t slow_bytes; /* spilled pages and the pool */
+    uint64_t peak_fast_bytes;
+    uint64_t ring_bytes;
+    uint64_t pool_bytes;
+    uint64_t promoted_bytes;
+    uint64_t demoted_bytes;
+    uint64_t staged_bytes; /* what the ring fetched from the slow tier */
+    uint64_t staging_ns;   /* from each ovs_ring_begin to the last fetch that followed it */
+    uint64_t stall_ns;     /* how long users of slots waited for them */
+} ovs_counters;
+
+typedef struct {
+    ovs_buffer *buffer;
+    uint64_t page;
+    int32_t tier;
+} ovs_change;
+
+/* Why the calling thread's last failed call failed. */
+OVS_API const char *ovs_error(void);
+
+/* --- Spaces: one device, one budget. --- */
+
+/* `driver` is given to dlopen. `ordinal` is a CUDA ordinal, never an NVML index. */
+OVS_API ovs_status ovs_open_cuda(const char *driver, int ordinal, uint64_t budget,
+                                 uint64_t host_limit, ovs_space **out);
+/* `fd` is an empty file that the space duplicates and then owns the contents of. */
+OVS_API ovs_status ovs_open_cpu(int fd, uint64_t budget, ovs_space **out);
+/* Frees all that is left in the space. If work does not drain, the space stays open. */
+OVS_API ovs_status ovs_close(ovs_space *space);
+OVS_API void ovs_read_counters(ovs_space *space, ovs_counters *out);
+/* How long a move, a free or a close waits for work in flight before it answers OVS_BUSY. */
+OVS_API void ovs_set_drain_timeout(ovs_space *space, uint64_t milliseconds);
+OVS_API ovs_status ovs_drain(ovs_space *space);
+OVS_API bool ovs_folder_is_ram(const char *path);
+
+/* --- Buffers. --- */
+
+/* Pages that start below `fast_bytes` are made resident. The last page may be short. */
+OVS_API ovs_status ovs_alloc(ovs_space *space, uint64_t size, uint64_t page_size,
+                             uint64_t fast_bytes, ovs_buffer **out);
+OVS_API ovs_status ovs_free(ovs_buffer *buffer);
+OVS_API uint64_t ovs_address(const ovs_buffer *buffer);
+OVS_API int32_t ovs_page_tier(ovs_buffer *buffer, uint64_t page);
+
+/* Moves a batch of distinct pages, draining once. Destinations are counted against the limits
+ * before any source is let go. After a failure each page is whole, in one tier or the other.
+ * No other thread may start work on these pages meanwhile. */
+OVS_API ovs_status ovs_move(ovs_space *space, const ovs_change *changes, size_t count);
+
+/* Creating host pages is ten times slower than filling them, so they can be created ahead.
+ * Host pages that a move empties join the pool too. */
+OVS_API ovs_status ovs_pool_add(ovs_space *space, uint64_t page_size);
+OVS_API ovs_status ovs_pool_clear(ovs_space *space);
+
+/* On the CPU, touching a spilled page brings it into RAM. The core sweeps such pages out whenever
+ * they exceed `bytes`; ovs_trim does so for one buffer at once. Neither does anything on CUDA. */
+OVS_API void ovs_set_stray_limit(ovs_space *space, uint64_t bytes);
+OVS_API ovs_status ovs_trim(ovs_buffer *buffer);
+
+/* --- The ring: fetch ahead, acquire for a stream, release after use. One user at a time. --- */
+
+/* Zero closes the ring. `arena` receives where slots lie, twice `capacity` long; or 0 on a back
+ * end whose slots are the homes themselves. */
+OVS_API ovs_status ovs_ring_resize(ovs_space *space, uint64_t capacity, uint64_t *arena);
+/* Later fetches see what is now queued on `stream`, or on `every_stream`. */
+OVS_API ovs_status ovs_ring_begin(ovs_space *space, void *stream, bool every_stream);
+/* Starts fetching a range. `out` is NULL if unreleased slots leave too little room. */
+OVS_API ovs_status ovs_ring_fetch(ovs_buffer *buffer, uint64_t offset, uint64_t size,
+                                  ovs_slot **out);
+/* Work queued on `stream` from now on can read the range at `address`. */
+OVS_API ovs_status ovs_ring_acquire(ovs_slot *slot, void *stream, uint64_t *address);
+/* The room is reused once the work now queued on the acquiring stream is done. */
+OVS_API ovs_status ovs_ring_release(ovs_slot *slot);
+
+/* --- An allocator for a framework's pool, which hands out the one address set beforehand. --- */
+
+OVS_API void ovs_lend_next(uint64_t address);
+OVS_API void *ovs_lend(size_t size, int device, void *stream);
+OVS_API void ovs_unlend(void *address, size_t size, int device, void *stream);
+
+#endif

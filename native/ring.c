@@ -1,0 +1,68 @@
+/* The ring's contract, which is the same on every back end. */
+#include "core.h"
+
+void ring_close(ovs_space *space) {
+    if (!space->counters.ring_bytes) return;
+    space->backend->ring->close(space);
+    refund(space, OVS_FAST, space->counters.ring_bytes);
+    space->counters.ring_bytes = 0;
+}
+
+static ovs_status resize(ovs_space *space, size_t capacity, uint64_t *arena) {
+    if (space->slots) return fail(OVS_BUSY, "the ring has unreleased slots");
+    if (space->counters.ring_bytes) TRY(space->backend->drain(space));
+    ring_close(space);
+    *arena = 0;
+    if (!capacity) return OVS_OK;
+    TRY(charge(space, OVS_FAST, capacity));
+    ovs_status status = space->backend->ring->open(space, capacity, arena);
+    if (status) refund(space, OVS_FAST, capacity);
+    else space->counters.ring_bytes = capacity;
+    return status;
+}
+
+ovs_status ovs_ring_resize(ovs_space *space, uint64_t capacity, uint64_t *arena) {
+    if (capacity % OVS_GRANULE) return fail(OVS_INVALID, "the ring must be a multiple of 2 MiB");
+    TRY(space_enter(space));
+    return space_leave(space, resize(space, capacity, arena));
+}
+
+ovs_status ovs_ring_begin(ovs_space *space, void *stream, bool every_stream) {
+    TRY(space_enter(space));
+    if (!space->counters.ring_bytes) return space_leave(space, OVS_OK);
+    return space_leave(space, space->backend->ring->begin(space, stream, every_stream));
+}
+
+ovs_status ovs_ring_fetch(ovs_buffer *buffer, uint64_t offset, uint64_t size, ovs_slot **out) {
+    ovs_space *space = buffer->space;
+    *out = NULL;
+    if (!size || offset > buffer->size || size > buffer->size - offset)
+        return fail(OVS_INVALID, "the range to stage is empty or outside its buffer");
+    TRY(space_enter(space));
+    if (!space->counters.ring_bytes) return space_leave(space, OVS_OK);
+    ovs_slot range = {.buffer = buffer, .offset = offset, .size = size};
+    ovs_status status = space->backend->ring->fetch(&range, out);
+    if (*out) {
+        buffer->slots++;
+        space->slots++;
+    }
+    return space_leave(space, status);
+}
+
+ovs_status ovs_ring_acquire(ovs_slot *slot, void *stream, uint64_t *address) {
+    ovs_space *space = slot->buffer->space;
+    TRY(space_enter(space));
+    return space_leave(space, space->backend->ring->acquire(slot, stream, address));
+}
+
+ovs_status ovs_ring_release(ovs_slot *slot) {
+    ovs_buffer *buffer = slot->buffer;
+    ovs_space *space = buffer->space;
+    TRY(space_enter(space));
+    ovs_status status = space->backend->ring->release(slot);
+    if (!status) {
+        buffer->slots--;
+        space->slots--;
+    }
+    return space_leave(space, status);
+}

@@ -1,0 +1,30 @@
+/* Error messages and time. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <time.h>
+
+#include "core.h"
+
+static _Thread_local char message[512];
+
+const char *ovs_error(void) { return message; }
+
+ovs_status fail(ovs_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+ovs_status out_of_heap(void) { return fail(OVS_NO_SLOW, "malloc failed"); }
+
+uint64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (uint64_t)time.tv_sec * 1000000000u + (uint64_t)time.tv_nsec;
+}
+
+void sleep_us(long microseconds) {
+    nanosleep(&(struct timespec){.tv_nsec = microseconds * 1000}, NULL);
+}
