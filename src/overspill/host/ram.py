@@ -1,0 +1,85 @@
+"""How much RAM this process can have: the machine's, or its container's if that is less."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+
+@dataclass(frozen=True, slots=True)
+class Ram:
+    total: int
+    available: int
+    """What can be taken without swapping. Page cache counts as available."""
+    limited_by_container: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Files:
+    limits: tuple[str, ...]
+    usage: str
+    cache: tuple[str, ...]
+
+
+_VERSION_1 = _Files(
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
+_VERSION_2 = _Files(
+    ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")
+)
+
+
+def read_ram(root: Path = Path("/")) -> Ram:
+    machine = _table(root / "proc/meminfo")
+    ram = Ram(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)
+    for folder, files in _control_groups(root):
+        limits = [limit for name in files.limits if (limit := _number(folder / name)) is not None]
+        if not limits or min(limits) >= machine["MemTotal"] * 1024:
+            continue
+        detail = _table(folder / "memory.stat")
+        used = (_number(folder / files.usage) or 0) - sum(detail.get(k, 0) for k in files.cache)
+        left = max(0, min(limits) - max(0, used))
+        ram = Ram(
+            min(ram.total, *limits),
+            min(ram.available, left),
+            ram.limited_by_container or left < ram.available,
+        )
+    return ram
+
+
+def process_resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _control_groups(root: Path) -> Iterator[tuple[Path, _Files]]:
+    """Our memory group and all above it. A container may mount its own group as the top one."""
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, name = line.split(":", 2)
+        if "memory" in controllers.split(","):
+            mount, files = root / "sys/fs/cgroup/memory", _VERSION_1
+        elif not controllers:
+            mount, files = root / "sys/fs/cgroup", _VERSION_2
+        else:
+            continue
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):
+            yield mount / level, files
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _lines(path))
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1}
+
+
+def _number(path: Path) -> int | None:
+    text = "".join(_lines(path))
+    return int(text) if text.isdigit() else None

@@ -1,0 +1,1 @@
+"""Every decision, as functions of their inputs: no I/O, no clock, no device."""
