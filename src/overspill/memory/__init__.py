@@ -1,0 +1,1 @@
+"""Spaces, buffers and staging: the only caller of the C core."""

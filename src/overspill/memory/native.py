@@ -1,0 +1,116 @@
+"""The binding to the C core. `native/overspill.h` documents each call."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import overspill
+from overspill._errors import NoRoomError, OverspillError, UnsupportedError
+
+FAST, SLOW = 0, 1
+
+
+class BusyError(OverspillError):
+    """Work in flight did not finish in time. Nothing was changed, and trying again may work."""
+
+
+class FastTierFullError(NoRoomError):
+    pass
+
+
+class Counters(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_uint64)
+        for name in (
+            "fast_bytes",
+            "slow_bytes",
+            "peak_fast_bytes",
+            "ring_bytes",
+            "pool_bytes",
+            "promoted_bytes",
+            "demoted_bytes",
+            "staged_bytes",
+            "staging_ns",
+            "stall_ns",
+        )
+    )
+
+
+class Change(ctypes.Structure):
+    _fields_ = (("buffer", c_void_p), ("page", c_uint64), ("tier", c_int32))
+
+
+_ERRORS = {2: FastTierFullError, 3: NoRoomError, 4: BusyError, 5: UnsupportedError}
+
+_STATUS = object()
+_HANDLE, _OUT = c_void_p, POINTER(c_void_p)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "ovs_error": (c_char_p,),
+    "ovs_open_cuda": (_STATUS, c_char_p, c_int, c_uint64, c_uint64, _OUT),
+    "ovs_open_cpu": (_STATUS, c_int, c_uint64, _OUT),
+    "ovs_close": (_STATUS, _HANDLE),
+    "ovs_read_counters": (None, _HANDLE, POINTER(Counters)),
+    "ovs_set_drain_timeout": (None, _HANDLE, c_uint64),
+    "ovs_drain": (_STATUS, _HANDLE),
+    "ovs_folder_is_ram": (c_bool, c_char_p),
+    "ovs_alloc": (_STATUS, _HANDLE, c_uint64, c_uint64, c_uint64, _OUT),
+    "ovs_free": (_STATUS, _HANDLE),
+    "ovs_address": (c_uint64, _HANDLE),
+    "ovs_page_tier": (c_int32, _HANDLE, c_uint64),
+    "ovs_move": (_STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t),
+    "ovs_pool_add": (_STATUS, _HANDLE, c_uint64),
+    "ovs_pool_clear": (_STATUS, _HANDLE),
+    "ovs_set_stray_limit": (None, _HANDLE, c_uint64),
+    "ovs_trim": (_STATUS, _HANDLE),
+    "ovs_ring_resize": (_STATUS, _HANDLE, c_uint64, POINTER(c_uint64)),
+    "ovs_ring_begin": (_STATUS, _HANDLE, c_void_p, c_bool),
+    "ovs_ring_fetch": (_STATUS, _HANDLE, c_uint64, c_uint64, _OUT),
+    "ovs_ring_acquire": (_STATUS, _HANDLE, c_void_p, POINTER(c_uint64)),
+    "ovs_ring_release": (_STATUS, _HANDLE),
+    "ovs_lend_next": (None, c_uint64),
+}
+
+
+@functools.cache
+def core() -> ctypes.CDLL:
+    return _bind(ctypes.CDLL(_library_path()))
+
+
+@functools.cache
+def exclusive_core() -> ctypes.CDLL:
+    """The same library, whose calls keep the GIL, so that no other Python thread runs meanwhile."""
+    return _bind(ctypes.PyDLL(_library_path()))
+
+
+def lending_allocator() -> tuple[int, int]:
+    """The addresses of an allocate and a free function that hand out what `lend_next` set."""
+    allocate, free = (ctypes.cast(f, c_void_p).value for f in (core().ovs_lend, core().ovs_unlend))
+    assert allocate is not None
+    assert free is not None
+    return allocate, free
+
+
+def lend_next(address: int) -> None:
+    core().ovs_lend_next(address)
+
+
+def _library_path() -> str:
+    for folder in overspill.__path__:  # an editable install has two
+        if (path := Path(folder, "liboverspill.so")).exists():
+            return str(path)
+    raise UnsupportedError("Overspill's C core is not built. Run `pip install .` in the checkout.")
+
+
+def _bind(library: ctypes.CDLL) -> ctypes.CDLL:
+    def check(status: int) -> None:
+        if status:
+            reason = library.ovs_error().decode(errors="replace")
+            raise _ERRORS.get(status, OverspillError)(reason)
+
+    for name, (result, *parameters) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype = check if result is _STATUS else result
+        function.argtypes = parameters
+    return library

@@ -1,0 +1,49 @@
+"""Going from one placement to another without passing either limit on the way."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from overspill._sizes import MIB
+from overspill.memory.native import FAST
+from overspill.memory.space import Buffer, Change, Space
+from overspill.policy.layout import GRANULE
+
+_LARGEST_BATCH = 512 * MIB  # other threads stand still for one batch at a time
+
+
+def rearrange(
+    space: Space, fast_bytes: Mapping[Buffer, int], ring_bytes: int, may_move: Callable[[], bool]
+) -> None:
+    """Make the first `fast_bytes` of each buffer resident, and give the ring its size.
+
+    The ring must hold no slots. This stops early if `may_move` says so, or if both tiers are too
+    full to exchange a page. Any state on the way is a valid placement.
+    """
+    changes = [change for buffer, fast in fast_bytes.items() for change in buffer.changes_to(fast)]
+    up = deque(change for change in changes if change.tier == FAST)
+    down = deque(change for change in changes if change.tier != FAST)
+    space.resize_ring(0)
+    try:
+        while up or down:
+            # Promoting first fills the pool with the host pages that demoting needs.
+            counters = space.counters()
+            batch = _take(up, space.budget - counters.fast_bytes) or _take(
+                down, space.host_limit - counters.slow_bytes + counters.pool_bytes
+            )
+            space.drain()  # the long wait, while other threads can still run
+            if not batch or not may_move():
+                break
+            space.move(batch)
+    finally:
+        space.clear_pool()
+        room = space.budget - space.counters().fast_bytes
+        space.resize_ring(min(ring_bytes, room - room % GRANULE))
+
+
+def _take(changes: deque[Change], room: int) -> list[Change]:
+    room = min(room, _LARGEST_BATCH)
+    batch = []
+    while changes and changes[0].size <= room:
+        room -= changes[0].size
+        batch.append(changes.popleft())
+    return batch

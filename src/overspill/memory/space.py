@@ -1,0 +1,175 @@
+"""A space is one budget on one device. Its buffers keep their addresses while their pages move."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Sequence
+from ctypes import c_uint64, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from overspill._errors import OverspillError, UnsupportedError
+from overspill.memory import native, spill
+from overspill.memory.native import FAST, SLOW, core
+from overspill.policy.layout import page_size
+
+DRIVER = "libcuda.so.1"
+UNLIMITED = (1 << 64) - 1
+
+_open_spaces: weakref.WeakSet[Space] = weakref.WeakSet()
+
+
+def open_spaces() -> list[Space]:
+    return list(_open_spaces)
+
+
+class Change(NamedTuple):
+    buffer: Buffer
+    page: int
+    tier: int
+
+    @property
+    def size(self) -> int:
+        return self.buffer.page_sizes[self.page]
+
+
+class Space:
+    """Closing is explicit: only the owner knows that nothing points into the buffers any more."""
+
+    def __init__(self, handle: c_void_p, budget: int, host_limit: int) -> None:
+        self._handle: c_void_p | None = handle
+        self.budget = budget
+        self.host_limit = host_limit
+        self.ring_bytes = 0
+        self.arena = 0
+        """Where slots lie, for twice `ring_bytes`; 0 if the slots are the homes themselves."""
+        self.link_bytes_per_second: float | None = None
+        _open_spaces.add(self)
+
+    @classmethod
+    def on_gpu(cls, ordinal: int, budget: int, host_limit: int, driver: str = DRIVER) -> Space:
+        handle = c_void_p()
+        try:
+            core().ovs_open_cuda(os.fsencode(driver), ordinal, budget, host_limit, handle)
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"Cannot page on GPU {ordinal}: {error}. Use driver 535 or newer. In Docker, use "
+                "driver 580 or newer, or start the container with --cap-add SYS_NICE."
+            ) from None
+        return cls(handle, budget, host_limit)
+
+    @classmethod
+    def on_cpu(cls, folder: Path, budget: int) -> Space:
+        handle = c_void_p()
+        with spill.create_file(folder) as file:
+            core().ovs_open_cpu(file.fileno(), budget, handle)
+        return cls(handle, budget, UNLIMITED)
+
+    @property
+    def handle(self) -> c_void_p:
+        if self._handle is None:
+            raise OverspillError("This space is closed.")
+        return self._handle
+
+    def close(self) -> None:
+        if self._handle is not None:
+            core().ovs_close(self._handle)
+            self._handle = None
+            _open_spaces.discard(self)
+
+    def __enter__(self) -> Space:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def counters(self) -> native.Counters:
+        counters = native.Counters()
+        core().ovs_read_counters(self.handle, counters)
+        return counters
+
+    def allocate(self, size: int, fast_bytes: int) -> Buffer:
+        """Make a buffer whose first `fast_bytes` are resident. Its contents are undefined."""
+        handle = c_void_p()
+        core().ovs_alloc(self.handle, size, page_size(size), fast_bytes, handle)
+        return Buffer(self, handle, size)
+
+    def create_ahead(self, size: int, fast_bytes: int) -> None:
+        """Put the host pages for such a buffer in the pool."""
+        for page in page_sizes(size)[-(-fast_bytes // page_size(size)) :]:
+            core().ovs_pool_add(self.handle, page)
+
+    def clear_pool(self) -> None:
+        core().ovs_pool_clear(self.handle)
+
+    def drain(self) -> None:
+        core().ovs_drain(self.handle)
+
+    def move(self, changes: Sequence[Change]) -> None:
+        """Move pages as one batch. There is no gate, so other Python threads stand still."""
+        batch = [native.Change(buffer.handle, page, tier) for buffer, page, tier in changes]
+        try:
+            array = (native.Change * len(batch))(*batch)
+            native.exclusive_core().ovs_move(self.handle, array, len(batch))
+        finally:
+            for buffer in {change.buffer for change in changes}:
+                buffer.refresh()
+
+    def resize_ring(self, capacity: int) -> None:
+        arena = c_uint64(self.arena)
+        try:
+            core().ovs_ring_resize(self.handle, capacity, arena)
+        finally:
+            self.ring_bytes, self.arena = self.counters().ring_bytes, arena.value
+
+    def set_drain_timeout(self, seconds: float) -> None:
+        core().ovs_set_drain_timeout(self.handle, int(seconds * 1000))
+
+    def set_stray_limit(self, nbytes: int) -> None:
+        """On the CPU: how much of the slow tier may sit in RAM after being read in place."""
+        core().ovs_set_stray_limit(self.handle, nbytes)
+
+
+def page_sizes(buffer_size: int) -> list[int]:
+    whole, rest = divmod(buffer_size, page_size(buffer_size))
+    return [page_size(buffer_size)] * whole + [rest] * (rest > 0)
+
+
+class Buffer:
+    def __init__(self, space: Space, handle: c_void_p, size: int) -> None:
+        self.space = space
+        self._handle: c_void_p | None = handle
+        self.size = size
+        self.address: int = core().ovs_address(handle)
+        self.page_sizes = page_sizes(size)
+        self.refresh()
+
+    @property
+    def handle(self) -> c_void_p:
+        if self._handle is None or self.space._handle is None:
+            raise OverspillError("This buffer was freed.")
+        return self._handle
+
+    def refresh(self) -> None:
+        pages = range(len(self.page_sizes))
+        self.tiers: list[int] = [core().ovs_page_tier(self.handle, page) for page in pages]
+        self.slow_bytes = sum(self.page_sizes[page] for page in pages if self.tiers[page] == SLOW)
+
+    def changes_to(self, fast_bytes: int) -> list[Change]:
+        """The moves that leave exactly the first `fast_bytes` resident."""
+        wanted = (
+            FAST if page * self.page_sizes[0] < fast_bytes else SLOW
+            for page in range(len(self.tiers))
+        )
+        return [Change(self, page, t) for page, t in enumerate(wanted) if t != self.tiers[page]]
+
+    def trim(self) -> None:
+        """On the CPU: write out the spilled pages that were touched, and drop them from RAM."""
+        core().ovs_trim(self.handle)
+
+    def free(self) -> None:
+        """Wait for work in flight, then give the memory back."""
+        core().ovs_free(self.handle)
+        self._handle = None
+        self.slow_bytes = 0

@@ -1,0 +1,61 @@
+"""What `overspill.stats` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from overspill.memory.space import Space, open_spaces
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """Where the bytes are now, and what has moved since `offload` or `load`."""
+
+    budget_bytes: int
+    fast_bytes: int
+    """Resident weights and slots: GPU memory, or RAM on the CPU back end."""
+    peak_fast_bytes: int
+    """The most that `fast_bytes` has been. For several models, the sum of their peaks."""
+    slot_bytes: int
+    """The part of `fast_bytes` that staging uses."""
+    slow_bytes: int
+    """Spilled weights: pinned RAM, or the spill file on the CPU back end."""
+    promoted_bytes: int
+    """Moved to the fast tier by a change of plan."""
+    demoted_bytes: int
+    """Moved to the slow tier by a change of plan."""
+    staged_bytes: int
+    """Fetched over the link into slots. Reads in place cannot be seen, and are not counted."""
+    link_bytes_per_second: float | None
+    """As measured before planning. None if nothing had to spill."""
+    link_use: float | None
+    """The share of that speed reached from each call's start to its last fetch, from 0 to 1."""
+    stall_seconds: float
+    """How long computation has waited for slots."""
+
+    @classmethod
+    def of_process(cls) -> Stats:
+        return cls.of(open_spaces())
+
+    @classmethod
+    def of(cls, spaces: Collection[Space]) -> Stats:
+        readings = [(space.counters(), space.link_bytes_per_second) for space in spaces]
+
+        def total(counter: str) -> int:
+            return sum(getattr(counters, counter) for counters, _ in readings)
+
+        possible = sum(c.staging_ns / 1e9 * link for c, link in readings if link)
+        return cls(
+            budget_bytes=sum(space.budget for space in spaces),
+            fast_bytes=total("fast_bytes"),
+            peak_fast_bytes=total("peak_fast_bytes"),
+            slot_bytes=total("ring_bytes"),
+            slow_bytes=total("slow_bytes"),
+            promoted_bytes=total("promoted_bytes"),
+            demoted_bytes=total("demoted_bytes"),
+            staged_bytes=total("staged_bytes"),
+            link_bytes_per_second=max((link for _, link in readings if link), default=None),
+            link_use=min(1.0, total("staged_bytes") / possible) if possible else None,
+            stall_seconds=total("stall_ns") / 1e9,
+        )
