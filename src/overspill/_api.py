@@ -1,0 +1,114 @@
+"""The public functions. Each imports what it needs when it is called."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from overspill._errors import UnsupportedError
+from overspill._sizes import Size
+from overspill.memory.stats import Stats
+
+if TYPE_CHECKING:
+    import torch
+
+Model = TypeVar("Model", bound="torch.nn.Module")
+
+
+def require(*packages: str) -> None:
+    """Raise unless the packages are installed. The last one names the extra that has them all."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise UnsupportedError(
+                f"This needs {package}, which is not installed. Install Overspill with its extra: "
+                f'pip install ".[{packages[-1]}]" in a checkout.'
+            )
+
+
+def offload(
+    model: Model,
+    budget: Size | None = None,
+    *,
+    device: torch.device | str | int | None = None,
+    host_limit: Size | None = None,
+    keep: str | Iterable[str] = (),
+    spill_dir: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Page a model's weights so that they take at most `budget` of fast memory, and return it.
+
+    The model is changed in place and ends up on `device`, where it gives the same bits as it would
+    after `model.to(device)`. Calling this again on the same model applies the new settings.
+
+    Args:
+        model: Any module, on the CPU or a GPU.
+        budget: The most fast memory for weights and staging slots, such as `"8GiB"`, `"50%"` of
+            the device, or a byte count. By default, what is free less room for activations.
+        device: Where the model runs. By default its own GPU, else the current one, else the CPU.
+        host_limit: The most RAM to pin. By default three quarters of what is available. The CPU
+            back end pins none.
+        keep: Weights that stay resident: names of parameters, buffers or modules, or patterns
+            such as `"*.lm_head"`.
+        spill_dir: Where the CPU back end keeps its file. By default the user's cache folder.
+
+    Raises:
+        OverspillError: With the cause and the remedy. The model is then as it was.
+    """
+    require("torch")
+    from overspill.torch.offload import offload_model
+    from overspill.torch.settings import Settings
+
+    offload_model(model, Settings.of(model, budget, device, host_limit, keep, spill_dir))
+    return model
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    budget: Size | None = None,
+    *,
+    device: torch.device | str | int | None = None,
+    host_limit: Size | None = None,
+    keep: str | Iterable[str] = (),
+    spill_dir: str | os.PathLike[str] | None = None,
+    dtype: torch.dtype | str = "auto",
+    revision: str | None = None,
+) -> Any:
+    """Read a transformers checkpoint straight into the tiers, and return the offloaded model.
+
+    The result is that of `from_pretrained` followed by `offload`, whose arguments this shares,
+    but the model is never held in memory a second time.
+
+    Args:
+        name_or_folder: A model on the Hugging Face Hub, or a folder, with safetensors weights.
+        dtype: By default the checkpoint's own.
+        revision: A branch, tag or commit on the Hub.
+    """
+    require("torch", "transformers")
+    from overspill.torch.checkpoint import Checkpoint
+    from overspill.torch.load import load_model
+    from overspill.torch.settings import Settings
+
+    settings = Settings.of(None, budget, device, host_limit, keep, spill_dir)
+    return load_model(Checkpoint.find(name_or_folder, revision), settings, dtype)
+
+
+def release(model: Model) -> Model:
+    """Undo `offload`: put each weight back in ordinary memory, on the device it came from.
+
+    A model from `load` came from the CPU. A model that is not offloaded is left alone.
+    """
+    require("torch")
+    from overspill.torch.release import release_model
+
+    release_model(model)
+    return model
+
+
+def stats(model: torch.nn.Module | None = None) -> Stats:
+    """Return the counters of one offloaded model, or their sum over the process."""
+    if model is None:
+        return Stats.of_process()
+    from overspill.torch.weights import weights_of
+
+    return Stats.of({weight.pager.space for weight in weights_of(model)})

@@ -1,0 +1,40 @@
+"""The `overspill` command: argument parsing and rendering, nothing else."""
+
+import importlib.metadata
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from overspill._errors import ArgumentError, BudgetError, OverspillError
+from overspill.cli.generate import generate
+from overspill.cli.terminal import say
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(generate)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"overspill {importlib.metadata.version('overspill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run what does not fit in GPU memory, with bit-identical results."""
+
+
+def main() -> None:
+    """Exit with 2 for a wrong call, and 1 for any other failure."""
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    try:
+        app(prog_name="overspill")
+    except OverspillError as error:
+        say(f"overspill: {error}")
+        sys.exit(2 if isinstance(error, ArgumentError | BudgetError) else 1)

@@ -1,0 +1,116 @@
+"""`overspill generate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from overspill._api import require
+from overspill._sizes import format_size, parse_size
+from overspill.cli.terminal import say, stream
+
+if TYPE_CHECKING:
+    from overspill.torch.generate import Generation
+
+
+def generate(
+    model: Annotated[
+        str, typer.Argument(help="A model on the Hugging Face Hub, or a checkpoint's folder.")
+    ],
+    prompt: Annotated[str, typer.Argument(help="What to ask, or with --raw the text to continue.")],
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The most GPU memory (without a GPU, RAM) for weights: 8GiB, 1.5GB, 50%.",
+            show_default="what is free",
+        ),
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Stop here.")] = 128,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    device: Annotated[
+        str | None, typer.Option(help="cuda, cuda:N or cpu.", show_default="a GPU if there is one")
+    ] = None,
+    host_limit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="The most RAM to pin.", show_default="3/4 of what is available"
+        ),
+    ] = None,
+    spill_dir: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Where to spill without a GPU.",
+            show_default="~/.cache/overspill",
+        ),
+    ] = None,
+) -> None:
+    """Stream greedy text from a model, under a budget that may be smaller than the model."""
+    for name, size in (("budget", budget), ("host limit", host_limit)):
+        if size is not None:
+            parse_size(size, name=name)  # before the seconds that importing PyTorch takes
+    require("torch", "transformers")
+    from overspill.torch.generate import generate as run
+    from overspill.torch.settings import Settings
+
+    result = run(
+        model,
+        prompt,
+        Settings.of(None, budget, device, host_limit, (), spill_dir),
+        max_new_tokens=max_new_tokens,
+        raw=raw,
+        on_text=(lambda _: None) if as_json else stream,
+    )
+    if as_json:
+        print(json.dumps(_as_object(result)))
+    else:
+        stream("\n")
+        say("\n" + "\n".join(f"{label:<9}{text}" for label, text in summary(result)))
+
+
+def _as_object(result: Generation) -> dict[str, object]:
+    return {
+        "text": result.text,
+        "token_ids": result.token_ids,
+        "device": result.device,
+        **dataclasses.asdict(result.stats),
+        "runtime_bytes": result.runtime_bytes,
+        "first_token_seconds": result.first_token_seconds,
+        "tokens_per_second": result.token_seconds and 1 / result.token_seconds,
+        "link_floor_seconds": result.floor_seconds,
+    }
+
+
+def summary(result: Generation) -> list[tuple[str, str]]:
+    stats = result.stats
+    on_gpu = result.activation_bytes is not None
+    fast, slow = (f"on the {result.device}", "in pinned RAM") if on_gpu else ("in RAM", "on disk")
+    weights = f"{format_size(stats.fast_bytes - stats.slot_bytes)} {fast}"
+    if stats.slow_bytes:
+        weights += f", {format_size(stats.slow_bytes)} {slow}"
+    if stats.slot_bytes:
+        weights += f", staged through {format_size(stats.slot_bytes)} of slots"
+    runtime = f"{format_size(result.runtime_bytes)} of RAM for Python and PyTorch"
+    if result.activation_bytes is not None:
+        runtime += f", {format_size(result.activation_bytes)} of GPU memory for activations"
+    speed = f"{result.first_token_seconds:.2f} s to the first token"
+    if result.token_seconds:
+        speed = f"{1 / result.token_seconds:.1f} tokens/s, after {speed}"
+    rows = [
+        ("Weights", weights),
+        ("Budget", f"{format_size(stats.budget_bytes)}, peak {format_size(stats.peak_fast_bytes)}"),
+        ("Runtime", f"{runtime}, outside the budget"),
+        ("Speed", speed),
+    ]
+    if result.floor_seconds and result.token_seconds and stats.link_bytes_per_second:
+        link = (
+            f"a token takes {result.token_seconds / result.floor_seconds:.2f} x the link floor of "
+            f"{result.floor_seconds * 1e3:.1f} ms, at {stats.link_bytes_per_second / 1e9:.1f} GB/s"
+        )
+        rows.append(("Link", link))
+    return rows

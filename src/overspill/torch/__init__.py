@@ -1,0 +1,1 @@
+"""Paging the weights of PyTorch models."""

@@ -1,0 +1,211 @@
+"""Taking a model's weights into the tiers: plan first, then one storage at a time."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from overspill._errors import NoRoomError, warn
+from overspill._sizes import MIB, format_size
+from overspill.host.ram import read_ram
+from overspill.memory.native import FastTierFullError
+from overspill.memory.space import Buffer
+from overspill.policy import layout
+from overspill.policy.cost import Access, Profile
+from overspill.policy.usage import guess_use
+from overspill.torch import homes, operators
+from overspill.torch.limits import Limits
+from overspill.torch.pager import Pager
+from overspill.torch.settings import Settings
+from overspill.torch.sources import (
+    CPU_ALIGNMENT,
+    Source,
+    find_sources,
+    is_pageable,
+    move_the_rest,
+    named_leaves,
+)
+from overspill.torch.storage import storage_key
+from overspill.torch.targets import Gpu, return_freed_memory, target_for
+from overspill.torch.weights import WEIGHTS, Weight
+
+_INTAKE = -1  # a hold on no block, which keeps the pager open until it has weights
+
+
+class _Place(NamedTuple):
+    block: int
+    offset: int
+    room: int
+
+
+class Intake:
+    """Constructing one checks everything that can be checked, and changes nothing in the model.
+
+    The sources need no data yet, only sizes. Use it as a context manager.
+    """
+
+    def __init__(self, sources: Sequence[Source], settings: Settings) -> None:
+        homes.collect_all()
+        operators.remove_unused()
+        self._target = target = target_for(settings)
+        self._limits = Limits.of(settings, target, sources)
+        rooms = [source.nbytes + self._skew_room(source) for source in sources]
+        self._blocks = layout.pack(rooms, settings.kept(sources))
+        self._places = {
+            name: _Place(number, offset, rooms[index])
+            for number, block in enumerate(self._blocks)
+            for index, offset in block.offsets.items()
+            for name in sources[index].names
+        }
+        self._profile = self._guess_profile(sources)
+        self._limits.check_budget(self._profile)
+        self._taken: dict[tuple[int, int], Weight] = {}
+        self._held = [_INTAKE]
+        self._pager = Pager(target.open(self._limits.budget, self._limits.host_limit), target)
+        self._pager.homes.hold(_INTAKE)
+        try:
+            self._prepare()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self) -> Intake:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pager.space.clear_pool()
+        while self._held:
+            self._pager.homes.let_go(self._held.pop())
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        weight = WEIGHTS.get(storage_key(tensor))
+        return weight is not None and weight.pager is self._pager
+
+    def take(self, source: Source, copied: Callable[[int], None] = lambda _: None) -> None:
+        """Copy a source to its home, and point its tensors there. `copied` hears of each piece."""
+        skew = source.skew_on(self._target.device)
+        place = self._place_for(source, source.nbytes + skew)
+        buffer, offset = self._buffer(place.block), place.offset + skew
+        previous = WEIGHTS.get(storage_key(source.tensors[0]))
+        with torch.inference_mode(False):
+            home = self._target.home(buffer.address + offset, source.nbytes)
+            storage = home.untyped_storage()
+            weight = Weight(
+                name=source.names[0],
+                pager=self._pager,
+                block=place.block,
+                buffer=buffer,
+                offset=offset,
+                nbytes=source.nbytes,
+                origin=previous.origin if previous else source.device,
+                owner=None,
+                storage=weakref.ref(storage),
+            )
+            self._pager.add(weight, storage)
+            for nbytes in source.copy_to(home, self._target.copy_piece):
+                if nbytes >= layout.SMALL_WEIGHT:
+                    buffer.trim()
+                copied(nbytes)
+        if previous:
+            previous.owner = None
+        source.point_at(storage)
+        weight.owner = weakref.ref(source.owner)
+        self._taken[place.block, place.offset] = weight
+
+    def finish(self, model: nn.Module) -> None:
+        """Take whatever the model holds that is not taken yet, and start paging."""
+        device = self._target.device
+        if device.type == "cuda":  # a write may be queued on any stream
+            torch.cuda.synchronize(device)
+        waiting = [s for s in find_sources(model, device) if not self.holds(s.tensors[0])]
+        for source in sorted(waiting, key=self._needs_more_memory):
+            self.take(source)
+        move_the_rest(model, device)
+        _warn_of_unpaged(model)
+
+        sources = [s for s in find_sources(model, device) if self.holds(s.tensors[0])]
+        weights = [WEIGHTS[storage_key(source.tensors[0])] for source in sources]
+        for source, weight in zip(sources, weights, strict=True):
+            self._places[source.names[0]] = _Place(weight.block, weight.offset, weight.nbytes)
+        profile = self._guess_profile(sources)
+        plan = self._plan if profile == self._profile else self._pager.plan(profile)
+        products = [w for s, w in zip(sources, weights, strict=True) if s.access is Access.PRODUCT]
+        return_freed_memory(device)
+        self._pager.start(profile, plan, products)
+
+    def _prepare(self) -> None:
+        if isinstance(self._target, Gpu):
+            self._target.check_pytorch()
+        self._plan = self._pager.plan(self._profile)
+        self._limits.check_room(self._profile, self._plan)
+        # Where RAM is tight, the remaining pages are made as the model gives up its own memory.
+        ahead = read_ram().available // 2
+        for number, block in enumerate(self._blocks):
+            ahead -= block.size - self._plan.fast_bytes[number]
+            if ahead >= 0:
+                self._pager.space.create_ahead(block.size, self._plan.fast_bytes[number])
+
+    def _skew_room(self, source: Source) -> int:
+        if source.device.type == "meta":  # its alignment is not known yet
+            return CPU_ALIGNMENT if self._target.device.type == "cpu" else 0
+        return source.skew_on(self._target.device)
+
+    def _guess_profile(self, sources: Sequence[Source]) -> Profile:
+        members: dict[int, list[tuple[int, Access]]] = {}
+        for source in sources:
+            block = self._places[source.names[0]].block
+            members.setdefault(block, []).append((source.nbytes, source.access))
+        return {block: guess_use(self._blocks[block], held) for block, held in members.items()}
+
+    def _place_for(self, source: Source, room: int) -> _Place:
+        place = self._places.get(source.names[0])
+        if place is not None and room <= place.room and place[:2] not in self._taken:
+            return place
+        # The loader made something other than it announced, so this gets a block to itself.
+        (block,) = layout.pack([room], [False])
+        if place is not None:
+            block.priority = self._blocks[place.block].priority
+        self._blocks.append(block)
+        return _Place(len(self._blocks) - 1, 0, room)
+
+    def _needs_more_memory(self, source: Source) -> bool:
+        """Sources that leave the tier they are in go first, and make room for the others."""
+        place = self._places.get(source.names[0])
+        resident = place is not None and self._plan.fast_bytes.get(place.block, 0) > 0
+        return resident == (source.device == self._target.device)
+
+    def _buffer(self, block: int) -> Buffer:
+        buffers, space = self._pager.homes.buffers, self._pager.space
+        if block not in buffers:
+            size, fast_bytes = self._blocks[block].size, self._plan.fast_bytes.get(block, 0)
+            try:
+                try:
+                    buffers[block] = space.allocate(size, fast_bytes)
+                except FastTierFullError:
+                    return_freed_memory(self._target.device)
+                    buffers[block] = space.allocate(size, fast_bytes)
+            except NoRoomError as error:
+                raise NoRoomError(
+                    f"Could not place {format_size(size)} of weights: {error}. Memory or disk that "
+                    "was free at the start has been taken since. Free it, or change the budget."
+                ) from None
+            self._pager.homes.hold(block)
+            self._held.append(block)
+        return buffers[block]
+
+
+def _warn_of_unpaged(model: nn.Module) -> None:
+    names = [
+        name
+        for name, _, leaf in named_leaves(model)
+        if not is_pageable(leaf) and leaf.numel() * leaf.element_size() >= MIB
+    ]
+    if names:
+        warn(
+            f"{len(names)} of the weights, such as {names[0]!r}, are not plain strided tensors. "
+            "They stay in ordinary memory, outside the budget."
+        )

@@ -1,0 +1,53 @@
+"""Every private PyTorch call that Overspill makes. `Gpu` tries them before it relies on them."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+from overspill.memory import native
+
+_private: Any = torch._C
+
+
+def backward_pass() -> int:
+    """A number for the backward pass that this thread is part of, or -1."""
+    current = getattr(_private, "_current_graph_task_id", None)
+    return -1 if current is None else int(current())
+
+
+def mark_unwritten(tensor: torch.Tensor) -> None:
+    """Raise the storage's copy-on-write flag, which PyTorch lowers before any write.
+
+    The version counter would miss `p.data += x`. The clone is dropped at once, so lowering the
+    flag copies nothing and the address stays.
+    """
+    torch._lazy_clone(tensor)
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    return bool(_private._is_cow_tensor(tensor))
+
+
+class Lender:
+    """Makes storages at given addresses through PyTorch's own CUDA allocator.
+
+    Only such storages can carry the copy-on-write flag. The allocator believes that it got a whole
+    segment, larger than was asked for, so each storage has a pool to itself and nothing else is
+    ever put there. It also remembers addresses, so a lender must not be given one twice.
+    """
+
+    def __init__(self) -> None:
+        self._allocator = _private._cuda_customAllocator(*native.lending_allocator())
+        # PyTorch keeps a bare pointer to it until some later `empty_cache`.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._allocator))
+
+    def bytes_at(self, address: int, nbytes: int, device: torch.device) -> torch.Tensor:
+        with torch.cuda.device(device):
+            pool = torch.cuda.MemPool(self._allocator)
+            with torch.cuda.use_mem_pool(pool):
+                native.lend_next(address)
+                tensor = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        if tensor.data_ptr() != address:
+            raise RuntimeError("the memory pool did not use our allocator")
+        return tensor

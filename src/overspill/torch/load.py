@@ -1,0 +1,159 @@
+"""`overspill.load`: let transformers read the checkpoint, and take each weight as it arrives."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.nn.modules import module as registry
+
+from overspill._errors import ArgumentError, CheckpointError
+from overspill._sizes import MIB
+from overspill.torch.checkpoint import Checkpoint
+from overspill.torch.intake import Intake
+from overspill.torch.offload import offload_model, steps_aside
+from overspill.torch.settings import Settings
+from overspill.torch.sources import Source, find_sources, is_pageable, needs_compacting
+
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # else threads convert every weight ahead, into RAM
+
+
+def load_model(checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | str) -> Any:
+    if dtype != "auto" and not isinstance(getattr(torch, str(dtype), dtype), torch.dtype):
+        raise ArgumentError(f'The dtype {dtype!r} is unknown. Use "auto" or one like "bfloat16".')
+
+    def read(**options: Any) -> Any:
+        model, report = checkpoint.model_class().from_pretrained(
+            checkpoint.name,
+            revision=checkpoint.revision,
+            dtype=dtype,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+        if mismatched := sorted(report["mismatched_keys"]):
+            name, found, wanted = mismatched[0]
+            raise CheckpointError(
+                f"In {checkpoint.name}, {name} has the shape {tuple(found)}, but config.json asks "
+                f"for {tuple(wanted)}. Use the config.json that was saved with the weights."
+            )
+        return model
+
+    if steps_aside(settings.device):
+        return read(device_map={"": settings.device})
+    if getattr(checkpoint.config, "quantization_config", None):
+        # A quantizer builds its own tensors, of sizes that are not known ahead. They stay views
+        # of the mapped checkpoint until they are taken.
+        model = read(device_map={"": "cpu"})
+        offload_model(model, settings)
+        return model
+    with ExitStack() as stack:
+        receiver = _Receiver(checkpoint, settings, stack)
+        with receiver.listening():
+            model = read()
+        receiver.intake(model).finish(model)
+    return model
+
+
+class _Receiver:
+    """transformers builds the model without data, then sets its parameters one by one."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, stack: ExitStack) -> None:
+        self._settings = settings
+        self._stack = stack
+        self._mappings = _Mappings(checkpoint)
+        self._thread = threading.get_ident()
+        self._model: nn.Module | None = None
+        self._names: dict[nn.Module, str] = {}
+        self._intake: Intake | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        before = os.environ.get(_ONE_AT_A_TIME)
+        os.environ[_ONE_AT_A_TIME] = "1"
+        try:
+            with (
+                registry.register_module_module_registration_hook(self._on_module),
+                registry.register_module_parameter_registration_hook(self._on_parameter),
+            ):
+                yield
+        finally:
+            if before is None:
+                del os.environ[_ONE_AT_A_TIME]
+            else:
+                os.environ[_ONE_AT_A_TIME] = before
+
+    def intake(self, model: nn.Module) -> Intake:
+        if self._intake is None:
+            self._intake = self._stack.enter_context(Intake(self._announced(model), self._settings))
+            self._names = {module: name for name, module in model.named_modules()}
+        return self._intake
+
+    def _announced(self, model: nn.Module) -> list[Source]:
+        """The sources that the model will have once its tied weights are tied."""
+        sources = {s.names[0]: s for s in find_sources(model, self._settings.device)}
+        for alias, name in getattr(model, "all_tied_weights_keys", {}).items():
+            if alias in sources and name in sources and alias != name:
+                sources[name].add(alias, sources.pop(alias).owner, sources[name].tensors[0])
+        return list(sources.values())
+
+    def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        """Find the outermost model. One that it contains may be built, and be seen, before it."""
+        if threading.get_ident() != self._thread or self._intake is not None or child is None:
+            return
+        outer = self._model is None or any(self._model is module for module in child.modules())
+        if outer and (self._model is not None or isinstance(parent, transformers.PreTrainedModel)):
+            self._model = parent
+
+    def _on_parameter(self, module: nn.Module, name: str, value: nn.Parameter | None) -> None:
+        if threading.get_ident() != self._thread or self._model is None or value is None:
+            return
+        placeholder = getattr(module, name, None)
+        arrives = (
+            isinstance(placeholder, torch.Tensor) and placeholder.is_meta and not value.is_meta
+        )
+        if not arrives or not is_pageable(value):
+            return
+        intake = self.intake(self._model)
+        if module in self._names and not intake.holds(value):
+            source = Source(module, compacted=needs_compacting(value, self._settings.device))
+            source.add(f"{self._names[module]}.{name}".lstrip("."), module, value)
+            intake.take(source, self._mappings.copied)
+
+
+class _Mappings:
+    """Keeps the mapped checkpoint from piling up in the process's resident memory."""
+
+    _DROP_EVERY = 8 * MIB
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._paths = {os.fsencode(shard.resolve()) for shard in checkpoint.shards}
+        # Another model may have mapped the same files, and written to its private pages.
+        self._foreign = self._find()
+        self._pending = 0
+
+    def copied(self, nbytes: int) -> None:
+        self._pending += nbytes
+        if self._pending < self._DROP_EVERY:
+            return
+        self._pending = 0
+        for start, end in self._find() - self._foreign:
+            address, size = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+
+    def _find(self) -> set[tuple[int, int]]:
+        rows = (
+            line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()
+        )
+        ranges = (row[0].split(b"-") for row in rows if row[-1] in self._paths)
+        return {(int(start, 16), int(end, 16)) for start, end in ranges}

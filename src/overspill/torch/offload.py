@@ -1,0 +1,45 @@
+"""`overspill.offload`."""
+
+import torch
+from torch import nn
+
+from overspill._errors import warn
+from overspill.torch.intake import Intake
+from overspill.torch.release import restore
+from overspill.torch.settings import Settings
+from overspill.torch.sources import find_sources, require_data
+from overspill.torch.weights import require_module
+
+
+def offload_model(model: nn.Module, settings: Settings) -> None:
+    require_module(model)
+    require_data(model)
+    if steps_aside(settings.device):
+        model.to(settings.device)
+        return
+    _quantize_pending(model, settings.device)
+    with Intake(find_sources(model, settings.device), settings) as intake:
+        try:
+            intake.finish(model)
+        except BaseException:
+            restore(model, only=intake.holds)
+            raise
+
+
+def steps_aside(device: torch.device) -> bool:
+    integrated = device.type == "cuda" and torch.cuda.get_device_properties(device).is_integrated
+    if integrated:
+        warn(
+            f"{torch.cuda.get_device_name(device)} shares one memory with the CPU, so there is "
+            "nothing to page to. The model goes to it whole, and the budget does not apply."
+        )
+    return bool(integrated)
+
+
+def _quantize_pending(model: nn.Module, device: torch.device) -> None:
+    """bitsandbytes quantizes a new 4-bit weight when it is first moved, which `offload` is."""
+    for weight in model.parameters():
+        if getattr(weight, "bnb_quantized", None) is False:
+            origin = weight.device
+            weight.to(device)
+            weight.data = weight.data.to(origin)

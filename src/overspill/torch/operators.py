@@ -1,0 +1,134 @@
+"""Standing in for the kernels of products and convolutions, while something spills.
+
+The stand-in sits below autograd, autocast and `torch.compile`, finds a weight by its storage, and
+calls the original kernel. So the model's code, its parameters and its gradients are untouched.
+"""
+
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from overspill.torch.calls import others_are_idle
+from overspill.torch.weights import WEIGHTS
+
+
+class _Operand(NamedTuple):
+    """An argument that may be a weight, and the one that it is multiplied with."""
+
+    position: int
+    partner: int
+    partner_dim: int
+    """The partner's dimension that the product sums over."""
+
+
+_PRODUCT = (_Operand(1, 0, -1), _Operand(0, 1, -2))
+_SUM_OF_PRODUCT = (_Operand(2, 1, -1), _Operand(1, 2, -2))
+_PRODUCTS = {
+    "mm": _PRODUCT,
+    "mm.out": _PRODUCT,
+    "bmm": _PRODUCT,
+    "bmm.out": _PRODUCT,
+    "addmm": _SUM_OF_PRODUCT,
+    "addmm.out": _SUM_OF_PRODUCT,
+    "_addmm_activation": _SUM_OF_PRODUCT,
+    "baddbmm": _SUM_OF_PRODUCT,
+    "baddbmm.out": _SUM_OF_PRODUCT,
+    "convolution": (_Operand(1, 0, 1),),
+    "convolution_backward": (_Operand(2, 1, 1),),
+}
+
+_lock = threading.RLock()
+_watchers: Counter[str] = Counter()
+_installed: dict[str, torch.library.Library] = {}
+_running: set[object] = set()  # one token for each stand-in that is running
+_has_trained = False
+
+
+def watch(device_type: str) -> None:
+    with _lock:
+        _watchers[device_type] += 1
+        if device_type not in _installed:
+            _installed[device_type] = _install(device_type.upper())
+
+
+def unwatch(device_type: str) -> None:
+    with _lock:
+        _watchers[device_type] -= 1
+        remove_unused()
+
+
+def remove_unused() -> None:
+    """Restore the original kernels. Removing one while it runs would crash, so that waits."""
+    with _lock:
+        unused = [device_type for device_type in _installed if not _watchers[device_type]]
+        if unused and not _running and others_are_idle():
+            for device_type in unused:
+                del _installed[device_type]  # a library's kernels go when it does
+
+
+def _install(dispatch_key: str) -> torch.library.Library:
+    global _has_trained
+    _has_trained = _has_trained and bool(_installed)
+    kernels = {name: partial(_multiply, operands) for name, operands in _PRODUCTS.items()}
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, kernel in (*kernels.items(), ("embedding", _look_up)):
+            original = torch.library.get_kernel(f"aten::{name}", dispatch_key).call_boxed
+            library.impl(name, _stand_in(kernel, original), dispatch_key, with_keyset=True)
+    return library
+
+
+def _stand_in(kernel: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def stand_in(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        _running.add(token := object())
+        try:
+            return kernel(partial(original, keys, **kwargs), args)
+        finally:
+            _running.discard(token)
+
+    return stand_in
+
+
+def _multiply(
+    operands: tuple[_Operand, ...], run: Callable[..., Any], args: tuple[Any, ...]
+) -> Any:
+    _forget_autocast_copies()
+    for position, partner, partner_dim in operands:
+        tensor, other = args[position], args[partner]
+        weight = WEIGHTS.get(id(tensor.untyped_storage()))
+        if weight is None or other.dim() < 2 or not (tensor.numel() and other.numel()):
+            continue
+        rows = other.numel() // other.shape[partner_dim]
+        return weight.pager.multiply(weight, tensor, rows, partial(_with, run, args, position))
+    return run(*args)
+
+
+def _with(run: Callable[..., Any], args: tuple[Any, ...], position: int, operand: Any) -> Any:
+    return run(*args[:position], operand, *args[position + 1 :])
+
+
+def _look_up(run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    table, indices = args[:2]
+    weight = WEIGHTS.get(id(table.untyped_storage()))
+    if weight is not None and table.dim() == 2:
+        weight.pager.look_up(weight, indices.numel() * table.shape[1] * table.itemsize)
+    return run(*args)
+
+
+def _forget_autocast_copies() -> None:
+    """Autocast caches a cast of every weight, which would bring the model back into fast memory.
+
+    Training needs the casts for its backward pass anyway, and sums gradients through them, so
+    there the cache stays.
+    """
+    global _has_trained
+    _has_trained = _has_trained or torch.is_grad_enabled()
+    if not _has_trained:
+        torch.clear_autocast_cache()

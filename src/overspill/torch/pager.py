@@ -1,0 +1,202 @@
+"""One offloaded model at run time: watch its reads, stage them, and review the placement."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from overspill._errors import OverspillError, warn
+from overspill._sizes import MIB, round_up
+from overspill.memory.rearrange import rearrange
+from overspill.memory.space import Space
+from overspill.memory.staging import Extent
+from overspill.policy import placement
+from overspill.policy.cost import Access, Machine, Plan, Profile, Use
+from overspill.policy.layout import GRANULE
+from overspill.policy.order import Order
+from overspill.policy.usage import Usage
+from overspill.torch import calls, homes, operators
+from overspill.torch.slots import Slots
+from overspill.torch.storage import span
+from overspill.torch.targets import Target
+from overspill.torch.weights import WEIGHTS, Weight
+
+
+class Pager:
+    """It refers to neither the model nor its tensors, and closes when its last weight dies."""
+
+    def __init__(self, space: Space, target: Target) -> None:
+        self.space = space
+        self.target = target
+        self.homes = homes.Homes(target, self._close)
+        self._weights: set[Weight] = set()
+        self._slots = Slots(space, target, lambda: list(self._weights))
+        self._guess: Profile = {}
+        self._usage = Usage()
+        self._order: Order[Extent] = Order([])
+        self._reviewed: Profile = {}
+        self._call: Hashable = None
+        self._lock = threading.Lock()
+        self._locked_by: int | None = None
+        self._process = os.getpid()
+        self._watching = self._warned_of_replacement = False
+
+    def machine(self) -> Machine:
+        return self.target.machine(self.space)
+
+    def plan(self, profile: Profile) -> Plan:
+        if not self.target.can_stage:
+            profile = {
+                block: Use(use.size, use.priority, Access.UNKNOWN, use.heat)
+                for block, use in profile.items()
+            }
+        limits = self.space
+        return placement.plan_placement(profile, limits.budget, self.machine, limits.host_limit)
+
+    def add(self, weight: Weight, storage: torch.UntypedStorage) -> None:
+        WEIGHTS[id(storage)] = weight
+        self._weights.add(weight)
+        self.homes.hold(weight.block)
+        weakref.finalize(storage, self._remove, id(storage), weight).atexit = False
+
+    def start(self, guess: Profile, plan: Plan, products: list[Weight]) -> None:
+        """Begin paging, with a guess at the blocks' use and at the order of the products."""
+        self._guess = self._reviewed = guess
+        self._order = Order([Extent(w.buffer, w.offset, w.nbytes) for w in products])
+        self._adopt_plan(plan)
+        if placement.spilled_bytes(guess, plan):
+            self._watching = True
+            operators.watch(self.target.device.type)
+
+    def forget_call(self) -> None:
+        """Drop what was fetched ahead, which keeps its buffers from being freed."""
+        with self._lock:
+            self._call = None
+            if self._watching:
+                self._slots.stager.cancel()
+
+    def last_call_bytes(self) -> int:
+        """The weight bytes that the latest call read, as far as can be known."""
+        unknown = (use.size for use in self._profile().values() if use.access is Access.UNKNOWN)
+        return sum(extent.size for extent in set(self._order.trace)) + sum(unknown)
+
+    def multiply(
+        self, weight: Weight, tensor: torch.Tensor, rows: int, kernel: Callable[..., Any]
+    ) -> Any:
+        """Return `kernel(tensor)`, where `tensor` is a view of `weight`."""
+        offset = int(tensor.storage_offset()) * tensor.itemsize
+        extent = Extent(weight.buffer, weight.offset + offset, span(tensor))
+        if offset + extent.size > weight.nbytes or not self._enter():
+            return kernel(tensor)
+        try:
+            self._follow_call(extent)
+            self._usage.product(weight.block, extent.size, rows)
+            self._order.record(extent)
+            stager = self._slots.stager
+            if not stager.wants(extent):
+                return kernel(tensor)
+            if not stager.expects_more():
+                stager.expect(self._order.after(extent))
+            return self._slots.run(weight, tensor, extent, kernel)
+        finally:
+            self._leave()
+
+    def look_up(self, weight: Weight, nbytes: int) -> None:
+        if self._enter():
+            try:
+                self._follow_call(weight.address)
+                self._usage.lookup(weight.block, nbytes)
+            finally:
+                self._leave()
+
+    def _enter(self) -> bool:
+        """Whether this read can be watched. If not, reading in place is always right.
+
+        A captured graph cannot ask whether a weight was written, so it reads homes. A kernel on
+        the CPU may call products itself, from its worker threads too, so those never wait.
+        """
+        thread = threading.get_ident()
+        if not self._watching or self._locked_by == thread or self.target.is_capturing():
+            return False
+        if not self._lock.acquire(blocking=self.target.device.type == "cuda"):
+            return False
+        self._locked_by = thread
+        return True
+
+    def _leave(self) -> None:
+        self._locked_by = None
+        self._lock.release()
+
+    def _follow_call(self, first_read: Extent | int) -> None:
+        call, backward = calls.current_call()
+        if call == self._call:
+            return
+        self._slots.stager.cancel()
+        homes.collect_all()
+        entry = (first_read, backward)
+        expected = self._order.begin(entry)
+        if self._usage.call_begins(entry) and not backward:
+            self._review()
+        if expected is None:
+            first = first_read if isinstance(first_read, Extent) else None
+            expected = [] if backward else self._order.guess(first)
+        self._slots.begin(expected)
+        self._call = call
+
+    def _profile(self) -> Profile:
+        live = {block: use for block, use in self._guess.items() if block in self.homes.buffers}
+        return self._usage.profile(live)
+
+    def _review(self) -> None:
+        profile = self._profile()
+        if profile == self._reviewed or not calls.others_are_idle():
+            return
+        self._reviewed = profile
+        buffers = dict(self.homes.buffers)
+        fast_bytes = {block: buffer.size - buffer.slow_bytes for block, buffer in buffers.items()}
+        now, then = Plan(fast_bytes, self.space.ring_bytes), self.plan(profile)
+        if placement.worth_moving(profile, now, then, self.space.budget, self.machine()):
+            try:
+                self._adopt_plan(then)
+            except OverspillError as error:
+                warn(f"The weights stay where they are, though a better plan was found: {error}.")
+
+    def _adopt_plan(self, plan: Plan) -> None:
+        buffers = dict(self.homes.buffers)
+        wanted = {buffer: plan.fast_bytes[block] for block, buffer in buffers.items()}
+        for block in buffers:
+            self.homes.hold(block)  # the garbage collector must not free one in mid-move
+        try:
+            with torch.inference_mode(False):
+                rearrange(self.space, wanted, plan.ring_bytes, calls.others_are_idle)
+                self._slots.mark_all(self.target.stream())
+        finally:
+            spilled = (w.nbytes for w in list(self._weights) if w.buffer.slow_bytes)
+            self.space.set_stray_limit(round_up(max(spilled, default=0), GRANULE) + GRANULE)
+            for block in buffers:
+                self.homes.let_go(block)
+
+    def _remove(self, key: int, weight: Weight) -> None:
+        if os.getpid() != self._process:
+            return
+        WEIGHTS.pop(key, None)
+        self._weights.discard(weight)
+        self.homes.let_go(weight.block)
+        replaced = weight.owner is not None and weight.owner() is not None
+        if replaced and weight.nbytes >= MIB and not self._warned_of_replacement:
+            self._warned_of_replacement = True
+            warn(
+                f"The weight {weight.name!r} was replaced by a new tensor, which is outside the "
+                "budget. Call overspill.offload on the model again to page it."
+            )
+
+    def _close(self) -> None:
+        if self._watching:
+            self._watching = False
+            operators.unwatch(self.target.device.type)
+        self.space.close()

@@ -1,0 +1,75 @@
+"""`overspill.release`."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from overspill._errors import NoRoomError
+from overspill._sizes import format_size
+from overspill.torch import homes, operators
+from overspill.torch.sources import CPU_ALIGNMENT, Source, find_sources, move_the_rest
+from overspill.torch.storage import bytes_of, storage_key
+from overspill.torch.targets import Gpu, require_ram
+from overspill.torch.weights import WEIGHTS, Weight, weights_of
+
+_PIECE = 1 << 28
+
+
+def release_model(model: nn.Module) -> None:
+    _require_room(weights_of(model))
+    restore(model)
+
+
+def restore(model: nn.Module, only: Callable[[torch.Tensor], bool] = lambda _: True) -> None:
+    """Copy paged weights back to ordinary memory. Each home is freed as its storage dies."""
+    pagers = {weight.pager for weight in weights_of(model)}
+    origins = set()
+    for device in {pager.target.device for pager in pagers}:
+        if device.type == "cuda":  # a write may be queued on any stream
+            torch.cuda.synchronize(device)
+        for source in find_sources(model, device):
+            weight = WEIGHTS.get(storage_key(source.tensors[0]))
+            if weight is not None and source.device == device and only(source.tensors[0]):
+                origins.add(weight.origin)
+                _restore(source, weight)
+    if len(origins) == 1:
+        move_the_rest(model, origins.pop())
+    for pager in pagers:
+        pager.forget_call()
+    homes.collect_all()
+    operators.remove_unused()
+
+
+def _restore(source: Source, weight: Weight) -> None:
+    skew = source.skew_on(weight.origin)
+    with torch.inference_mode(False):
+        size = source.nbytes + (CPU_ALIGNMENT if skew else 0)
+        storage = torch.empty(size, dtype=torch.uint8, device=weight.origin).untyped_storage()
+        if skew:
+            storage = storage[skew : skew + source.nbytes]
+        for _ in source.copy_to(bytes_of(storage), _PIECE):
+            weight.buffer.trim()
+    weight.owner = None
+    source.point_at(storage)
+
+
+def _require_room(weights: list[Weight]) -> None:
+    needed: Counter[torch.device] = Counter()
+    for weight in weights:
+        from_gpu = weight.pager.target.device.type == "cuda"
+        if weight.origin == weight.pager.target.device:
+            needed[weight.origin] += weight.spilled_bytes
+        else:
+            unpinned = weight.spilled_bytes if from_gpu and weight.origin.type == "cpu" else 0
+            needed[weight.origin] += weight.nbytes - unpinned
+    remedy = "delete the model instead, which frees its memory too"
+    for device, nbytes in needed.items():
+        if device.type == "cpu":
+            require_ram(nbytes, "Releasing the model", remedy)
+        elif nbytes > (free := Gpu(device).free_bytes()):
+            raise NoRoomError(
+                f"Releasing the model needs {format_size(nbytes)} more on {device}, where it came "
+                f"from, but {format_size(free)} is free. Make room there, or {remedy}."
+            )

@@ -1,0 +1,177 @@
+"""What differs between running on a GPU and on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from overspill._errors import NoRoomError, warn
+from overspill._sizes import GIB, MIB, format_enough, format_size
+from overspill.host.ram import read_ram
+from overspill.memory import link, spill
+from overspill.memory.space import Space
+from overspill.policy.cost import Machine
+from overspill.policy.layout import GRANULE
+from overspill.torch import internals
+from overspill.torch.settings import Settings
+from overspill.torch.storage import bytes_at
+
+
+def target_for(settings: Settings) -> Target:
+    if settings.device.type == "cuda":
+        return Gpu(settings.device)
+    return Cpu(spill.choose_folder(settings.spill_dir))
+
+
+class Target(ABC):
+    device: torch.device
+    memory_name: str
+    copy_piece: int
+    """How much of a weight is copied in at a time."""
+    can_stage = True
+    _link_speeds: ClassVar[dict[object, float]] = {}
+
+    @abstractmethod
+    def total_bytes(self) -> int: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def activation_room(self, free: int) -> int:
+        """What a default budget leaves free."""
+
+    @abstractmethod
+    def open(self, budget: int, host_limit: int) -> Space: ...
+
+    @abstractmethod
+    def machine(self, space: Space) -> Machine:
+        """The cost model, with the link measured within the space's limits."""
+
+    @abstractmethod
+    def home(self, address: int, nbytes: int) -> torch.Tensor:
+        """A tensor of bytes over part of a buffer."""
+
+    def stream(self) -> int:
+        return 0
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def _measure_link(self, space: Space, link_name: object) -> float:
+        size = link.probe_size(space.budget, space.host_limit)
+        if (link_name, size) not in self._link_speeds:
+            with self.open(size, size) as probe:
+                self._link_speeds[link_name, size] = link.measure_link(probe)
+        space.link_bytes_per_second = self._link_speeds[link_name, size]
+        return space.link_bytes_per_second
+
+
+class Cpu(Target):
+    memory_name = "RAM"
+    copy_piece = 8 * MIB
+
+    def __init__(self, folder: Path) -> None:
+        self.device = torch.device("cpu")
+        self.folder = folder
+
+    def total_bytes(self) -> int:
+        return read_ram().total
+
+    def free_bytes(self) -> int:
+        return read_ram().available
+
+    def activation_room(self, free: int) -> int:
+        return free // 4
+
+    def open(self, budget: int, host_limit: int) -> Space:
+        return Space.on_cpu(self.folder, budget)
+
+    def machine(self, space: Space) -> Machine:
+        return Machine.cpu(self._measure_link(space, self.folder))
+
+    def home(self, address: int, nbytes: int) -> torch.Tensor:
+        return bytes_at(address, nbytes, self.device)
+
+
+class Gpu(Target):
+    memory_name = "GPU memory"
+    copy_piece = 256 * MIB
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._lender: internals.Lender | None = None
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1]
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def activation_room(self, free: int) -> int:
+        return min(free // 2, max(3 * GIB // 2, self.total_bytes() // 8))
+
+    def open(self, budget: int, host_limit: int) -> Space:
+        return Space.on_gpu(self.device.index, budget, host_limit)
+
+    def machine(self, space: Space) -> Machine:
+        return Machine.gpu(self._measure_link(space, self.device))
+
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream(self.device).cuda_stream)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def home(self, address: int, nbytes: int) -> torch.Tensor:
+        if self._lender is None:
+            return bytes_at(address, nbytes, self.device)
+        return self._lender.bytes_at(address, nbytes, self.device)
+
+    def check_pytorch(self) -> None:
+        """Try the private calls that staging needs, and do without it if one has changed."""
+        with self.open(GRANULE, 0) as space:
+            address = space.allocate(GRANULE, GRANULE).address
+            try:
+                probe = internals.Lender().bytes_at(address, 1, self.device)
+                internals.mark_unwritten(probe)
+                stood = internals.is_unwritten(probe)
+                probe.data += 1
+                if not stood or internals.is_unwritten(probe) or probe.data_ptr() != address:
+                    raise RuntimeError("the copy-on-write flag does not follow writes")
+                del probe
+                self._lender = internals.Lender()
+            except (AttributeError, RuntimeError, TypeError) as error:
+                self.can_stage = False
+                warn(
+                    f"Staging does not work with PyTorch {torch.__version__} as it is set up here "
+                    f"({str(error).splitlines()[0]}). Spilled weights are read in place: results "
+                    "are the same, but long prompts are much slower. Use PyTorch's native CUDA "
+                    "allocator, and report this if you already do."
+                )
+
+
+def require_ram(nbytes: int, purpose: str, remedy: str, *, freed: int = 0) -> None:
+    """Raise unless `nbytes` of RAM can be had, once `freed` bytes have been let go."""
+    ram = read_ram()
+    if nbytes > ram.available + freed:
+        where = "under the container's memory limit" if ram.limited_by_container else "here"
+        more = format_enough(nbytes - ram.available - freed)
+        raise NoRoomError(
+            f"{purpose} needs {format_size(nbytes)} of RAM, but "
+            f"{format_size(ram.available + freed)} is available {where}. "
+            f"Make {more} more available, or {remedy}."
+        )
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """Allocators keep what was freed. Hand it back to the system."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

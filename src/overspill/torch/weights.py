@@ -1,0 +1,62 @@
+"""The paged weights of this process, by storage. A weight lives exactly as long as its storage."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from overspill._errors import ArgumentError
+from overspill.memory.space import Buffer
+from overspill.torch.sources import is_pageable, named_leaves
+from overspill.torch.storage import storage_key
+
+if TYPE_CHECKING:
+    from overspill.torch.pager import Pager
+
+WEIGHTS: dict[int, Weight] = {}
+
+# A forked child has the mappings but not the core's threads, so it reads every weight in place.
+os.register_at_fork(after_in_child=WEIGHTS.clear)
+
+
+@dataclass(slots=True, eq=False)
+class Weight:
+    name: str
+    pager: Pager
+    block: int
+    buffer: Buffer
+    offset: int
+    nbytes: int
+    origin: torch.device
+    """Where `release` puts it."""
+    owner: weakref.ref[nn.Module] | None
+    """None once Overspill itself has taken the weight from its module."""
+    storage: weakref.ref[torch.UntypedStorage]
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset
+
+    @property
+    def spilled_bytes(self) -> int:
+        """Its share of what its buffer spills."""
+        return self.nbytes * self.buffer.slow_bytes // self.buffer.size
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(
+            f"Expected a torch.nn.Module, not a {type(model).__name__}. For a pipeline, give each "
+            "of its models; for a checkpoint's name or folder, use overspill.load."
+        )
+
+
+def weights_of(model: nn.Module) -> list[Weight]:
+    require_module(model)
+    keys = {storage_key(leaf) for _, _, leaf in named_leaves(model) if is_pageable(leaf)}
+    return [WEIGHTS[key] for key in keys if key in WEIGHTS]
