@@ -8,6 +8,7 @@ struct batch {
     struct transfer *transfers;
     size_t count;   /* transfers that hold a destination */
     size_t swapped; /* of those, how many are done; their `destination` is now the old frame */
+    bool copying;
 };
 
 static ovs_status remap(struct page *page) {
@@ -66,6 +67,7 @@ static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size
     TRY(space->backend->drain(space));
     /* Remapping a host page costs as much as copying it, so all copies are queued first and each
      * swap overlaps the copies behind it. */
+    batch->copying = copier != NULL;
     for (size_t i = 0; copier && i < batch->count; i++) TRY(copier->start(&batch->transfers[i]));
     for (; batch->swapped < batch->count; batch->swapped++) {
         struct transfer *transfer = &batch->transfers[batch->swapped];
@@ -77,7 +79,7 @@ static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size
 
 static void clean_up(struct batch *batch) {
     const struct copier *copier = batch->space->backend->copier;
-    if (copier && batch->swapped < batch->count) copier->settle(batch->space);
+    if (batch->copying && batch->swapped < batch->count) copier->settle(batch->space);
     for (size_t i = 0; i < batch->count; i++) {
         if (copier) copier->dispose(&batch->transfers[i]);
         frame_recycle(batch->space, &batch->transfers[i].destination);

@@ -42,7 +42,7 @@ class Checkpoint:
             config = transformers.AutoConfig.from_pretrained(
                 name, revision=revision, trust_remote_code=False
             )
-        except (OSError, ValueError, TypeError) as error:
+        except Exception as error:  # its validators raise classes of their own
             raise CheckpointError(
                 f"Cannot use the config.json of {name}: {_first_line(error)} Check the file, or "
                 "load the model yourself and give it to overspill.offload."

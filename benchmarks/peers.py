@@ -1,0 +1,181 @@
+"""Overspill beside all-resident, accelerate and diffusers: Llama 3 8B's shape in 8 GiB, on one GPU.
+
+Usage: python benchmarks/peers.py [--json FILE] [--no-peers]
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from shared import GIB, free_memory, link_speed, llama_8b, ram_in_use, set_up, timed, touched_bytes
+
+import overspill
+
+BUDGET = 8 * GIB
+WORK = ("One token", "4,096 tokens", "16,384 tokens")
+RESIDENT, OVERSPILL, FITS = "All resident", "Overspill", "Overspill, all fits"
+ACCELERATE, DIFFUSERS = "accelerate", "diffusers, tuned by hand"
+
+
+def with_accelerate(model: Any) -> Any:
+    from accelerate import dispatch_model, infer_auto_device_map
+
+    placement = infer_auto_device_map(
+        model.cpu(),
+        max_memory={0: BUDGET, "cpu": 64 * GIB},
+        no_split_module_classes=["LlamaDecoderLayer"],
+    )
+    return dispatch_model(model, placement)
+
+
+def with_diffusers(model: Any) -> Any:
+    """Group offloading takes no budget. So stream as few layers as fill it, evenly spread, and
+    chain their prefetches in a circle, so that the next call's first is already on its way."""
+    from diffusers.hooks import apply_group_offloading
+
+    layers = model.model.layers
+    layer_bytes = sum(p.nbytes for p in layers[0].parameters())
+    excess = sum(p.nbytes for p in model.parameters()) - BUDGET
+    count = -(-excess // layer_bytes) + 2  # two are on the GPU at any time
+    streamed = torch.nn.ModuleDict(
+        {
+            "layers": torch.nn.ModuleList(
+                layers[(k + 1) * len(layers) // count - 1] for k in range(count)
+            )
+        }
+    )
+    apply_group_offloading(
+        streamed.cpu(), "cuda", offload_type="block_level", num_blocks_per_group=1, use_stream=True
+    )
+    hooks = [layer._diffusers_hook.get_hook("group_offloading") for layer in streamed["layers"]]
+    for index, hook in enumerate(hooks):
+        hooks[index - 1].next_group = hook.group
+        hook.group.onload_self = False
+    return model
+
+
+def measure(models: dict[str, Any], rounds: tuple[int, int]) -> dict[str, dict[str, Any]]:
+    """Median seconds and last logits for each kind of work. The models take turns, so that a
+    drifting clock speed touches them alike."""
+    tokens = torch.randint(128256, (4, 4096), generator=torch.Generator().manual_seed(1)).cuda()
+    caches = {name: model(tokens[:1, :16]).past_key_values for name, model in models.items()}
+    results: dict[str, dict[str, Any]] = {name: {"seconds": {}, "logits": {}} for name in models}
+
+    def run(name: str, work: str) -> Any:
+        if work == WORK[0]:
+            return models[name](tokens[:1, :1], past_key_values=caches[name]).logits
+        batch = tokens[: 1 if work == WORK[1] else 4]
+        return models[name](batch, use_cache=False, logits_to_keep=1).logits
+
+    for work in WORK:
+        times: dict[str, list[float]] = {name: [] for name in models}
+        for turn in range(1 + rounds[work != WORK[0]]):
+            for name in list(models)[:: 1 if turn % 2 else -1]:
+                seconds, logits = timed(lambda name=name, work=work: run(name, work))
+                times[name].append(seconds)
+                if turn == 2:
+                    results[name]["logits"][work] = logits.cpu().view(torch.int16)
+        for name in models:
+            results[name]["seconds"][work] = statistics.median(times[name][1:])
+    return results
+
+
+def benchmark(with_peers: bool) -> dict[str, Any]:
+    link = link_speed()
+    resident = llama_8b()
+    fits = overspill.offload(llama_8b(), "16GiB")
+    paged = llama_8b()
+    before = ram_in_use()
+    set_up_seconds, _ = timed(lambda: overspill.offload(paged, BUDGET))
+    ram = ram_in_use() - before
+    results = measure({RESIDENT: resident, FITS: fits}, rounds=(60, 10))
+    del fits
+    results[OVERSPILL] = (turns := measure({RESIDENT: resident, OVERSPILL: paged}, (20, 10)))[
+        OVERSPILL
+    ]
+    stats, touched = overspill.stats(paged), touched_bytes(resident)
+    weights = sum(p.nbytes for p in resident.parameters())
+    del resident, paged
+    for name, apply in {ACCELERATE: with_accelerate, DIFFUSERS: with_diffusers}.items():
+        if with_peers:
+            free_memory()
+            rounds = (3, 2) if name == ACCELERATE else (20, 6)
+            results |= measure({name: apply(llama_8b())}, rounds)
+    link = max(link, link_speed())
+    reference = results[RESIDENT]["logits"]
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "link_bytes_per_second": link,
+        "floor_seconds": (touched - BUDGET) / link,
+        "seconds": {name: result["seconds"] for name, result in results.items()},
+        "resident_beside_overspill": turns[RESIDENT]["seconds"],
+        "same_bits": {
+            name: all(torch.equal(result["logits"][work], reference[work]) for work in WORK)
+            for name, result in results.items()
+        },
+        "set_up_seconds": set_up_seconds,
+        "ram_bytes": ram,
+        "not_resident_bytes": weights - (stats.fast_bytes - stats.slot_bytes),
+        "stats": repr(stats),
+    }
+
+
+def report(figures: dict[str, Any]) -> None:
+    seconds, floor = figures["seconds"], figures["floor_seconds"]
+    print(f"{figures['gpu']}, PyTorch {figures['torch']}, random weights")
+    print(f"link {figures['link_bytes_per_second'] / 1e9:.1f} GB/s, floor {floor * 1e3:.1f} ms\n")
+    print(f"{'ms':26}" + "".join(f"{work:>15}" for work in WORK) + "  same bits")
+    for name, row in seconds.items():
+        cells = "".join(f"{row[work] * 1e3:15.1f}" for work in WORK)
+        print(f"{name:26}{cells}  {figures['same_bits'][name]}")
+
+    ours, resident = seconds[OVERSPILL], figures["resident_beside_overspill"]
+    one, some, many = WORK
+    at_most = [
+        ("One token / floor", ours[one] / floor, 1.12),
+        ("4,096 tokens / max(resident, floor)", ours[some] / max(resident[some], floor), 1.10),
+        ("16,384 tokens / resident", ours[many] / resident[many], 1.03),
+        *(
+            (f"All fits / resident, {w}", seconds[FITS][w] / seconds[RESIDENT][w], 1.02)
+            for w in WORK
+        ),
+        (
+            "Host RAM / bytes not resident",
+            figures["ram_bytes"] / figures["not_resident_bytes"],
+            1.1,
+        ),
+    ]
+    print()
+    for label, ratio, target in at_most:
+        print(
+            f"{label:42}{ratio:6.3f}  at most {target:.2f}  {'met' if ratio <= target else 'MISSED'}"
+        )
+    for work, target in ((one, 1.25), (some, 1.2)):
+        if peers := [seconds[name][work] for name in (ACCELERATE, DIFFUSERS) if name in seconds]:
+            ratio, label = min(peers) / ours[work], f"Fastest peer / Overspill, {work}"
+            print(
+                f"{label:42}{ratio:6.3f} at least {target:.2f}  {'met' if ratio >= target else 'MISSED'}"
+            )
+    print(f"\noffload took {figures['set_up_seconds']:.1f} s\n{figures['stats']}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--no-peers", action="store_true", help="only Overspill and resident")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU with 64 GB. Without one, try benchmarks/cpu.py")
+    set_up()
+    figures = benchmark(not arguments.no_peers)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
+    report(figures)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""What the GPU benchmarks share: the model, the link and the clock."""
+
+import gc
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+GIB = 1 << 30
+
+
+def llama_config(layers: int = 32, hidden: int = 4096) -> transformers.LlamaConfig:
+    """Llama 3's shape: 8B by default, and 70B with 80 layers of 8,192."""
+    return transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=hidden,
+        intermediate_size=hidden * 7 // 2,
+        num_hidden_layers=layers,
+        num_attention_heads=hidden // 128,
+        num_key_value_heads=8,
+        max_position_embeddings=16384,
+    )
+
+
+def llama_8b() -> Any:
+    """On the GPU, with the same random bf16 weights each time."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(llama_config(), dtype=torch.bfloat16)
+    return model.eval()
+
+
+def set_up() -> None:
+    torch.set_grad_enabled(False)
+    # It plans anew for each context length, which would swamp a decode step for every contender.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = work()
+    torch.cuda.current_stream().synchronize()
+    return time.perf_counter() - start, result
+
+
+def link_speed() -> float:
+    """Bytes a second for the best of several 1 GiB copies from pinned memory, without Overspill."""
+    source = torch.empty(GIB, dtype=torch.uint8, pin_memory=True)
+    target = torch.empty_like(source, device="cuda")
+    return GIB / min(timed(lambda: target.copy_(source, non_blocking=True))[0] for _ in range(8))
+
+
+def touched_bytes(model: Any) -> int:
+    """What one token reads: every weight but the embedding table."""
+    return sum(p.nbytes for p in model.parameters()) - model.get_input_embeddings().weight.nbytes
+
+
+def kernel_figure(path: str, name: str) -> int:
+    """A figure in kB from a file such as /proc/meminfo, in bytes."""
+    rows = (line.split() for line in Path(path).read_text().splitlines())
+    return next(int(row[1]) * 1024 for row in rows if row[0] == f"{name}:")
+
+
+def ram_in_use() -> int:
+    """On the whole machine, since what the driver pins need not show in the process's own."""
+    free_memory()
+    return kernel_figure("/proc/meminfo", "MemTotal") - kernel_figure(
+        "/proc/meminfo", "MemAvailable"
+    )
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,58 @@
+import functools
+import os
+
+import pytest
+from backends import CpuBackend, CudaBackend, FakeBackend, build_fake
+from hypothesis import settings
+
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic products on a GPU
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    return build_fake(tmp_path_factory.mktemp("fake") / "libcuda.so.1")
+
+
+@pytest.fixture(scope="session")
+def old_fake_driver(tmp_path_factory):
+    """One from before CUDA 12.5."""
+    return build_fake(tmp_path_factory.mktemp("old") / "libcuda.so.1", "-DOLD_DRIVER")
+
+
+@pytest.fixture
+def fake(fake_driver):
+    backend = FakeBackend(fake_driver)
+    yield backend
+    backend.close()
+
+
+@pytest.fixture(params=["cpu", "fake", "old fake", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    backend = {
+        "cpu": CpuBackend,
+        "fake": lambda: FakeBackend(request.getfixturevalue("fake_driver")),
+        "old fake": lambda: FakeBackend(request.getfixturevalue("old_fake_driver")),
+        "gpu": CudaBackend,
+    }[request.param]()
+    yield backend
+    backend.close()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

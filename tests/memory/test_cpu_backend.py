@@ -1,0 +1,106 @@
+"""The spill file, and that spilled pages really leave RAM."""
+
+import ctypes
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from backends import MIB, CpuBackend
+
+from overspill import ArgumentError, NoRoomError
+from overspill.memory import spill
+from overspill.memory.staging import Extent, Stager
+
+
+def cached_bytes(buffer):
+    """What the page cache holds of a buffer, whether or not it is mapped."""
+    pages = ctypes.create_string_buffer(buffer.size // mmap.PAGESIZE)
+    address, size = ctypes.c_void_p(buffer.address), ctypes.c_size_t(buffer.size)
+    assert ctypes.CDLL(None).mincore(address, size, pages) == 0
+    return sum(page & 1 for page in pages.raw) * mmap.PAGESIZE
+
+
+def written(space, size, fast_bytes):
+    buffer = space.allocate(size, fast_bytes)
+    ctypes.memset(buffer.address, 7, size)
+    buffer.trim()
+    return buffer
+
+
+def test_a_move_populates_and_drops_the_page_cache_too():
+    with CpuBackend().open(32 * MIB) as space:
+        buffer = written(space, 32 * MIB, 8 * MIB)
+        for fast_bytes in (8 * MIB, 32 * MIB, 0):
+            space.move(buffer.changes_to(fast_bytes))
+            assert cached_bytes(buffer) == fast_bytes
+
+
+def test_staging_holds_no_more_than_the_ring():
+    with CpuBackend().open(8 * MIB) as space:
+        buffer = written(space, 32 * MIB, 0)
+        space.resize_ring(8 * MIB)
+        extents = [Extent(buffer, offset, 3 * MIB) for offset in range(0, 30 * MIB, 3 * MIB)]
+        stager = Stager(space)
+        stager.begin(extents, 0)
+        for extent in extents:
+            assert ctypes.string_at(stager.acquire(extent, 0), extent.size) == b"\7" * extent.size
+            assert extent.size <= cached_bytes(buffer) <= 8 * MIB
+            stager.release()
+        assert cached_bytes(buffer) == 0
+
+
+def test_pages_touched_behind_our_back_are_swept_out():
+    with CpuBackend().open(2 * MIB) as space:
+        buffer = written(space, 64 * MIB, 0)
+        space.set_stray_limit(4 * MIB)
+        ctypes.memset(buffer.address, 9, buffer.size)
+        deadline = time.monotonic() + 30
+        while cached_bytes(buffer) > 8 * MIB and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert cached_bytes(buffer) <= 8 * MIB
+        assert ctypes.string_at(buffer.address, buffer.size) == b"\x09" * buffer.size
+
+
+def test_the_file_is_private_and_gone_after_kill_9():
+    folder = spill.choose_folder(None) / f"test-{os.getpid()}"
+    script = (
+        "import sys, pathlib; from overspill.memory.space import Space\n"
+        "space = Space.on_cpu(pathlib.Path(sys.argv[1]), 2**21); space.allocate(2**23, 0)\n"
+        "print(flush=True); input()"
+    )
+    command = [sys.executable, "-c", script, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        descriptors = Path(f"/proc/{child.pid}/fd").iterdir()
+        (file,) = [fd.stat() for fd in descriptors if fd.readlink().parent == folder.resolve()]
+        child.send_signal(signal.SIGKILL)
+    assert (file.st_mode & 0o777, file.st_nlink, file.st_size) == (0o600, 0, 8 * MIB)
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert list(folder.iterdir()) == []
+    folder.rmdir()
+
+
+def test_a_folder_in_ram_is_refused_by_name():
+    with pytest.raises(ArgumentError, match=r"/dev/shm/new.*tmpfs.*--spill-dir"):
+        spill.choose_folder("/dev/shm/new")
+    assert not Path("/dev/shm/new").exists()
+
+
+def test_a_file_is_no_folder():
+    with pytest.raises(ArgumentError, match="not a folder"):
+        spill.choose_folder(Path(__file__) / "below")
+
+
+def test_the_default_folder_is_the_users_cache(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path(__file__).parent))
+    assert spill.choose_folder(None) == Path(__file__).parent / "overspill"
+
+
+def test_too_little_disk_is_refused():
+    with pytest.raises(NoRoomError, match=r"spill file needs.*free.*--spill-dir"):
+        spill.require_room(spill.choose_folder(None), 1 << 60)
