@@ -63,7 +63,7 @@ def _bytes_in(text: str, whole: int) -> int:
     if parts is None:
         raise ValueError(f"has an unknown unit. {_EXAMPLES}")
     if parts["prefix"]:
-        base = 1024 if parts["binary"] else 1000
+        base = Fraction(1024 if parts["binary"] else 1000)
         return math.floor(number * base ** (_PREFIXES.index(parts["prefix"]) + 1))
     if number < MIB and "." in match["number"] and not unit:
         raise ValueError(

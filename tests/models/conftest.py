@@ -9,6 +9,5 @@ def _isolated():
     """One test's models must not count in the next one's statistics."""
     torch.manual_seed(0)
     torch.backends.cudnn.deterministic = True
-    gc.freeze()  # so that collecting looks only at what the test made
-    yield
     gc.collect()
+    gc.freeze()  # so that collecting looks only at what the test made

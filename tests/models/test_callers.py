@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from zoo import MIB, assert_same, assert_same_calls, pair
 
 import overspill
+from overspill.torch import operators
+from overspill.torch.calls import current_call
 
 
 def test_two_models_in_one_process(device):
@@ -66,7 +69,7 @@ def test_offloading_in_and_around_inference_mode(device, made_inside):
 
 @pytest.mark.gpu
 def test_a_caller_on_its_own_streams():
-    plain, paged, inputs = pair(lambda: zoo.mlp(layers=16), "cuda")
+    plain, paged, _ = pair(lambda: zoo.mlp(layers=16), "cuda")
     x = torch.randn(4096, 1024, device="cuda")
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
     with torch.no_grad():
@@ -106,12 +109,34 @@ def test_an_exception_in_mid_forward(device, inside_a_kernel):
         assert overspill.stats(paged).staged_bytes > before
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
 def test_torch_compile(device):
     plain, paged, inputs = pair(zoo.mlp, device)
     compiled = [torch.compile(model, fullgraph=True) for model in (plain, paged)]
     assert_same_calls(*compiled, inputs)
     assert overspill.stats(paged).staged_bytes > 0
     torch.compiler.reset()
+
+
+def test_a_compiled_function_is_one_call():
+    seen = []
+
+    def spy(graph, _):
+        return lambda *args: (seen.extend([current_call(), current_call()]), graph(*args))[1]
+
+    double = torch.compile(lambda x: x * 2, backend=spy)
+    double(torch.ones(1)), double(torch.ones(1))
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+    torch.compiler.reset()
+
+
+def test_a_model_may_be_collected_inside_a_stand_in(device, monkeypatch):
+    plain, paged, inputs = pair(zoo.mlp, device)
+    doomed = [paged]
+    del paged
+    monkeypatch.setattr(operators, "_forget_autocast_copies", doomed.clear)
+    assert_same(plain(**inputs), plain(**inputs))
+    assert zoo.nothing_is_offloaded()
 
 
 def test_torch_compile_does_not_trace_the_stand_ins(device):

@@ -7,8 +7,9 @@ and with it change its bits, and `torch.compile` and `copy.deepcopy` take them a
 import itertools
 import sys
 import threading
-from collections.abc import Hashable
-from types import CodeType, FrameType
+from enum import Enum
+from types import FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -19,33 +20,44 @@ _STARTS_WORK = {_MODULE_CALL, torch.autograd.backward.__code__, torch.autograd.g
 _serial = itertools.count()
 
 
-def current_call() -> tuple[Hashable, bool]:
-    """A value that is equal throughout one outermost call, and whether that is a backward pass.
+class Kind(Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    LOOSE = "loose"
+    """An operator outside any model, which counts as a call of its own."""
 
-    An operator outside any call counts as a call of its own.
-    """
+
+class Call(NamedTuple):
+    kind: Kind
+    number: int
+
+
+def current_call() -> Call:
+    """Equal throughout one outermost call of a module, a compiled function or `backward`."""
     if (backward := internals.backward_pass()) >= 0:
-        return ("backward", backward), True
+        return Call(Kind.BACKWARD, backward)
     outermost = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is _MODULE_CALL or frame.f_code.co_name == internals.COMPILED_CALL:
             outermost = frame
         frame = frame.f_back
     if outermost is None:
-        return next(_serial), False
+        return Call(Kind.LOOSE, next(_serial))
     # A frame keeps extra names for debuggers. Holding the frame would keep its tensors alive.
-    return outermost.f_locals.setdefault("__overspill_call__", next(_serial)), False
+    return Call(Kind.FORWARD, outermost.f_locals.setdefault("__overspill_call__", next(_serial)))
 
 
 def others_are_idle() -> bool:
     """Whether no other thread is in a model's call or in a backward pass."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    return not any(_is_within(frame, _STARTS_WORK) for frame in frames.values())
+    return not any(_starts_work(frame) for frame in frames.values())
 
 
-def _is_within(frame: FrameType | None, functions: set[CodeType]) -> bool:
-    while frame is not None and frame.f_code not in functions:
+def _starts_work(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if frame.f_code in _STARTS_WORK or frame.f_code.co_name == internals.COMPILED_CALL:
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False

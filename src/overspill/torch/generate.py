@@ -148,7 +148,7 @@ class _Streamer(transformers.TextStreamer):
         if self.times:
             self.token_ids += value.flatten().tolist()
         self.times.append(time.perf_counter())
-        super().put(value)
+        super().put(value)  # type: ignore[no-untyped-call]
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self._on_text(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable
 
@@ -21,11 +22,13 @@ def collect_all() -> None:
 
 
 class Homes:
-    def __init__(self, target: Target, on_empty: Callable[[], None]) -> None:
+    def __init__(self, target: Target, lock: threading.Lock, close: Callable[[], None]) -> None:
+        """No buffer is freed while another holds `lock`. `close` frees all that is left."""
         self.buffers: dict[int, Buffer] = {}
         """By block."""
         self._target = target
-        self._on_empty: Callable[[], None] | None = on_empty
+        self._lock = lock
+        self._close = close
         self._holds: Counter[int] = Counter()
         self._dead: list[Buffer] = []
 
@@ -33,27 +36,28 @@ class Homes:
         self._holds[block] += 1
 
     def let_go(self, block: int) -> None:
+        """The garbage collector calls this, in any thread and at any moment."""
         self._holds[block] -= 1
         if not self._holds[block]:
             del self._holds[block]
             if block in self.buffers:
                 self._dead.append(self.buffers.pop(block))
+            _unsettled.add(self)
             self.collect()
 
     def collect(self) -> None:
-        """The garbage collector may call this at any moment, so it gives up where it must."""
-        _unsettled.add(self)
-        if self._target.is_capturing():  # draining would invalidate the capture
+        # Draining would invalidate a capture.
+        if self._target.is_capturing() or not self._lock.acquire(blocking=False):
             return
-        dead, self._dead = self._dead, []
-        for buffer in dead:
-            try:
-                buffer.free()
-            except BusyError:
-                self._dead.append(buffer)
-        if not self._holds and self._on_empty is not None:
-            on_empty, self._on_empty = self._on_empty, None
-            self._dead.clear()
-            on_empty()
-        if not self._dead:
+        try:
             _unsettled.discard(self)
+            if self._holds:
+                while self._dead:
+                    self._dead[0].free()
+                    del self._dead[0]
+            else:
+                self._close()
+        except BusyError:
+            _unsettled.add(self)
+        finally:
+            self._lock.release()

@@ -17,7 +17,7 @@ from overspill.memory.space import Buffer
 from overspill.policy import layout
 from overspill.policy.cost import Access, Profile
 from overspill.policy.usage import guess_use
-from overspill.torch import homes, operators
+from overspill.torch import homes
 from overspill.torch.limits import Limits
 from overspill.torch.pager import Pager
 from overspill.torch.settings import Settings
@@ -50,7 +50,6 @@ class Intake:
 
     def __init__(self, sources: Sequence[Source], settings: Settings) -> None:
         homes.collect_all()
-        operators.remove_unused()
         self._target = target = target_for(settings)
         self._limits = Limits.of(settings, target, sources)
         rooms = [source.nbytes + self._skew_room(source) for source in sources]

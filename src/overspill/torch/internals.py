@@ -9,6 +9,9 @@ from overspill.memory import native
 
 _private: Any = torch._C
 
+COMPILED_CALL = "compile_wrapper"
+"""The name of the function that `torch.compile` returns. If it changes, fetches come later."""
+
 
 def backward_pass() -> int:
     """A number for the backward pass that this thread is part of, or -1."""

@@ -89,7 +89,7 @@ class _Receiver:
                 yield
         finally:
             if before is None:
-                del os.environ[_ONE_AT_A_TIME]
+                os.environ.pop(_ONE_AT_A_TIME, None)
             else:
                 os.environ[_ONE_AT_A_TIME] = before
 

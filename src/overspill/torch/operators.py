@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from overspill.torch.calls import others_are_idle
 from overspill.torch.weights import WEIGHTS
 
 
@@ -45,55 +44,48 @@ _PRODUCTS = {
 _lock = threading.RLock()
 _watchers: Counter[str] = Counter()
 _installed: dict[str, torch.library.Library] = {}
-_running: set[object] = set()  # one token for each stand-in that is running
+# The garbage collector can remove a stand-in while it runs. These references keep it alive.
+_kept_alive: dict[tuple[str, str], object] = {}
 _has_trained = False
 
 
 def watch(device_type: str) -> None:
+    global _has_trained
     with _lock:
         _watchers[device_type] += 1
         if device_type not in _installed:
+            _has_trained = _has_trained and bool(_installed)
             _installed[device_type] = _install(device_type.upper())
 
 
 def unwatch(device_type: str) -> None:
     with _lock:
         _watchers[device_type] -= 1
-        remove_unused()
-
-
-def remove_unused() -> None:
-    """Restore the original kernels. Removing one while it runs would crash, so that waits."""
-    with _lock:
-        unused = [device_type for device_type in _installed if not _watchers[device_type]]
-        if unused and not _running and others_are_idle():
-            for device_type in unused:
-                del _installed[device_type]  # a library's kernels go when it does
+        if not _watchers[device_type]:
+            _installed.pop(device_type, None)  # a library's kernels go when it does
 
 
 def _install(dispatch_key: str) -> torch.library.Library:
-    global _has_trained
-    _has_trained = _has_trained and bool(_installed)
-    kernels = {name: partial(_multiply, operands) for name, operands in _PRODUCTS.items()}
+    kernels: dict[str, Callable[..., Any]] = {"embedding": _look_up}
+    kernels |= {name: partial(_multiply, operands) for name, operands in _PRODUCTS.items()}
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, kernel in (*kernels.items(), ("embedding", _look_up)):
+        for name, kernel in kernels.items():
             original = torch.library.get_kernel(f"aten::{name}", dispatch_key).call_boxed
             library.impl(name, _stand_in(kernel, original), dispatch_key, with_keyset=True)
+            _kept_alive[name, dispatch_key] = torch.library.get_kernel(
+                f"aten::{name}", dispatch_key
+            )
     return library
 
 
 def _stand_in(kernel: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    @torch.compiler.disable
     def stand_in(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        _running.add(token := object())
-        try:
-            return kernel(partial(original, keys, **kwargs), args)
-        finally:
-            _running.discard(token)
+        return kernel(partial(original, keys, **kwargs), args)
 
-    return stand_in
+    untraced: Callable[..., Any] = torch.compiler.disable(stand_in)
+    return untraced
 
 
 def _multiply(
@@ -103,8 +95,10 @@ def _multiply(
     for position, partner, partner_dim in operands:
         tensor, other = args[position], args[partner]
         weight = WEIGHTS.get(id(tensor.untyped_storage()))
-        if weight is None or other.dim() < 2 or not (tensor.numel() and other.numel()):
+        if weight is None or not weight.pager.spills:
             continue
+        if other.dim() < 2 or not (tensor.numel() and other.numel()):
+            break
         rows = other.numel() // other.shape[partner_dim]
         return weight.pager.multiply(weight, tensor, rows, partial(_with, run, args, position))
     return run(*args)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,18 +33,19 @@ class Pager:
     def __init__(self, space: Space, target: Target) -> None:
         self.space = space
         self.target = target
-        self.homes = homes.Homes(target, self._close)
+        self._lock = threading.Lock()
+        self.homes = homes.Homes(target, self._lock, self._close)
         self._weights: set[Weight] = set()
         self._slots = Slots(space, target, lambda: list(self._weights))
         self._guess: Profile = {}
         self._usage = Usage()
         self._order: Order[Extent] = Order([])
         self._reviewed: Profile = {}
-        self._call: Hashable = None
-        self._lock = threading.Lock()
+        self._call: calls.Call | None = None
         self._locked_by: int | None = None
         self._process = os.getpid()
-        self._watching = self._warned_of_replacement = False
+        self._warned_of_replacement = False
+        self.spills = False
 
     def machine(self) -> Machine:
         return self.target.machine(self.space)
@@ -68,16 +69,17 @@ class Pager:
         """Begin paging, with a guess at the blocks' use and at the order of the products."""
         self._guess = self._reviewed = guess
         self._order = Order([Extent(w.buffer, w.offset, w.nbytes) for w in products])
-        self._adopt_plan(plan)
+        with self._lock:
+            self._adopt_plan(plan)
         if placement.spilled_bytes(guess, plan):
-            self._watching = True
+            self.spills = True
             operators.watch(self.target.device.type)
 
     def forget_call(self) -> None:
         """Drop what was fetched ahead, which keeps its buffers from being freed."""
         with self._lock:
             self._call = None
-            if self._watching:
+            if self.spills:
                 self._slots.stager.cancel()
 
     def last_call_bytes(self) -> int:
@@ -121,7 +123,7 @@ class Pager:
         the CPU may call products itself, from its worker threads too, so those never wait.
         """
         thread = threading.get_ident()
-        if not self._watching or self._locked_by == thread or self.target.is_capturing():
+        if not self.spills or self._locked_by == thread or self.target.is_capturing():
             return False
         if not self._lock.acquire(blocking=self.target.device.type == "cuda"):
             return False
@@ -131,21 +133,20 @@ class Pager:
     def _leave(self) -> None:
         self._locked_by = None
         self._lock.release()
+        homes.collect_all()
 
     def _follow_call(self, first_read: Extent | int) -> None:
-        call, backward = calls.current_call()
+        call = calls.current_call()
         if call == self._call:
             return
         self._slots.stager.cancel()
-        homes.collect_all()
-        entry = (first_read, backward)
+        entry = (first_read, call.kind)
         expected = self._order.begin(entry)
-        if self._usage.call_begins(entry) and not backward:
+        if self._usage.call_begins(entry) and call.kind is not calls.Kind.BACKWARD:
             self._review()
-        if expected is None:
-            first = first_read if isinstance(first_read, Extent) else None
-            expected = [] if backward else self._order.guess(first)
-        self._slots.begin(expected)
+        if expected is None and call.kind is calls.Kind.FORWARD:
+            expected = self._order.guess(first_read if isinstance(first_read, Extent) else None)
+        self._slots.begin(expected or ())
         self._call = call
 
     def _profile(self) -> Profile:
@@ -153,12 +154,11 @@ class Pager:
         return self._usage.profile(live)
 
     def _review(self) -> None:
-        profile = self._profile()
-        if profile == self._reviewed or not calls.others_are_idle():
+        buffers, profile = dict(self.homes.buffers), self._profile()
+        if profile == self._reviewed or not self._may_move():
             return
         self._reviewed = profile
-        buffers = dict(self.homes.buffers)
-        fast_bytes = {block: buffer.size - buffer.slow_bytes for block, buffer in buffers.items()}
+        fast_bytes = {block: buffers[block].size - buffers[block].slow_bytes for block in profile}
         now, then = Plan(fast_bytes, self.space.ring_bytes), self.plan(profile)
         if placement.worth_moving(profile, now, then, self.space.budget, self.machine()):
             try:
@@ -166,20 +166,21 @@ class Pager:
             except OverspillError as error:
                 warn(f"The weights stay where they are, though a better plan was found: {error}.")
 
+    def _may_move(self) -> bool:
+        """A GPU page is unmapped for a moment, and there is no gate to keep others off it."""
+        return self.target.device.type == "cpu" or calls.others_are_idle()
+
     def _adopt_plan(self, plan: Plan) -> None:
         buffers = dict(self.homes.buffers)
-        wanted = {buffer: plan.fast_bytes[block] for block, buffer in buffers.items()}
-        for block in buffers:
-            self.homes.hold(block)  # the garbage collector must not free one in mid-move
+        wanted = {
+            buffers[block]: fast for block, fast in plan.fast_bytes.items() if block in buffers
+        }
         try:
-            with torch.inference_mode(False):
-                rearrange(self.space, wanted, plan.ring_bytes, calls.others_are_idle)
-                self._slots.mark_all(self.target.stream())
+            rearrange(self.space, wanted, plan.ring_bytes, self._may_move)
         finally:
             spilled = (w.nbytes for w in list(self._weights) if w.buffer.slow_bytes)
             self.space.set_stray_limit(round_up(max(spilled, default=0), GRANULE) + GRANULE)
-            for block in buffers:
-                self.homes.let_go(block)
+        self._slots.mark_all(self.target.stream())
 
     def _remove(self, key: int, weight: Weight) -> None:
         if os.getpid() != self._process:
@@ -196,7 +197,7 @@ class Pager:
             )
 
     def _close(self) -> None:
-        if self._watching:
-            self._watching = False
+        if self.spills:
+            self.spills = False
             operators.unwatch(self.target.device.type)
         self.space.close()

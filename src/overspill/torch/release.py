@@ -8,7 +8,7 @@ from torch import nn
 
 from overspill._errors import NoRoomError
 from overspill._sizes import format_size
-from overspill.torch import homes, operators
+from overspill.torch import homes
 from overspill.torch.sources import CPU_ALIGNMENT, Source, find_sources, move_the_rest
 from overspill.torch.storage import bytes_of, storage_key
 from overspill.torch.targets import Gpu, require_ram
@@ -39,7 +39,6 @@ def restore(model: nn.Module, only: Callable[[torch.Tensor], bool] = lambda _: T
     for pager in pagers:
         pager.forget_call()
     homes.collect_all()
-    operators.remove_unused()
 
 
 def _restore(source: Source, weight: Weight) -> None:
