@@ -1,0 +1,20 @@
+BIN := .venv/bin
+INPUTS := pyproject.toml CMakeLists.txt scripts/setup.sh $(wildcard native/*)
+
+.PHONY: demo test lint
+
+demo: .venv/transformers.ready
+	$(BIN)/overspill generate HuggingFaceTB/SmolLM2-135M-Instruct \
+		"In two sentences, what is virtual memory?" --budget 128MiB --max-new-tokens 80
+
+test: .venv/dev.ready
+	$(BIN)/pytest
+
+lint: .venv/dev.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/%.ready: $(INPUTS)
+	@sh scripts/setup.sh $*
+	@touch $@
