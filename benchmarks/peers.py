@@ -6,6 +6,7 @@ Usage: python benchmarks/peers.py [--json FILE] [--no-peers]
 import argparse
 import json
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ def measure(models: dict[str, Any], rounds: tuple[int, int]) -> dict[str, dict[s
         times: dict[str, list[float]] = {name: [] for name in models}
         for turn in range(1 + rounds[work != WORK[0]]):
             for name in list(models)[:: 1 if turn % 2 else -1]:
-                seconds, logits = timed(lambda name=name, work=work: run(name, work))
+                seconds, logits = timed(partial(run, name, work))
                 times[name].append(seconds)
                 if turn == 2:
                     results[name]["logits"][work] = logits.cpu().view(torch.int16)
@@ -87,15 +88,14 @@ def benchmark(with_peers: bool) -> dict[str, Any]:
     link = link_speed()
     resident = llama_8b()
     fits = overspill.offload(llama_8b(), "16GiB")
+    results = measure({RESIDENT: resident, FITS: fits}, rounds=(100, 10))
+    del fits
     paged = llama_8b()
     before = ram_in_use()
-    set_up_seconds, _ = timed(lambda: overspill.offload(paged, BUDGET))
+    set_up_seconds, _ = timed(partial(overspill.offload, paged, BUDGET))
     ram = ram_in_use() - before
-    results = measure({RESIDENT: resident, FITS: fits}, rounds=(60, 10))
-    del fits
-    results[OVERSPILL] = (turns := measure({RESIDENT: resident, OVERSPILL: paged}, (20, 10)))[
-        OVERSPILL
-    ]
+    # Alone, since the stand-ins for products would slow a resident model beside it.
+    results |= measure({OVERSPILL: paged}, rounds=(20, 10))
     stats, touched = overspill.stats(paged), touched_bytes(resident)
     weights = sum(p.nbytes for p in resident.parameters())
     del resident, paged
@@ -112,7 +112,6 @@ def benchmark(with_peers: bool) -> dict[str, Any]:
         "link_bytes_per_second": link,
         "floor_seconds": (touched - BUDGET) / link,
         "seconds": {name: result["seconds"] for name, result in results.items()},
-        "resident_beside_overspill": turns[RESIDENT]["seconds"],
         "same_bits": {
             name: all(torch.equal(result["logits"][work], reference[work]) for work in WORK)
             for name, result in results.items()
@@ -124,6 +123,10 @@ def benchmark(with_peers: bool) -> dict[str, Any]:
     }
 
 
+def judge(label: str, ratio: float, target: str, met: bool) -> None:
+    print(f"{label:42}{ratio:6.3f}  {target:15}{'met' if met else 'MISSED'}")
+
+
 def report(figures: dict[str, Any]) -> None:
     seconds, floor = figures["seconds"], figures["floor_seconds"]
     print(f"{figures['gpu']}, PyTorch {figures['torch']}, random weights")
@@ -133,7 +136,7 @@ def report(figures: dict[str, Any]) -> None:
         cells = "".join(f"{row[work] * 1e3:15.1f}" for work in WORK)
         print(f"{name:26}{cells}  {figures['same_bits'][name]}")
 
-    ours, resident = seconds[OVERSPILL], figures["resident_beside_overspill"]
+    ours, resident = seconds[OVERSPILL], seconds[RESIDENT]
     one, some, many = WORK
     at_most = [
         ("One token / floor", ours[one] / floor, 1.12),
@@ -151,15 +154,11 @@ def report(figures: dict[str, Any]) -> None:
     ]
     print()
     for label, ratio, target in at_most:
-        print(
-            f"{label:42}{ratio:6.3f}  at most {target:.2f}  {'met' if ratio <= target else 'MISSED'}"
-        )
+        judge(label, ratio, f"at most {target:.2f}", ratio <= target)
     for work, target in ((one, 1.25), (some, 1.2)):
         if peers := [seconds[name][work] for name in (ACCELERATE, DIFFUSERS) if name in seconds]:
-            ratio, label = min(peers) / ours[work], f"Fastest peer / Overspill, {work}"
-            print(
-                f"{label:42}{ratio:6.3f} at least {target:.2f}  {'met' if ratio >= target else 'MISSED'}"
-            )
+            ratio = min(peers) / ours[work]
+            judge(f"Fastest peer / Overspill, {work}", ratio, f"at least {target}", ratio >= target)
     print(f"\noffload took {figures['set_up_seconds']:.1f} s\n{figures['stats']}")
 
 
