@@ -10,12 +10,16 @@
 
 /* Slots are retired a few at each release, which keeps that work off the start of a call. */
 #define RETIRED_PER_RELEASE 2
+/* Timing a wait costs the user's stream about 10 us, so after the first few only a sample is. */
+#define ALWAYS_TIMED 128
+#define ONE_TIMED_IN 8
 
 struct cuda_slot {
     ovs_slot base; /* of size 0 for the mark that ovs_ring_begin leaves */
     struct cuda_slot *next;
     uint64_t start; /* on the tape */
     bool acquired, released;
+    unsigned stands_for; /* how many slots its stall is counted for; 0 if it is not timed */
     CUstream user;
     CUevent wanted; /* the user reached the slot */
     CUevent ready;  /* the copy is complete */
@@ -31,6 +35,8 @@ struct cuda_ring {
     struct cuda_slot *occupying;       /* the first whose user the side stream has not waited for */
     struct cuda_slot *retired;         /* the last retired, whose `ready` the next is timed from */
     struct cuda_slot *spare;
+    uint64_t acquisitions;
+    unsigned seed;
 };
 
 static void destroy_slots(struct cuda_space *cuda, struct cuda_slot *slot) {
@@ -87,7 +93,8 @@ static bool retire_oldest(struct cuda_space *cuda) {
     if (cuda->driver.cuEventQuery(slot->acquired ? slot->done : slot->ready)) return false;
 
     ovs_counters *counters = &cuda->base.counters;
-    if (slot->acquired) counters->stall_ns += elapsed_ns(cuda, slot->wanted, slot->ready);
+    if (slot->acquired && slot->stands_for)
+        counters->stall_ns += slot->stands_for * elapsed_ns(cuda, slot->wanted, slot->ready);
     if (ring->retired) {
         if (slot->base.size)
             counters->staging_ns += elapsed_ns(cuda, ring->retired->ready, slot->ready);
@@ -206,11 +213,14 @@ static ovs_status acquire(ovs_slot *base, void *stream, uint64_t *address) {
     struct cuda_slot *slot = (struct cuda_slot *)base;
     struct cuda_space *cuda = cuda_of(base->buffer->space);
     if (slot->acquired) return fail(OVS_INVALID, "a slot is acquired once");
-    TRY(CU(cuda, cuEventRecord, slot->wanted, stream));
+    struct cuda_ring *ring = cuda->ring;
+    if (ring->acquisitions++ < ALWAYS_TIMED) slot->stands_for = 1;
+    else slot->stands_for = rand_r(&ring->seed) % ONE_TIMED_IN ? 0 : ONE_TIMED_IN;
+    if (slot->stands_for) TRY(CU(cuda, cuEventRecord, slot->wanted, stream));
     TRY(CU(cuda, cuStreamWaitEvent, stream, slot->ready, 0));
     slot->acquired = true;
     slot->user = stream;
-    *address = address_of(cuda->ring, slot->start);
+    *address = address_of(ring, slot->start);
     return OVS_OK;
 }
 

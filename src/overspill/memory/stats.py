@@ -32,7 +32,7 @@ class Stats:
     link_use: float | None
     """The share of that speed reached from each call's start to its last fetch, from 0 to 1."""
     stall_seconds: float
-    """How long computation has waited for slots."""
+    """How long computation has waited for slots. On a GPU, estimated from one wait in eight."""
 
     @classmethod
     def of_process(cls) -> Stats:
