@@ -63,12 +63,17 @@ ovs_status ovs_alloc(ovs_space *space, uint64_t size, uint64_t page_size, uint64
     return space_leave(space, alloc(space, size, page_size, fast_bytes, out));
 }
 
-ovs_status ovs_free(ovs_buffer *buffer) {
+ovs_status ovs_free(ovs_buffer **handle) {
+    ovs_buffer *buffer = *handle;
+    if (!buffer) return OVS_OK;
     ovs_space *space = buffer->space;
     TRY(space_enter(space));
     ovs_status status = buffer->slots ? fail(OVS_BUSY, "the buffer is being staged")
                                       : space->backend->drain(space);
-    if (!status) buffer_destroy(buffer);
+    if (!status) {
+        buffer_destroy(buffer);
+        *handle = NULL;
+    }
     return space_leave(space, status);
 }
 

@@ -115,6 +115,7 @@ uint64_t now_ns(void);
 void sleep_us(long microseconds);
 
 /* space.c */
+unsigned fork_count(void);
 void space_init(ovs_space *space, const struct backend *backend, uint64_t budget, uint64_t slow);
 ovs_status space_enter(ovs_space *space);
 ovs_status space_leave(ovs_space *space, ovs_status status);

@@ -13,6 +13,7 @@
 
 struct cpu_buffer {
     off_t file_offset;
+    unsigned forks;   /* fork_count() when it was mapped */
     uint32_t holds[]; /* per granule: the slots that need it in RAM */
 };
 

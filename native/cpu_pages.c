@@ -75,6 +75,7 @@ ovs_status cpu_reserve(ovs_buffer *buffer) {
     size_t granules = buffer->size / OVS_GRANULE;
     struct cpu_buffer *detail = calloc(1, sizeof *detail + granules * sizeof *detail->holds);
     if (!detail) return out_of_heap();
+    detail->forks = fork_count();
     /* Claim the blocks now: a full disk met by a page fault is a SIGBUS. */
     int error = posix_fallocate(cpu->fd, cpu->file_size, (off_t)buffer->size);
     char *address = error ? NULL : map_aligned(cpu->fd, cpu->file_size, buffer->size);
@@ -94,7 +95,9 @@ ovs_status cpu_reserve(ovs_buffer *buffer) {
 
 void cpu_unreserve(ovs_buffer *buffer) {
     munmap((void *)buffer->address, buffer->size);
-    give_back_disk(cpu_of(buffer->space)->fd, file_offset(buffer, 0), buffer->size);
+    /* A forked child may still read these bytes. Then the room comes back with the whole file. */
+    if (((struct cpu_buffer *)buffer->detail)->forks == fork_count())
+        give_back_disk(cpu_of(buffer->space)->fd, file_offset(buffer, 0), buffer->size);
     free(buffer->detail);
 }
 

@@ -2,6 +2,9 @@
  *
  * The core is mechanism only. It decides nothing, and never calls into Python. Every function is
  * safe to call from any thread. This interface is private to the Python package that ships with it.
+ *
+ * A call that ends something takes the handle's address, clears it, and ignores a cleared one. So a
+ * caller that is interrupted around the call can neither lose the handle nor use it twice.
  */
 #ifndef OVERSPILL_H
 #define OVERSPILL_H
@@ -43,7 +46,7 @@ typedef struct {
     uint64_t demoted_bytes;
     uint64_t staged_bytes; /* what the ring fetched from the slow tier */
     uint64_t staging_ns;   /* from each ovs_ring_begin to the last fetch that followed it */
-    uint64_t stall_ns;     /* how long users of slots waited for them */
+    uint64_t stall_ns;     /* how long users of slots waited for them; sampled on CUDA */
 } ovs_counters;
 
 typedef struct {
@@ -63,7 +66,7 @@ OVS_API ovs_status ovs_open_cuda(const char *driver, int ordinal, uint64_t budge
 /* `fd` is an empty file that the space duplicates and then owns the contents of. */
 OVS_API ovs_status ovs_open_cpu(int fd, uint64_t budget, ovs_space **out);
 /* Frees all that is left in the space. If work does not drain, the space stays open. */
-OVS_API ovs_status ovs_close(ovs_space *space);
+OVS_API ovs_status ovs_close(ovs_space **handle);
 OVS_API void ovs_read_counters(ovs_space *space, ovs_counters *out);
 /* How long a move, a free or a close waits for work in flight before it answers OVS_BUSY. */
 OVS_API void ovs_set_drain_timeout(ovs_space *space, uint64_t milliseconds);
@@ -75,7 +78,7 @@ OVS_API bool ovs_folder_is_ram(const char *path);
 /* Pages that start below `fast_bytes` are made resident. The last page may be short. */
 OVS_API ovs_status ovs_alloc(ovs_space *space, uint64_t size, uint64_t page_size,
                              uint64_t fast_bytes, ovs_buffer **out);
-OVS_API ovs_status ovs_free(ovs_buffer *buffer);
+OVS_API ovs_status ovs_free(ovs_buffer **handle);
 OVS_API uint64_t ovs_address(const ovs_buffer *buffer);
 OVS_API int32_t ovs_page_tier(ovs_buffer *buffer, uint64_t page);
 
@@ -107,7 +110,7 @@ OVS_API ovs_status ovs_ring_fetch(ovs_buffer *buffer, uint64_t offset, uint64_t 
 /* Work queued on `stream` from now on can read the range at `address`. */
 OVS_API ovs_status ovs_ring_acquire(ovs_slot *slot, void *stream, uint64_t *address);
 /* The room is reused once the work now queued on the acquiring stream is done. */
-OVS_API ovs_status ovs_ring_release(ovs_slot *slot);
+OVS_API ovs_status ovs_ring_release(ovs_slot **handle);
 
 /* --- An allocator for a framework's pool, which hands out the one address set beforehand. --- */
 

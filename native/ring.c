@@ -50,12 +50,15 @@ ovs_status ovs_ring_fetch(ovs_buffer *buffer, uint64_t offset, uint64_t size, ov
 }
 
 ovs_status ovs_ring_acquire(ovs_slot *slot, void *stream, uint64_t *address) {
+    if (!slot) return fail(OVS_INVALID, "the slot was released");
     ovs_space *space = slot->buffer->space;
     TRY(space_enter(space));
     return space_leave(space, space->backend->ring->acquire(slot, stream, address));
 }
 
-ovs_status ovs_ring_release(ovs_slot *slot) {
+ovs_status ovs_ring_release(ovs_slot **handle) {
+    ovs_slot *slot = *handle;
+    if (!slot) return OVS_OK;
     ovs_buffer *buffer = slot->buffer;
     ovs_space *space = buffer->space;
     TRY(space_enter(space));
@@ -63,6 +66,7 @@ ovs_status ovs_ring_release(ovs_slot *slot) {
     if (!status) {
         buffer->slots--;
         space->slots--;
+        *handle = NULL;
     }
     return space_leave(space, status);
 }

@@ -1,4 +1,5 @@
 /* A space's life, its lock and its settings. */
+#include <stdatomic.h>
 #include <unistd.h>
 
 #include "core.h"
@@ -9,9 +10,13 @@
 static pid_t process;
 static void note_process(void) { process = getpid(); }
 
+static atomic_uint forks;
+static void note_fork(void) { forks++; }
+unsigned fork_count(void) { return forks; }
+
 __attribute__((constructor)) static void follow_forks(void) {
     note_process();
-    pthread_atfork(NULL, NULL, note_process);
+    pthread_atfork(note_fork, NULL, note_process);
 }
 
 void space_init(ovs_space *space, const struct backend *backend, uint64_t budget, uint64_t slow) {
@@ -50,7 +55,9 @@ ovs_status ovs_drain(ovs_space *space) {
     return space_leave(space, space->backend->drain(space));
 }
 
-ovs_status ovs_close(ovs_space *space) {
+ovs_status ovs_close(ovs_space **handle) {
+    ovs_space *space = *handle;
+    if (!space) return OVS_OK;
     TRY(space_enter(space));
     ovs_status status = space->backend->drain(space);
     if (status) return space_leave(space, status);
@@ -59,6 +66,7 @@ ovs_status ovs_close(ovs_space *space) {
     pool_clear(space);
     space_leave(space, OVS_OK);
     space->backend->close(space);
+    *handle = NULL;
     return OVS_OK;
 }
 

@@ -149,3 +149,13 @@ def test_what_is_staged_cannot_be_freed_under_its_slot(backend):
 def test_the_link_has_a_speed(backend):
     with backend.open(8 * MIB) as space:
         assert 1e6 < measure_link(space) < 1e13
+
+
+def test_freeing_and_closing_twice_is_harmless(backend):
+    space = backend.open(4 * MIB)
+    first, second = space.allocate(2 * MIB, 0), space.allocate(2 * MIB, 0)
+    first.free(), first.free()
+    assert space.counters().slow_bytes == second.size
+    space.close(), space.close(), second.free()
+    with pytest.raises(OverspillError, match="freed"):
+        second.refresh()

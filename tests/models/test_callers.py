@@ -1,9 +1,13 @@
 """An offloaded model gives the same bits, however it is called."""
 
 import copy
+import inspect
+import itertools
 import os
 import pickle
 import shutil
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from zoo import MIB, assert_same, assert_same_calls, pair
 
 import overspill
-from overspill.torch import operators
+from overspill.torch import autocast
 from overspill.torch.calls import current_call
 
 
@@ -37,16 +41,20 @@ def test_autocast(device):
         assert_same_calls(plain, paged, inputs)
 
 
-@pytest.mark.gpu
-def test_autocast_keeps_no_cast_of_every_weight():
-    _, paged, inputs = pair(lambda: zoo.mlp(layers=16), "cuda")
-    with torch.no_grad():
-        with torch.autocast("cuda"):
-            paged(**inputs)  # cuBLAS takes its workspace
-        before = torch.cuda.memory_allocated()
-        with torch.autocast("cuda"):
-            paged(**inputs)
-            assert torch.cuda.memory_allocated() - before < 5 * MIB
+def test_autocast_keeps_no_cast_of_every_weight(device, monkeypatch):
+    _, paged, inputs = pair(zoo.mlp, device)
+    with torch.autocast(device, torch.bfloat16):
+        paged(**inputs).sum().backward()  # training that is over must not count
+    casts, limit_cache = [], autocast.limit_cache
+
+    def spy(weight, partner):
+        casts.append(weakref.ref(weight.untyped_storage()))
+        limit_cache(weight, partner)
+
+    monkeypatch.setattr(autocast, "limit_cache", spy)
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        paged(**inputs)
+        assert [cast() for cast in casts] == [None] * 8
 
 
 def test_inference_mode(device):
@@ -134,7 +142,7 @@ def test_a_model_may_be_collected_inside_a_stand_in(device, monkeypatch):
     plain, paged, inputs = pair(zoo.mlp, device)
     doomed = [paged]
     del paged
-    monkeypatch.setattr(operators, "_forget_autocast_copies", doomed.clear)
+    monkeypatch.setattr(autocast, "limit_cache", lambda *_: doomed.clear())
     assert_same(plain(**inputs), plain(**inputs))
     assert zoo.nothing_is_offloaded()
 
@@ -231,13 +239,52 @@ def test_copies_are_ordinary_models(device):
     assert_same_calls(plain, paged, inputs)
 
 
-def test_a_forked_child_reads_in_place_and_frees_nothing():
-    model = overspill.offload(nn.Embedding(4096, 1024), 4 * MIB, device="cpu")
+def test_a_forked_child_and_its_parent_do_not_free_each_others_weights():
+    models = [overspill.offload(nn.Embedding(4096, 1024), 4 * MIB, device="cpu") for _ in range(2)]
     rows = torch.tensor([5, 4000])
-    expected = model(rows).tolist()
+    expected = [model(rows).tolist() for model in models]
+    wait, go = os.pipe()
     if (child := os.fork()) == 0:
-        same = model(rows).tolist() == expected
-        del model
+        os.read(wait, 1)
+        same = [model(rows).tolist() for model in models] == expected
+        models.clear()
         os._exit(0 if same else 1)
+    overspill.release(models[1])
+    os.write(go, b"!")
     assert os.waitpid(child, 0)[1] == 0
-    assert model(rows).tolist() == expected
+    assert models[0](rows).tolist() == expected[0]
+
+
+def test_ctrl_c_anywhere_in_a_call_leaves_staging_whole(device):
+    """Python runs a signal's handler as a function starts, or as one returns. Try each in turn."""
+    plain, paged, inputs = pair(zoo.mlp, device)
+    assert_same_calls(plain, paged, inputs)
+    package = os.path.dirname(overspill.__file__)  # noqa: PTH120
+
+    def interrupt_at(count):
+        def profile(frame, event, _):
+            ours = event in ("call", "c_return") and frame.f_code.co_filename.startswith(package)
+            resumed = frame.f_code.co_flags & inspect.CO_GENERATOR  # perhaps only to be closed
+            if ours and not resumed and next(events) == count:
+                raise KeyboardInterrupt
+
+        events = itertools.count()
+        sys.setprofile(profile)
+        try:
+            with torch.no_grad():
+                paged(**inputs)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    for count in itertools.count():
+        if not interrupt_at(count):
+            break
+        before = overspill.stats(paged)
+        assert_same_calls(plain, paged, inputs, calls=1)
+        assert overspill.stats(paged).staged_bytes - before.staged_bytes >= before.slow_bytes
+    assert count > 100
+    overspill.release(paged)
+    assert zoo.nothing_is_offloaded()

@@ -21,7 +21,7 @@ _open_spaces: weakref.WeakSet[Space] = weakref.WeakSet()
 
 
 def open_spaces() -> list[Space]:
-    return list(_open_spaces)
+    return [space for space in list(_open_spaces) if space._handle]
 
 
 class Change(NamedTuple):
@@ -38,7 +38,7 @@ class Space:
     """Closing is explicit: only the owner knows that nothing points into the buffers any more."""
 
     def __init__(self, handle: c_void_p, budget: int, host_limit: int) -> None:
-        self._handle: c_void_p | None = handle
+        self._handle = handle  # the core clears it
         self.budget = budget
         self.host_limit = host_limit
         self.ring_bytes = 0
@@ -68,15 +68,12 @@ class Space:
 
     @property
     def handle(self) -> c_void_p:
-        if self._handle is None:
+        if not self._handle:
             raise OverspillError("This space is closed.")
         return self._handle
 
     def close(self) -> None:
-        if self._handle is not None:
-            core().ovs_close(self._handle)
-            self._handle = None
-            _open_spaces.discard(self)
+        core().ovs_close(self._handle)
 
     def __enter__(self) -> Space:
         return self
@@ -139,7 +136,7 @@ def page_sizes(buffer_size: int) -> list[int]:
 class Buffer:
     def __init__(self, space: Space, handle: c_void_p, size: int) -> None:
         self.space = space
-        self._handle: c_void_p | None = handle
+        self._handle = handle  # the core clears it
         self.size = size
         self.address: int = core().ovs_address(handle)
         self.page_sizes = page_sizes(size)
@@ -147,14 +144,18 @@ class Buffer:
 
     @property
     def handle(self) -> c_void_p:
-        if self._handle is None or self.space._handle is None:
+        if not (self._handle and self.space._handle):
             raise OverspillError("This buffer was freed.")
         return self._handle
 
     def refresh(self) -> None:
         pages = range(len(self.page_sizes))
         self.tiers: list[int] = [core().ovs_page_tier(self.handle, page) for page in pages]
-        self.slow_bytes = sum(self.page_sizes[page] for page in pages if self.tiers[page] == SLOW)
+        self._slow_bytes = sum(self.page_sizes[page] for page in pages if self.tiers[page] == SLOW)
+
+    @property
+    def slow_bytes(self) -> int:
+        return self._slow_bytes if self._handle else 0
 
     def changes_to(self, fast_bytes: int) -> list[Change]:
         """The moves that leave exactly the first `fast_bytes` resident."""
@@ -170,6 +171,5 @@ class Buffer:
 
     def free(self) -> None:
         """Wait for work in flight, then give the memory back."""
-        core().ovs_free(self.handle)
-        self._handle = None
-        self.slow_bytes = 0
+        if self.space._handle:
+            core().ovs_free(self._handle)

@@ -98,9 +98,5 @@ class Stager:
             self._expected.popleft()
 
     def _release_first(self) -> None:
-        first = self._fetched.popleft()
-        try:
-            self._core.ovs_ring_release(first[1])
-        except Exception:  # the core still holds it
-            self._fetched.appendleft(first)
-            raise
+        self._core.ovs_ring_release(self._fetched[0][1])
+        self._fetched.popleft()

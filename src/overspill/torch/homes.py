@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections import Counter
@@ -47,17 +48,12 @@ class Homes:
 
     def collect(self) -> None:
         # Draining would invalidate a capture.
-        if self._target.is_capturing() or not self._lock.acquire(blocking=False):
+        if self._target.is_capturing() or self._lock.locked():
             return
-        try:
-            _unsettled.discard(self)
-            if self._holds:
-                while self._dead:
-                    self._dead[0].free()
-                    del self._dead[0]
-            else:
+        with self._lock, contextlib.suppress(BusyError):
+            if not self._holds:
                 self._close()
-        except BusyError:
-            _unsettled.add(self)
-        finally:
-            self._lock.release()
+            while self._dead:
+                self._dead[0].free()
+                del self._dead[0]
+            _unsettled.discard(self)

@@ -19,6 +19,12 @@ def backward_pass() -> int:
     return -1 if current is None else int(current())
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
 def mark_unwritten(tensor: torch.Tensor) -> None:
     """Raise the storage's copy-on-write flag, which PyTorch lowers before any write.
 

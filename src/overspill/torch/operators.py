@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from overspill.torch import autocast
 from overspill.torch.weights import WEIGHTS
 
 
@@ -46,15 +47,12 @@ _watchers: Counter[str] = Counter()
 _installed: dict[str, torch.library.Library] = {}
 # The garbage collector can remove a stand-in while it runs. These references keep it alive.
 _kept_alive: dict[tuple[str, str], object] = {}
-_has_trained = False
 
 
 def watch(device_type: str) -> None:
-    global _has_trained
     with _lock:
         _watchers[device_type] += 1
         if device_type not in _installed:
-            _has_trained = _has_trained and bool(_installed)
             _installed[device_type] = _install(device_type.upper())
 
 
@@ -91,7 +89,7 @@ def _stand_in(kernel: Callable[..., Any], original: Callable[..., Any]) -> Calla
 def _multiply(
     operands: tuple[_Operand, ...], run: Callable[..., Any], args: tuple[Any, ...]
 ) -> Any:
-    _forget_autocast_copies()
+    autocast.limit_cache(args[operands[0].position], args[operands[0].partner])
     for position, partner, partner_dim in operands:
         tensor, other = args[position], args[partner]
         weight = WEIGHTS.get(id(tensor.untyped_storage()))
@@ -114,15 +112,3 @@ def _look_up(run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     if weight is not None and table.dim() == 2:
         weight.pager.look_up(weight, indices.numel() * table.shape[1] * table.itemsize)
     return run(*args)
-
-
-def _forget_autocast_copies() -> None:
-    """Autocast caches a cast of every weight, which would bring the model back into fast memory.
-
-    Training needs the casts for its backward pass anyway, and sums gradients through them, so
-    there the cache stays.
-    """
-    global _has_trained
-    _has_trained = _has_trained or torch.is_grad_enabled()
-    if not _has_trained:
-        torch.clear_autocast_cache()

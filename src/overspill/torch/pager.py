@@ -42,7 +42,7 @@ class Pager:
         self._order: Order[Extent] = Order([])
         self._reviewed: Profile = {}
         self._call: calls.Call | None = None
-        self._locked_by: int | None = None
+        self._user: int | None = None  # the thread whose operator has the lock
         self._process = os.getpid()
         self._warned_of_replacement = False
         self.spills = False
@@ -93,47 +93,57 @@ class Pager:
         """Return `kernel(tensor)`, where `tensor` is a view of `weight`."""
         offset = int(tensor.storage_offset()) * tensor.itemsize
         extent = Extent(weight.buffer, weight.offset + offset, span(tensor))
-        if offset + extent.size > weight.nbytes or not self._enter():
+        if offset + extent.size > weight.nbytes or not self._can_watch():
             return kernel(tensor)
-        try:
-            self._follow_call(extent)
-            self._usage.product(weight.block, extent.size, rows)
-            self._order.record(extent)
-            stager = self._slots.stager
-            if not stager.wants(extent):
-                return kernel(tensor)
-            if not stager.expects_more():
-                stager.expect(self._order.after(extent))
-            return self._slots.run(weight, tensor, extent, kernel)
-        finally:
-            self._leave()
+        return self._in_turn(self._multiply, weight, tensor, extent, rows, kernel)
 
     def look_up(self, weight: Weight, nbytes: int) -> None:
-        if self._enter():
-            try:
-                self._follow_call(weight.address)
-                self._usage.lookup(weight.block, nbytes)
-            finally:
-                self._leave()
+        if self._can_watch():
+            self._in_turn(self._look_up, weight, nbytes)
 
-    def _enter(self) -> bool:
-        """Whether this read can be watched. If not, reading in place is always right.
+    def _can_watch(self) -> bool:
+        """If not, reading in place is always right.
 
-        A captured graph cannot ask whether a weight was written, so it reads homes. A kernel on
-        the CPU may call products itself, from its worker threads too, so those never wait.
+        A captured graph cannot ask whether a weight was written, so it reads homes. A kernel may
+        call products itself, on the CPU from its worker threads too, and those must not wait.
         """
-        thread = threading.get_ident()
-        if not self.spills or self._locked_by == thread or self.target.is_capturing():
+        user = self._user
+        if user is not None and (user == threading.get_ident() or self.target.device.type == "cpu"):
             return False
-        if not self._lock.acquire(blocking=self.target.device.type == "cuda"):
-            return False
-        self._locked_by = thread
-        return True
+        return self.spills and not self.target.is_capturing()
 
-    def _leave(self) -> None:
-        self._locked_by = None
-        self._lock.release()
+    def _in_turn(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        # Written out, since Ctrl-C can come between a helper's taking a lock and the caller's try.
+        with self._lock:
+            try:
+                self._user = threading.get_ident()
+                result = action(*arguments)
+            finally:
+                self._user = None
         homes.collect_all()
+        return result
+
+    def _multiply(
+        self,
+        weight: Weight,
+        tensor: torch.Tensor,
+        extent: Extent,
+        rows: int,
+        kernel: Callable[..., Any],
+    ) -> Any:
+        self._follow_call(extent)
+        self._usage.product(weight.block, extent.size, rows)
+        self._order.record(extent)
+        stager = self._slots.stager
+        if not stager.wants(extent):
+            return kernel(tensor)
+        if not stager.expects_more():
+            stager.expect(self._order.after(extent))
+        return self._slots.run(weight, tensor, extent, kernel)
+
+    def _look_up(self, weight: Weight, nbytes: int) -> None:
+        self._follow_call(weight.address)
+        self._usage.lookup(weight.block, nbytes)
 
     def _follow_call(self, first_read: Extent | int) -> None:
         call = calls.current_call()

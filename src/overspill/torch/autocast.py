@@ -1,0 +1,26 @@
+"""Keeping autocast's cache of casts from bringing every weight back into fast memory."""
+
+import weakref
+
+import torch
+
+from overspill.torch import internals
+
+_CAST_TYPES = (torch.float16, torch.bfloat16)
+_in_a_graph: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+def limit_cache(*operands: torch.Tensor) -> None:
+    """Called for each product. Empties the cache, unless that could change a gradient.
+
+    A weight's gradients are summed in its cached cast, in that precision. So the cache stays while
+    any cast that autograd has recorded is alive. The backward pass would keep those anyway.
+    """
+    if not torch.is_grad_enabled():
+        if not _in_a_graph:
+            torch.clear_autocast_cache()
+        return
+    for operand in operands:
+        if operand.dtype in _CAST_TYPES and internals.base_of(operand).grad_fn is not None:
+            storage = operand.untyped_storage()
+            _in_a_graph[id(storage)] = storage
