@@ -98,6 +98,7 @@ def change_config(folder, **changes):
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "Cannot use the config.json"),
         (lambda f: change_config(f, hidden_size="wide"), "Cannot use the config.json"),
+        (lambda f: change_config(f, num_hidden_layers=5), "lacks 9 of the model's weights"),
         (lambda f: change_config(f, vocab_size=99), r"has the shape \(2048, 384\)"),
     ],
 )
@@ -125,7 +126,7 @@ def test_other_refusals(tmp_path):
 MEASURE = """
 import re, sys, torch, overspill
 def run(folder):
-    model = overspill.load(folder, "32MiB", device="cpu")
+    model = overspill.load(folder, "32MiB", device="cpu", dtype="float32")
     with torch.no_grad():
         for _ in range(3):
             model(torch.tensor([[1, 2, 3]]))
@@ -137,14 +138,15 @@ print(run(sys.argv[2]) - runtime)
 """
 
 
-def test_resident_memory_stays_within_the_budget_and_the_largest_weight(tmp_path):
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16], ids=["mapped", "converted"])
+def test_resident_memory_stays_within_the_budget_and_the_largest_weight(tmp_path, saved_as):
     """A tiny model first shows what the runtime takes by itself."""
     for name, width in (("tiny", 64), ("large", 1024)):
         config = transformers.LlamaConfig(
             vocab_size=4096, hidden_size=width, intermediate_size=4 * width, num_hidden_layers=6
         )
-        transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / name)
-    assert (tmp_path / "large/model.safetensors").stat().st_size > 400 * MIB
+        transformers.LlamaForCausalLM(config).to(saved_as).save_pretrained(tmp_path / name)
+    assert (tmp_path / "large/model.safetensors").stat().st_size > 100 * MIB * saved_as.itemsize
     command = [sys.executable, "-c", MEASURE, tmp_path / "tiny", tmp_path / "large"]
     budget, largest, leeway = 32 * MIB, 16 * MIB, 24 * MIB
     assert int(subprocess.check_output(command)) <= budget + largest + leeway

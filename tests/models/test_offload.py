@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -129,6 +130,36 @@ def test_an_interruption_leaves_the_model_as_it_was(device, monkeypatch):
     assert_same(model(**inputs), expected)
 
 
+def test_an_interrupted_second_offload_leaves_every_weight_paged(device, monkeypatch):
+    plain, paged, inputs = pair(zoo.mlp, device)
+    countdown = iter(range(9, -1, -1))
+    monkeypatch.setattr(Intake, "_copied", lambda *_: 1 / next(countdown))
+    with pytest.raises(ZeroDivisionError):
+        overspill.offload(paged, 16 * MIB, device=device)
+    assert len(weights_of(paged)) == 16
+    assert_same_calls(plain, paged, inputs)
+
+
+def test_a_buffer_that_is_a_view_gives_up_its_old_memory(device):
+    model = nn.Module()
+    model.register_buffer("table", view := torch.randn(2048, 1024).t())
+    old, expected = weakref.ref(view.untyped_storage()), view.clone().to(device)
+    overspill.offload(model, 4 * MIB, device=device)
+    assert (old(), model.table is view) == (None, True)
+    assert_same(model.table, expected)
+
+
+@pytest.mark.parametrize("how", ["attribute", "sparse"])
+def test_what_is_not_paged_is_reported(how):
+    model = nn.Linear(4, 4)
+    if how == "sparse":
+        model.register_buffer("extra", torch.eye(1024).to_sparse())
+    else:
+        model.extra = torch.eye(1024)
+    with pytest.warns(overspill.OverspillWarning, match="'extra' will stay in ordinary memory"):
+        overspill.offload(model, device="cpu")
+
+
 def assert_refused(error, message, model=None, **options):
     model = zoo.mlp()[0] if model is None else model
     before = [(weight.data_ptr(), weight.device) for weight in model.parameters()]
@@ -148,6 +179,8 @@ def assert_refused(error, message, model=None, **options):
         (overspill.ArgumentError, "no such weight.*'2.weight'", {"keep": "2.wieght"}),
         (overspill.ArgumentError, "takes names", {"keep": [nn.Linear(1, 1)]}),
         (overspill.ArgumentError, "/dev/shm.*tmpfs", {"spill_dir": "/dev/shm"}),
+        (overspill.ArgumentError, "not a path", {"spill_dir": 1}),
+        (overspill.ArgumentError, "not a path", {"spill_dir": "a\0"}),
         (overspill.ArgumentError, "Cannot page on the device 'mps'", {"device": "mps"}),
         (overspill.ArgumentError, "Cannot page on the device 'gpu'", {"device": "gpu"}),
         (overspill.ArgumentError, "There is no cuda:99", {"device": 99}),

@@ -35,6 +35,6 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     try:
         app(prog_name="overspill")
-    except OverspillError as error:
+    except (OverspillError, OSError) as error:
         say(f"overspill: {error}")
         sys.exit(2 if isinstance(error, ArgumentError | BudgetError) else 1)

@@ -67,7 +67,7 @@ def generate(
         on_text=(lambda _: None) if as_json else stream,
     )
     if as_json:
-        print(json.dumps(_as_object(result)))
+        stream(json.dumps(_as_object(result)) + "\n")
     else:
         stream("\n")
         say("\n" + "\n".join(f"{label:<9}{text}" for label, text in summary(result)))
@@ -113,4 +113,6 @@ def summary(result: Generation) -> list[tuple[str, str]]:
             f"{result.floor_seconds * 1e3:.1f} ms, at {stats.link_bytes_per_second / 1e9:.1f} GB/s"
         )
         rows.append(("Link", link))
+    elif result.floor_seconds == 0:
+        rows.append(("Link", "no link floor: what a token reads fits the budget"))
     return rows

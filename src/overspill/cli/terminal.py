@@ -16,6 +16,8 @@ def say(message: str) -> None:
 
 def stream(text: str) -> None:
     """To standard output: exactly, unless that is a terminal."""
+    if sys.stdout is None:  # it was closed
+        return
     text = inert(text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

@@ -15,7 +15,10 @@ _REMEDY = "Name a folder on a disk with spill_dir= (--spill-dir on the command l
 
 def choose_folder(given: str | os.PathLike[str] | None) -> Path:
     """Return the folder to spill to, having checked that it is on a disk. It may not exist yet."""
-    folder = _cache_folder() if given is None else Path(given).expanduser().absolute()
+    is_path = isinstance(given, str | os.PathLike) and "\0" not in str(given)
+    if given is not None and not is_path:
+        raise ArgumentError(f"Cannot spill to {given!r}: it is not a path. {_REMEDY}")
+    folder = _cache_folder() if given is None else Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
     existing = _nearest_existing(folder)
     if not existing.is_dir():
         raise ArgumentError(f"Cannot spill to {folder}: {existing} is not a folder. {_REMEDY}")

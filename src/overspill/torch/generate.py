@@ -50,12 +50,12 @@ def generate(
 ) -> Generation:
     checkpoint = Checkpoint.find(name, revision=None)
     model_class = checkpoint.model_class()
-    if not issubclass(
-        model_class, transformers.GenerationMixin | transformers.AutoModelForCausalLM
-    ):
+    generates = transformers.GenerationMixin | transformers.AutoModelForCausalLM
+    reads_text = getattr(model_class, "main_input_name", "input_ids") == "input_ids"
+    if not (issubclass(model_class, generates) and reads_text):
         raise ArgumentError(
-            f"{name} is a {model_class.__name__}, which does not generate text. Give a language "
-            "model, or use overspill.load from Python."
+            f"{name} is a {model_class.__name__}, which does not generate text from text. Give a "
+            "language model, or use overspill.load from Python."
         )
     tokenizer = _load_tokenizer(checkpoint)
     inputs = _encode(tokenizer, prompt, raw=raw)
@@ -92,7 +92,7 @@ def generate(
         activation_bytes=torch.cuda.max_memory_allocated(device) - before if on_gpu else None,
         first_token_seconds=first,
         token_seconds=statistics.median(later) if later else None,
-        floor_seconds=floor or None,
+        floor_seconds=floor,
     )
 
 

@@ -25,14 +25,14 @@ from overspill.torch.sources import (
     CPU_ALIGNMENT,
     Source,
     find_sources,
-    is_pageable,
     move_the_rest,
-    named_leaves,
+    unpaged_names,
 )
 from overspill.torch.storage import storage_key
-from overspill.torch.targets import Gpu, return_freed_memory, target_for
+from overspill.torch.targets import Gpu, return_freed_memory, return_freed_ram, target_for
 from overspill.torch.weights import WEIGHTS, Weight
 
+_PROGRESS_STEP = 8 * MIB
 _INTAKE = -1  # a hold on no block, which keeps the pager open until it has weights
 
 
@@ -48,7 +48,12 @@ class Intake:
     The sources need no data yet, only sizes. Use it as a context manager.
     """
 
-    def __init__(self, sources: Sequence[Source], settings: Settings) -> None:
+    def __init__(
+        self, sources: Sequence[Source], settings: Settings, on_progress: Callable[[], None]
+    ) -> None:
+        """`on_progress` is called every few megabytes, to let go of what has been copied."""
+        self._on_progress = on_progress
+        self._since_progress = 0
         homes.collect_all()
         self._target = target = target_for(settings)
         self._limits = Limits.of(settings, target, sources)
@@ -62,7 +67,8 @@ class Intake:
         }
         self._profile = self._guess_profile(sources)
         self._limits.check_budget(self._profile)
-        self._taken: dict[tuple[int, int], Weight] = {}
+        self._taken: set[tuple[int, int]] = set()
+        self._from_ordinary_memory: set[Weight] = set()
         self._held = [_INTAKE]
         self._pager = Pager(target.open(self._limits.budget, self._limits.host_limit), target)
         self._pager.homes.hold(_INTAKE)
@@ -84,8 +90,11 @@ class Intake:
         weight = WEIGHTS.get(storage_key(tensor))
         return weight is not None and weight.pager is self._pager
 
-    def take(self, source: Source, copied: Callable[[int], None] = lambda _: None) -> None:
-        """Copy a source to its home, and point its tensors there. `copied` hears of each piece."""
+    def newly_paged(self, tensor: torch.Tensor) -> bool:
+        return WEIGHTS.get(storage_key(tensor)) in self._from_ordinary_memory
+
+    def take(self, source: Source) -> None:
+        """Copy a source to its home, and point its tensors there."""
         skew = source.skew_on(self._target.device)
         place = self._place_for(source, source.nbytes + skew)
         buffer, offset = self._buffer(place.block), place.offset + skew
@@ -108,12 +117,14 @@ class Intake:
             for nbytes in source.copy_to(home, self._target.copy_piece):
                 if nbytes >= layout.SMALL_WEIGHT:
                     buffer.trim()
-                copied(nbytes)
+                self._copied(nbytes)
         if previous:
             previous.owner = None
+        else:
+            self._from_ordinary_memory.add(weight)
         source.point_at(storage)
         weight.owner = weakref.ref(source.owner)
-        self._taken[place.block, place.offset] = weight
+        self._taken.add((place.block, place.offset))
 
     def finish(self, model: nn.Module) -> None:
         """Take whatever the model holds that is not taken yet, and start paging."""
@@ -124,7 +135,11 @@ class Intake:
         for source in sorted(waiting, key=self._needs_more_memory):
             self.take(source)
         move_the_rest(model, device)
-        _warn_of_unpaged(model)
+        if names := unpaged_names(model, self.holds):
+            warn(
+                f"{names[0]!r}{f' and {len(names) - 1} more' if names[1:] else ''} will stay in "
+                "ordinary memory, outside the budget. Only dense parameters and buffers are paged."
+            )
 
         sources = [s for s in find_sources(model, device) if self.holds(s.tensors[0])]
         weights = [WEIGHTS[storage_key(source.tensors[0])] for source in sources]
@@ -136,11 +151,19 @@ class Intake:
         return_freed_memory(device)
         self._pager.start(profile, plan, products)
 
+    def _copied(self, nbytes: int) -> None:
+        self._since_progress += nbytes
+        if self._since_progress >= _PROGRESS_STEP:
+            self._since_progress = 0
+            return_freed_ram()
+            self._on_progress()
+
     def _prepare(self) -> None:
         if isinstance(self._target, Gpu):
             self._target.check_pytorch()
         self._plan = self._pager.plan(self._profile)
         self._limits.check_room(self._profile, self._plan)
+        self._pager.space.set_stray_limit(max((block.size for block in self._blocks), default=0))
         # Where RAM is tight, the remaining pages are made as the model gives up its own memory.
         ahead = read_ram().available // 2
         for number, block in enumerate(self._blocks):
@@ -195,16 +218,3 @@ class Intake:
             self._pager.homes.hold(block)
             self._held.append(block)
         return buffers[block]
-
-
-def _warn_of_unpaged(model: nn.Module) -> None:
-    names = [
-        name
-        for name, _, leaf in named_leaves(model)
-        if not is_pageable(leaf) and leaf.numel() * leaf.element_size() >= MIB
-    ]
-    if names:
-        warn(
-            f"{len(names)} of the weights, such as {names[0]!r}, are not plain strided tensors. "
-            "They stay in ordinary memory, outside the budget."
-        )

@@ -17,7 +17,6 @@ from torch import nn
 from torch.nn.modules import module as registry
 
 from overspill._errors import ArgumentError, CheckpointError
-from overspill._sizes import MIB
 from overspill.torch.checkpoint import Checkpoint
 from overspill.torch.intake import Intake
 from overspill.torch.offload import offload_model, steps_aside
@@ -47,6 +46,12 @@ def load_model(checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | 
                 f"In {checkpoint.name}, {name} has the shape {tuple(found)}, but config.json asks "
                 f"for {tuple(wanted)}. Use the config.json that was saved with the weights."
             )
+        if missing := sorted(report["missing_keys"]):
+            raise CheckpointError(
+                f"{checkpoint.name} lacks {len(missing)} of the model's weights, such as "
+                f"{missing[0]}. Download it again or, to start those at random, load the model "
+                "yourself and give it to overspill.offload."
+            )
         return model
 
     if steps_aside(settings.device):
@@ -54,8 +59,9 @@ def load_model(checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | 
     if getattr(checkpoint.config, "quantization_config", None):
         # A quantizer builds its own tensors, of sizes that are not known ahead. They stay views
         # of the mapped checkpoint until they are taken.
+        mappings = _Mappings(checkpoint)
         model = read(device_map={"": "cpu"})
-        offload_model(model, settings)
+        offload_model(model, settings, mappings.drop)
         return model
     with ExitStack() as stack:
         receiver = _Receiver(checkpoint, settings, stack)
@@ -95,7 +101,8 @@ class _Receiver:
 
     def intake(self, model: nn.Module) -> Intake:
         if self._intake is None:
-            self._intake = self._stack.enter_context(Intake(self._announced(model), self._settings))
+            intake = Intake(self._announced(model), self._settings, self._mappings.drop)
+            self._intake = self._stack.enter_context(intake)
             self._names = {module: name for name, module in model.named_modules()}
         return self._intake
 
@@ -128,25 +135,18 @@ class _Receiver:
         if module in self._names and not intake.holds(value):
             source = Source(module, compacted=needs_compacting(value, self._settings.device))
             source.add(f"{self._names[module]}.{name}".lstrip("."), module, value)
-            intake.take(source, self._mappings.copied)
+            intake.take(source)
 
 
 class _Mappings:
     """Keeps the mapped checkpoint from piling up in the process's resident memory."""
 
-    _DROP_EVERY = 8 * MIB
-
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._paths = {os.fsencode(shard.resolve()) for shard in checkpoint.shards}
         # Another model may have mapped the same files, and written to its private pages.
         self._foreign = self._find()
-        self._pending = 0
 
-    def copied(self, nbytes: int) -> None:
-        self._pending += nbytes
-        if self._pending < self._DROP_EVERY:
-            return
-        self._pending = 0
+    def drop(self) -> None:
         for start, end in self._find() - self._foreign:
             address, size = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
             ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)

@@ -1,5 +1,7 @@
 """`overspill.offload`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
@@ -11,18 +13,20 @@ from overspill.torch.sources import find_sources, require_data
 from overspill.torch.weights import require_module
 
 
-def offload_model(model: nn.Module, settings: Settings) -> None:
+def offload_model(
+    model: nn.Module, settings: Settings, on_progress: Callable[[], None] = lambda: None
+) -> None:
     require_module(model)
     require_data(model)
     if steps_aside(settings.device):
         model.to(settings.device)
         return
     _quantize_pending(model, settings.device)
-    with Intake(find_sources(model, settings.device), settings) as intake:
+    with Intake(find_sources(model, settings.device), settings, on_progress) as intake:
         try:
             intake.finish(model)
         except BaseException:
-            restore(model, only=intake.holds)
+            restore(model, only=intake.newly_paged)
             raise
 
 

@@ -34,7 +34,7 @@ def restore(model: nn.Module, only: Callable[[torch.Tensor], bool] = lambda _: T
             if weight is not None and source.device == device and only(source.tensors[0]):
                 origins.add(weight.origin)
                 _restore(source, weight)
-    if len(origins) == 1:
+    if len(origins) == 1 and not weights_of(model):
         move_the_rest(model, origins.pop())
     for pager in pagers:
         pager.forget_call()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from torch import nn
 
 from overspill._errors import ArgumentError
+from overspill._sizes import MIB
 from overspill.policy.cost import Access
+from overspill.torch import internals
 from overspill.torch.storage import bytes_of, span, storage_key, view_on
 
 CPU_ALIGNMENT = 64
@@ -74,9 +77,9 @@ class Source:
     def point_at(self, storage: torch.UntypedStorage) -> None:
         for tensor in self.tensors:
             with torch.inference_mode(tensor.is_inference()):
-                tensor.data = view_on(
-                    storage, _compact_layout(tensor) if self.compacted else tensor
-                )
+                layout = _compact_layout(tensor) if self.compacted else tensor
+                tensor.data = view_on(storage, layout)
+                _forget_base(tensor)
 
 
 def find_sources(model: nn.Module, device: torch.device) -> list[Source]:
@@ -89,11 +92,10 @@ def find_sources(model: nn.Module, device: torch.device) -> list[Source]:
         key = ("tensor", id(tensor)) if compacted else storage_key(tensor)
         sources.setdefault(key, Source(module, compacted)).add(name, module, tensor)
     # A view kept as a plain attribute must go on seeing writes to its weight.
-    for module in model.modules():
-        for tensor in vars(module).values():
-            here = isinstance(tensor, torch.Tensor) and tensor.device == device
-            if here and is_pageable(tensor) and storage_key(tensor) in sources:
-                sources[storage_key(tensor)].add_view(tensor)
+    for _, tensor in _attributes(model):
+        here = isinstance(tensor, torch.Tensor) and tensor.device == device
+        if here and is_pageable(tensor) and storage_key(tensor) in sources:
+            sources[storage_key(tensor)].add_view(tensor)
     return list(sources.values())
 
 
@@ -102,6 +104,21 @@ def named_leaves(model: nn.Module) -> Iterator[tuple[str, nn.Module, torch.Tenso
     for name, module, tensor in _named_tensors(model):
         for suffix, leaf in _leaves(tensor, set()):
             yield name + suffix, module, leaf
+
+
+def unpaged_names(model: nn.Module, is_paged: Callable[[torch.Tensor], bool]) -> list[str]:
+    """What the model holds in ordinary memory, if it is large enough to matter or is opaque."""
+    held = [*((name, leaf) for name, _, leaf in named_leaves(model)), *_attributes(model)]
+    return [
+        name
+        for name, value in held
+        if isinstance(value, torch.ScriptObject)
+        or (
+            isinstance(value, torch.Tensor)
+            and value.numel() * value.element_size() >= MIB
+            and not (is_pageable(value) and is_paged(value))
+        )
+    ]
 
 
 def require_data(model: nn.Module) -> None:
@@ -148,6 +165,21 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, torch.Ten
             for named in (module.named_parameters, module.named_buffers)
             for name, tensor in named(prefix, recurse=False, remove_duplicate=False)
         )
+
+
+def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for prefix, module in model.named_modules():
+        yield from ((f"{prefix}.{name}".lstrip("."), value) for name, value in vars(module).items())
+
+
+def _forget_base(tensor: torch.Tensor) -> None:
+    """A view keeps its base alive, and the old memory with it, even once its data is replaced."""
+    is_view = internals.base_of(tensor) is not tensor
+    if is_view and type(tensor) is torch.Tensor and not tensor.requires_grad:
+        alone = tensor.data
+        vars(alone).update(vars(tensor))
+        with contextlib.suppress(RuntimeError):  # something else refers to it: only memory is lost
+            torch.utils.swap_tensors(tensor, alone)
 
 
 def _is_wrapper(value: object) -> bool:

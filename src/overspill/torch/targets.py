@@ -173,5 +173,9 @@ def return_freed_memory(device: torch.device) -> None:
     """Allocators keep what was freed. Hand it back to the system."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    return_freed_ram()
+
+
+def return_freed_ram() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
