@@ -1,5 +1,5 @@
 BIN := .venv/bin
-INPUTS := pyproject.toml CMakeLists.txt scripts/setup.sh $(wildcard native/*)
+INPUTS := pyproject.toml CMakeLists.txt scripts/setup.sh $(wildcard native/*.[ch] native/*/*.[ch])
 
 .PHONY: demo test lint
 

@@ -63,19 +63,24 @@ ovs_status ovs_alloc(ovs_space *space, uint64_t size, uint64_t page_size, uint64
     return space_leave(space, alloc(space, size, page_size, fast_bytes, out));
 }
 
-ovs_status ovs_free(ovs_buffer **handle) {
+static ovs_status free_buffer(ovs_buffer **handle, bool drain) {
     ovs_buffer *buffer = *handle;
     if (!buffer) return OVS_OK;
     ovs_space *space = buffer->space;
     TRY(space_enter(space));
-    ovs_status status = buffer->slots ? fail(OVS_BUSY, "the buffer is being staged")
-                                      : space->backend->drain(space);
+    ovs_status status = OVS_OK;
+    if (buffer->slots) status = fail(OVS_BUSY, "the buffer is being staged");
+    else if (drain) status = space->backend->drain(space);
     if (!status) {
         buffer_destroy(buffer);
         *handle = NULL;
     }
     return space_leave(space, status);
 }
+
+ovs_status ovs_free(ovs_buffer **handle) { return free_buffer(handle, true); }
+
+ovs_status ovs_discard(ovs_buffer **handle) { return free_buffer(handle, false); }
 
 uint64_t ovs_address(const ovs_buffer *buffer) { return buffer->address; }
 

@@ -42,8 +42,10 @@ struct transfer {
 
 /* Each back end's slot begins with this. */
 struct ovs_slot {
-    ovs_buffer *buffer;
-    size_t offset, size;
+    ovs_space *space;
+    uint64_t home, size, spilled_bytes;
+    ovs_buffer *buffer; /* NULL if it was fetched by address */
+    size_t offset;
 };
 
 /* All are called with the space's lock held. A call that fails leaves nothing behind. Calls that

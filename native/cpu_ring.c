@@ -106,7 +106,7 @@ static ovs_status begin(ovs_space *space, void *stream, bool every_stream) {
 
 /* A held granule takes room whatever its tier, so that a move cannot upset the count. */
 static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
-    ovs_space *space = range->buffer->space;
+    ovs_space *space = range->space;
     struct cpu_ring *ring = cpu_of(space)->ring;
     uint32_t *holds = holds_of(range->buffer);
     size_t first = range->offset / OVS_GRANULE;

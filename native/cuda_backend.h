@@ -16,7 +16,9 @@ struct cuda_space {
     ovs_space base;
     struct driver driver;
     CUdevice device;
-    CUcontext context;
+    CUcontext context;         /* NULL while a guest is not lodged */
+    bool holds_primary;
+    uint64_t writers;          /* a bit for the device, and for each admitted peer */
     CUmemLocation location[2]; /* by tier */
     CUstream copies;           /* the side stream, for moves and the ring */
     CUevent everything;        /* stands for all work queued in the context */
@@ -42,10 +44,12 @@ ovs_status cuda_reserve(ovs_buffer *buffer);
 void cuda_unreserve(ovs_buffer *buffer);
 ovs_status cuda_create(ovs_space *space, struct frame *frame);
 void cuda_destroy(ovs_space *space, const struct frame *frame);
+extern const struct copier cuda_copier;
+
+/* cuda_views.c */
 ovs_status cuda_map_at(struct cuda_space *cuda, uint64_t address, const struct frame *frame);
 ovs_status cuda_map(const struct page *page);
 ovs_status cuda_unmap(const struct page *page);
-extern const struct copier cuda_copier;
 
 /* cuda_ring.c */
 extern const struct ring_backend cuda_ring_backend;

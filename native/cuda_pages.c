@@ -30,23 +30,7 @@ void cuda_destroy(ovs_space *space, const struct frame *frame) {
     CU_UNDO(cuda_of(space), cuMemRelease, frame->handle);
 }
 
-ovs_status cuda_map_at(struct cuda_space *cuda, uint64_t address, const struct frame *frame) {
-    CUmemAccessDesc access = {cuda->location[OVS_FAST], CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    TRY(CU(cuda, cuMemMap, address, frame->size, 0, frame->handle, 0));
-    ovs_status status = CU(cuda, cuMemSetAccess, address, frame->size, &access, 1);
-    if (status) CU_UNDO(cuda, cuMemUnmap, address, frame->size);
-    return status;
-}
-
 static struct cuda_space *owner(const struct page *page) { return cuda_of(page->buffer->space); }
-
-ovs_status cuda_map(const struct page *page) {
-    return cuda_map_at(owner(page), page->address, &page->frame);
-}
-
-ovs_status cuda_unmap(const struct page *page) {
-    return CU(owner(page), cuMemUnmap, page->address, page->frame.size);
-}
 
 static ovs_status prepare(struct transfer *transfer) {
     struct cuda_space *cuda = owner(transfer->page);

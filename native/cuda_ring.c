@@ -167,21 +167,10 @@ static bool in_the_way(const struct cuda_ring *ring, const struct cuda_slot *slo
     return slot && slot->start + ring->frame.size < end;
 }
 
-static uint64_t spilled_bytes(const ovs_slot *range) {
-    const ovs_buffer *buffer = range->buffer;
-    uint64_t total = 0, end = range->offset + range->size;
-    for (uint64_t at = range->offset, next; at < end; at = next) {
-        size_t page = at / buffer->page_size;
-        next = min_u64(end, (page + 1) * buffer->page_size);
-        if (buffer->pages[page].frame.tier == OVS_SLOW) total += next - at;
-    }
-    return total;
-}
-
 static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
-    struct cuda_space *cuda = cuda_of(range->buffer->space);
+    struct cuda_space *cuda = cuda_of(range->space);
     struct cuda_ring *ring = cuda->ring;
-    uint64_t home = range->buffer->address + range->offset;
+    uint64_t home = range->home;
     uint64_t start = ring->head + (home - ring->head) % OVS_ALIGNMENT, end = start + range->size;
     if (range->size > ring->frame.size) return OVS_OK;
     for (struct cuda_slot *slot = ring->occupying; in_the_way(ring, slot, end); slot = slot->next)
@@ -204,14 +193,14 @@ static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
         ring->occupying = slot->next;
     }
     TRY(append(cuda, range, start));
-    cuda->base.counters.staged_bytes += spilled_bytes(range);
+    cuda->base.counters.staged_bytes += range->spilled_bytes;
     *out = &ring->newest->base;
     return OVS_OK;
 }
 
 static ovs_status acquire(ovs_slot *base, void *stream, uint64_t *address) {
     struct cuda_slot *slot = (struct cuda_slot *)base;
-    struct cuda_space *cuda = cuda_of(base->buffer->space);
+    struct cuda_space *cuda = cuda_of(base->space);
     if (slot->acquired) return fail(OVS_INVALID, "a slot is acquired once");
     struct cuda_ring *ring = cuda->ring;
     if (ring->acquisitions++ < ALWAYS_TIMED) slot->stands_for = 1;
@@ -226,7 +215,7 @@ static ovs_status acquire(ovs_slot *base, void *stream, uint64_t *address) {
 
 static ovs_status release(ovs_slot *base) {
     struct cuda_slot *slot = (struct cuda_slot *)base;
-    struct cuda_space *cuda = cuda_of(base->buffer->space);
+    struct cuda_space *cuda = cuda_of(base->space);
     if (slot->acquired) TRY(CU(cuda, cuEventRecord, slot->done, slot->user));
     slot->released = true;
     for (int i = 0; i < RETIRED_PER_RELEASE && retire_oldest(cuda); i++) continue;

@@ -19,12 +19,13 @@ ovs_status cuda_check(const struct cuda_space *cuda, const char *symbol, CUresul
 }
 
 static ovs_status enter(ovs_space *space) {
-    return CU(cuda_of(space), cuCtxPushCurrent_v2, cuda_of(space)->context);
+    struct cuda_space *cuda = cuda_of(space);
+    return cuda->context ? CU(cuda, cuCtxPushCurrent_v2, cuda->context) : OVS_OK;
 }
 
 static void leave(ovs_space *space) {
     CUcontext popped;
-    CU_UNDO(cuda_of(space), cuCtxPopCurrent_v2, &popped);
+    if (cuda_of(space)->context) CU_UNDO(cuda_of(space), cuCtxPopCurrent_v2, &popped);
 }
 
 /* Makes `everything` complete when all work queued so far, on any stream, has. An older driver
@@ -49,12 +50,19 @@ static ovs_status drain(ovs_space *space) {
     }
 }
 
+static void unequip(struct cuda_space *cuda) {
+    if (cuda->everything) CU_UNDO(cuda, cuEventDestroy_v2, cuda->everything);
+    if (cuda->copies) CU_UNDO(cuda, cuStreamDestroy_v2, cuda->copies);
+    cuda->everything = NULL;
+    cuda->copies = NULL;
+    cuda->context = NULL;
+}
+
 /* Also takes a space that is only partly open. The driver itself is never unloaded. */
 static void close_space(ovs_space *space) {
     struct cuda_space *cuda = cuda_of(space);
-    if (cuda->everything) CU_UNDO(cuda, cuEventDestroy_v2, cuda->everything);
-    if (cuda->copies) CU_UNDO(cuda, cuStreamDestroy_v2, cuda->copies);
-    if (cuda->context) CU_UNDO(cuda, cuDevicePrimaryCtxRelease_v2, cuda->device);
+    unequip(cuda);
+    if (cuda->holds_primary) CU_UNDO(cuda, cuDevicePrimaryCtxRelease_v2, cuda->device);
     pthread_mutex_destroy(&space->lock);
     free(cuda);
 }
@@ -125,12 +133,38 @@ static ovs_status find_host_pages(struct cuda_space *cuda) {
 }
 
 static ovs_status equip(struct cuda_space *cuda) {
-    TRY(find_host_pages(cuda));
-    TRY(CU(cuda, cuStreamCreate, &cuda->copies, CU_STREAM_NON_BLOCKING));
-    return CU(cuda, cuEventCreate, &cuda->everything, CU_EVENT_DISABLE_TIMING);
+    TRY(enter(&cuda->base));
+    ovs_status status = CU(cuda, cuStreamCreate, &cuda->copies, CU_STREAM_NON_BLOCKING);
+    if (!status) status = CU(cuda, cuEventCreate, &cuda->everything, CU_EVENT_DISABLE_TIMING);
+    leave(&cuda->base);
+    return status;
 }
 
-static ovs_status open_space(struct cuda_space *cuda, const char *driver, int ordinal) {
+static ovs_status lodge(struct cuda_space *cuda, CUcontext context) {
+    if (context == cuda->context) return OVS_OK;
+    if (cuda->ring) return fail(OVS_BUSY, "the ring is open");
+    unequip(cuda);
+    cuda->context = context;
+    ovs_status status = context ? equip(cuda) : OVS_OK;
+    if (status) unequip(cuda);
+    return status;
+}
+
+ovs_status ovs_lodge(ovs_space *space, void *context) {
+    pthread_mutex_lock(&space->lock);
+    ovs_status status = lodge(cuda_of(space), context);
+    pthread_mutex_unlock(&space->lock);
+    return status;
+}
+
+static ovs_status lodge_in_primary(struct cuda_space *cuda) {
+    CUcontext primary;
+    TRY(CU(cuda, cuDevicePrimaryCtxRetain, &primary, cuda->device));
+    cuda->holds_primary = true;
+    return lodge(cuda, primary);
+}
+
+static ovs_status open_space(struct cuda_space *cuda, const char *driver, int ordinal, bool guest) {
     TRY(load_driver(&cuda->driver, driver));
     TRY(CU(cuda, cuInit, 0));
     TRY(CU(cuda, cuDeviceGet, &cuda->device, ordinal));
@@ -139,18 +173,29 @@ static ovs_status open_space(struct cuda_space *cuda, const char *driver, int or
            CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, cuda->device));
     if (!supported) return fail(OVS_UNSUPPORTED, "this GPU has no virtual memory management");
     cuda->location[OVS_FAST] = (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, cuda->device};
-    TRY(CU(cuda, cuDevicePrimaryCtxRetain, &cuda->context, cuda->device));
+    cuda->writers = (uint64_t)1 << cuda->device;
+    if (!guest) TRY(lodge_in_primary(cuda));
     TRY(space_enter(&cuda->base));
-    return space_leave(&cuda->base, equip(cuda));
+    return space_leave(&cuda->base, find_host_pages(cuda));
+}
+
+static ovs_status new_space(const char *driver, int ordinal, uint64_t budget, uint64_t host_limit,
+                            bool guest, ovs_space **out) {
+    if (ordinal >= OVS_MOST_DEVICES) return fail(OVS_UNSUPPORTED, "only the first 64 GPUs can page");
+    struct cuda_space *cuda = calloc(1, sizeof *cuda);
+    if (!cuda) return out_of_heap();
+    space_init(&cuda->base, &backend, budget, host_limit);
+    ovs_status status = open_space(cuda, driver, ordinal, guest);
+    if (status) close_space(&cuda->base);
+    else *out = &cuda->base;
+    return status;
 }
 
 ovs_status ovs_open_cuda(const char *driver, int ordinal, uint64_t budget, uint64_t host_limit,
                          ovs_space **out) {
-    struct cuda_space *cuda = calloc(1, sizeof *cuda);
-    if (!cuda) return out_of_heap();
-    space_init(&cuda->base, &backend, budget, host_limit);
-    ovs_status status = open_space(cuda, driver, ordinal);
-    if (status) close_space(&cuda->base);
-    else *out = &cuda->base;
-    return status;
+    return new_space(driver, ordinal, budget, host_limit, false, out);
+}
+
+ovs_status ovs_open_guest(const char *driver, int ordinal, uint64_t budget, ovs_space **out) {
+    return new_space(driver, ordinal, budget, UINT64_MAX, true, out);
 }

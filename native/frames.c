@@ -101,3 +101,10 @@ ovs_status ovs_pool_clear(ovs_space *space) {
     pool_clear(space);
     return space_leave(space, OVS_OK);
 }
+
+ovs_status ovs_charge(ovs_space *space, int64_t bytes) {
+    TRY(space_enter(space));
+    if (bytes > 0) return space_leave(space, charge(space, OVS_FAST, (size_t)bytes));
+    refund(space, OVS_FAST, (size_t)-bytes);
+    return space_leave(space, OVS_OK);
+}

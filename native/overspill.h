@@ -19,6 +19,7 @@
 #define OVS_GRANULE ((size_t)2 << 20)
 /* A slot's address equals its home's modulo this, so that kernels choose the same algorithm. */
 #define OVS_ALIGNMENT ((size_t)512)
+#define OVS_MOST_DEVICES 64
 
 typedef enum {
     OVS_OK = 0,
@@ -111,6 +112,31 @@ OVS_API ovs_status ovs_ring_fetch(ovs_buffer *buffer, uint64_t offset, uint64_t 
 OVS_API ovs_status ovs_ring_acquire(ovs_slot *slot, void *stream, uint64_t *address);
 /* The room is reused once the work now queued on the acquiring stream is done. */
 OVS_API ovs_status ovs_ring_release(ovs_slot **handle);
+
+/* --- For the interposer, whose spaces live in a program's contexts and share its addresses. --- */
+
+/* A CUDA space with no context. It can move and stage only while it is lodged in one. */
+OVS_API ovs_status ovs_open_guest(const char *driver, int ordinal, uint64_t budget, ovs_space **out);
+/* Leaves the present context, which must still exist, and enters `context` unless that is NULL. */
+OVS_API ovs_status ovs_lodge(ovs_space *space, void *context);
+/* Counts fast memory that is not paged against the budget, or with a negative size stops to. */
+OVS_API ovs_status ovs_charge(ovs_space *space, int64_t bytes);
+/* No lower than what the space pins now. */
+OVS_API void ovs_set_host_limit(ovs_space *space, uint64_t bytes);
+/* Frees without draining: the caller knows that no work can touch the buffer. */
+OVS_API ovs_status ovs_discard(ovs_buffer **handle);
+/* Lets another GPU read and write every buffer of the space, now and later. */
+OVS_API ovs_status ovs_admit_peer(ovs_space *space, int device);
+/* Maps a buffer once more, with no access, at addresses that the caller has reserved. The view
+ * follows every move. The caller itself sets its access and unmaps it, and then tells the core. */
+OVS_API ovs_status ovs_view_map(ovs_buffer *buffer, uint64_t address);
+OVS_API void ovs_view_note_access(ovs_buffer *buffer, uint64_t address, int device, unsigned flags);
+OVS_API void ovs_view_note_unmapped(ovs_buffer *buffer, uint64_t address);
+/* ovs_ring_fetch for any range that stays mapped until its copy is done. */
+OVS_API ovs_status ovs_ring_fetch_at(ovs_space *space, uint64_t address, uint64_t size,
+                                     uint64_t spilled_bytes, ovs_slot **out);
+/* Waits for every copy that the ring has queued. */
+OVS_API ovs_status ovs_ring_settle(ovs_space *space);
 
 /* --- An allocator for a framework's pool, which hands out the one address set beforehand. --- */
 

@@ -33,25 +33,44 @@ ovs_status ovs_ring_begin(ovs_space *space, void *stream, bool every_stream) {
     return space_leave(space, space->backend->ring->begin(space, stream, every_stream));
 }
 
+static uint64_t spilled_bytes(const ovs_buffer *buffer, uint64_t offset, uint64_t size) {
+    uint64_t total = 0, end = offset + size;
+    for (uint64_t at = offset, next; at < end; at = next) {
+        size_t page = at / buffer->page_size;
+        next = min_u64(end, (page + 1) * buffer->page_size);
+        if (buffer->pages[page].frame.tier == OVS_SLOW) total += next - at;
+    }
+    return total;
+}
+
+static ovs_status fetch(ovs_slot range, ovs_slot **out) {
+    ovs_space *space = range.space;
+    ovs_buffer *buffer = range.buffer;
+    *out = NULL;
+    TRY(space_enter(space));
+    if (!space->counters.ring_bytes) return space_leave(space, OVS_OK);
+    if (buffer) range.spilled_bytes = spilled_bytes(buffer, range.offset, range.size);
+    ovs_status status = space->backend->ring->fetch(&range, out);
+    if (*out) space->slots++;
+    if (*out && buffer) buffer->slots++;
+    return space_leave(space, status);
+}
+
 ovs_status ovs_ring_fetch(ovs_buffer *buffer, uint64_t offset, uint64_t size, ovs_slot **out) {
-    ovs_space *space = buffer->space;
     *out = NULL;
     if (!size || offset > buffer->size || size > buffer->size - offset)
         return fail(OVS_INVALID, "the range to stage is empty or outside its buffer");
-    TRY(space_enter(space));
-    if (!space->counters.ring_bytes) return space_leave(space, OVS_OK);
-    ovs_slot range = {.buffer = buffer, .offset = offset, .size = size};
-    ovs_status status = space->backend->ring->fetch(&range, out);
-    if (*out) {
-        buffer->slots++;
-        space->slots++;
-    }
-    return space_leave(space, status);
+    return fetch((ovs_slot){buffer->space, buffer->address + offset, size, 0, buffer, offset}, out);
+}
+
+ovs_status ovs_ring_fetch_at(ovs_space *space, uint64_t address, uint64_t size,
+                             uint64_t spilled_bytes, ovs_slot **out) {
+    return fetch((ovs_slot){space, address, size, spilled_bytes, NULL, 0}, out);
 }
 
 ovs_status ovs_ring_acquire(ovs_slot *slot, void *stream, uint64_t *address) {
     if (!slot) return fail(OVS_INVALID, "the slot was released");
-    ovs_space *space = slot->buffer->space;
+    ovs_space *space = slot->space;
     TRY(space_enter(space));
     return space_leave(space, space->backend->ring->acquire(slot, stream, address));
 }
@@ -60,13 +79,19 @@ ovs_status ovs_ring_release(ovs_slot **handle) {
     ovs_slot *slot = *handle;
     if (!slot) return OVS_OK;
     ovs_buffer *buffer = slot->buffer;
-    ovs_space *space = buffer->space;
+    ovs_space *space = slot->space;
     TRY(space_enter(space));
     ovs_status status = space->backend->ring->release(slot);
     if (!status) {
-        buffer->slots--;
+        if (buffer) buffer->slots--;
         space->slots--;
         *handle = NULL;
     }
     return space_leave(space, status);
+}
+
+ovs_status ovs_ring_settle(ovs_space *space) {
+    TRY(space_enter(space));
+    if (space->counters.ring_bytes && space->backend->copier) space->backend->copier->settle(space);
+    return space_leave(space, OVS_OK);
 }

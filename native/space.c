@@ -95,6 +95,10 @@ void ovs_set_stray_limit(ovs_space *space, uint64_t bytes) {
     set(space, &space->stray_limit, bytes);
 }
 
+void ovs_set_host_limit(ovs_space *space, uint64_t bytes) {
+    set(space, &space->limit[OVS_SLOW], bytes);
+}
+
 int32_t ovs_page_tier(ovs_buffer *buffer, uint64_t page) {
     bool locked = lock(buffer->space);
     int32_t tier = page < buffer->page_count ? (int32_t)buffer->pages[page].frame.tier : -1;

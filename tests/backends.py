@@ -15,8 +15,9 @@ CC = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'native'}"]
 
 
 def build_fake(path, *flags):
-    source = ROOT / "tests/fake_cuda/fake_cuda.c"
-    subprocess.run([*CC, *flags, "-O1", "-g", "-shared", "-fPIC", source, "-o", path], check=True)
+    sources = sorted((ROOT / "tests/fake_cuda").glob("*.c"))
+    shared = ["-D_GNU_SOURCE", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-Wno-unused-parameter"]
+    subprocess.run([*CC, *shared, *flags, "-O1", "-g", *sources, "-o", path], check=True)
     return str(path)
 
 

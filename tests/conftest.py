@@ -1,5 +1,7 @@
 import functools
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from backends import CpuBackend, CudaBackend, FakeBackend, build_fake
@@ -32,6 +34,15 @@ def fake_driver(tmp_path_factory):
 def old_fake_driver(tmp_path_factory):
     """One from before CUDA 12.5."""
     return build_fake(tmp_path_factory.mktemp("old") / "libcuda.so.1", "-DOLD_DRIVER")
+
+
+@pytest.fixture(scope="session")
+def cuda_h():
+    packaged = (Path(entry, "nvidia/cu13/include/cuda.h") for entry in sys.path)
+    for header in (*packaged, Path("/usr/local/cuda/include/cuda.h")):
+        if header.exists():
+            return header
+    pytest.skip("needs cuda.h, from nvidia-cuda-runtime or the CUDA toolkit")
 
 
 @pytest.fixture

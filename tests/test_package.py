@@ -6,7 +6,7 @@ import sys
 import pytest
 from backends import ROOT
 
-LAYERS = ["policy", "host", "memory", "torch", "cli"]
+LAYERS = ["policy", "host", "memory", "torch", "sharing", "cli"]
 
 
 def test_importing_loads_neither_pytorch_nor_the_driver():

@@ -4,7 +4,7 @@ The names in `__all__` are the public interface. Every submodule is private. Imp
 loads neither PyTorch nor the CUDA driver.
 """
 
-from overspill._api import load, offload, release, stats
+from overspill._api import enable, load, offload, release, stats
 from overspill._errors import (
     ArgumentError,
     BudgetError,
@@ -25,6 +25,7 @@ __all__ = [
     "OverspillWarning",
     "Stats",
     "UnsupportedError",
+    "enable",
     "load",
     "offload",
     "release",

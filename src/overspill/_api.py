@@ -105,6 +105,30 @@ def release(model: Model) -> Model:
     return model
 
 
+def enable(
+    budget: Size | None = None, *, host_limit: Size | None = None, staging: bool = True
+) -> None:
+    """Page all the GPU memory that this process and its children allocate, as `overspill run` does.
+
+    Call it before anything loads the CUDA driver, which importing PyTorch or CuPy does. It lasts
+    for the life of the process. Calling it again with the same arguments does nothing.
+
+    Args:
+        budget: The most GPU memory that a process takes on each GPU, such as `"8GiB"` or `"50%"`.
+            By default it spills only when the card is full.
+        host_limit: The most RAM that a process pins. By default three quarters of what is
+            available.
+        staging: Whether to plan and stage the weights of PyTorch modules once something spills.
+
+    Raises:
+        OverspillError: If it is too late, with the remedy.
+    """
+    from overspill.sharing.enable import enable_here
+    from overspill.sharing.settings import Settings
+
+    enable_here(Settings.of(budget, host_limit, staging))
+
+
 def stats(model: torch.nn.Module | None = None) -> Stats:
     """Return the counters of one offloaded model, or their sum over the process."""
     if model is None:

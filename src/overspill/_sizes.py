@@ -43,6 +43,10 @@ def parse_size(size: Size, *, name: str, whole: int | None = None) -> int:
     return nbytes
 
 
+def is_percentage(size: Size) -> bool:
+    return _tidy(str(size)).endswith("%")
+
+
 def _tidy(text: str) -> str:
     """Undo what pasting adds: odd spaces, invisible marks, quotes, full-width forms."""
     text = unicodedata.normalize("NFKC", text)

@@ -4,7 +4,6 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from backends import CC, ROOT
@@ -45,11 +44,10 @@ def test_it_aborts_where_the_real_driver_faults(fake_driver, misuse, violation):
     assert violation in result.stderr
 
 
-def test_our_declarations_match_cuda_h(tmp_path):
-    header = Path("/usr/local/cuda/include/cuda.h")
-    if not header.exists():
-        pytest.skip("needs the CUDA toolkit's cuda.h")
-    ours = (ROOT / "native/cuda_driver.h").read_text()
+def test_our_declarations_match_cuda_h(tmp_path, cuda_h):
+    ours = "".join(
+        (ROOT / "native" / h).read_text() for h in ("cuda_driver.h", "interposer/driver.h")
+    )
     constants = re.findall(r"^ +(CU\w+) = \d+,", ours, re.MULTILINE)
     facts = [
         *constants,
@@ -58,11 +56,20 @@ def test_our_declarations_match_cuda_h(tmp_path):
         "sizeof(CUmemAccessDesc)",
         "offsetof(CUmemAccessDesc, flags)",
         "offsetof(CUmemLocation, id)",
+        "offsetof(CUmemAllocationProp, allocFlags)",
+        "offsetof(CUmemPoolProps, maxSize)",
+        "offsetof(CUmemPoolProps, usage)",
+        "offsetof(CUDA_ARRAY_DESCRIPTOR, NumChannels)",
+        "offsetof(CUDA_ARRAY3D_DESCRIPTOR, Flags)",
+        "offsetof(CUDA_KERNEL_NODE_PARAMS, kernelParams)",
+        "sizeof(CUDA_KERNEL_NODE_PARAMS)",
+        "(size_t)CU_STREAM_PER_THREAD",
     ]
     (tmp_path / "facts.c").write_text(
-        '#include <stdio.h>\n#include "cuda_driver.h"\n'
+        '#include <stdio.h>\n#include "interposer/driver.h"\n'
         "#define DECLARE(symbol, parameters) CUresult symbol parameters;\n"
-        "CUDA_REQUIRED_CALLS(DECLARE) CUDA_OPTIONAL_CALLS(DECLARE)\nint main(void) {"
+        "CUDA_REQUIRED_CALLS(DECLARE) CUDA_OPTIONAL_CALLS(DECLARE) OWN_CALLS(DECLARE)\n"
+        "int main(void) {"
         + "".join(f'printf("{fact} %d\\n", (int){fact});' for fact in facts)
         + "}"
     )
@@ -72,4 +79,4 @@ def test_our_declarations_match_cuda_h(tmp_path):
         return subprocess.check_output(tmp_path / "facts", text=True)
 
     assert len(constants) > 10
-    assert report() == report("-include", header)
+    assert report() == report("-Wno-deprecated-declarations", "-include", cuda_h)

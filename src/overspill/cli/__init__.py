@@ -9,10 +9,12 @@ import typer
 
 from overspill._errors import ArgumentError, BudgetError, OverspillError
 from overspill.cli.generate import generate
+from overspill.cli.run import run
 from overspill.cli.terminal import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(generate)
+app.command(context_settings={"allow_interspersed_args": False})(run)
 
 
 def _show_version(wanted: bool) -> None:

@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+MEMINFO = "proc/meminfo"
+DEFAULT_PINNED_SHARE = 0.75
+"""Of the RAM that is available, where no host limit is given."""
+
 
 @dataclass(frozen=True, slots=True)
 class Ram:
@@ -31,22 +35,38 @@ _VERSION_2 = _Files(
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Group:
+    """A control group that allows less RAM than the machine has."""
+
+    limit: int
+    left: int
+    usage_file: Path
+    stat_file: Path
+
+
 def read_ram(root: Path = Path("/")) -> Ram:
-    machine = _table(root / "proc/meminfo")
+    machine = _table(root / MEMINFO)
     ram = Ram(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)
-    for folder, files in _control_groups(root):
-        limits = [limit for name in files.limits if (limit := _number(folder / name)) is not None]
-        if not limits or min(limits) >= machine["MemTotal"] * 1024:
-            continue
-        detail = _table(folder / "memory.stat")
-        used = (_number(folder / files.usage) or 0) - sum(detail.get(k, 0) for k in files.cache)
-        left = max(0, min(limits) - max(0, used))
+    for group in limiting_groups(root):
         ram = Ram(
-            min(ram.total, *limits),
-            min(ram.available, left),
-            ram.limited_by_container or left < ram.available,
+            min(ram.total, group.limit),
+            min(ram.available, group.left),
+            ram.limited_by_container or group.left < ram.available,
         )
     return ram
+
+
+def limiting_groups(root: Path = Path("/")) -> Iterator[Group]:
+    total = _table(root / MEMINFO)["MemTotal"] * 1024
+    for folder, files in _control_groups(root):
+        limits = [limit for name in files.limits if (limit := _number(folder / name)) is not None]
+        if not limits or min(limits) >= total:
+            continue
+        usage_file, stat_file = folder / files.usage, folder / "memory.stat"
+        detail = _table(stat_file)
+        used = (_number(usage_file) or 0) - sum(detail.get(key, 0) for key in files.cache)
+        yield Group(min(limits), max(0, min(limits) - max(0, used)), usage_file, stat_file)
 
 
 def process_resident_bytes() -> int:

@@ -10,6 +10,7 @@ import overspill
 from overspill._errors import NoRoomError, OverspillError, UnsupportedError
 
 FAST, SLOW = 0, 1
+CORE, INTERPOSER = "liboverspill.so", "libinterposer.so"
 
 
 class BusyError(OverspillError):
@@ -44,44 +45,44 @@ class Change(ctypes.Structure):
 
 _ERRORS = {2: FastTierFullError, 3: NoRoomError, 4: BusyError, 5: UnsupportedError}
 
-_STATUS = object()
+STATUS = object()
 _HANDLE, _OUT = c_void_p, POINTER(c_void_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_error": (c_char_p,),
-    "ovs_open_cuda": (_STATUS, c_char_p, c_int, c_uint64, c_uint64, _OUT),
-    "ovs_open_cpu": (_STATUS, c_int, c_uint64, _OUT),
-    "ovs_close": (_STATUS, _OUT),
+    "ovs_open_cuda": (STATUS, c_char_p, c_int, c_uint64, c_uint64, _OUT),
+    "ovs_open_cpu": (STATUS, c_int, c_uint64, _OUT),
+    "ovs_close": (STATUS, _OUT),
     "ovs_read_counters": (None, _HANDLE, POINTER(Counters)),
     "ovs_set_drain_timeout": (None, _HANDLE, c_uint64),
-    "ovs_drain": (_STATUS, _HANDLE),
+    "ovs_drain": (STATUS, _HANDLE),
     "ovs_folder_is_ram": (c_bool, c_char_p),
-    "ovs_alloc": (_STATUS, _HANDLE, c_uint64, c_uint64, c_uint64, _OUT),
-    "ovs_free": (_STATUS, _OUT),
+    "ovs_alloc": (STATUS, _HANDLE, c_uint64, c_uint64, c_uint64, _OUT),
+    "ovs_free": (STATUS, _OUT),
     "ovs_address": (c_uint64, _HANDLE),
     "ovs_page_tier": (c_int32, _HANDLE, c_uint64),
-    "ovs_move": (_STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t),
-    "ovs_pool_add": (_STATUS, _HANDLE, c_uint64),
-    "ovs_pool_clear": (_STATUS, _HANDLE),
+    "ovs_move": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t),
+    "ovs_pool_add": (STATUS, _HANDLE, c_uint64),
+    "ovs_pool_clear": (STATUS, _HANDLE),
     "ovs_set_stray_limit": (None, _HANDLE, c_uint64),
-    "ovs_trim": (_STATUS, _HANDLE),
-    "ovs_ring_resize": (_STATUS, _HANDLE, c_uint64, POINTER(c_uint64)),
-    "ovs_ring_begin": (_STATUS, _HANDLE, c_void_p, c_bool),
-    "ovs_ring_fetch": (_STATUS, _HANDLE, c_uint64, c_uint64, _OUT),
-    "ovs_ring_acquire": (_STATUS, _HANDLE, c_void_p, POINTER(c_uint64)),
-    "ovs_ring_release": (_STATUS, _OUT),
+    "ovs_trim": (STATUS, _HANDLE),
+    "ovs_ring_resize": (STATUS, _HANDLE, c_uint64, POINTER(c_uint64)),
+    "ovs_ring_begin": (STATUS, _HANDLE, c_void_p, c_bool),
+    "ovs_ring_fetch": (STATUS, _HANDLE, c_uint64, c_uint64, _OUT),
+    "ovs_ring_acquire": (STATUS, _HANDLE, c_void_p, POINTER(c_uint64)),
+    "ovs_ring_release": (STATUS, _OUT),
     "ovs_lend_next": (None, c_uint64),
 }
 
 
 @functools.cache
 def core() -> ctypes.CDLL:
-    return _bind(ctypes.CDLL(_library_path()))
+    return bind(ctypes.CDLL(library_path(CORE)), _SIGNATURES)
 
 
 @functools.cache
 def exclusive_core() -> ctypes.CDLL:
     """The same library, whose calls keep the GIL, so that no other Python thread runs meanwhile."""
-    return _bind(ctypes.PyDLL(_library_path()))
+    return bind(ctypes.PyDLL(library_path(CORE)), _SIGNATURES)
 
 
 def lending_allocator() -> tuple[int, int]:
@@ -96,21 +97,23 @@ def lend_next(address: int) -> None:
     core().ovs_lend_next(address)
 
 
-def _library_path() -> str:
+def library_path(name: str) -> str:
     for folder in overspill.__path__:  # an editable install has two
-        if (path := Path(folder, "liboverspill.so")).exists():
+        if (path := Path(folder, name)).exists():
             return str(path)
     raise UnsupportedError("Overspill's C core is not built. Run `pip install .` in the checkout.")
 
 
-def _bind(library: ctypes.CDLL) -> ctypes.CDLL:
+def bind(library: ctypes.CDLL, signatures: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    """Each signature starts with the result. A `STATUS` that is not success is raised."""
+
     def check(status: int) -> None:
         if status:
-            reason = library.ovs_error().decode(errors="replace")
+            reason = core().ovs_error().decode(errors="replace")
             raise _ERRORS.get(status, OverspillError)(reason)
 
-    for name, (result, *parameters) in _SIGNATURES.items():
+    for name, (result, *parameters) in signatures.items():
         function = getattr(library, name)
-        function.restype = check if result is _STATUS else result
+        function.restype = check if result is STATUS else result
         function.argtypes = parameters
     return library

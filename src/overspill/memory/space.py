@@ -120,6 +120,9 @@ class Space:
         finally:
             self.ring_bytes, self.arena = self.counters().ring_bytes, arena.value
 
+    def begin_staging(self, stream: int, every_stream: bool) -> None:
+        core().ovs_ring_begin(self.handle, stream, every_stream)
+
     def set_drain_timeout(self, seconds: float) -> None:
         core().ovs_set_drain_timeout(self.handle, int(seconds * 1000))
 
@@ -164,6 +167,9 @@ class Buffer:
             for page in range(len(self.tiers))
         )
         return [Change(self, page, t) for page, t in enumerate(wanted) if t != self.tiers[page]]
+
+    def fetch(self, offset: int, size: int, slot: c_void_p) -> None:
+        core().ovs_ring_fetch(self.handle, offset, size, slot)
 
     def trim(self) -> None:
         """On the CPU: write out the spilled pages that were touched, and drop them from RAM."""

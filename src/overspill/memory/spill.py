@@ -18,7 +18,7 @@ def choose_folder(given: str | os.PathLike[str] | None) -> Path:
     is_path = isinstance(given, str | os.PathLike) and "\0" not in str(given)
     if given is not None and not is_path:
         raise ArgumentError(f"Cannot spill to {given!r}: it is not a path. {_REMEDY}")
-    folder = _cache_folder() if given is None else Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
+    folder = cache_folder() if given is None else Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
     existing = _nearest_existing(folder)
     if not existing.is_dir():
         raise ArgumentError(f"Cannot spill to {folder}: {existing} is not a folder. {_REMEDY}")
@@ -49,7 +49,7 @@ def create_file(folder: Path) -> IO[bytes]:
         raise ArgumentError(f"Cannot spill to {folder}: {error.strerror}. {_REMEDY}") from None
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
     return (cache if cache.is_absolute() else Path.home() / ".cache") / "overspill"
 

@@ -3,15 +3,34 @@
 from collections import deque
 from collections.abc import Iterable
 from ctypes import c_uint64, c_void_p
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from overspill.memory.native import core
-from overspill.memory.space import Buffer, Space
 from overspill.policy.layout import GRANULE
 
 
+class Home(Protocol):
+    """What can be staged from."""
+
+    address: int
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def slow_bytes(self) -> int: ...
+
+    def fetch(self, offset: int, size: int, slot: c_void_p) -> None: ...
+
+
+class Ring(Protocol):
+    ring_bytes: int
+    arena: int
+
+    def begin_staging(self, stream: int, every_stream: bool) -> None: ...
+
+
 class Extent(NamedTuple):
-    buffer: Buffer
+    buffer: Home
     offset: int
     size: int
 
@@ -19,7 +38,7 @@ class Extent(NamedTuple):
 class Stager:
     """For one thread at a time. Streams are raw CUDA handles, which the CPU back end ignores."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Ring) -> None:
         self._space = space
         self._core = core()
         self._expected: deque[Extent] = deque()
@@ -37,7 +56,7 @@ class Stager:
     def begin(self, expected: Iterable[Extent], stream: int, *, every_stream: bool = False) -> None:
         """Drop every copy, and fetch `expected` anew, after what is queued on the stream."""
         self.cancel()
-        self._core.ovs_ring_begin(self._space.handle, stream, every_stream)
+        self._space.begin_staging(stream, every_stream)
         self.expect(expected)
         self._fetch_ahead()
 
@@ -89,7 +108,7 @@ class Stager:
                 # Listed before it exists, so that Ctrl-C cannot lose a slot.
                 self._fetched.append((extent, slot := c_void_p()))
                 try:
-                    self._core.ovs_ring_fetch(buffer.handle, offset, size, slot)
+                    buffer.fetch(offset, size, slot)
                 finally:
                     if not slot:
                         self._fetched.pop()

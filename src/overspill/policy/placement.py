@@ -134,3 +134,20 @@ def _spread(sizes: dict[int, int], progress: dict[int, float], excess: int) -> l
         middle = (low + high) / 2
         low, high = (middle, high) if choose(middle)[0] < excess else (low, middle)
     return choose(high)[1]
+
+
+def shed(profile: Profile, now: Plan, excess: int, machine: Machine) -> Plan:
+    """Give up at least `excess` resident bytes, evenly, and promote nothing. It is quick to plan
+    and to carry out, which suits the middle of a call."""
+
+    def rank(block: int) -> tuple[int, int, bool]:
+        return _rank(profile[block], now.ring_bytes, machine)
+
+    progress = dict(zip(profile, accumulate(map(work_of, profile.values())), strict=True))
+    fast = dict(now.fast_bytes)
+    resident = sorted((block for block in profile if fast[block]), key=rank, reverse=True)
+    for _, group in groupby(resident, key=rank):
+        for block in _spread({block: fast[block] for block in group}, progress, excess):
+            excess -= fast[block]
+            fast[block] = 0
+    return Plan(fast, now.ring_bytes)

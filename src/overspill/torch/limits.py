@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from overspill._errors import BudgetError, NoRoomError
 from overspill._sizes import format_enough, format_size, parse_size
-from overspill.host.ram import read_ram
+from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill.memory import spill
 from overspill.policy import placement
 from overspill.policy.cost import Plan, Profile
@@ -14,8 +14,6 @@ from overspill.torch.sources import Source
 from overspill.torch.storage import storage_key
 from overspill.torch.targets import Cpu, Target, require_ram
 from overspill.torch.weights import WEIGHTS
-
-_DEFAULT_HOST_SHARE = 0.75
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +36,7 @@ class Limits:
         if settings.budget is not None:
             budget = parse_size(settings.budget, name="budget", whole=target.total_bytes())
         ram = read_ram()
-        host_limit = int((ram.available + freed_ram) * _DEFAULT_HOST_SHARE)
+        host_limit = int((ram.available + freed_ram) * DEFAULT_PINNED_SHARE)
         if settings.host_limit is not None:
             host_limit = parse_size(settings.host_limit, name="host limit", whole=ram.total)
         return cls(target, budget, host_limit, settings.host_limit is not None, free, freed_ram)

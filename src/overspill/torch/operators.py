@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from overspill.torch import autocast
-from overspill.torch.weights import WEIGHTS
+from overspill.torch.weights import ADOPTED, WEIGHTS, Watched
 
 
 class _Operand(NamedTuple):
@@ -48,12 +48,17 @@ _installed: dict[str, torch.library.Library] = {}
 # The garbage collector can remove a stand-in while it runs. These references keep it alive.
 _kept_alive: dict[tuple[str, str], object] = {}
 
+meet_stranger: Callable[[torch.Tensor], None] | None = None
+"""Is shown each operand that is no known weight, and may make it one."""
+
 
 def watch(device_type: str) -> None:
     with _lock:
         _watchers[device_type] += 1
         if device_type not in _installed:
-            _installed[device_type] = _install(device_type.upper())
+            kernels: dict[str, Callable[..., Any]] = {"embedding": _look_up}
+            kernels |= {name: partial(_multiply, where) for name, where in _PRODUCTS.items()}
+            _installed[device_type] = install(kernels, device_type.upper())
 
 
 def unwatch(device_type: str) -> None:
@@ -63,9 +68,8 @@ def unwatch(device_type: str) -> None:
             _installed.pop(device_type, None)  # a library's kernels go when it does
 
 
-def _install(dispatch_key: str) -> torch.library.Library:
-    kernels: dict[str, Callable[..., Any]] = {"embedding": _look_up}
-    kernels |= {name: partial(_multiply, operands) for name, operands in _PRODUCTS.items()}
+def install(kernels: dict[str, Callable[..., Any]], dispatch_key: str) -> torch.library.Library:
+    """Each kernel is given the original and its arguments. They last as long as the library."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -86,13 +90,22 @@ def _stand_in(kernel: Callable[..., Any], original: Callable[..., Any]) -> Calla
     return untraced
 
 
+def _weight_in(tensor: torch.Tensor) -> Watched | None:
+    key = id(tensor.untyped_storage())
+    if key in WEIGHTS or meet_stranger is None:
+        return WEIGHTS.get(key)
+    if key not in ADOPTED:
+        meet_stranger(tensor)
+    return ADOPTED.get(key)
+
+
 def _multiply(
     operands: tuple[_Operand, ...], run: Callable[..., Any], args: tuple[Any, ...]
 ) -> Any:
     autocast.limit_cache(args[operands[0].position], args[operands[0].partner])
     for position, partner, partner_dim in operands:
         tensor, other = args[position], args[partner]
-        weight = WEIGHTS.get(id(tensor.untyped_storage()))
+        weight = _weight_in(tensor)
         if weight is None or not weight.pager.spills:
             continue
         if other.dim() < 2 or not (tensor.numel() and other.numel()):
@@ -108,7 +121,7 @@ def _with(run: Callable[..., Any], args: tuple[Any, ...], position: int, operand
 
 def _look_up(run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     table, indices = args[:2]
-    weight = WEIGHTS.get(id(table.untyped_storage()))
+    weight = _weight_in(table)
     if weight is not None and table.dim() == 2:
         weight.pager.look_up(weight, indices.numel() * table.shape[1] * table.itemsize)
     return run(*args)

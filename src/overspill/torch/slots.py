@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from overspill.memory.space import Space
-from overspill.memory.staging import Extent, Stager
+from overspill.memory.staging import Extent, Ring, Stager
 from overspill.torch import internals
 from overspill.torch.storage import bytes_at, bytes_of
 from overspill.torch.targets import Target
-
-if TYPE_CHECKING:
-    from overspill.torch.weights import Weight
+from overspill.torch.weights import Watched
 
 _WRITES_BEFORE_GIVING_UP = 3
 
@@ -25,7 +22,9 @@ class Slots:
     On the CPU a slot is the home itself, so there is nothing to mark.
     """
 
-    def __init__(self, space: Space, target: Target, weights: Callable[[], list[Weight]]) -> None:
+    def __init__(
+        self, space: Ring, target: Target, weights: Callable[[], Iterable[Watched]]
+    ) -> None:
         self.stager = Stager(space)
         self._space = space
         self._target = target
@@ -38,7 +37,7 @@ class Slots:
         self.stager.begin(expected, self._target.stream())
 
     def run(
-        self, weight: Weight, tensor: torch.Tensor, extent: Extent, kernel: Callable[..., Any]
+        self, weight: Watched, tensor: torch.Tensor, extent: Extent, kernel: Callable[..., Any]
     ) -> Any:
         stream = self._target.stream()
         copies = bool(self._space.arena)
@@ -60,7 +59,7 @@ class Slots:
         if self._space.arena:
             self._mark(self._weights(), self.stager.cancel(), stream)
 
-    def _can_copy(self, weight: Weight, tensor: torch.Tensor, stream: int) -> bool:
+    def _can_copy(self, weight: Watched, tensor: torch.Tensor, stream: int) -> bool:
         if tensor.is_conj() or tensor.is_neg():
             return False
         if not internals.is_unwritten(tensor):
@@ -71,7 +70,7 @@ class Slots:
                 self._mark([weight], [], stream)  # each is written before its use: stop guessing
         return internals.is_unwritten(tensor)
 
-    def _mark(self, weights: list[Weight], expected: list[Extent], stream: int) -> None:
+    def _mark(self, weights: Iterable[Watched], expected: list[Extent], stream: int) -> None:
         self.stager.cancel()
         try:
             for weight in weights:

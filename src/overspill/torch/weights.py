@@ -12,35 +12,50 @@ from torch import nn
 
 from overspill._errors import ArgumentError
 from overspill.memory.space import Buffer
+from overspill.memory.staging import Home
 from overspill.torch.sources import is_pageable, named_leaves
 from overspill.torch.storage import storage_key
 
 if TYPE_CHECKING:
     from overspill.torch.pager import Pager
+    from overspill.torch.reader import Reader
 
 WEIGHTS: dict[int, Weight] = {}
+ADOPTED: dict[int, Watched] = {}
+"""Under `overspill run`: weights that stay in the program's own memory."""
 
 # A forked child has the mappings but not the core's threads, so it reads every weight in place.
 os.register_at_fork(after_in_child=WEIGHTS.clear)
+os.register_at_fork(after_in_child=ADOPTED.clear)
 
 
 @dataclass(slots=True, eq=False)
-class Weight:
-    name: str
-    pager: Pager
+class Watched:
+    """A storage whose reads are followed."""
+
+    pager: Reader
     block: int
-    buffer: Buffer
+    buffer: Home
     offset: int
     nbytes: int
-    origin: torch.device
-    """Where `release` puts it."""
-    owner: weakref.ref[nn.Module] | None
-    """None once Overspill itself has taken the weight from its module."""
     storage: weakref.ref[torch.UntypedStorage]
 
     @property
     def address(self) -> int:
         return self.buffer.address + self.offset
+
+
+@dataclass(slots=True, eq=False)
+class Weight(Watched):
+    """One that `offload` has given a home."""
+
+    pager: Pager
+    buffer: Buffer
+    name: str
+    origin: torch.device
+    """Where `release` puts it."""
+    owner: weakref.ref[nn.Module] | None
+    """None once Overspill itself has taken the weight from its module."""
 
     @property
     def spilled_bytes(self) -> int:

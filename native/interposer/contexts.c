@@ -1,0 +1,221 @@
+/* The program's contexts: their events, draining them, and what ends with each. */
+#include <stdlib.h>
+#include <time.h>
+
+#include "interposer.h"
+
+#define SPIN_NS 200000
+#define POLL_NS 100000
+
+static struct context *contexts;
+
+static struct context *known(CUcontext handle) {
+    struct context *context = contexts;
+    while (context && context->handle != handle) context = context->next;
+    return context;
+}
+
+static struct context *add(CUcontext handle, int ordinal, bool is_primary) {
+    struct context *context = calloc(1, sizeof *context);
+    if (!context) return NULL;
+    *context = (struct context){contexts, handle, ordinal, is_primary, .heap.context = handle};
+    return contexts = context;
+}
+
+static struct context *known_primary(int ordinal) {
+    struct context *context = contexts;
+    while (context && !(context->is_primary && context->ordinal == ordinal)) context = context->next;
+    return context;
+}
+
+static bool primary_is_active(int ordinal) {
+    unsigned flags;
+    int active = 0;
+    return !real.cuDevicePrimaryCtxGetState(ordinal, &flags, &active) && active;
+}
+
+/* It never starts one. */
+static struct context *primary(int ordinal) {
+    struct context *context = known_primary(ordinal);
+    CUcontext handle;
+    if (context || !primary_is_active(ordinal) || real.cuDevicePrimaryCtxRetain(&handle, ordinal))
+        return context;
+    real.cuDevicePrimaryCtxRelease_v2(ordinal);
+    return add(handle, ordinal, true);
+}
+
+static int ordinal_of(CUcontext handle) {
+    CUdevice ordinal = -1;
+    if (real.cuCtxPushCurrent_v2(handle)) return -1;
+    real.cuCtxGetDevice(&ordinal);
+    real.cuCtxPopCurrent_v2(&handle);
+    return ordinal;
+}
+
+struct context *context_for(CUcontext handle) {
+    if (!handle) return NULL;
+    struct context *context = known(handle);
+    return context ? context : primary(ordinal_of(handle));
+}
+
+struct context *current_context(void) {
+    CUcontext handle = NULL;
+    return real.cuCtxGetCurrent(&handle) ? NULL : context_for(handle);
+}
+
+struct context *any_context_on(int ordinal) {
+    struct context *context = primary(ordinal);
+    if (context) return context;
+    for (context = contexts; context && context->ordinal != ordinal;) context = context->next;
+    return context;
+}
+
+CUevent event_take(struct context *context) {
+    if (context->spare_count) return context->spare_events[--context->spare_count];
+    CUevent event = NULL;
+    CUcontext popped;
+    if (real.cuCtxPushCurrent_v2(context->handle)) return NULL;
+    if (real.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING)) event = NULL;
+    real.cuCtxPopCurrent_v2(&popped);
+    return event;
+}
+
+void event_return(struct context *context, CUevent event) {
+    if (context->spare_count == sizeof context->spare_events / sizeof event)
+        real.cuEventDestroy_v2(event);
+    else context->spare_events[context->spare_count++] = event;
+}
+
+CUevent mark_context(struct context *context) {
+    CUevent event = any_capture() ? NULL : event_take(context);
+    if (!event || !real.cuCtxRecordEvent(context->handle, event)) return event;
+    event_return(context, event);
+    return NULL;
+}
+
+static bool drain(struct context *context, uint64_t deadline_ns) {
+    CUevent event = mark_context(context);
+    if (!event) return false;
+    CUresult result;
+    for (uint64_t start = clock_ns(), now = start;; now = clock_ns()) {
+        result = real.cuEventQuery(event);
+        if (result != CUDA_ERROR_NOT_READY || now >= deadline_ns) break;
+        if (now - start > SPIN_NS) nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
+    }
+    event_return(context, event);
+    return !result;
+}
+
+/* Every GPU's, since a peer or a copy between cards can touch a page too. */
+bool drain_contexts(uint64_t deadline_ns) {
+    int count = 0;
+    if (real.cuDeviceGetCount(&count)) return false;
+    for (int ordinal = 0; ordinal < count; ordinal++)
+        if (!primary(ordinal) && primary_is_active(ordinal)) return false;
+    for (struct context *context = contexts; context; context = context->next)
+        if (!drain(context, deadline_ns)) return false;
+    return true;
+}
+
+/* --- Beginning and ending. --- */
+
+static CUresult create(const struct call *call) {
+    CUresult result = retried(call);
+    if (result) return result;
+    CUcontext handle = *(CUcontext *)call->words[0];
+    enter();
+    return leave(add(handle, ordinal_of(handle), false) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY);
+}
+
+HANDLE(create, cuCtxCreate);
+HANDLE(create, cuCtxCreate_v2);
+HANDLE(create, cuCtxCreate_v3);
+HANDLE(create, cuCtxCreate_v4);
+HANDLE(create, cuGLCtxCreate_v2);
+
+/* The space's stream must go while its context still exists. */
+static bool dislodge(struct context *context) {
+    struct device *device = context->ordinal < OVS_MOST_DEVICES ? devices[context->ordinal] : NULL;
+    if (!device || device->lodging != context) return true;
+    if (ovs_lodge(device->space, NULL)) return false;
+    device->lodging = NULL;
+    return true;
+}
+
+/* The driver has destroyed its events, and would have freed its allocations. */
+static void forget(struct context *context) {
+    struct context **link = &contexts;
+    while (*link != context) link = &(*link)->next;
+    *link = context->next;
+    captures_forget(context->handle);
+    frees_forget(context);
+    heap_destroy(&context->heap);
+    unpaged_forget(context->handle);
+    free(context);
+}
+
+static CUresult end(struct context *context, const struct call *call) {
+    if (!context) return call_driver(call);
+    if (!dislodge(context)) {
+        say("a context cannot be reset while PyTorch's weights are staged in it. Start the program "
+            "with overspill run --no-staging.");
+        return CUDA_ERROR_NOT_PERMITTED;
+    }
+    CUresult result = call_driver(call);
+    if (!result) forget(context);
+    return result;
+}
+
+static CUresult destroy(const struct call *call) {
+    enter();
+    return leave(end(known((CUcontext)call->words[0]), call));
+}
+
+static CUresult reset(const struct call *call) {
+    enter();
+    return leave(end(known_primary((int)call->words[0]), call));
+}
+
+/* Only the driver knows which release is the last. A planner holds a reference of its own. */
+static CUresult release(const struct call *call) {
+    int ordinal = (int)call->words[0];
+    enter();
+    struct context *context = known_primary(ordinal);
+    if (context) dislodge(context);
+    CUresult result = call_driver(call);
+    if (context && !result && !primary_is_active(ordinal)) forget(context);
+    return leave(result);
+}
+
+/* The counting of attachments is long deprecated, and only the driver knows the count. */
+static CUresult detach(const struct call *call) {
+    enter();
+    struct context *context = known((CUcontext)call->words[0]);
+    if (context) dislodge(context);
+    CUresult result = call_driver(call);
+    CUcontext current = NULL;
+    real.cuCtxGetCurrent(&current);
+    if (context && !context->is_primary && !result && current != context->handle) forget(context);
+    return leave(result);
+}
+
+HANDLE(destroy, cuCtxDestroy);
+HANDLE(destroy, cuCtxDestroy_v2);
+HANDLE(detach, cuCtxDetach);
+HANDLE(reset, cuDevicePrimaryCtxReset);
+HANDLE(reset, cuDevicePrimaryCtxReset_v2);
+HANDLE(release, cuDevicePrimaryCtxRelease);
+HANDLE(release, cuDevicePrimaryCtxRelease_v2);
+
+/* The driver's own peer access does not reach mapped pages. */
+WRAP(cuCtxEnablePeerAccess, CUcontext peer, unsigned flags) {
+    bool active = interposing();
+    CUresult result = real_cuCtxEnablePeerAccess(peer, flags);
+    if (result || !active) return result;
+    enter();
+    struct context *guest = current_context(), *host = context_for(peer);
+    struct device *device = guest && host ? device_open(host->ordinal) : NULL;
+    if (device && guest->ordinal < OVS_MOST_DEVICES && ovs_admit_peer(device->space, guest->ordinal))
+        result = CUDA_ERROR_NOT_SUPPORTED;
+    return leave(result);
+}

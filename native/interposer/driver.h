@@ -1,0 +1,129 @@
+/* What the interposer uses of the CUDA driver's interface, beyond the core's share. A test checks
+ * these declarations, and the wrappers' own, against cuda.h. */
+#ifndef OVS_INTERPOSER_DRIVER_H
+#define OVS_INTERPOSER_DRIVER_H
+
+#include <stdint.h>
+
+#include "../cuda_driver.h"
+
+#ifndef CUDA_VERSION
+typedef uint64_t cuuint64_t;
+typedef unsigned CUarray_format, CUdriverProcAddressQueryResult, CUgraphMem_attribute;
+typedef unsigned CUgraphNodeType, CUmemPool_attribute, CUpointer_attribute;
+typedef unsigned CUstreamCaptureMode, CUstreamCaptureStatus;
+typedef struct CUarray_st *CUarray;
+typedef struct CUfunc_st *CUfunction;
+typedef struct CUgraph_st *CUgraph;
+typedef struct CUgraphExec_st *CUgraphExec;
+typedef struct CUgraphNode_st *CUgraphNode;
+typedef struct CUkern_st *CUkernel;
+typedef struct CUlaunchConfig_st CUlaunchConfig;
+typedef struct CUmemPoolHandle_st *CUmemoryPool;
+typedef struct CUmipmappedArray_st *CUmipmappedArray;
+
+enum {
+    CUDA_ERROR_INVALID_VALUE = 1,
+    CUDA_ERROR_INVALID_HANDLE = 400,
+    CUDA_ERROR_NOT_FOUND = 500,
+    CUDA_ERROR_NOT_PERMITTED = 800,
+    CUDA_ERROR_NOT_SUPPORTED = 801,
+    CU_AD_FORMAT_UNSIGNED_INT8 = 1,
+    CU_AD_FORMAT_UNSIGNED_INT16 = 2,
+    CU_AD_FORMAT_SIGNED_INT8 = 8,
+    CU_AD_FORMAT_SIGNED_INT16 = 9,
+    CU_AD_FORMAT_HALF = 16,
+    CUDA_ARRAY3D_SPARSE = 64,
+    CUDA_ARRAY3D_DEFERRED_MAPPING = 128,
+    CU_DEVICE_ATTRIBUTE_INTEGRATED = 18,
+    CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT = 2,
+    CU_GRAPH_NODE_TYPE_KERNEL = 0,
+    CU_GRAPH_NODE_TYPE_GRAPH = 4,
+    CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10,
+    CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT = 1,
+    CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT = 2,
+    CU_MEMORYTYPE_DEVICE = 2,
+    CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4,
+    CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
+    CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH = 6,
+    CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7,
+    CU_MEMPOOL_ATTR_USED_MEM_HIGH = 8,
+    CU_POINTER_ATTRIBUTE_CONTEXT = 1,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
+    CU_POINTER_ATTRIBUTE_BUFFER_ID = 7,
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11,
+    CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12,
+    CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17,
+    CU_POINTER_ATTRIBUTE_MAPPING_SIZE = 18,
+    CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR = 19,
+    CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+    CU_STREAM_CAPTURE_STATUS_NONE = 0,
+};
+
+#define CU_STREAM_PER_THREAD ((CUstream)2)
+
+typedef struct {
+    unsigned allocType, handleTypes;
+    CUmemLocation location;
+    void *win32SecurityAttributes;
+    size_t maxSize;
+    unsigned short usage;
+    unsigned char reserved[54];
+} CUmemPoolProps;
+
+typedef struct {
+    size_t Width, Height;
+    CUarray_format Format;
+    unsigned NumChannels;
+} CUDA_ARRAY_DESCRIPTOR;
+
+typedef struct {
+    size_t Width, Height, Depth;
+    CUarray_format Format;
+    unsigned NumChannels, Flags;
+} CUDA_ARRAY3D_DESCRIPTOR;
+
+typedef struct {
+    CUfunction func;
+    unsigned dimensions[7];
+    void **kernelParams, **extra;
+    CUkernel kern;
+    CUcontext ctx;
+} CUDA_KERNEL_NODE_PARAMS;
+#endif
+
+/* X(symbol, parameters): what the interposer calls on its own account. */
+#define OWN_CALLS(X)                                                                          \
+    X(cuCtxGetCurrent, (CUcontext *))                                                         \
+    X(cuCtxGetDevice, (CUdevice *))                                                           \
+    X(cuCtxPopCurrent_v2, (CUcontext *))                                                      \
+    X(cuCtxPushCurrent_v2, (CUcontext))                                                       \
+    X(cuCtxRecordEvent, (CUcontext, CUevent))                                                 \
+    X(cuDeviceGetAttribute, (int *, CUdevice_attribute, CUdevice))                            \
+    X(cuDeviceGetCount, (int *))                                                              \
+    X(cuDeviceGetDefaultMemPool, (CUmemoryPool *, CUdevice))                                  \
+    X(cuDeviceGetGraphMemAttribute, (CUdevice, CUgraphMem_attribute, void *))                 \
+    X(cuDeviceGetMemPool, (CUmemoryPool *, CUdevice))                                         \
+    X(cuDevicePrimaryCtxGetState, (CUdevice, unsigned *, int *))                              \
+    X(cuDevicePrimaryCtxRelease_v2, (CUdevice))                                               \
+    X(cuDevicePrimaryCtxRetain, (CUcontext *, CUdevice))                                      \
+    X(cuDeviceTotalMem_v2, (size_t *, CUdevice))                                              \
+    X(cuEventCreate, (CUevent *, unsigned))                                                   \
+    X(cuEventDestroy_v2, (CUevent))                                                           \
+    X(cuEventQuery, (CUevent))                                                                \
+    X(cuEventRecord, (CUevent, CUstream))                                                     \
+    X(cuEventSynchronize, (CUevent))                                                          \
+    X(cuFuncGetParamInfo, (CUfunction, size_t, size_t *, size_t *))                           \
+    X(cuGraphChildGraphNodeGetGraph, (CUgraphNode, CUgraph *))                                \
+    X(cuGraphGetNodes, (CUgraph, CUgraphNode *, size_t *))                                    \
+    X(cuGraphKernelNodeGetParams_v2, (CUgraphNode, CUDA_KERNEL_NODE_PARAMS *))                \
+    X(cuGraphNodeGetType, (CUgraphNode, CUgraphNodeType *))                                   \
+    X(cuKernelGetParamInfo, (CUkernel, size_t, size_t *, size_t *))                           \
+    X(cuMemGetInfo_v2, (size_t *, size_t *))                                                  \
+    X(cuStreamGetCtx, (CUstream, CUcontext *))                                                \
+    X(cuStreamGetId, (CUstream, unsigned long long *))                                        \
+    X(cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus *))                               \
+    X(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode *))
+
+#endif

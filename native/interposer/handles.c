@@ -1,0 +1,168 @@
+/* A program's own virtual memory. Its handle is an area's address, and its mappings are views. */
+#include <string.h>
+
+#include "interposer.h"
+
+static struct area *area_of(CUmemGenericAllocationHandle handle) {
+    const struct range *range = range_at(handle);
+    bool found = range && range->area->kind == AREA_HANDLE && range->area->address == handle;
+    return found ? range->area : NULL;
+}
+
+static bool is_view(const struct range *range) { return range->start != range->area->address; }
+
+static void free_if_unused(struct area *area) {
+    if (!area->handle.references && !area->handle.views) area_cache(area);
+}
+
+/* Compressed, or a pool of tiles. Asking to export it or for RDMA is not held against it, since
+ * PyTorch always asks. */
+static bool is_special(const CUmemAllocationProp *properties) {
+    struct {
+        unsigned char compression, rdma;
+        unsigned short usage;
+    } flags;
+    memcpy(&flags, &properties->allocFlags, sizeof flags);
+    return flags.compression || flags.usage;
+}
+
+static CUresult create(const struct call *call) {
+    CUmemGenericAllocationHandle *handle = (CUmemGenericAllocationHandle *)call->words[0];
+    size_t size = call->words[1];
+    const CUmemAllocationProp *properties = (const CUmemAllocationProp *)call->words[2];
+    if (!handle || !properties || !size || call->words[3] ||
+        properties->type != CU_MEM_ALLOCATION_TYPE_PINNED ||
+        properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE)
+        return call_driver(call);
+    int ordinal = properties->location.id;
+    if (called_for_communication())
+        return allocate_unpaged(call, ordinal, size, REMARK_COMMUNICATION, false);
+    if (is_special(properties) || size % OVS_GRANULE)
+        return allocate_unpaged(call, ordinal, size, REMARK_SPECIAL_MEMORY, false);
+
+    enter();
+    struct device *device = device_open(ordinal);
+    if (!device) return leave(call_driver(call));
+    struct area *area = area_take(device, size, NULL);
+    if (!area) return leave(CUDA_ERROR_OUT_OF_MEMORY);
+    area->kind = AREA_HANDLE;
+    area->handle.references = 1;
+    area->handle.views = 0;
+    area->handle.properties = *properties;
+    *handle = area->address;
+    return leave(CUDA_SUCCESS);
+}
+
+HANDLE(create, cuMemCreate);
+
+WRAP(cuMemRelease, CUmemGenericAllocationHandle handle) {
+    if (!interposing()) return real_cuMemRelease(handle);
+    enter();
+    if (!range_at(handle)) {
+        unpaged_release(handle);
+        return leave(real_cuMemRelease(handle));
+    }
+    struct area *area = area_of(handle);
+    if (!area || !area->handle.references) return leave(CUDA_ERROR_INVALID_VALUE);
+    area->handle.references--;
+    free_if_unused(area);
+    return leave(CUDA_SUCCESS);
+}
+
+static CUresult map(struct area *area, uint64_t address) {
+    size_t next = range_after(address);
+    if (next < range_count && ranges[next].start < address + area->size)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (!range_add(address, area)) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (ovs_view_map(area->buffer, address)) {
+        range_remove(address);
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    area->handle.views++;
+    area->shown = address;
+    return CUDA_SUCCESS;
+}
+
+WRAP(cuMemMap, CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+     unsigned long long flags) {
+    if (!interposing()) return real_cuMemMap(address, size, offset, handle, flags);
+    enter();
+    struct area *area = area_of(handle);
+    if (area && (offset || size != area->size)) return leave(CUDA_ERROR_NOT_SUPPORTED);
+    if (range_at(handle)) return leave(area && !flags ? map(area, address) : CUDA_ERROR_INVALID_VALUE);
+    CUresult result = real_cuMemMap(address, size, offset, handle, flags);
+    if (!result) unpaged_map(handle, address);
+    return leave(result);
+}
+
+/* Whether the span cuts none of ours in two, and holds no memory that the program did not map. */
+static bool holds_whole_views(uint64_t address, uint64_t size) {
+    for (size_t i = range_after(address); i < range_count && ranges[i].start < address + size; i++)
+        if (!is_view(&ranges[i]) || ranges[i].start < address ||
+            ranges[i].start + ranges[i].area->size > address + size)
+            return false;
+    return true;
+}
+
+WRAP(cuMemSetAccess, CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+    if (!interposing()) return real_cuMemSetAccess(address, size, access, count);
+    enter();
+    if (!holds_whole_views(address, size)) return leave(CUDA_ERROR_INVALID_VALUE);
+    CUresult result = real_cuMemSetAccess(address, size, access, count);
+    if (result) return leave(result);
+    for (size_t i = range_after(address); i < range_count && ranges[i].start < address + size; i++)
+        for (const CUmemAccessDesc *each = access; each < access + count; each++)
+            if (each->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+                each->location.id < OVS_MOST_DEVICES)
+                ovs_view_note_access(ranges[i].area->buffer, ranges[i].start, each->location.id,
+                                     each->flags);
+    return leave(result);
+}
+
+static void forget_view(struct range view) {
+    struct area *area = view.area;
+    ovs_view_note_unmapped(area->buffer, view.start);
+    range_remove(view.start);
+    if (area->shown == view.start) area->shown = area->address;
+    area->handle.views--;
+    free_if_unused(area);
+}
+
+WRAP(cuMemUnmap, CUdeviceptr address, size_t size) {
+    if (!interposing()) return real_cuMemUnmap(address, size);
+    enter();
+    if (!holds_whole_views(address, size)) return leave(CUDA_ERROR_INVALID_VALUE);
+    size_t first = range_after(address);
+    for (size_t i = first; i < range_count && ranges[i].start < address + size; i++)
+        if (ranges[i].area->was_fetched) ovs_ring_settle(ranges[i].area->device->space);
+    CUresult result = real_cuMemUnmap(address, size);
+    if (result) return leave(result);
+    while (first < range_count && ranges[first].start < address + size) forget_view(ranges[first]);
+    unpaged_unmap(address, size);
+    return leave(result);
+}
+
+WRAP(cuMemRetainAllocationHandle, CUmemGenericAllocationHandle *handle, void *address) {
+    if (!interposing()) return real_cuMemRetainAllocationHandle(handle, address);
+    enter();
+    const struct range *range = range_at((uint64_t)address);
+    if (!range) {
+        CUresult result = real_cuMemRetainAllocationHandle(handle, address);
+        if (!result) unpaged_retain(*handle);
+        return leave(result);
+    }
+    if (!handle || !is_view(range)) return leave(CUDA_ERROR_INVALID_VALUE);
+    range->area->handle.references++;
+    *handle = range->area->address;
+    return leave(CUDA_SUCCESS);
+}
+
+WRAP(cuMemGetAllocationPropertiesFromHandle, CUmemAllocationProp *properties,
+     CUmemGenericAllocationHandle handle) {
+    if (!interposing()) return real_cuMemGetAllocationPropertiesFromHandle(properties, handle);
+    enter();
+    struct area *area = area_of(handle);
+    if (!area) return leave(real_cuMemGetAllocationPropertiesFromHandle(properties, handle));
+    if (properties) *properties = area->handle.properties;
+    return leave(properties ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE);
+}

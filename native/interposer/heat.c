@@ -1,0 +1,90 @@
+/* Counting the pages that launch arguments point into. It is a hint: no result depends on it. */
+#include <string.h>
+
+#include "interposer.h"
+
+/* Between two surveys. A burst of consecutive launches cannot fall in step with a loop. */
+#define SAMPLES_PER_BURST 2048
+#define POINTERS_PER_SAMPLE 16
+#define MOST_POINTERS 65536
+#define SIGNATURES 1024
+
+static atomic_long samples_left;
+static uint64_t launches_sampled;
+
+bool is_sampling(void) { return atomic_load_explicit(&samples_left, memory_order_relaxed) > 0; }
+void resume_sampling(void) { samples_left = SAMPLES_PER_BURST; }
+void stop_sampling(void) { samples_left = 0; }
+
+/* Any word may be a pointer, in a structure too. */
+static void scan(const void *bytes, size_t size, struct pointers *into) {
+    for (size_t at = 0; at + sizeof(uint64_t) <= size; at += sizeof(uint64_t)) {
+        uint64_t address;
+        memcpy(&address, (const char *)bytes + at, sizeof address);
+        if (range_at(address) && into->count < MOST_POINTERS &&
+            grow(&into->items, into->count, &into->capacity, sizeof address))
+            into->items[into->count++] = address;
+    }
+}
+
+/* The driver logs each question that fails, so what made one fail is remembered. A handle can be
+ * used again for another kernel, so only the driver's answer says that a parameter exists. */
+struct signature {
+    CUfunction function;
+    bool is_kernel; /* a launch takes either kind of handle */
+    size_t count;
+};
+
+static CUresult parameter_size(const struct signature *signature, size_t index, size_t *size) {
+    size_t offset;
+    if (signature->is_kernel)
+        return real.cuKernelGetParamInfo((CUkernel)signature->function, index, &offset, size);
+    return real.cuFuncGetParamInfo(signature->function, index, &offset, size);
+}
+
+static void scan_parameters(CUfunction function, void **parameters, struct pointers *into) {
+    static struct signature signatures[SIGNATURES];
+    struct signature *signature = &signatures[((uintptr_t)function * 0x9e3779b97f4a7c15u) >> 54];
+    size_t size;
+    if (signature->function != function) {
+        *signature = (struct signature){function, false, SIZE_MAX};
+        signature->is_kernel = parameter_size(signature, 0, &size) == CUDA_ERROR_INVALID_HANDLE;
+    }
+    size_t index = 0;
+    for (; index < signature->count && !parameter_size(signature, index, &size); index++)
+        if (parameters[index]) scan(parameters[index], size, into);
+    signature->count = index;
+}
+
+static void scan_buffer(void **extra, struct pointers *into) {
+    const void *bytes = NULL;
+    const size_t *size = NULL;
+    for (; extra[0]; extra += 2) {
+        if ((uintptr_t)extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT) bytes = extra[1];
+        if ((uintptr_t)extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT) size = extra[1];
+    }
+    if (bytes && size) scan(bytes, *size, into);
+}
+
+void find_pointers(CUfunction function, void **parameters, void **extra, struct pointers *into) {
+    if (parameters) scan_parameters(function, parameters, into);
+    else if (extra) scan_buffer(extra, into);
+}
+
+void count_hits(const struct pointers *pointers) {
+    samples_left -= 1 + (long)pointers->count / POINTERS_PER_SAMPLE;
+    launches_sampled++;
+    for (size_t i = 0; i < pointers->count; i++) {
+        struct spot spot;
+        if (!spot_at(pointers->items[i], &spot)) continue;
+        struct page *page = &spot.area->pages[spot.index];
+        uint32_t offset = (uint32_t)(pointers->items[i] - spot.address);
+        if (!page->hits++ || offset > page->tail_offset) {
+            page->tail_offset = offset;
+            page->tail_hits = 0;
+        }
+        page->tail_hits += offset == page->tail_offset;
+        page->last_hit = launches_sampled;
+        spot.area->device->has_news = true;
+    }
+}

@@ -1,0 +1,146 @@
+/* What a planner inside the process may ask for. */
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "interposer.h"
+
+#define PLANNER_DRAIN_MS 30000
+
+static atomic_uint has_spilled;
+
+void announce_spill(void) {
+    if (!atomic_exchange(&has_spilled, 1))
+        syscall(SYS_futex, &has_spilled, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
+}
+
+void ovs_run_wait_for_spill(void) {
+    while (!has_spilled) syscall(SYS_futex, &has_spilled, FUTEX_WAIT_PRIVATE, 0, NULL, NULL, 0);
+}
+
+static ovs_status leave_with(ovs_status status) {
+    leave(CUDA_SUCCESS);
+    return status;
+}
+
+static struct device *find(int ordinal) {
+    if (!interposing() || ordinal < 0 || ordinal >= OVS_MOST_DEVICES) return NULL;
+    lock();
+    struct device *device = devices[ordinal];
+    unlock();
+    return device;
+}
+
+const struct account *ovs_run_account(int ordinal) {
+    struct device *device = find(ordinal);
+    return device ? device->account : NULL;
+}
+
+ovs_space *ovs_run_space(int ordinal) {
+    struct device *device = find(ordinal);
+    return device ? device->space : NULL;
+}
+
+uint64_t ovs_run_capacity(int ordinal) {
+    struct device *device = find(ordinal);
+    if (!device) return 0;
+    enter();
+    uint64_t capacity = device_counters(device).fast_bytes + fast_room(device, false);
+    leave(CUDA_SUCCESS);
+    return capacity;
+}
+
+void ovs_run_page(uint64_t address, struct page_report *out) {
+    struct spot spot;
+    *out = (struct page_report){0};
+    lock();
+    if (spot_at(address, &spot)) {
+        out->address = spot.address;
+        out->size = (uint32_t)page_bytes(spot.area, spot.index);
+        out->tier = spot.area->pages[spot.index].tier;
+    }
+    unlock();
+}
+
+void ovs_run_claim(uint64_t address, bool claimed) {
+    struct spot spot;
+    if (!interposing()) return;
+    enter();
+    if (spot_at(address, &spot)) {
+        page_set(spot.area, spot.index, spot.area->pages[spot.index].tier, claimed);
+        device_changed(spot.area->device);
+    }
+    leave(CUDA_SUCCESS);
+}
+
+/* How much more is resident after the moves than before. */
+static int64_t growth(const struct move *moves, size_t count) {
+    int64_t bytes = 0;
+    for (const struct move *move = moves; move < moves + count; move++) {
+        struct spot spot;
+        if (!spot_at(move->address, &spot) || spot.area->pages[spot.index].tier == move->tier)
+            continue;
+        bytes += (move->tier == OVS_FAST ? 1 : -1) * (int64_t)page_bytes(spot.area, spot.index);
+    }
+    return bytes;
+}
+
+static ovs_status rearrange(struct device *device, const struct move *moves, size_t count,
+                            uint64_t ring_bytes, uint64_t *arena) {
+    if (any_capture() || !device_lodge(device)) return OVS_BUSY;
+    if (!device->has_planner) { /* no release by the program may end the ring's context */
+        CUcontext primary;
+        device->has_planner = !real.cuDevicePrimaryCtxRetain(&primary, device->ordinal);
+    }
+    bool resizes = ring_bytes != device_counters(device).ring_bytes;
+    ovs_set_drain_timeout(device->space, PLANNER_DRAIN_MS);
+    ovs_status status = resizes ? ovs_ring_resize(device->space, 0, arena) : OVS_OK;
+    if (status) return status;
+    int64_t more = growth(moves, count);
+    if (more > 0) make_room(device, (uint64_t)more, false);
+    status = move_pages(device, moves, count, PLANNER_DRAIN_MS, true);
+    if (!resizes || !ring_bytes) return status;
+    make_room(device, ring_bytes, false);
+    uint64_t room = fast_room(device, true) / OVS_GRANULE * OVS_GRANULE;
+    ovs_status opened = ovs_ring_resize(device->space, least(ring_bytes, room), arena);
+    device_changed(device);
+    return status ? status : opened;
+}
+
+ovs_status ovs_run_rearrange(int ordinal, const struct move *moves, size_t count,
+                             uint64_t ring_bytes, uint64_t *arena) {
+    struct device *device = find(ordinal);
+    if (!device) return OVS_BUSY;
+    enter();
+    return leave_with(rearrange(device, moves, count, ring_bytes, arena));
+}
+
+ovs_status ovs_run_ring_begin(int ordinal, void *stream, bool every_stream) {
+    struct device *device = find(ordinal);
+    if (!device) return OVS_OK;
+    enter();
+    return leave_with(ovs_ring_begin(device->space, stream, every_stream && !any_capture()));
+}
+
+/* What was forecast may have been freed since, and then there is no slot. */
+static ovs_status fetch(struct device *device, uint64_t address, uint64_t size, ovs_slot **out) {
+    uint64_t spilled = 0;
+    for (uint64_t at = address, next; at < address + size; at = next) {
+        struct spot spot;
+        if (!spot_at(at, &spot) || spot.area->device != device) return OVS_OK;
+        next = least(address + size, spot.address + page_bytes(spot.area, spot.index));
+        if (spot.area->pages[spot.index].tier == OVS_SLOW) spilled += next - at;
+        spot.area->was_fetched = true;
+    }
+    ovs_status status = ovs_ring_fetch_at(device->space, address, size, spilled, out);
+    if (*out) device->account->staged_bytes += spilled;
+    return status;
+}
+
+ovs_status ovs_run_ring_fetch(int ordinal, uint64_t address, uint64_t size, ovs_slot **out) {
+    struct device *device = find(ordinal);
+    *out = NULL;
+    if (!device || !size) return OVS_OK;
+    enter();
+    return leave_with(fetch(device, address, size, out));
+}

@@ -1,0 +1,182 @@
+/* The interposer's one thread. It reports to the launcher, carries out its moves, and tidies up.
+ *
+ * It holds no lock while it waits for the launcher, and without one it only tidies.
+ */
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "interposer.h"
+
+#define IDLE_PAUSE_US 100000
+#define CACHE_LIFE_NS (1000 * MILLISECOND_NS)
+#define MOST_MOVES (1 << 20)
+
+static atomic_int launcher = -1;
+
+static bool send_all(const void *bytes, size_t size) {
+    for (ssize_t sent = 0; size; bytes = (const char *)bytes + sent, size -= (size_t)sent)
+        if ((sent = send(launcher, bytes, size, MSG_NOSIGNAL)) <= 0) return false;
+    return true;
+}
+
+static bool receive_all(void *bytes, size_t size) {
+    for (ssize_t got = 0; size; bytes = (char *)bytes + got, size -= (size_t)got)
+        if ((got = recv(launcher, bytes, size, 0)) <= 0) return false;
+    return true;
+}
+
+void service_forget(void) {
+    int fd = atomic_exchange(&launcher, -1);
+    if (fd >= 0) close(fd);
+}
+
+/* The name is abstract, so anyone could have taken it after the launcher died. */
+static bool connect_to(const char *name) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    size_t length = strnlen(name, sizeof address.sun_path - 1);
+    memcpy(address.sun_path + 1, name, length);
+    socklen_t address_size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+    struct ucred peer;
+    launcher = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    return launcher >= 0 && !connect(launcher, (struct sockaddr *)&address, address_size) &&
+           !getsockopt(launcher, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) &&
+           (peer.uid == geteuid() || peer.uid == 0);
+}
+
+static bool hand_over(int fd) {
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fd)] = {0};
+    struct msghdr message = {
+        .msg_iov = &(struct iovec){"", 1},
+        .msg_iovlen = 1,
+        .msg_control = control,
+        .msg_controllen = sizeof control,
+    };
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(sizeof fd);
+    memcpy(CMSG_DATA(header), &fd, sizeof fd);
+    return sendmsg(launcher, &message, MSG_NOSIGNAL) == 1;
+}
+
+/* Takes the hits out of the pages. A view runs on into the next, as an expandable segment does. */
+static uint32_t report_pages(struct device *device, struct page_report *reports) {
+    uint32_t count = 0;
+    uint64_t open_end = 0;
+    for (const struct range *range = ranges; range < ranges + range_count; range++) {
+        struct area *area = range->area;
+        if (area->device != device || area->kind == AREA_CACHED || range->start != area->shown)
+            continue;
+        if (area->kind != AREA_HANDLE) open_end = 0;
+        for (size_t index = 0; index < area->page_count; index++) {
+            struct page *page = &area->pages[index];
+            if (page->claimed) continue;
+            uint64_t address = range->start + index * device->page_size;
+            reports[count++] = (struct page_report){
+                address,    (uint32_t)page_bytes(area, index), page->hits,         page->tail_hits,
+                page->tier, address != open_end,               page->last_hit > 0, 0,
+            };
+            page->hits = page->tail_hits = 0;
+            open_end = address + page_bytes(area, index);
+        }
+        if (area->kind != AREA_HANDLE) open_end = 0;
+    }
+    return count;
+}
+
+/* Once the process is exiting, the driver may be gone. */
+static bool enter_unless_exiting(void) {
+    lock();
+    bool alive = !is_exiting();
+    if (alive) enter();
+    unlock();
+    return alive;
+}
+
+static bool send_survey(struct device *device) {
+    if (!enter_unless_exiting()) return false;
+    struct page_report *reports = calloc(device->mapped_bytes / OVS_GRANULE + 1, sizeof *reports);
+    struct survey survey = {
+        .device = (uint32_t)device->ordinal,
+        .page_count = reports ? report_pages(device, reports) : 0,
+        .room_bytes = fast_room(device, false) + cached_fast_bytes(device),
+        .dropped_moves = device->account->dropped_moves,
+    };
+    device->has_news = false;
+    if (device->loose_bytes) resume_sampling();
+    leave(CUDA_SUCCESS);
+    bool sent = send_all(&survey, sizeof survey) &&
+                send_all(reports, survey.page_count * sizeof *reports);
+    free(reports);
+    return sent;
+}
+
+static bool follow_orders(struct device *device, struct orders *orders) {
+    if (!receive_all(orders, sizeof *orders) || orders->move_count > MOST_MOVES) return false;
+    if (!orders->move_count) return true;
+    struct move *moves = calloc(orders->move_count, sizeof *moves);
+    bool going_on = moves && receive_all(moves, orders->move_count * sizeof *moves) &&
+                    enter_unless_exiting();
+    if (going_on) {
+        move_pages(device, moves, orders->move_count, orders->drain_ms, false);
+        leave(CUDA_SUCCESS);
+    }
+    free(moves);
+    return going_on;
+}
+
+/* Host pages that moves left in the pool go once a second has passed without a move. */
+static void tidy(struct device *device, uint64_t now) {
+    static uint64_t moved_pages[OVS_MOST_DEVICES], moved_at[OVS_MOST_DEVICES];
+    int ordinal = device->ordinal;
+    if (moved_pages[ordinal] != device->account->moved_pages) moved_at[ordinal] = now;
+    moved_pages[ordinal] = device->account->moved_pages;
+    cache_expire(device, excess(now, CACHE_LIFE_NS));
+    if (now - moved_at[ordinal] > CACHE_LIFE_NS && device_counters(device).pool_bytes)
+        ovs_pool_clear(device->space);
+}
+
+static void *serve(void *unused) {
+    struct orders orders = {.eager = true};
+    while (enter_unless_exiting()) {
+        struct device *due[OVS_MOST_DEVICES];
+        size_t due_count = 0;
+        bool spills = false;
+        frees_collect();
+        FOR_EACH_DEVICE(device) {
+            tidy(device, clock_ns());
+            spills |= device->loose_bytes > 0;
+            if (orders.eager || (device->loose_bytes && device->has_news)) due[due_count++] = device;
+        }
+        if (!spills) stop_sampling();
+        leave(CUDA_SUCCESS);
+
+        for (size_t i = 0; i < due_count && launcher >= 0; i++)
+            if (!send_survey(due[i]) || !follow_orders(due[i], &orders)) service_forget();
+        bool busy = launcher >= 0 && orders.pause_us && (spills || orders.eager);
+        uint32_t pause = busy ? orders.pause_us : IDLE_PAUSE_US;
+        nanosleep(&(struct timespec){pause / 1000000, pause % 1000000 * 1000}, NULL);
+    }
+    return unused;
+}
+
+void service_start(int ledger_fd) {
+    if (ledger_fd < 0 || !settings.launcher || !connect_to(settings.launcher) ||
+        !hand_over(ledger_fd))
+        service_forget();
+    sigset_t all, before; /* signals are for the program's own threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    if (!pthread_create(&thread, NULL, serve, NULL)) {
+        pthread_setname_np(thread, "overspill");
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}

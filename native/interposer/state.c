@@ -1,0 +1,137 @@
+/* The process: its settings, the lock, the ledger, and what happens at fork and exit. */
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "interposer.h"
+
+struct settings settings;
+
+static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static atomic_bool active;
+static bool exiting;
+static struct ledger *the_ledger;
+
+static uint64_t number(const char *name, uint64_t otherwise) {
+    const char *value = getenv(name);
+    return value && *value ? strtoull(value, NULL, 10) : otherwise;
+}
+
+static char *text(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? strdup(value) : NULL;
+}
+
+/* CUDA does not work in a child forked after it started, so there is nothing to page. */
+static void in_child(void) {
+    mutex = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+    if (!the_ledger) return;
+    active = false;
+    service_forget();
+}
+
+static void set_up(void) {
+    resolve_entries();
+    settings = (struct settings){
+        .budget = number("_OVERSPILL_BUDGET", UINT64_MAX),
+        .budget_ppm = number("_OVERSPILL_BUDGET_PPM", 0),
+        .host_limit = number("_OVERSPILL_HOST_LIMIT", UINT64_MAX),
+        .ram_reserve = number("_OVERSPILL_RAM_RESERVE", 0),
+        .group_limit = number("_OVERSPILL_GROUP_LIMIT", 0),
+        .meminfo_path = text("_OVERSPILL_MEMINFO"),
+        .group_usage_path = text("_OVERSPILL_GROUP_USAGE"),
+        .group_stat_path = text("_OVERSPILL_GROUP_STAT"),
+        .launcher = text("_OVERSPILL_LAUNCHER"),
+    };
+    pthread_atfork(NULL, NULL, in_child);
+    active = true;
+}
+
+bool interposing(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (atomic_load_explicit(&active, memory_order_acquire)) return true;
+    pthread_once(&once, set_up);
+    return active;
+}
+
+/* While there is one thread, and before the program changes its environment. */
+__attribute__((constructor)) static void set_up_early(void) { interposing(); }
+
+void lock(void) { pthread_mutex_lock(&mutex); }
+bool try_lock(void) { return !pthread_mutex_trylock(&mutex); }
+void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+static _Thread_local unsigned entries;
+static _Thread_local CUstreamCaptureMode capture_mode;
+
+void enter(void) {
+    lock();
+    if (entries++) return;
+    capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    real.cuThreadExchangeStreamCaptureMode(&capture_mode);
+}
+
+CUresult leave(CUresult result) {
+    if (!--entries) real.cuThreadExchangeStreamCaptureMode(&capture_mode);
+    unlock();
+    return result;
+}
+
+/* Registered after the driver's own handler, so it runs first, and waits out any move. The
+ * wrappers go on, since the program's destructors may still free memory. */
+static void at_exit(void) {
+    lock();
+    exiting = true;
+    unlock();
+}
+
+bool is_exiting(void) { return exiting; }
+
+struct ledger *ledger(void) {
+    static struct ledger unshared;
+    if (the_ledger) return the_ledger;
+    int fd = memfd_create("overspill", MFD_CLOEXEC);
+    void *shared = MAP_FAILED;
+    if (fd >= 0 && !ftruncate(fd, sizeof unshared))
+        shared = mmap(NULL, sizeof unshared, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    the_ledger = shared == MAP_FAILED ? &unshared : shared;
+    atexit(at_exit);
+    service_start(shared == MAP_FAILED ? -1 : fd);
+    if (fd >= 0) close(fd);
+    return the_ledger;
+}
+
+bool remark(enum remark kind, uint64_t bytes) {
+    ledger()->remarks[kind].bytes += bytes;
+    return !ledger()->remarks[kind].count++;
+}
+
+void say(const char *format, ...) {
+    char message[768];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    dprintf(STDERR_FILENO, "overspill: %s\n", message);
+}
+
+uint64_t clock_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (uint64_t)time.tv_sec * 1000000000u + (uint64_t)time.tv_nsec;
+}
+
+bool grow(void *array_address, size_t count, size_t *capacity, size_t item_size) {
+    if (count < *capacity) return true;
+    void *array;
+    memcpy(&array, array_address, sizeof array);
+    if (!(array = reallocarray(array, 2 * count + 16, item_size))) return false;
+    memcpy(array_address, &array, sizeof array);
+    *capacity = 2 * count + 16;
+    return true;
+}

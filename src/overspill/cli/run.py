@@ -1,0 +1,147 @@
+"""`overspill run`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import json
+import os
+import stat
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from overspill._errors import ArgumentError
+from overspill._sizes import format_size
+from overspill.cli.terminal import say
+
+if TYPE_CHECKING:
+    from overspill.sharing.report import Report
+
+_NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as in a shell
+_REMARKS = {
+    "managed": "{size} of managed memory passed through, outside the budget",
+    "communication": "{size} for NCCL or the like stayed resident",
+    "array": "{size} of CUDA arrays stayed resident",
+    "graph_memory": "{size} that graphs allocate themselves stayed resident",
+    "special_memory": "{size} of exportable, compressed or sparse memory stayed resident",
+    "sharing_refused": "sharing paged memory (CUDA IPC) was refused {times}",
+    "host_full": "host RAM or its limit ran out {times}",
+    "cannot_page": "a GPU could not page",
+    "ungated_call": "nothing could move: the driver has calls that this Overspill cannot gate",
+    "move_failed": "a move failed {times}",
+}
+
+
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
+    ],
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The most GPU memory that a process takes on each GPU: 8GiB, 1.5GB, 50%.",
+            show_default="until the card is full",
+        ),
+    ] = None,
+    host_limit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The most RAM that a process pins.",
+            show_default="3/4 of what is available",
+        ),
+    ] = None,
+    stats: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the detail here, as JSON.")
+    ] = None,
+    staging: Annotated[
+        bool, typer.Option(help="Plan and stage the weights of PyTorch modules that spill.")
+    ] = True,
+) -> None:
+    """Run an unmodified CUDA program, which then slows down instead of running out of memory."""
+    from overspill.sharing.child import exit_like
+    from overspill.sharing.launcher import StartError, launch
+    from overspill.sharing.settings import Settings
+
+    settings = Settings.of(budget, host_limit, staging)
+    stats_file = None if stats is None else _StatsFile(stats)
+    try:
+        report = launch(command, settings)
+    except StartError as error:
+        say(f"overspill: cannot run {command[0]!r}: {error.strerror}. Check its path and mode.")
+        raise typer.Exit(_NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_EXECUTE) from None
+    line = summary(report)
+    if stats_file is not None:
+        try:
+            stats_file.write(report)
+        except OSError as error:
+            line += f"; the stats could not be written to {stats}: {error.strerror}"
+    with contextlib.suppress(OSError):  # the status must be the program's, come what may
+        say(f"overspill: {line}")
+    exit_like(report.exit_code)
+
+
+def summary(report: Report) -> str:
+    if not report.driver_found:
+        return "there is no NVIDIA driver here, so the program ran as it is"
+    allocated, spilled = report.total("peak_allocated_bytes"), report.total("peak_spilled_bytes")
+    if spilled:
+        parts = [f"{format_size(spilled)} of {format_size(allocated)} spilled to host RAM"]
+    elif allocated:
+        parts = [f"nothing spilled, of {format_size(allocated)}"]
+    else:
+        parts = ["nothing spilled: no GPU memory was paged"]
+    if allocated and len(report.processes) > 1:
+        parts[0] += f", in {len(report.processes)} processes"
+    if moved := report.total("promoted_bytes") + report.total("demoted_bytes"):
+        parts.append(f"{format_size(moved)} moved")
+    if staged := report.total("staged_bytes"):
+        parts.append(f"{format_size(staged)} staged")
+    if dropped := report.total("dropped_moves"):
+        parts.append(f"a move was put off {_times(dropped)}")
+    return "; ".join(parts + _remarks(report))
+
+
+def _remarks(report: Report) -> list[str]:
+    counts: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for process in report.processes:
+        for remark in process.remarks:
+            counts[remark.kind] += remark.count
+            sizes[remark.kind] += remark.bytes
+    return [
+        _REMARKS[kind].format(size=format_size(sizes[kind]), times=_times(count))
+        for kind, count in counts.items()
+    ]
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
+
+
+class _StatsFile:
+    """Opened before the run, so that a wrong path costs nothing. It changes only at the end."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._fd = os.open(path.expanduser(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise ArgumentError(
+                f"Cannot write the stats to {path}: {error.strerror}. Name a file that you can "
+                "write."
+            ) from None
+        self._replaces = stat.S_ISREG(os.fstat(self._fd).st_mode)
+        for output in (1, 2):  # /dev/stdout may be a file that holds the program's output
+            with contextlib.suppress(OSError):
+                self._replaces &= not os.path.sameopenfile(self._fd, output)
+
+    def write(self, report: Report) -> None:
+        with os.fdopen(self._fd, "a") as file:
+            if self._replaces:
+                file.truncate(0)
+            file.write(json.dumps(dataclasses.asdict(report), indent=2) + "\n")

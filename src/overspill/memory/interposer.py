@@ -1,0 +1,84 @@
+"""The interposer's structures and calls. `native/interposer/run.h` documents each."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_bool, c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
+
+from overspill.memory import native
+from overspill.memory.native import STATUS
+from overspill.memory.space import DRIVER
+
+MOST_DEVICES = 64
+REMARKS = (
+    "managed",
+    "communication",
+    "array",
+    "graph_memory",
+    "special_memory",
+    "sharing_refused",
+    "host_full",
+    "cannot_page",
+    "ungated_call",
+    "move_failed",
+)
+
+
+class Account(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_uint64)
+        for name in (
+            "card_bytes",
+            "budget_bytes",
+            "allocated_bytes",
+            "peak_allocated_bytes",
+            "peak_fast_bytes",
+            "spilled_bytes",
+            "peak_spilled_bytes",
+            "unpaged_bytes",
+            "peak_unpaged_bytes",
+            "claimed_bytes",
+            "promoted_bytes",
+            "demoted_bytes",
+            "staged_bytes",
+            "moved_pages",
+            "dropped_moves",
+        )
+    )
+
+
+class Remark(ctypes.Structure):
+    _fields_ = (("count", c_uint64), ("bytes", c_uint64))
+
+
+class Ledger(ctypes.Structure):
+    _fields_ = (("remarks", Remark * len(REMARKS)), ("accounts", Account * MOST_DEVICES))
+
+
+class PageReport(ctypes.Structure):
+    _fields_ = (
+        ("address", c_uint64),
+        *((name, c_uint32) for name in ("size", "hits", "tail_hits")),
+        *((name, c_uint8) for name in ("tier", "is_first", "was_hit", "unused")),
+    )
+
+
+class Move(ctypes.Structure):
+    _fields_ = (("address", c_uint64), ("tier", c_uint64))
+
+
+_SIGNATURES = {
+    "ovs_run_account": (POINTER(Account), c_int),
+    "ovs_run_capacity": (c_uint64, c_int),
+    "ovs_run_page": (None, c_uint64, POINTER(PageReport)),
+    "ovs_run_claim": (None, c_uint64, c_bool),
+    "ovs_run_rearrange": (STATUS, c_int, POINTER(Move), c_size_t, c_uint64, POINTER(c_uint64)),
+    "ovs_run_space": (c_void_p, c_int),
+    "ovs_run_ring_begin": (STATUS, c_int, c_void_p, c_bool),
+    "ovs_run_ring_fetch": (STATUS, c_int, c_uint64, c_uint64, POINTER(c_void_p)),
+}
+
+
+@functools.cache
+def interposer() -> ctypes.CDLL:
+    """Only for a process that has it loaded, where it answers to the driver's name."""
+    return native.bind(ctypes.CDLL(DRIVER), _SIGNATURES)

@@ -1,0 +1,1 @@
+"""Running unmodified programs on paged memory: the launcher, and what it injects."""

@@ -1,0 +1,75 @@
+"""Switching staging on in a PyTorch program, once something spills and not before.
+
+The program's Python loads this file by itself, and need not have Overspill installed. It waits for
+PyTorch to be imported, then for CUDA to start, then for a spill, then for a module to be called.
+"""
+
+import _thread
+import os
+import sys
+
+
+def watch_for_pytorch() -> None:
+    sys.meta_path.insert(0, _ImportWatcher())
+
+
+class _ImportWatcher:
+    """It finds no module. PyTorch goes on importing after `torch.cuda`, so that is noticed."""
+
+    def find_spec(self, *_: object) -> None:
+        at_cuda_start = getattr(sys.modules.get("torch.cuda"), "_lazy_call", None)
+        if at_cuda_start is not None and "torch.cuda.memory" in sys.modules:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            at_cuda_start(lambda: _thread.start_new_thread(_wait_for_spill, ()))
+
+
+def _wait_for_spill() -> None:
+    import ctypes
+
+    wait = getattr(ctypes.CDLL("libcuda.so.1"), "ovs_run_wait_for_spill", None)
+    if wait is not None:  # else the program's parent took the interposer out of its environment
+        wait()
+        _start_at_next_call()
+
+
+def _start_at_next_call() -> None:
+    """Kernels cannot safely be replaced from this thread while the program's own runs them."""
+    torch = sys.modules["torch"]
+    module = torch.nn.Module
+    original = module._call_impl
+
+    def once(*args: object, **kwargs: object) -> object:
+        if not torch.compiler.is_compiling() and module._call_impl is once:
+            module._call_impl = original
+            _start()
+        return original(*args, **kwargs)
+
+    module._call_impl = once
+
+
+def _start() -> None:
+    try:
+        _import_the_launchers_package()
+        from overspill.torch import adoption
+
+        adoption.start()
+    except Exception as error:  # whatever it is, the program can go on without
+        print(
+            f"overspill: weights will not be staged ({error}). Results are the same, but long "
+            "prompts and large batches are much slower.",
+            file=sys.stderr,
+        )
+
+
+def _import_the_launchers_package() -> None:
+    from importlib.util import find_spec, module_from_spec, spec_from_file_location
+
+    origin, *folders = os.environ["_OVERSPILL_PACKAGE"].split("\n")
+    if (own := find_spec("overspill")) is not None and own.origin is not None:
+        if os.path.realpath(own.origin) != os.path.realpath(origin):
+            raise ImportError("this Python has another Overspill: use its `overspill run`")
+        return
+    spec = spec_from_file_location("overspill", origin, submodule_search_locations=folders)
+    assert spec is not None
+    assert spec.loader is not None
+    spec.loader.exec_module(sys.modules.setdefault("overspill", module_from_spec(spec)))

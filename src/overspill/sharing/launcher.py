@@ -1,0 +1,40 @@
+"""`overspill run`: start a program behind the interposer, and place its pages until it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from overspill.policy.heat import HeatPolicy
+from overspill.sharing import injection
+from overspill.sharing.child import Child, original_environment
+from overspill.sharing.report import Report
+from overspill.sharing.server import Policy, Server
+from overspill.sharing.settings import Settings
+
+
+class StartError(OSError):
+    """The program itself could not be started."""
+
+
+def launch(
+    command: Sequence[str],
+    settings: Settings,
+    make_policy: Callable[[], Policy] = HeatPolicy,
+    libraries: Path | None = None,
+) -> Report:
+    """This takes over the process's signals and standard input and output, for good."""
+    environment = original_environment()
+    driver = injection.find_driver(environment)
+    server = Server(make_policy)
+    if driver is not None:
+        links = injection.make_links(driver, libraries)
+        environment = injection.inject(environment, settings, links, server.name)
+    try:
+        child = Child(command, environment)
+    except OSError as error:
+        raise StartError(error.errno, error.strerror) from None
+    server.start()
+    exit_code = child.wait()
+    server.stop()
+    return Report.of(command, exit_code, driver is not None, server.processes)

@@ -1,0 +1,136 @@
+"""The launcher's side of the conversation with each process. See `native/interposer/run.h`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import secrets
+import socket
+import struct
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Protocol
+
+from overspill.memory.interposer import MOST_DEVICES, Ledger
+from overspill.memory.native import FAST, SLOW
+from overspill.policy.heat import HeatPolicy, Orders, Page, Survey
+
+SURVEY, PAGE = struct.Struct("IIQQ"), struct.Struct("QIII???x")
+ORDERS, MOVE = struct.Struct("IIII"), struct.Struct("QQ")
+_CREDENTIALS = struct.Struct("iII")
+_MOST_PAGES = 1 << 22
+_GREETING_SECONDS = 2
+_REST_PER_THOUGHT = 9  # the policy takes at most a tenth of a core for each process
+
+
+class Policy(Protocol):
+    def decide(self, survey: Survey, now: float) -> Orders: ...
+
+
+class Process:
+    """One process that has used CUDA."""
+
+    def __init__(self, pid: int, ledger_fd: int) -> None:
+        self.pid = pid
+        self._fd: int | None = ledger_fd
+        self._lock = threading.Lock()
+        self._ledger = Ledger()
+
+    def ledger(self, *, for_the_last_time: bool = False) -> Ledger:
+        with self._lock:
+            if self._fd is not None:
+                size = ctypes.sizeof(Ledger)
+                self._ledger = Ledger.from_buffer_copy(
+                    os.pread(self._fd, size, 0).ljust(size, b"\0")
+                )
+                if for_the_last_time:
+                    os.close(self._fd)
+                    self._fd = None
+            return self._ledger
+
+
+class Server:
+    def __init__(self, make_policy: Callable[[], Policy] = HeatPolicy) -> None:
+        self.name = f"overspill-{secrets.token_hex(12)}"
+        self.processes: list[Process] = []
+        self._make_policy = make_policy
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind("\0" + self.name)
+        self._listener.listen(socket.SOMAXCONN)
+        self._acceptor = threading.Thread(target=self._accept, name="overspill", daemon=True)
+
+    def start(self) -> None:
+        self._acceptor.start()
+
+    def stop(self) -> None:
+        """Take in whoever has already called, and no one else."""
+        self._listener.shutdown(socket.SHUT_RD)
+        self._acceptor.join()
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                if (process := _greet(connection)) is None:
+                    connection.close()
+                    continue
+                self.processes.append(process)
+                arguments = (connection, process)
+                threading.Thread(target=self._serve, args=arguments, daemon=True).start()
+
+    def _serve(self, connection: socket.socket, process: Process) -> None:
+        policies: defaultdict[int, Policy] = defaultdict(self._make_policy)
+        with connection, contextlib.suppress(OSError, EOFError):
+            while True:
+                device, survey = _receive_survey(connection)
+                start = time.monotonic()
+                orders = policies[device].decide(survey, start)
+                rest = _REST_PER_THOUGHT * (time.monotonic() - start)
+                connection.sendall(_encode(orders, rest), socket.MSG_NOSIGNAL)
+        process.ledger(for_the_last_time=True)
+
+
+def _greet(connection: socket.socket) -> Process | None:
+    """An abstract socket has no permissions, so ask who is calling."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(credentials)
+    if user != os.geteuid():
+        return None
+    try:
+        connection.settimeout(_GREETING_SECONDS)
+        _, fds, _, _ = socket.recv_fds(connection, 1, 1)
+        connection.settimeout(None)
+    except OSError:
+        return None
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return Process(pid, fds[0]) if fds else None
+
+
+def _receive(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (part := connection.recv(size - len(data))):
+            raise EOFError
+        data += part
+    return data
+
+
+def _receive_survey(connection: socket.socket) -> tuple[int, Survey]:
+    device, count, room, dropped_moves = SURVEY.unpack(_receive(connection, SURVEY.size))
+    if device >= MOST_DEVICES or count > _MOST_PAGES:
+        raise EOFError
+    pages = list(map(Page._make, PAGE.iter_unpack(_receive(connection, count * PAGE.size))))
+    return device, Survey(pages, room, dropped_moves)
+
+
+def _encode(orders: Orders, least_pause: float) -> bytes:
+    moves = [MOVE.pack(address, FAST) for address in orders.promote]
+    moves += [MOVE.pack(address, SLOW) for address in orders.demote]
+    drain_ms = round(orders.drain_seconds * 1e3)
+    pause_us = round(max(orders.pause_seconds, least_pause) * 1e6)
+    return ORDERS.pack(len(moves), drain_ms, pause_us, orders.eager) + b"".join(moves)

@@ -1,0 +1,192 @@
+"""The planner under `overspill run`: one for each GPU, for weights that stay where they lie."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from overspill._errors import OverspillError
+from overspill.memory.guest import GuestSpace, Page, Span
+from overspill.memory.staging import Extent
+from overspill.policy import ownership, placement
+from overspill.policy.cost import Access, Machine, Plan, Profile, Use
+from overspill.policy.layout import SMALL_WEIGHT, Block, Priority
+from overspill.policy.order import Order
+from overspill.policy.usage import guess_use
+from overspill.torch import internals
+from overspill.torch.reader import Reader
+from overspill.torch.sources import Source
+from overspill.torch.storage import bytes_of
+from overspill.torch.targets import Target
+from overspill.torch.weights import ADOPTED, Watched
+
+# Measuring would take memory that the program has. Only the proportions matter to the plan.
+_MACHINE = Machine.gpu(50e9)
+_NO_BLOCK = -1
+_TOLERANCE = 1 / 64  # of the capacity
+
+
+@dataclass(slots=True, eq=False)
+class _Adopted(Watched):
+    buffer: Span
+
+
+class GuestPager(Reader):
+    def __init__(self, space: GuestSpace, target: Target) -> None:
+        super().__init__(space, target, lambda: list(self._weights))
+        self.space = space
+        self.spills = True
+        self._weights: set[_Adopted] = set()
+        self._dead: list[_Adopted] = []
+        self._pages: dict[int, list[Page]] = {}
+        self._guess: dict[int, Use] = {}
+        self._products: list[Span] = []
+        self._block_numbers = itertools.count()
+        self._reviewed: tuple[Profile, int] = ({}, 0)
+        self._allocated = 0
+
+    def adopt(self, sources: Sequence[Source]) -> None:
+        """Plan for these weights too. With none, this only lets go of those that have died."""
+        if (sources or self._dead) and self._can_watch():
+            self._in_turn(self._adopt, sources)
+
+    def _adopt(self, sources: Sequence[Source]) -> None:
+        self._call = None
+        self._slots.stager.cancel()
+        self._bury()
+        self.space.refresh()
+        taken = [(source, weight) for source in sources if (weight := self._take(source))]
+        self._make_blocks(taken)
+        self._products += (w.buffer for source, w in taken if source.access is Access.PRODUCT)
+        if taken:
+            self._order = Order([Extent(span, 0, span.size) for span in self._products])
+            self._carry_out(placement.plan_placement(self._guess, self._share(), lambda: _MACHINE))
+        elif not self._weights:
+            self._carry_out(Plan({}))
+
+    def _take(self, source: Source) -> _Adopted | None:
+        storage = source.storage
+        if id(storage) in ADOPTED or not storage.nbytes():
+            return None
+        address = storage.data_ptr()
+        try:
+            if source.access is Access.PRODUCT:
+                internals.mark_unwritten(bytes_of(storage))
+        except RuntimeError:  # it is not from PyTorch's allocator, so writes would go unseen
+            return None
+        if (span := self.space.span(address, storage.nbytes())) is None:
+            return None
+        weight = _Adopted(self, _NO_BLOCK, span, 0, span.size, weakref.ref(storage))
+        ADOPTED[id(storage)] = weight
+        self._weights.add(weight)
+        weakref.finalize(storage, self._note_death, id(storage), weight).atexit = False
+        return weight
+
+    def _make_blocks(self, taken: Sequence[tuple[Source, _Adopted]]) -> None:
+        shares = [
+            {page: page.overlap(weight.address, weight.nbytes) for page in weight.buffer.pages}
+            for _, weight in taken
+        ]
+        held = {page for pages in self._pages.values() for page in pages}
+        sizes = {page: page.size for share in shares for page in share if page not in held}
+        for holding in ownership.divide(shares, sizes):
+            block = next(self._block_numbers)
+            members = [taken[index] for index in holding.weights]
+            for _, weight in members:
+                weight.block = block
+            self._pages[block] = sorted(holding.pages, key=lambda page: page.address)
+            self.space.claim(holding.pages, True)
+            use = guess_use(
+                Block(holding.priority, used=sum(page.size for page in holding.pages)),
+                [(weight.nbytes, source.access) for source, weight in members],
+            )
+            if all(weight.nbytes < SMALL_WEIGHT for _, weight in members):
+                use = replace(use, priority=Priority.SMALL)
+            self._guess[block] = use
+
+    def _note_death(self, key: int, weight: _Adopted) -> None:
+        """The garbage collector calls this, in any thread and at any moment."""
+        ADOPTED.pop(key, None)
+        self._weights.discard(weight)
+        weight.buffer.slow_bytes = 0
+        self._dead.append(weight)
+
+    def _bury(self) -> None:
+        dead = [self._dead.pop() for _ in range(len(self._dead))]
+        if not dead:
+            return
+        self.space.forget(weight.buffer for weight in dead)
+        self._products = [span for span in self._products if span.pages]
+        for block in self._pages.keys() - {weight.block for weight in list(self._weights)}:
+            self.space.claim(self._pages.pop(block), False)
+            del self._guess[block]
+
+    def _multiply(
+        self,
+        weight: Watched,
+        tensor: torch.Tensor,
+        extent: Extent,
+        rows: int,
+        kernel: Callable[..., Any],
+    ) -> Any:
+        self.space.refresh()
+        if self._allocated != self.space.account.allocated_bytes:
+            self._keep_room()
+        return super()._multiply(weight, tensor, extent, rows, kernel)
+
+    def _keep_room(self) -> None:
+        """Activations have grown, perhaps in the middle of a call."""
+        self._allocated = self.space.account.allocated_bytes
+        now = self._placement()
+        excess = sum(now.fast_bytes.values()) + now.ring_bytes - self._share()
+        if excess <= self.space.capacity() * _TOLERANCE or not self._guess:
+            return
+        profile = self._usage.profile(self._guess) if self._reviewed[0] else self._guess
+        profile = {block: profile[block] for block in self._guess}
+        if now.ring_bytes:
+            self._carry_out(placement.shed(profile, now, excess, _MACHINE))
+        else:
+            self._carry_out(placement.plan_placement(profile, self._share(), lambda: _MACHINE))
+        self._slots.begin(self._forecast[len(self._order.trace) :])
+
+    def _review(self) -> None:
+        self._bury()
+        profile, share = self._usage.profile(self._guess), self._share()
+        if not profile or (profile, share) == self._reviewed:
+            return
+        self._reviewed = (profile, share)
+        now, then = self._placement(), placement.plan_placement(profile, share, lambda: _MACHINE)
+        if placement.worth_moving(profile, now, then, share, _MACHINE):
+            self._carry_out(then)
+
+    def _share(self) -> int:
+        account = self.space.account
+        others = account.allocated_bytes - account.claimed_bytes
+        return ownership.weights_share(self.space.capacity(), others)
+
+    def _placement(self) -> Plan:
+        fast_bytes = {
+            block: sum(page.size for page in pages if not page.spilled)
+            for block, pages in self._pages.items()
+        }
+        return Plan(fast_bytes, self.space.ring_bytes)
+
+    def _carry_out(self, plan: Plan) -> None:
+        now = self._placement()
+        spill: dict[Page, bool] = {}
+        for block, fast_bytes in plan.fast_bytes.items():
+            if fast_bytes != now.fast_bytes[block]:
+                pages = self._pages[block]
+                ends = itertools.accumulate(page.size for page in pages)
+                spill |= {page: end > fast_bytes for page, end in zip(pages, ends, strict=True)}
+        self._slots.stager.cancel()
+        try:
+            self.space.rearrange(spill, plan.ring_bytes)
+        except OverspillError:  # the ledger has it, and the next review tries again
+            self._reviewed = (self._reviewed[0], 0)
+        self._slots.mark_all(self.target.stream())

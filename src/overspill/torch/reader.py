@@ -1,0 +1,113 @@
+"""Following a model's reads: learn their order and their use, and stage what spills."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from overspill.memory.staging import Extent, Ring
+from overspill.policy.order import Order
+from overspill.policy.usage import Usage
+from overspill.torch import calls, homes
+from overspill.torch.slots import Slots
+from overspill.torch.storage import span
+from overspill.torch.targets import Target
+from overspill.torch.weights import Watched
+
+
+class Reader(ABC):
+    """What a planner needs, whoever owns the memory. It calls `_review` between calls."""
+
+    def __init__(
+        self, ring: Ring, target: Target, weights: Callable[[], Iterable[Watched]]
+    ) -> None:
+        self.target = target
+        self.spills = False
+        self._lock = threading.Lock()
+        self._slots = Slots(ring, target, weights)
+        self._usage = Usage()
+        self._order: Order[Extent] = Order([])
+        self._forecast: Sequence[Extent] = ()
+        self._call: calls.Call | None = None
+        self._user: int | None = None  # the thread whose operator has the lock
+
+    @abstractmethod
+    def _review(self) -> None:
+        """Change the placement, if what was seen makes that worthwhile."""
+
+    def multiply(
+        self, weight: Watched, tensor: torch.Tensor, rows: int, kernel: Callable[..., Any]
+    ) -> Any:
+        """Return `kernel(tensor)`, where `tensor` is a view of `weight`."""
+        offset = int(tensor.storage_offset()) * tensor.itemsize
+        extent = Extent(weight.buffer, weight.offset + offset, span(tensor))
+        if offset + extent.size > weight.nbytes or not self._can_watch():
+            return kernel(tensor)
+        return self._in_turn(self._multiply, weight, tensor, extent, rows, kernel)
+
+    def look_up(self, weight: Watched, nbytes: int) -> None:
+        if self._can_watch():
+            self._in_turn(self._look_up, weight, nbytes)
+
+    def _can_watch(self) -> bool:
+        """If not, reading in place is always right.
+
+        A captured graph cannot ask whether a weight was written, so it reads homes. A kernel may
+        call products itself, on the CPU from its worker threads too, and those must not wait.
+        """
+        user = self._user
+        if user is not None and (user == threading.get_ident() or self.target.device.type == "cpu"):
+            return False
+        return self.spills and not self.target.is_capturing()
+
+    def _in_turn(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        # Written out, since Ctrl-C can come between a helper's taking a lock and the caller's try.
+        with self._lock:
+            try:
+                self._user = threading.get_ident()
+                result = action(*arguments)
+            finally:
+                self._user = None
+        homes.collect_all()
+        return result
+
+    def _multiply(
+        self,
+        weight: Watched,
+        tensor: torch.Tensor,
+        extent: Extent,
+        rows: int,
+        kernel: Callable[..., Any],
+    ) -> Any:
+        self._follow_call(extent)
+        self._usage.product(weight.block, extent.size, rows)
+        self._order.record(extent)
+        stager = self._slots.stager
+        if not stager.wants(extent):
+            return kernel(tensor)
+        if not stager.expects_more():
+            stager.expect(self._order.after(extent))
+        return self._slots.run(weight, tensor, extent, kernel)
+
+    def _look_up(self, weight: Watched, nbytes: int) -> None:
+        self._follow_call(weight.address)
+        self._usage.lookup(weight.block, nbytes)
+
+    def _follow_call(self, first_read: Extent | int) -> None:
+        call = calls.current_call()
+        if call == self._call:
+            return
+        self._slots.stager.cancel()
+        entry = (first_read, call.kind)
+        expected = self._order.begin(entry)
+        if self._usage.call_begins(entry) and call.kind is not calls.Kind.BACKWARD:
+            self._review()
+        if expected is None and call.kind is calls.Kind.FORWARD:
+            expected = self._order.guess(first_read if isinstance(first_read, Extent) else None)
+        self._forecast = expected or ()
+        self._slots.begin(self._forecast)
+        self._call = call

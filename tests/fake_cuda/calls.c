@@ -1,0 +1,59 @@
+/* What every call shares: the lock, failing on demand, and being found by name. */
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include "fake.h"
+
+long fake_calls, fake_fail_from = -1, fake_fail_count = 1;
+int fake_fail_code = UNKNOWN, fake_refused_locations, fake_stuck;
+CUdeviceptr fake_unmappable;
+unsigned fake_seed;
+long fake_card_bytes = 1L << 36;
+long fake_live_objects, fake_live_bytes[2], fake_memory_calls, fake_host_waits;
+
+static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+
+int lock_driver(void) { return pthread_mutex_lock(&mutex); }
+void unlock_driver(int *unused) { pthread_mutex_unlock(&mutex); }
+
+void require(bool condition, const char *violation) {
+    if (condition) return;
+    fprintf(stderr, "fake libcuda: %s\n", violation);
+    abort();
+}
+
+CUresult begin_call(void) {
+    long call = fake_calls++;
+    if (rand_r(&fake_seed) % 8 == 0) run_one();
+    bool fails = fake_fail_from >= 0 && call >= fake_fail_from &&
+                 call < fake_fail_from + fake_fail_count;
+    return fails ? (CUresult)fake_fail_code : CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned flags) {
+    CALL();
+    return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult result, const char **name) {
+    *name = result == CUDA_ERROR_OUT_OF_MEMORY   ? "CUDA_ERROR_OUT_OF_MEMORY"
+            : result == CUDA_ERROR_NOT_PERMITTED ? "CUDA_ERROR_NOT_PERMITTED"
+                                                 : "CUDA_ERROR_UNKNOWN";
+    return CUDA_SUCCESS;
+}
+
+/* Like the real one, it returns exported functions. Version 99000 has a launch that is new. */
+CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, cuuint64_t flags,
+                             CUdriverProcAddressQueryResult *status) {
+    Dl_info self;
+    dladdr(&fake_calls, &self);
+    void *library = dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+    const char *suffixes[] = {version >= 99000 ? "_v9" : "_v2", flags == 2 ? "_ptsz" : "", ""};
+    *function = NULL;
+    for (size_t i = 0; i < 3 && !*function; i++) {
+        char name[128];
+        snprintf(name, sizeof name, "%s%s", symbol, suffixes[i]);
+        *function = dlsym(library, name);
+    }
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,108 @@
+/* A strict stand-in for libcuda, with two GPUs. It proves logic, never speed.
+ *
+ * Pages are memfds. Queued work runs as late as it may, in a seeded random order across streams,
+ * so a missing wait shows up as wrong bytes. What the real driver would fault on, this aborts on.
+ * Every kernel is the same: add(address, size, amount) adds to each byte of a range.
+ */
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "interposer/driver.h"
+
+#define GRANULE ((size_t)2 << 20)
+#define MOST 4096
+#define DEVICES 2
+#define UNKNOWN 999
+
+#define DECLARE(symbol, parameters) CUresult symbol parameters;
+CUDA_REQUIRED_CALLS(DECLARE)
+CUDA_OPTIONAL_CALLS(DECLARE)
+OWN_CALLS(DECLARE)
+
+/* --- What tests set and read. --- */
+
+extern long fake_calls;             /* calls so far */
+extern long fake_fail_from;         /* the first call to fail, counted like fake_calls */
+extern long fake_fail_count;        /* how many in a row */
+extern int fake_fail_code;
+extern int fake_refused_locations;  /* a bit for each CUmemLocationType */
+extern CUdeviceptr fake_unmappable; /* an address at which every mapping fails */
+extern int fake_stuck;              /* queued work makes no progress */
+extern unsigned fake_seed;
+extern long fake_card_bytes;        /* of each GPU */
+extern long fake_live_objects;      /* handles, reservations, mappings, streams, events, contexts */
+extern long fake_live_bytes[2];     /* on the devices, on the host */
+extern long fake_memory_calls;      /* virtual memory calls and event creations */
+extern long fake_host_waits;
+
+/* --- State. --- */
+
+struct moment { /* one recording of an event */
+    int references, pending;
+    long time;
+};
+
+struct work {
+    struct work *next;
+    enum { NOTHING, COPY, FILL, ADD } kind;
+    CUdeviceptr to, from;
+    size_t size;
+    unsigned value;
+    struct moment *signal, *wait;
+    void *parameters[3]; /* of a graph's node */
+};
+
+struct CUgraph_st {
+    struct work nodes[64];
+    size_t count;
+};
+
+struct CUstream_st {
+    CUcontext context;
+    struct work *first, *last;
+    CUgraph capture;
+    unsigned long long id;
+};
+
+struct CUctx_st {
+    int device, references;
+    CUstream default_stream;
+    CUevent events;
+};
+
+/* calls.c */
+void require(bool condition, const char *violation);
+int lock_driver(void);
+void unlock_driver(int *unused);
+CUresult begin_call(void);
+
+#define LOCK() __attribute__((cleanup(unlock_driver))) int locked = lock_driver()
+
+#define CALL()                           \
+    LOCK();                              \
+    do {                                 \
+        CUresult failure = begin_call(); \
+        if (failure) return failure;     \
+    } while (0)
+
+#define CALL_IN_CONTEXT()                                \
+    require(current_context(), "no context is current"); \
+    CALL()
+
+/* contexts.c */
+CUcontext current_context(void);
+
+/* memory.c */
+bool overlaps(CUdeviceptr a, size_t a_size, CUdeviceptr b, size_t b_size);
+void require_accessible(CUdeviceptr at, size_t size, int device);
+bool take_from_card(int device, long bytes);
+
+/* streams.c */
+bool run_one(void);
+CUstream stream_new(CUcontext context);
+CUstream stream_named(CUstream stream);
+void queue(CUstream stream, struct work work);
+bool is_pending(CUdeviceptr address, size_t size);
+void destroy_streams_and_events(CUcontext context);

@@ -1,0 +1,264 @@
+/* Virtual memory, and the driver's other kinds. */
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "fake.h"
+
+struct allocation {
+    int fd, device; /* -1 for the host */
+    size_t size;
+    int references;
+};
+
+struct range {
+    CUdeviceptr start;
+    size_t size;
+    unsigned accessible; /* a bit for each device */
+    struct allocation *allocation;
+};
+
+static struct range reservations[MOST], mappings[MOST];
+static size_t reservation_count, mapping_count;
+static long used[DEVICES];
+
+bool overlaps(CUdeviceptr a, size_t a_size, CUdeviceptr b, size_t b_size) {
+    return a < b + b_size && b < a + a_size;
+}
+
+static struct range *find(struct range *ranges, size_t count, CUdeviceptr start, size_t size) {
+    for (size_t i = 0; i < count; i++)
+        if (overlaps(ranges[i].start, ranges[i].size, start, size)) return &ranges[i];
+    return NULL;
+}
+
+/* Addresses outside every reservation are the test's own memory. */
+void require_accessible(CUdeviceptr at, size_t size, int device) {
+    if (!find(reservations, reservation_count, at, size)) return;
+    for (CUdeviceptr end = at + size; at < end;) {
+        struct range *mapping = find(mappings, mapping_count, at, 1);
+        require(mapping, "access to an unmapped address");
+        require(mapping->accessible >> device & 1, "access before cuMemSetAccess");
+        at = mapping->start + mapping->size;
+    }
+}
+
+bool take_from_card(int device, long bytes) {
+    if (device >= 0 && bytes > 0 && bytes > fake_card_bytes - used[device]) return false;
+    if (device >= 0) used[device] += bytes;
+    fake_live_bytes[device < 0] += bytes;
+    return true;
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) {
+    CALL();
+    *bytes = (size_t)fake_card_bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
+    CALL_IN_CONTEXT();
+    *total = (size_t)fake_card_bytes;
+    *free_bytes = *total - (size_t)used[current_context()->device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint,
+                             unsigned long long flags) {
+    CALL();
+    require(size && size % GRANULE == 0 && !alignment && !hint && !flags, "a bad reservation");
+    require(reservation_count < MOST, "too many reservations");
+    void *start = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = (CUdeviceptr)start;
+    reservations[reservation_count++] = (struct range){*address, size, 0, NULL};
+    fake_live_objects++, fake_memory_calls++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
+    CALL();
+    struct range *range = find(reservations, reservation_count, address, size);
+    require(range && range->start == address && range->size == size, "a partial free of addresses");
+    require(!find(mappings, mapping_count, address, size), "freeing addresses that are mapped");
+    munmap((void *)address, size);
+    *range = reservations[--reservation_count];
+    fake_live_objects--, fake_memory_calls++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
+                     const CUmemAllocationProp *properties, unsigned long long flags) {
+    CALL();
+    bool on_host = properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE;
+    require(size && size % GRANULE == 0 && !flags, "a bad allocation");
+    require(properties->type == CU_MEM_ALLOCATION_TYPE_PINNED, "an allocation that is not pinned");
+    require((unsigned)properties->location.id < (on_host ? 1 : DEVICES), "no such device or node");
+    if (fake_refused_locations >> properties->location.type & 1) return CUDA_ERROR_NOT_PERMITTED;
+    int device = on_host ? -1 : properties->location.id;
+    if (!take_from_card(device, (long)size)) return CUDA_ERROR_OUT_OF_MEMORY;
+    struct allocation *allocation = malloc(sizeof *allocation);
+    *allocation = (struct allocation){memfd_create("page", MFD_CLOEXEC), device, size, 1};
+    require(allocation->fd >= 0 && !ftruncate(allocation->fd, (off_t)size), "out of memfds");
+    *handle = (CUmemGenericAllocationHandle)allocation;
+    fake_live_objects++, fake_memory_calls++;
+    return CUDA_SUCCESS;
+}
+
+static void let_go(struct allocation *allocation) {
+    if (--allocation->references) return;
+    close(allocation->fd);
+    take_from_card(allocation->device, -(long)allocation->size);
+    free(allocation);
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+    CALL();
+    let_go((struct allocation *)handle);
+    fake_live_objects--, fake_memory_calls++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
+    CALL();
+    struct allocation *allocation = (struct allocation *)handle;
+    if (address == fake_unmappable) return UNKNOWN;
+    struct range *room = find(reservations, reservation_count, address, 1);
+    require(room && address + size <= room->start + room->size, "mapping outside a reservation");
+    require(!offset && !flags && size == allocation->size, "mapping part of a handle");
+    require(!find(mappings, mapping_count, address, size), "mapping over a mapping");
+    require(mapping_count < MOST, "too many mappings");
+    mmap((void *)address, size, PROT_NONE, MAP_SHARED | MAP_FIXED, allocation->fd, 0);
+    mappings[mapping_count++] = (struct range){address, size, 0, allocation};
+    allocation->references++, fake_live_objects++, fake_memory_calls++;
+    return CUDA_SUCCESS;
+}
+
+/* The mapping that starts there, and ends by `end`. */
+static struct range *whole_mapping(CUdeviceptr address, CUdeviceptr end) {
+    struct range *mapping = find(mappings, mapping_count, address, 1);
+    require(mapping && mapping->start == address && mapping->size <= end - address,
+            "a partial mapping");
+    return mapping;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access,
+                        size_t count) {
+    CALL();
+    for (size_t i = 0; i < count; i++) {
+        require(access[i].location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+                    access[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, "bad access");
+        for (CUdeviceptr at = address; at < address + size;) {
+            struct range *mapping = whole_mapping(at, address + size);
+            mapping->accessible |= 1u << access[i].location.id;
+            at += mapping->size;
+        }
+    }
+    mprotect((void *)address, size, PROT_READ | PROT_WRITE);
+    fake_memory_calls++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
+    CALL();
+    for (CUdeviceptr at = address; at < address + size;) {
+        struct range *mapping = whole_mapping(at, address + size);
+        at += mapping->size;
+        let_go(mapping->allocation);
+        *mapping = mappings[--mapping_count];
+        fake_live_objects--;
+    }
+    require(!is_pending(address, size), "an unmap with work pending");
+    mmap((void *)address, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    fake_memory_calls++;
+    return CUDA_SUCCESS;
+}
+
+/* As a real one does, it calls a host page host memory. */
+CUresult cuPointerGetAttribute(void *answer, CUpointer_attribute attribute, CUdeviceptr address) {
+    CALL();
+    struct range *mapping = find(mappings, mapping_count, address, 1);
+    if (!mapping) return CUDA_ERROR_INVALID_VALUE;
+    if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+        *(unsigned *)answer = mapping->allocation->device < 0 ? 1 : CU_MEMORYTYPE_DEVICE;
+    return CUDA_SUCCESS;
+}
+
+/* --- Plain memory, for all that is not paged. --- */
+
+struct plain {
+    int device;
+    long size;
+    _Alignas(16) char bytes[];
+};
+
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size) {
+    CALL_IN_CONTEXT();
+    if (!size) return CUDA_ERROR_INVALID_VALUE;
+    if (!take_from_card(current_context()->device, (long)size)) return CUDA_ERROR_OUT_OF_MEMORY;
+    struct plain *plain = malloc(sizeof *plain + size);
+    *plain = (struct plain){current_context()->device, (long)size};
+    *address = (CUdeviceptr)plain->bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address) {
+    CALL();
+    if (!address) return CUDA_SUCCESS;
+    while (run_one()) continue;
+    struct plain *plain = (struct plain *)address - 1;
+    take_from_card(plain->device, -plain->size);
+    free(plain);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
+    return cuMemAlloc_v2(address, size);
+}
+
+CUresult cuArrayCreate_v2(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *shape) {
+    return cuMemAlloc_v2((CUdeviceptr *)array, shape->Width * shape->Height * 4);
+}
+
+CUresult cuArrayDestroy(CUarray array) { return cuMemFree_v2((CUdeviceptr)array); }
+
+CUresult cuIpcGetMemHandle(void *handle, CUdeviceptr address) { return CUDA_SUCCESS; }
+
+/* --- Pools, which only have names. --- */
+
+static char pools[DEVICES + 64];
+static size_t pool_count = DEVICES;
+
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device) {
+    *pool = (CUmemoryPool)&pools[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) {
+    return cuDeviceGetDefaultMemPool(pool, device);
+}
+
+CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
+    CALL();
+    *pool = (CUmemoryPool)&pools[pool_count++ % sizeof pools];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
+    *(cuuint64_t *)value = 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t kept) { return CUDA_SUCCESS; }
+CUresult cuMemPoolDestroy(CUmemoryPool pool) { return CUDA_SUCCESS; }
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool pool,
+                                 CUstream stream) {
+    return cuMemAlloc_v2(address, size);
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return cuMemFree_v2(address); }

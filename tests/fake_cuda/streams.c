@@ -1,0 +1,226 @@
+/* Streams, events, and running what is queued. */
+#include "fake.h"
+
+struct CUevent_st {
+    CUcontext context;
+    CUevent next;
+    struct moment *moment;
+    bool timed;
+};
+
+static CUstream streams[MOST];
+static size_t stream_count;
+static long clock_us;
+
+static void let_go(struct moment *moment) {
+    if (moment && !--moment->references) free(moment);
+}
+
+static void run(const struct work *work) {
+    unsigned char *to = (unsigned char *)work->to;
+    if (work->kind == COPY) memcpy(to, (void *)work->from, work->size);
+    if (work->kind == FILL) memset(to, (int)work->value, work->size);
+    for (size_t i = 0; work->kind == ADD && i < work->size; i++) to[i] += work->value;
+}
+
+bool run_one(void) {
+    size_t start = (size_t)rand_r(&fake_seed);
+    for (size_t i = 0; i < stream_count && !fake_stuck; i++) {
+        CUstream stream = streams[(start + i) % stream_count];
+        struct work *work = stream->first;
+        if (!work || (work->wait && work->wait->pending)) continue;
+        run(work);
+        clock_us += (long)(work->size >> 14);
+        if (work->signal && !--work->signal->pending) work->signal->time = clock_us;
+        let_go(work->signal);
+        let_go(work->wait);
+        stream->first = work->next;
+        free(work);
+        return true;
+    }
+    return false;
+}
+
+static void finish(CUstream stream) {
+    while (stream->first) require(run_one(), "deadlock");
+}
+
+CUstream stream_new(CUcontext context) {
+    static unsigned long long made;
+    require(stream_count < MOST, "too many streams");
+    CUstream stream = streams[stream_count++] = calloc(1, sizeof *stream);
+    *stream = (struct CUstream_st){.context = context, .id = ++made};
+    return stream;
+}
+
+CUstream stream_named(CUstream stream) {
+    return stream > CU_STREAM_PER_THREAD ? stream : current_context()->default_stream;
+}
+
+void queue(CUstream stream, struct work work) {
+    stream = stream_named(stream);
+    if (stream->capture) {
+        stream->capture->nodes[stream->capture->count++] = work;
+        return;
+    }
+    if (work.kind) require_accessible(work.to, work.size, stream->context->device);
+    if (work.kind == COPY) require_accessible(work.from, work.size, stream->context->device);
+    struct work *node = malloc(sizeof *node);
+    *node = work;
+    if (work.signal) work.signal->references++, work.signal->pending++;
+    if (work.wait) work.wait->references++;
+    *(stream->first ? &stream->last->next : &stream->first) = node;
+    stream->last = node;
+}
+
+bool is_pending(CUdeviceptr address, size_t size) {
+    for (size_t i = 0; i < stream_count; i++)
+        for (struct work *work = streams[i]->first; work; work = work->next)
+            if (overlaps(work->to, work->size, address, size) ||
+                overlaps(work->from, work->size, address, size))
+                return true;
+    return false;
+}
+
+static void destroy_stream(size_t i) {
+    finish(streams[i]);
+    free(streams[i]->capture);
+    free(streams[i]);
+    streams[i] = streams[--stream_count];
+}
+
+static void destroy_event(CUevent *link) {
+    CUevent event = *link;
+    *link = event->next;
+    let_go(event->moment);
+    free(event);
+}
+
+void destroy_streams_and_events(CUcontext context) {
+    for (size_t i = stream_count; i--;)
+        if (streams[i]->context == context) destroy_stream(i);
+    while (context->events) destroy_event(&context->events);
+}
+
+static struct moment *record_anew(CUevent event) {
+    let_go(event->moment);
+    event->moment = calloc(1, sizeof *event->moment);
+    event->moment->references = 1;
+    return event->moment;
+}
+
+static bool is_complete(CUevent event) { return !event->moment || !event->moment->pending; }
+
+static bool belongs(CUstream stream, CUcontext context) {
+    require(stream->context != context || !stream->capture, "waiting for a context in a capture");
+    return stream->context == context;
+}
+
+CUresult cuCtxSynchronize(void) {
+    CALL_IN_CONTEXT();
+    fake_host_waits++;
+    for (size_t i = 0; i < stream_count; i++)
+        if (belongs(streams[i], current_context())) finish(streams[i]);
+    return CUDA_SUCCESS;
+}
+
+#ifndef OLD_DRIVER
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+    CALL();
+    require(event->context == context, "an event of another context");
+    struct moment *moment = record_anew(event);
+    for (size_t i = 0; i < stream_count; i++)
+        if (belongs(streams[i], context)) queue(streams[i], (struct work){.signal = moment});
+    return CUDA_SUCCESS;
+}
+#endif
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    CALL_IN_CONTEXT();
+    require(flags == CU_STREAM_NON_BLOCKING, "a stream that waits for the default one");
+    *stream = stream_new(current_context());
+    fake_live_objects++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy_v2(CUstream stream) {
+    CALL();
+    size_t i = 0;
+    while (i < stream_count && streams[i] != stream) i++;
+    require(i < stream_count, "no such stream");
+    destroy_stream(i);
+    fake_live_objects--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+    CALL();
+    *context = stream_named(stream)->context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long *id) {
+    CALL();
+    *id = stream_named(stream)->id;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    CALL_IN_CONTEXT();
+    fake_host_waits++;
+    finish(stream_named(stream));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    CALL_IN_CONTEXT();
+    queue(stream, (struct work){.wait = event->moment});
+    return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    CALL_IN_CONTEXT();
+    CUcontext context = current_context();
+    *event = malloc(sizeof **event);
+    **event = (struct CUevent_st){context, context->events, NULL, !(flags & CU_EVENT_DISABLE_TIMING)};
+    context->events = *event;
+    fake_live_objects++, fake_memory_calls++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy_v2(CUevent event) {
+    CALL();
+    CUevent *link = &event->context->events;
+    while (*link != event) link = &(*link)->next;
+    destroy_event(link);
+    fake_live_objects--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    CALL_IN_CONTEXT();
+    require(event->context == stream_named(stream)->context, "an event of another context");
+    queue(stream, (struct work){.signal = record_anew(event)});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+    CALL();
+    if (!is_complete(event)) run_one();
+    return is_complete(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    CALL();
+    fake_host_waits++;
+    while (!is_complete(event)) require(run_one(), "deadlock");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    CALL();
+    require(start->timed && end->timed && start->moment && end->moment, "an untimed event");
+    if (!is_complete(start) || !is_complete(end)) return CUDA_ERROR_NOT_READY;
+    *milliseconds = (float)(end->moment->time - start->moment->time) / 1000;
+    return CUDA_SUCCESS;
+}

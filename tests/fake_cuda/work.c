@@ -1,0 +1,112 @@
+/* Starting work: copies, memsets, the one kernel, and graphs of them. */
+#include "fake.h"
+
+#define MODULE_BYTES (4 * GRANULE)
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    CALL_IN_CONTEXT();
+    queue(stream, (struct work){.kind = COPY, .to = to, .from = from, .size = size});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
+    CALL_IN_CONTEXT();
+    queue(stream, (struct work){.kind = FILL, .to = to, .size = size, .value = value});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(void **module, const void *image) {
+    CALL_IN_CONTEXT();
+    *module = &fake_calls;
+    bool fits = take_from_card(current_context()->device, MODULE_BYTES);
+    return fits ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, void *module, const char *name) {
+    *function = module;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, size_t *size) {
+    *offset = 8 * index;
+    *size = index < 2 ? 8 : 4;
+    return index < 3 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+#define LAUNCH(name)                                                                             \
+    CUresult name(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,       \
+                  unsigned by, unsigned bz, unsigned shared, CUstream stream, void **parameters, \
+                  void **extra) {                                                                \
+        CALL_IN_CONTEXT();                                                                       \
+        queue(stream, (struct work){.kind = ADD,                                                 \
+                                    .to = *(CUdeviceptr *)parameters[0],                         \
+                                    .size = *(size_t *)parameters[1],                            \
+                                    .value = *(unsigned *)parameters[2]});                       \
+        return CUDA_SUCCESS;                                                                     \
+    }
+
+LAUNCH(cuLaunchKernel)
+LAUNCH(cuLaunchKernel_ptsz)
+LAUNCH(cuLaunchKernel_v9)
+
+/* --- Graphs. --- */
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { return CUDA_SUCCESS; }
+
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
+    CALL();
+    stream_named(stream)->capture = calloc(1, sizeof(struct CUgraph_st));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    CALL();
+    *status = stream_named(stream)->capture != NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    CALL();
+    *graph = stream_named(stream)->capture;
+    stream_named(stream)->capture = NULL;
+    return CUDA_SUCCESS;
+}
+
+/* An executable graph is the graph itself. */
+CUresult cuGraphInstantiateWithFlags(CUgraph *executable, CUgraph graph, unsigned long long flags) {
+    *executable = graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraph executable) { return CUDA_SUCCESS; }
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    free(graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraph executable, CUstream stream) {
+    CALL_IN_CONTEXT();
+    for (size_t i = 0; i < executable->count; i++) queue(stream, executable->nodes[i]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
+    *count = graph->count;
+    for (size_t i = 0; nodes && i < *count; i++) nodes[i] = (CUgraphNode)&graph->nodes[i];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) {
+    *type = ((struct work *)node)->kind == ADD ? CU_GRAPH_NODE_TYPE_KERNEL : 1;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphKernelNodeGetParams_v2(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS *kernel) {
+    struct work *work = (struct work *)node;
+    work->parameters[0] = &work->to;
+    work->parameters[1] = &work->size;
+    work->parameters[2] = &work->value;
+    *kernel = (CUDA_KERNEL_NODE_PARAMS){.func = (CUfunction)&fake_calls, .kernelParams = work->parameters};
+    return CUDA_SUCCESS;
+}

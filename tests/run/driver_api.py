@@ -1,0 +1,141 @@
+"""The driver's API for the small programs that the tests run, on the fake or on a GPU."""
+
+import ctypes
+import struct
+import time
+from ctypes import byref, c_int, c_long, c_uint, c_uint64, c_void_p
+
+MIB = 1 << 20
+INVALID_VALUE, OUT_OF_MEMORY, NOT_SUPPORTED = 1, 2, 801
+ADD = b"""
+.version 7.0
+.target sm_52
+.address_size 64
+.visible .entry add(.param .u64 address, .param .u64 size, .param .u32 amount) {
+    .reg .u64 %at, %end, %step;
+    .reg .u32 %amount, %byte, %index;
+    .reg .pred %done;
+    ld.param.u64 %at, [address];
+    ld.param.u64 %end, [size];
+    ld.param.u32 %amount, [amount];
+    add.u64 %end, %end, %at;
+    mov.u32 %index, %ctaid.x;
+    mov.u32 %byte, %tid.x;
+    mad.lo.u32 %index, %index, 256, %byte;
+    cvt.u64.u32 %step, %index;
+    add.u64 %at, %at, %step;
+again:
+    setp.ge.u64 %done, %at, %end;
+    @%done ret;
+    ld.global.u8 %byte, [%at];
+    add.u32 %byte, %byte, %amount;
+    st.global.u8 [%at], %byte;
+    add.u64 %at, %at, 65536;
+    bra again;
+}
+"""
+
+
+def eventually(condition, meanwhile=lambda: time.sleep(0.005)):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        meanwhile()
+
+
+class Cuda:
+    def __init__(self):
+        self.library = ctypes.CDLL("libcuda.so.1")
+        self._kernel = None
+
+    def start(self, device=0):
+        self.cuInit(0)
+        self.context = self.make("cuDevicePrimaryCtxRetain", device)
+        self.cuCtxSetCurrent(self.context)
+        self.stream = self.make("cuStreamCreate", 1)
+        self._kernel = None
+        return self
+
+    def attempt(self, name, *arguments):
+        function = getattr(self.library, name) if isinstance(name, str) else name
+        return function(*(c_uint64(a) if isinstance(a, int) else a for a in arguments))
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            result = self.attempt(name, *arguments)
+            assert result == 0, f"{name} returned {result}"
+
+        return call
+
+    def make(self, name, *arguments):
+        getattr(self, name)(byref(made := c_uint64()), *arguments)
+        return made.value
+
+    def fake(self, name, kind=c_int):
+        return kind.in_dll(self.library, f"fake_{name}")
+
+    def held_by_the_driver(self):
+        """On the fake's GPUs, and on its host."""
+        return tuple(self.fake("live_bytes", c_long * 2))
+
+    def account(self, device=0):
+        from overspill.memory.interposer import interposer
+
+        return interposer().ovs_run_account(device).contents
+
+    def is_spilled(self, address):
+        from overspill.memory.interposer import PageReport, interposer
+
+        interposer().ovs_run_page(address, report := PageReport())
+        assert report.size
+        return bool(report.tier)
+
+    def allocate(self, size, value=0):
+        return self.fill(self.make("cuMemAlloc_v2", size), size, value)
+
+    def fill(self, address, size, value, stream=None):
+        self.cuMemsetD8Async(address, value, size, stream or self.stream)
+        return address
+
+    def kernel(self):
+        if self._kernel is None:
+            module = self.make("cuModuleLoadData", ADD)
+            self._kernel = self.make("cuModuleGetFunction", module, b"add")
+        return self._kernel
+
+    def add(self, address, size, amount=1, stream=None, launch="cuLaunchKernel"):
+        values = c_uint64(address), c_uint64(size), c_uint(amount)
+        parameters = (c_void_p * 3)(*map(ctypes.addressof, values))
+        shape = (256, 1, 1, 256, 1, 1, 0)
+        assert not self.attempt(launch, self.kernel(), *shape, stream or self.stream, parameters, 0)
+
+    def read(self, address, size):
+        result = ctypes.create_string_buffer(size)
+        self.cuCtxSynchronize()
+        self.cuMemcpyAsync(result, address, size, self.stream)
+        self.cuStreamSynchronize(self.stream)
+        return result.raw
+
+    def holds(self, address, size, value):
+        return self.read(address, size) == bytes([value % 256]) * size
+
+    def free_and_total(self):
+        self.cuMemGetInfo_v2(byref(free := c_uint64()), byref(total := c_uint64()))
+        return free.value, total.value
+
+    def create(self, size, device=0):
+        return self.make("cuMemCreate", size, struct.pack("4i16x", 1, 1, 1, device), 0)
+
+    def map(self, address, size, handle, device=0):
+        self.cuMemMap(address, size, 0, handle, 0)
+        self.cuMemSetAccess(address, size, struct.pack("3i", 1, device, 3), 1)
+
+    def create_pool(self, handle_types=0, most=0):
+        return self.make("cuMemPoolCreate", struct.pack("4i8xQ56x", 1, handle_types, 1, 0, most))
+
+    def capture(self, work):
+        self.kernel()
+        self.cuStreamBeginCapture_v2(self.stream, 0)
+        work()
+        self.cuStreamEndCapture(self.stream, byref(graph := c_uint64()))
+        return self.make("cuGraphInstantiateWithFlags", graph, 0)

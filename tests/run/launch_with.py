@@ -1,0 +1,41 @@
+"""`overspill run` with another policy, or another build of the C code.
+
+Usage: launch_with.py POLICY LIBRARIES [run's own arguments]
+"""
+
+import functools
+import random
+import sys
+from pathlib import Path
+
+from overspill import cli
+from overspill.policy.heat import HeatPolicy, Orders
+from overspill.sharing import launcher
+
+
+class Shuffle:
+    """Moves random pages as fast as it can."""
+
+    def __init__(self):
+        self._random = random.Random(0)
+
+    def decide(self, survey, now):
+        chosen = self._random.sample(survey.pages, min(8, len(survey.pages)))
+        up, down = ([p.address for p in chosen if p.spilled == tier] for tier in (True, False))
+        return Orders(up, down, drain_seconds=0.2, pause_seconds=0.002, eager=True)
+
+
+class Still:
+    def decide(self, survey, now):
+        return Orders()
+
+
+if __name__ == "__main__":
+    _, policy, libraries, *sys.argv[1:] = sys.argv
+    launcher.launch = functools.partial(
+        launcher.launch,
+        make_policy={"heat": HeatPolicy, "shuffle": Shuffle, "still": Still}[policy],
+        libraries=Path(libraries) if libraries else None,
+    )
+    sys.argv.insert(1, "run")
+    cli.main()

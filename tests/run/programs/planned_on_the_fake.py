@@ -1,0 +1,63 @@
+"""Twelve 8 MiB weights in 48 MiB, with CPU tensors over the fake driver's pages."""
+
+import gc
+import sys
+from pathlib import Path
+
+import torch
+
+sys.path.append(str(Path(__file__).parent.parent))
+from driver_api import MIB, Cuda
+
+from overspill.memory.guest import GuestSpace
+from overspill.torch import internals, operators
+from overspill.torch.guest_pager import GuestPager
+from overspill.torch.sources import find_sources
+from overspill.torch.storage import bytes_at
+from overspill.torch.targets import Cpu
+
+cuda, cpu = Cuda().start(), torch.device("cpu")
+internals.mark_unwritten, internals.is_unwritten = (lambda _: None), (lambda _: True)
+run_kernel = operators._with
+operators._with = lambda *arguments: (cuda.cuCtxSynchronize(), run_kernel(*arguments))[1]
+torch.set_grad_enabled(False)
+
+shapes = [(1024, 2048), (2048, 1024)] * 6
+model = torch.nn.Sequential(*(torch.nn.Linear(*shape, bias=False) for shape in shapes))
+x = torch.randn(4, 1024)
+expected = model(x)
+addresses = [cuda.make("cuMemAlloc_v2", 8 * MIB) for _ in model]
+for index, address in enumerate(addresses):
+    home = bytes_at(address, 8 * MIB, cpu).view(torch.float32).view(shapes[index][::-1])
+    model[index].weight.data = home.copy_(model[index].weight)
+del home
+
+
+def spilled_layers():
+    return "".join("s" if cuda.is_spilled(address + 7 * MIB) else "." for address in addresses)
+
+
+assert spilled_layers() == "......ssssss"
+pager = GuestPager(GuestSpace.on(0), Cpu(Path()))
+operators.meet_stranger = lambda _: None
+operators.watch("cpu")
+pager.adopt(find_sources(model, cpu))
+assert "sssss" not in spilled_layers(), "what spills is not spread out"
+assert all(torch.equal(model(x), expected) for _ in range(5))
+
+
+def grow_activations(*_):
+    cuda.allocate(16 * MIB)
+
+
+before = cuda.account().spilled_bytes
+hook = model[5].register_forward_pre_hook(grow_activations)
+assert torch.equal(model(x), expected)
+assert cuda.account().spilled_bytes >= before + 28 * MIB, "the weights made no room in mid-call"
+hook.remove()
+assert all(torch.equal(model(x), expected) for _ in range(5))
+
+del model
+gc.collect()
+pager.adopt(())
+assert (cuda.account().claimed_bytes, pager.space.ring_bytes) == (0, 0)

@@ -1,0 +1,44 @@
+"""The planner for a PyTorch program's own weights, on the fake driver.
+
+The fake's pages are ordinary memory, so CPU tensors stand in for CUDA ones, and nothing notices
+writes. `test_programs.py` runs the real thing.
+"""
+
+import sys
+
+from driver_api import MIB
+from running import HERE
+
+
+def test_weights_are_staged_and_give_way_to_activations(run_on_fake):
+    script = [sys.executable, HERE / "programs/planned_on_the_fake.py"]
+    gpu = run_on_fake(script, "--budget", "48MiB", policy="still").gpu
+    assert gpu["peak_fast_bytes"] <= 48 * MIB
+    assert gpu["staged_bytes"] > 100 * MIB
+
+
+def test_staging_starts_at_the_first_module_call_after_a_spill(run_on_fake):
+    def program(cuda):
+        import sys
+
+        import torch
+        from driver_api import eventually
+
+        untouched = torch.nn.Module._call_impl
+        (start_watching,) = [c for c, *_ in torch.cuda._queued_calls if "autostart" in c.__module__]
+        start_watching()  # as PyTorch does when CUDA starts
+        cuda.allocate(2 * MIB)
+        torch.nn.ReLU()(torch.ones(1))
+        assert "overspill" not in sys.modules
+        cuda.allocate(8 * MIB)
+        eventually(lambda: torch.nn.Module._call_impl is not untouched)
+        assert torch.nn.ReLU()(torch.ones(1)) == 1
+        assert torch.nn.Module._call_impl is untouched
+        assert "overspill.torch.adoption" in sys.modules
+
+    run_on_fake(program, "--budget", "4MiB")
+
+
+def test_no_staging_leaves_python_alone(run_on_fake):
+    run_on_fake.environment.pop("PYTHONPATH", None)
+    assert run_on_fake(["sh", "-c", "echo ${PYTHONPATH-unset}"], "--no-staging").stdout == "unset\n"
