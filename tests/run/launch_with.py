@@ -20,8 +20,8 @@ class Shuffle:
         self._random = random.Random(0)
 
     def decide(self, survey, now):
-        chosen = self._random.sample(survey.pages, min(8, len(survey.pages)))
-        up, down = ([p.address for p in chosen if p.spilled == tier] for tier in (True, False))
+        tiers = ([p.address for p in survey.pages if p.spilled == tier] for tier in (True, False))
+        up, down = (self._random.sample(pages, min(4, (len(pages) + 1) // 2)) for pages in tiers)
         return Orders(up, down, drain_seconds=0.2, pause_seconds=0.002, eager=True)
 
 
