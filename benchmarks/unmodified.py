@@ -3,14 +3,17 @@
 Usage: python benchmarks/unmodified.py [fits] [llama] [hot]
 
 Each program runs in a process of its own, and prints its seconds for each kind of work as JSON.
+`fits` needs nvcc, and `hot` needs CuPy.
 """
 
 import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 ROUNDS = 3
 
@@ -90,10 +93,16 @@ PROGRAMS = {
 }
 
 
-def run(program: str, *options: str, paged: bool = True) -> dict[str, float]:
-    launcher = [sys.executable, "-m", "overspill", "run", *options, "--"] if paged else []
-    command = [*launcher, sys.executable, __file__, "--program", program]
+def python(program: str) -> list[str]:
+    return [sys.executable, __file__, "--program", program]
+
+
+def natively(command: list[str]) -> dict[str, float]:
     return json.loads(subprocess.check_output(command).splitlines()[-1])
+
+
+def paged(command: list[str], *options: str) -> dict[str, float]:
+    return natively([sys.executable, "-m", "overspill", "run", *options, "--", *command])
 
 
 def compare(title: str, baseline: dict[str, float], ours: dict[str, float], target: float) -> None:
@@ -106,25 +115,30 @@ def compare(title: str, baseline: dict[str, float], ours: dict[str, float], targ
         )
 
 
+def best_of(runs: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {work: min(run[work] for run in runs) for work in runs[0]}
+
+
 def fits() -> None:
     """Processes differ by more than the interposer costs, so take the best of several of each."""
-    runs = [[run("fitting", paged=paged) for paged in (False, True)] for _ in range(ROUNDS)]
-    native, ours = (
-        {work: min(r[work] for r in side) for work in side[0]} for side in zip(*runs, strict=True)
-    )
-    compare("A program that fits: native, under run", native, ours, 1.02)
+    with tempfile.TemporaryDirectory() as folder:
+        source, binary = Path(__file__).with_name("launches.cu"), f"{folder}/launches"
+        subprocess.run(["nvcc", "-arch=native", source, "-o", binary], check=True)
+        for command in ([binary], python("fitting")):
+            native, ours = zip(
+                *((natively(command), paged(command)) for _ in range(ROUNDS)), strict=True
+            )
+            compare("A program that fits: native, under run", best_of(native), best_of(ours), 1.02)
 
 
 def llama() -> None:
-    baseline, ours = run("offloaded llama", paged=False), run("llama", "--budget", "8GiB")
+    baseline, ours = natively(python("offloaded llama")), paged(python("llama"), "--budget", "8GiB")
     compare("Llama 3 8B's shape in 8 GiB: offload, under run", baseline, ours, 1.25)
 
 
 def hot() -> None:
-    baseline, ours = run("hot", paged=False), run("hot", "--budget", "4GiB")
-    compare(
-        "CuPy, the last quarter hot, in half the memory: native, under run", baseline, ours, 1.3
-    )
+    baseline, ours = natively(python("hot")), paged(python("hot"), "--budget", "4GiB")
+    compare("CuPy, last quarter hot, in half the memory: native, under run", baseline, ours, 1.3)
 
 
 def main() -> None:
