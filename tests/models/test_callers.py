@@ -255,11 +255,13 @@ def test_a_forked_child_and_its_parent_do_not_free_each_others_weights():
     assert models[0](rows).tolist() == expected[0]
 
 
-def test_ctrl_c_anywhere_in_a_call_leaves_staging_whole(device):
+def test_ctrl_c_anywhere_in_a_call_leaves_staging_whole(device, monkeypatch):
     """Python runs a signal's handler as a function starts, or as one returns. Try each in turn."""
     plain, paged, inputs = pair(zoo.mlp, device)
     assert_same_calls(plain, paged, inputs)
     package = os.path.dirname(overspill.__file__)  # noqa: PTH120
+    # Calls that are cut short make the first layers look hot, and a plan for that stages nothing.
+    monkeypatch.setattr("overspill.policy.placement.worth_moving", lambda *_: False)
 
     def interrupt_at(count):
         def profile(frame, event, _):
