@@ -164,8 +164,7 @@ static ovs_status lodge_in_primary(struct cuda_space *cuda) {
     return lodge(cuda, primary);
 }
 
-static ovs_status open_space(struct cuda_space *cuda, const char *driver, int ordinal, bool guest) {
-    TRY(load_driver(&cuda->driver, driver));
+static ovs_status open_space(struct cuda_space *cuda, int ordinal, bool guest) {
     TRY(CU(cuda, cuInit, 0));
     TRY(CU(cuda, cuDeviceGet, &cuda->device, ordinal));
     int supported = 0;
@@ -179,13 +178,14 @@ static ovs_status open_space(struct cuda_space *cuda, const char *driver, int or
     return space_leave(&cuda->base, find_host_pages(cuda));
 }
 
-static ovs_status new_space(const char *driver, int ordinal, uint64_t budget, uint64_t host_limit,
-                            bool guest, ovs_space **out) {
-    if (ordinal >= OVS_MOST_DEVICES) return fail(OVS_UNSUPPORTED, "only the first 64 GPUs can page");
+static ovs_status new_space(const struct driver *driver, int ordinal, uint64_t budget,
+                            uint64_t host_limit, bool guest, ovs_space **out) {
+    if (ordinal >= OVS_MOST_DEVICES) return fail(OVS_UNSUPPORTED, "only 64 GPUs can page");
     struct cuda_space *cuda = calloc(1, sizeof *cuda);
     if (!cuda) return out_of_heap();
     space_init(&cuda->base, &backend, budget, host_limit);
-    ovs_status status = open_space(cuda, driver, ordinal, guest);
+    cuda->driver = *driver;
+    ovs_status status = open_space(cuda, ordinal, guest);
     if (status) close_space(&cuda->base);
     else *out = &cuda->base;
     return status;
@@ -193,9 +193,21 @@ static ovs_status new_space(const char *driver, int ordinal, uint64_t budget, ui
 
 ovs_status ovs_open_cuda(const char *driver, int ordinal, uint64_t budget, uint64_t host_limit,
                          ovs_space **out) {
-    return new_space(driver, ordinal, budget, host_limit, false, out);
+    struct driver loaded;
+    TRY(load_driver(&loaded, driver));
+    return new_space(&loaded, ordinal, budget, host_limit, false, out);
 }
 
-ovs_status ovs_open_guest(const char *driver, int ordinal, uint64_t budget, ovs_space **out) {
-    return new_space(driver, ordinal, budget, UINT64_MAX, true, out);
+static struct driver guest_driver;
+
+ovs_status ovs_load_guest_driver(const char *driver) {
+    struct driver loaded;
+    TRY(load_driver(&loaded, driver));
+    guest_driver = loaded;
+    return OVS_OK;
+}
+
+ovs_status ovs_open_guest(int ordinal, uint64_t budget, ovs_space **out) {
+    if (!guest_driver.cuInit) return fail(OVS_UNSUPPORTED, "the CUDA driver lacks a call");
+    return new_space(&guest_driver, ordinal, budget, UINT64_MAX, true, out);
 }

@@ -115,8 +115,10 @@ OVS_API ovs_status ovs_ring_release(ovs_slot **handle);
 
 /* --- For the interposer, whose spaces live in a program's contexts and share its addresses. --- */
 
+/* Once, and early: it takes the loader's lock, under which a constructor may allocate later. */
+OVS_API ovs_status ovs_load_guest_driver(const char *driver);
 /* A CUDA space with no context. It can move and stage only while it is lodged in one. */
-OVS_API ovs_status ovs_open_guest(const char *driver, int ordinal, uint64_t budget, ovs_space **out);
+OVS_API ovs_status ovs_open_guest(int ordinal, uint64_t budget, ovs_space **out);
 /* Leaves the present context, which must still exist, and enters `context` unless that is NULL. */
 OVS_API ovs_status ovs_lodge(ovs_space *space, void *context);
 /* Counts fast memory that is not paged against the budget, or with a negative size stops to. */

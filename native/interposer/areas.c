@@ -40,10 +40,15 @@ void page_set(struct area *area, size_t index, ovs_tier tier, bool claimed) {
     tally(area, index, 1);
 }
 
+void area_settle(struct area *area) {
+    if (area->was_fetched) ovs_ring_settle(area->device->space);
+    area->was_fetched = false;
+}
+
 void area_destroy(struct area *area) {
     tally_area(area, -1);
     range_remove(area->address);
-    if (area->was_fetched) ovs_ring_settle(area->device->space);
+    area_settle(area);
     ovs_discard(&area->buffer);
     device_changed(area->device);
     free(area);
@@ -134,7 +139,7 @@ static struct area *take_cached(struct device *device, uint64_t size, bool exact
 static uint64_t resident_part(struct device *device, uint64_t size) {
     bool to_the_brim = !device->account->spilled_bytes;
     if (size <= fast_room(device, to_the_brim)) return size;
-    frees_collect();
+    frees_await();
     /* Giving up spilled areas would make no room, and pinning them again is the slowest part. */
     for (struct area **link = &device->cache; *link;) {
         if (fast_bytes(*link)) drop(link);

@@ -27,7 +27,9 @@ static CUresult create(const struct call *call, uint64_t bytes) {
 static CUresult create_flat(const struct call *call) {
     const CUDA_ARRAY_DESCRIPTOR *flat = (const CUDA_ARRAY_DESCRIPTOR *)call->words[1];
     if (!flat) return call_driver(call);
-    CUDA_ARRAY3D_DESCRIPTOR array = {flat->Width, flat->Height, 0, flat->Format, flat->NumChannels, 0};
+    CUDA_ARRAY3D_DESCRIPTOR array = {
+        flat->Width, flat->Height, 0, flat->Format, flat->NumChannels, 0,
+    };
     return create(call, bytes_in(&array));
 }
 

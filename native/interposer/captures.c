@@ -1,4 +1,4 @@
-/* Stream captures in progress. Waiting for a context would spoil them, so nothing does meanwhile. */
+/* Stream captures in progress. Waiting for a context would spoil them, so nothing does. */
 #include <pthread.h>
 
 #include "interposer.h"

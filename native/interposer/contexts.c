@@ -1,11 +1,9 @@
 /* The program's contexts: their events, draining them, and what ends with each. */
 #include <stdlib.h>
-#include <time.h>
 
 #include "interposer.h"
 
 #define SPIN_NS 200000
-#define POLL_NS 100000
 
 static struct context *contexts;
 
@@ -24,7 +22,8 @@ static struct context *add(CUcontext handle, int ordinal, bool is_primary) {
 
 static struct context *known_primary(int ordinal) {
     struct context *context = contexts;
-    while (context && !(context->is_primary && context->ordinal == ordinal)) context = context->next;
+    while (context && !(context->is_primary && context->ordinal == ordinal))
+        context = context->next;
     return context;
 }
 
@@ -93,17 +92,20 @@ CUevent mark_context(struct context *context) {
     return NULL;
 }
 
+bool event_wait(CUevent event, uint64_t deadline_ns) {
+    for (uint64_t start = clock_ns(), now = start;; now = clock_ns()) {
+        CUresult result = real.cuEventQuery(event);
+        if (result != CUDA_ERROR_NOT_READY || now >= deadline_ns) return !result;
+        if (now - start > SPIN_NS) nap();
+    }
+}
+
 static bool drain(struct context *context, uint64_t deadline_ns) {
     CUevent event = mark_context(context);
     if (!event) return false;
-    CUresult result;
-    for (uint64_t start = clock_ns(), now = start;; now = clock_ns()) {
-        result = real.cuEventQuery(event);
-        if (result != CUDA_ERROR_NOT_READY || now >= deadline_ns) break;
-        if (now - start > SPIN_NS) nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
-    }
+    bool drained = event_wait(event, deadline_ns);
     event_return(context, event);
-    return !result;
+    return drained;
 }
 
 /* Every GPU's, since a peer or a copy between cards can touch a page too. */
@@ -168,11 +170,13 @@ static CUresult end(struct context *context, const struct call *call) {
 
 static CUresult destroy(const struct call *call) {
     enter();
+    frees_wait_out();
     return leave(end(known((CUcontext)call->words[0]), call));
 }
 
 static CUresult reset(const struct call *call) {
     enter();
+    frees_wait_out();
     return leave(end(known_primary((int)call->words[0]), call));
 }
 
@@ -180,6 +184,7 @@ static CUresult reset(const struct call *call) {
 static CUresult release(const struct call *call) {
     int ordinal = (int)call->words[0];
     enter();
+    frees_wait_out();
     struct context *context = known_primary(ordinal);
     if (context) dislodge(context);
     CUresult result = call_driver(call);
@@ -190,6 +195,7 @@ static CUresult release(const struct call *call) {
 /* The counting of attachments is long deprecated, and only the driver knows the count. */
 static CUresult detach(const struct call *call) {
     enter();
+    frees_wait_out();
     struct context *context = known((CUcontext)call->words[0]);
     if (context) dislodge(context);
     CUresult result = call_driver(call);
@@ -215,7 +221,6 @@ WRAP(cuCtxEnablePeerAccess, CUcontext peer, unsigned flags) {
     enter();
     struct context *guest = current_context(), *host = context_for(peer);
     struct device *device = guest && host ? device_open(host->ordinal) : NULL;
-    if (device && guest->ordinal < OVS_MOST_DEVICES && ovs_admit_peer(device->space, guest->ordinal))
-        result = CUDA_ERROR_NOT_SUPPORTED;
+    if (device && !device_admit_peer(device, guest->ordinal)) result = CUDA_ERROR_NOT_SUPPORTED;
     return leave(result);
 }

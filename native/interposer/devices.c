@@ -10,6 +10,9 @@
 #define CORE_DRAIN_MS 2000
 
 struct device *devices[OVS_MOST_DEVICES];
+static atomic_int open_count;
+
+bool several_devices(void) { return atomic_load_explicit(&open_count, memory_order_relaxed) > 1; }
 
 static uint64_t page_size_for(uint64_t budget) {
     uint64_t size = OVS_GRANULE;
@@ -29,7 +32,7 @@ static const char *open_device(int ordinal) {
 
     struct device *device = calloc(1, sizeof *device);
     if (!device) return "malloc failed";
-    if (ovs_open_guest(REAL_DRIVER, ordinal, budget, &device->space)) {
+    if (ovs_open_guest(ordinal, budget, &device->space)) {
         free(device);
         return ovs_error();
     }
@@ -39,6 +42,7 @@ static const char *open_device(int ordinal) {
     device->account = &ledger()->accounts[ordinal];
     *device->account = (struct account){.card_bytes = card, .budget_bytes = budget};
     devices[ordinal] = device;
+    open_count++;
     return NULL;
 }
 
@@ -56,6 +60,12 @@ struct device *device_open(int ordinal) {
             "budget.", ordinal, reason);
     }
     return devices[ordinal];
+}
+
+bool device_admit_peer(struct device *device, int ordinal) {
+    if (ordinal >= OVS_MOST_DEVICES || ovs_admit_peer(device->space, ordinal)) return false;
+    device->peers |= (uint64_t)1 << ordinal;
+    return true;
 }
 
 /* The space gets its stream only when it must move, which spares a program that fits. */
@@ -100,5 +110,5 @@ void device_changed(struct device *device) {
     note_peak(&account->peak_spilled_bytes, account->spilled_bytes);
     note_peak(&account->peak_unpaged_bytes, account->unpaged_bytes);
     device->has_news = true;
-    if (account->spilled_bytes) announce_spill();
+    announce_spilling();
 }

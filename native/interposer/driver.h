@@ -120,6 +120,8 @@ typedef struct {
     X(cuGraphKernelNodeGetParams_v2, (CUgraphNode, CUDA_KERNEL_NODE_PARAMS *))                \
     X(cuGraphNodeGetType, (CUgraphNode, CUgraphNodeType *))                                   \
     X(cuKernelGetParamInfo, (CUkernel, size_t, size_t *, size_t *))                           \
+    X(cuMemcpyPeer, (CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t))                 \
+    X(cuMemcpyPeerAsync, (CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t, CUstream))  \
     X(cuMemGetInfo_v2, (size_t *, size_t *))                                                  \
     X(cuStreamGetCtx, (CUstream, CUcontext *))                                                \
     X(cuStreamGetId, (CUstream, unsigned long long *))                                        \

@@ -5,8 +5,8 @@
 #include "interposer.h"
 
 extern const struct entry *const __start_ovs_entries[], *const __stop_ovs_entries[];
-#define FOR_EACH_ENTRY(entry) \
-    for (const struct entry *const *entry = __start_ovs_entries; entry < __stop_ovs_entries; entry++)
+#define FOR_EACH_ENTRY(name) \
+    for (const struct entry *const *name = __start_ovs_entries; name < __stop_ovs_entries; name++)
 
 struct real_driver real;
 
@@ -22,6 +22,7 @@ void resolve_entries(void) {
     FOR_EACH_ENTRY(entry) *(*entry)->real = find(driver, (*entry)->name);
 #define FIND(symbol, parameters) *(void **)&real.symbol = find(driver, #symbol);
     OWN_CALLS(FIND)
+    ovs_load_guest_driver(REAL_DRIVER);
     dlerror(); /* the program must not find ours */
 }
 

@@ -5,6 +5,7 @@
 
 /* Events complete roughly in order, so collecting stops after a few that have not. */
 #define MOST_UNFINISHED 8
+#define AWAIT_NS (2000 * (uint64_t)MILLISECOND_NS)
 
 static struct pending {
     struct allocation allocation;
@@ -12,8 +13,10 @@ static struct pending {
     CUevent event; /* NULL while a capture keeps it from being recorded */
     bool on_stream;
     unsigned long long stream_id;
+    bool is_overdue; /* it was awaited once, in vain */
 } *pending; /* oldest first */
 static size_t count, capacity;
+static unsigned waiting, ending; /* threads */
 
 static void remove_at(size_t i) {
     if (pending[i].event) event_return(pending[i].context, pending[i].event);
@@ -36,13 +39,17 @@ static CUresult defer(struct pending later) {
 CUresult free_after_context(const struct allocation *allocation) {
     struct context *context = context_for(allocation->area->heap->context);
     CUevent event = context ? mark_context(context) : NULL;
-    if (context && !event) return defer((struct pending){*allocation, context, NULL, false, 0});
+    if (context && !event)
+        return defer((struct pending){.allocation = *allocation, .context = context});
     allocation_mark_freed(allocation);
     CUresult result = CUDA_SUCCESS;
     if (event) { /* else it is a pool's, for which the driver does not wait either */
-        unlock();
+        bool lets_go = !ending;
+        waiting++;
+        if (lets_go) unlock();
         result = real.cuEventSynchronize(event);
-        lock();
+        if (lets_go) lock();
+        waiting--;
         event_return(context, event);
     }
     allocation_release(allocation);
@@ -85,6 +92,25 @@ void frees_collect(void) {
         if (pending[i].event && !real.cuEventQuery(pending[i].event)) finish(i);
         else i++, unfinished++;
     }
+}
+
+void frees_await(void) {
+    uint64_t deadline = clock_ns() + AWAIT_NS;
+    for (size_t i = count; i--;) {
+        struct pending *free = &pending[i];
+        if (!free->event) free->event = mark_context(free->context);
+        if (!free->event) continue;
+        if (event_wait(free->event, free->is_overdue || any_capture() ? 0 : deadline)) finish(i);
+        else if (!any_capture()) free->is_overdue = true;
+    }
+}
+
+void frees_wait_out(void) {
+    for (ending++; waiting; lock()) {
+        unlock();
+        nap();
+    }
+    ending--;
 }
 
 void frees_forget(struct context *context) {

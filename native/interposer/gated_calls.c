@@ -1,10 +1,9 @@
-/* The calls that need nothing but the gate. Kernel and graph launches have files of their own. */
+/* The calls that need nothing but the gate. Launches and plain copies have files of their own. */
 #include "interposer.h"
 
 /* Copies. */
 HANDLE_PTSZ(gated, cuFabricCpyBatchAsync);
 HANDLE_PTSZ(gated, cuMemBatchDecompressAsync);
-HANDLE_PTDS(gated, cuMemcpy);
 HANDLE(gated, cuMemcpy2D);
 HANDLE(gated, cuMemcpy2DAsync);
 HANDLE_PTSZ(gated, cuMemcpy2DAsync_v2);
@@ -20,7 +19,6 @@ HANDLE_PTDS(gated, cuMemcpy3DPeer);
 HANDLE_PTSZ(gated, cuMemcpy3DPeerAsync);
 HANDLE_PTSZ(gated, cuMemcpy3DWithAttributesAsync);
 HANDLE_PTDS(gated, cuMemcpy3D_v2);
-HANDLE_PTSZ(gated, cuMemcpyAsync);
 HANDLE(gated, cuMemcpyAtoA);
 HANDLE_PTDS(gated, cuMemcpyAtoA_v2);
 HANDLE(gated, cuMemcpyAtoD);
@@ -35,8 +33,6 @@ HANDLE(gated, cuMemcpyDtoA);
 HANDLE_PTDS(gated, cuMemcpyDtoA_v2);
 HANDLE(gated, cuMemcpyDtoD);
 HANDLE(gated, cuMemcpyDtoDAsync);
-HANDLE_PTSZ(gated, cuMemcpyDtoDAsync_v2);
-HANDLE_PTDS(gated, cuMemcpyDtoD_v2);
 HANDLE(gated, cuMemcpyDtoH);
 HANDLE(gated, cuMemcpyDtoHAsync);
 HANDLE_PTSZ(gated, cuMemcpyDtoHAsync_v2);

@@ -76,25 +76,32 @@ static CUresult destroy(const struct call *call) {
     return call_driver(call);
 }
 
+static void charge_graph_memory(struct device *device, uint64_t bytes) {
+    if (bytes == device->graph_bytes) return;
+    if (bytes > device->graph_bytes) remark(REMARK_GRAPH_MEMORY, bytes - device->graph_bytes);
+    device->graph_bytes = bytes;
+    if (charge_unpaged(device, (int64_t)(bytes - device->graph_bytes_charged)))
+        device->graph_bytes_charged = bytes;
+    else
+        say("the memory that graphs allocate themselves takes GPU %d past its budget. Raise "
+            "--budget.", device->ordinal);
+}
+
 /* The driver takes this memory at a launch, so it can only be charged afterwards. */
-static void charge_graph_memory(void) {
-    if (!some_allocate) return;
+static void follow_graph_memory(void) {
     enter();
     struct context *context = current_context();
     struct device *device = context ? device_open(context->ordinal) : NULL;
+    CUgraphMem_attribute reserved = CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT;
     cuuint64_t bytes;
-    if (device && !real.cuDeviceGetGraphMemAttribute(device->ordinal,
-                                                     CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &bytes)) {
-        int64_t more = (int64_t)(bytes - device->graph_bytes);
-        if (more > 0) remark(REMARK_GRAPH_MEMORY, (uint64_t)more);
-        if (more && charge_unpaged(device, more)) device->graph_bytes = bytes;
-    }
+    if (device && !real.cuDeviceGetGraphMemAttribute(device->ordinal, reserved, &bytes))
+        charge_graph_memory(device, bytes);
     leave(CUDA_SUCCESS);
 }
 
 static CUresult changes_memory(const struct call *call) {
     CUresult result = gated(call);
-    charge_graph_memory();
+    if (some_allocate) follow_graph_memory();
     return result;
 }
 

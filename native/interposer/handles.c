@@ -89,7 +89,8 @@ WRAP(cuMemMap, CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllo
     enter();
     struct area *area = area_of(handle);
     if (area && (offset || size != area->size)) return leave(CUDA_ERROR_NOT_SUPPORTED);
-    if (range_at(handle)) return leave(area && !flags ? map(area, address) : CUDA_ERROR_INVALID_VALUE);
+    if (range_at(handle))
+        return leave(area && !flags ? map(area, address) : CUDA_ERROR_INVALID_VALUE);
     CUresult result = real_cuMemMap(address, size, offset, handle, flags);
     if (!result) unpaged_map(handle, address);
     return leave(result);
@@ -104,7 +105,8 @@ static bool holds_whole_views(uint64_t address, uint64_t size) {
     return true;
 }
 
-WRAP(cuMemSetAccess, CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+WRAP(cuMemSetAccess, CUdeviceptr address, size_t size, const CUmemAccessDesc *access,
+     size_t count) {
     if (!interposing()) return real_cuMemSetAccess(address, size, access, count);
     enter();
     if (!holds_whole_views(address, size)) return leave(CUDA_ERROR_INVALID_VALUE);
@@ -134,7 +136,7 @@ WRAP(cuMemUnmap, CUdeviceptr address, size_t size) {
     if (!holds_whole_views(address, size)) return leave(CUDA_ERROR_INVALID_VALUE);
     size_t first = range_after(address);
     for (size_t i = first; i < range_count && ranges[i].start < address + size; i++)
-        if (ranges[i].area->was_fetched) ovs_ring_settle(ranges[i].area->device->space);
+        area_settle(ranges[i].area);
     CUresult result = real_cuMemUnmap(address, size);
     if (result) return leave(result);
     while (first < range_count && ranges[first].start < address + size) forget_view(ranges[first]);

@@ -1,4 +1,4 @@
-/* Allocations. A large one has an area to itself, and small ones share the single page of a slab. */
+/* Allocations. A large one has an area to itself, and small ones share a slab of one page. */
 #include <stdlib.h>
 
 #include "interposer.h"
@@ -76,7 +76,8 @@ bool allocation_at(uint64_t address, struct allocation *out) {
     const struct range *range = range_at(address);
     struct area *area = range ? range->area : NULL;
     if (area && area->kind == AREA_WHOLE) {
-        *out = (struct allocation){area, area->address, area->whole.requested, area->whole.is_freed};
+        uint64_t size = area->whole.requested;
+        *out = (struct allocation){area, area->address, size, area->whole.is_freed};
     } else if (area && area->kind == AREA_SLAB) {
         size_t unit = (address - area->address) / UNIT;
         while (unit && !area->slab->sizes[unit]) unit--;

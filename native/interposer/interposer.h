@@ -18,7 +18,7 @@
 
 static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static inline uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
-static inline uint64_t round_up(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
+static inline uint64_t round_up(uint64_t n, uint64_t unit) { return (n + unit - 1) / unit * unit; }
 
 static inline void note_peak(uint64_t *peak, uint64_t now) {
     if (now > *peak) *peak = now;
@@ -33,6 +33,8 @@ struct device {
     uint64_t spilled_bytes; /* of all its areas */
     uint64_t loose_bytes;   /* spilled, and for the launcher to place */
     uint64_t graph_bytes;   /* what the driver holds for graphs' own allocations */
+    uint64_t graph_bytes_charged;
+    uint64_t peers;         /* a bit for each other GPU that can reach its pages */
     struct context *lodging;
     struct area *cache; /* newest first */
     bool has_news;      /* since the last survey */
@@ -147,6 +149,7 @@ struct ledger *ledger(void);
 bool remark(enum remark kind, uint64_t bytes);
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 uint64_t clock_ns(void);
+void nap(void);
 /* Makes room for one more of `count` items. */
 bool grow(void *array_address, size_t count, size_t *capacity, size_t item_size);
 
@@ -167,6 +170,9 @@ extern struct device *devices[OVS_MOST_DEVICES];
 
 /* NULL if that GPU cannot page. */
 struct device *device_open(int ordinal);
+/* Needs no lock. */
+bool several_devices(void);
+bool device_admit_peer(struct device *device, int ordinal);
 bool device_lodge(struct device *device);
 ovs_counters device_counters(const struct device *device);
 /* How much more could be resident. Unless `to_the_brim`, some of the card is left to the driver. */
@@ -189,6 +195,8 @@ CUevent event_take(struct context *context);
 void event_return(struct context *context, CUevent event);
 /* An event for all that is queued in the context. NULL during a capture, which that would spoil. */
 CUevent mark_context(struct context *context);
+/* Polls, since waiting for an event has no time limit. */
+bool event_wait(CUevent event, uint64_t deadline_ns);
 bool drain_contexts(uint64_t deadline_ns);
 
 /* --- captures.c --- */
@@ -216,6 +224,8 @@ struct area *area_take(struct device *device, uint64_t size, struct heap *heap);
 /* Both need that no work can touch the area any more. */
 void area_cache(struct area *area);
 void area_destroy(struct area *area);
+/* Waits for the ring's copies of it, which the program knows nothing of. */
+void area_settle(struct area *area);
 bool area_suits(const struct area *area, uint64_t size);
 uint64_t page_bytes(const struct area *area, size_t index);
 void page_set(struct area *area, size_t index, ovs_tier tier, bool claimed);
@@ -243,6 +253,10 @@ CUresult free_after_context(const struct allocation *allocation);
 CUresult free_after_stream(const struct allocation *allocation, CUstream stream);
 uint64_t reuse_on_stream(struct heap *heap, CUstream stream, uint64_t size);
 void frees_collect(void);
+/* Collects after waiting, with a time limit: for when the alternative is to spill. */
+void frees_await(void);
+/* Lets go of the lock until no thread waits in a free, so that a context can end. */
+void frees_wait_out(void);
 void frees_forget(struct context *context);
 
 /* --- callers.c --- */
@@ -293,6 +307,6 @@ void service_forget(void);
 
 /* --- planner.c --- */
 
-void announce_spill(void);
+void announce_spilling(void);
 
 #endif

@@ -93,14 +93,15 @@ ovs_status move_pages(struct device *device, const struct move *moves, size_t co
     }
     frees_collect();
     if (cached_fast_bytes(device)) cache_clear(device);
-    ovs_status status = exchange(device, (struct queue){moves, moves + count, OVS_FAST, for_planner},
-                                 (struct queue){moves, moves + count, OVS_SLOW, for_planner});
+    struct queue up = {moves, moves + count, OVS_FAST, for_planner};
+    struct queue down = {moves, moves + count, OVS_SLOW, for_planner};
+    ovs_status status = exchange(device, up, down);
     gate_open();
     device_changed(device);
     return status;
 }
 
-/* --- Making room at once, for memory that cannot spill. There is no time to ask the launcher. --- */
+/* --- Making room at once, for memory that cannot spill. The launcher would be too late. --- */
 
 struct victim {
     uint64_t address, bytes;
@@ -153,7 +154,7 @@ static void demote(struct device *device, uint64_t bytes, bool claimed_too) {
 bool make_room(struct device *device, uint64_t bytes, bool claimed_too) {
     bool to_the_brim = !device->account->spilled_bytes;
     if (bytes <= fast_room(device, to_the_brim)) return true;
-    frees_collect();
+    frees_await();
     cache_clear(device);
     if (bytes > fast_room(device, to_the_brim))
         demote(device, bytes - fast_room(device, false), claimed_too);
@@ -168,7 +169,9 @@ bool relieve_driver(int attempt) {
         if (context && context->ordinal != device->ordinal) continue;
         uint64_t before = device_counters(device).fast_bytes;
         frees_collect();
-        if (!cache_clear(device)) demote(device, FIRST_RELIEF << 2 * attempt, true);
+        cache_clear(device);
+        if (device_counters(device).fast_bytes == before)
+            demote(device, FIRST_RELIEF << 2 * attempt, true);
         relieved |= device_counters(device).fast_bytes < before;
     }
     leave(CUDA_SUCCESS);

@@ -7,15 +7,19 @@
 
 #define PLANNER_DRAIN_MS 30000
 
-static atomic_uint has_spilled;
+static atomic_uint spills;
 
-void announce_spill(void) {
-    if (!atomic_exchange(&has_spilled, 1))
-        syscall(SYS_futex, &has_spilled, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
+void announce_spilling(void) {
+    bool now = false;
+    FOR_EACH_DEVICE(device) now |= device->account->spilled_bytes > 0;
+    if (!atomic_exchange(&spills, now) && now)
+        syscall(SYS_futex, &spills, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
 }
 
+bool ovs_run_spills(void) { return spills; }
+
 void ovs_run_wait_for_spill(void) {
-    while (!has_spilled) syscall(SYS_futex, &has_spilled, FUTEX_WAIT_PRIVATE, 0, NULL, NULL, 0);
+    while (!spills) syscall(SYS_futex, &spills, FUTEX_WAIT_PRIVATE, 0, NULL, NULL, 0);
 }
 
 static ovs_status leave_with(ovs_status status) {

@@ -54,7 +54,8 @@ static CUresult allocate(const struct call *call, CUmemoryPool handle, CUstream 
     size_t size = call->words[1];
     enter();
     struct pool *pool = NULL;
-    if (address && size && !is_capturing(stream)) pool = find(handle ? handle : current_pool(stream));
+    if (address && size && !is_capturing(stream))
+        pool = find(handle ? handle : current_pool(stream));
     if (!pool || pool->is_special) {
         int ordinal = pool ? pool->heap.device->ordinal : -1;
         leave(CUDA_SUCCESS);
@@ -165,8 +166,7 @@ static CUresult set_access(struct pool *pool, const word *arguments) {
     const CUmemAccessDesc *access = (const CUmemAccessDesc *)arguments[0];
     for (size_t i = 0; i < arguments[1] && !pool->is_special; i++)
         if (access[i].flags && access[i].location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
-            access[i].location.id < OVS_MOST_DEVICES &&
-            ovs_admit_peer(pool->heap.device->space, access[i].location.id))
+            !device_admit_peer(pool->heap.device, access[i].location.id))
             return CUDA_ERROR_NOT_SUPPORTED;
     return CUDA_SUCCESS;
 }

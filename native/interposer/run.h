@@ -72,6 +72,7 @@ struct move {
 
 /* --- For a planner in the process. The launcher leaves the pages that it claims alone. --- */
 
+OVS_API bool ovs_run_spills(void);
 OVS_API void ovs_run_wait_for_spill(void);
 /* NULL if the process has no pages on that GPU. */
 OVS_API const struct account *ovs_run_account(int device);

@@ -152,7 +152,8 @@ static void *serve(void *unused) {
         FOR_EACH_DEVICE(device) {
             tidy(device, clock_ns());
             spills |= device->loose_bytes > 0;
-            if (orders.eager || (device->loose_bytes && device->has_news)) due[due_count++] = device;
+            if (orders.eager || (device->loose_bytes && device->has_news))
+                due[due_count++] = device;
         }
         if (!spills) stop_sampling();
         leave(CUDA_SUCCESS);

@@ -126,6 +126,8 @@ uint64_t clock_ns(void) {
     return (uint64_t)time.tv_sec * 1000000000u + (uint64_t)time.tv_nsec;
 }
 
+void nap(void) { nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL); }
+
 bool grow(void *array_address, size_t count, size_t *capacity, size_t item_size) {
     if (count < *capacity) return true;
     void *array;

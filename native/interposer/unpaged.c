@@ -29,8 +29,8 @@ CUresult allocate_unpaged(const struct call *call, int ordinal, uint64_t bytes, 
     struct device *device = device_open(ordinal);
     bool charged = device && bytes <= INT64_MAX && charge_unpaged(device, (int64_t)bytes);
     if (device && !charged)
-        say("out of memory: %" PRIu64 " bytes that cannot be paged do not fit the budget on GPU %d. "
-            "Raise --budget.", bytes, ordinal);
+        say("out of memory: %" PRIu64 " bytes that cannot be paged do not fit the budget on "
+            "GPU %d. Raise --budget.", bytes, ordinal);
     leave(CUDA_SUCCESS);
     if (!charged) return device ? CUDA_ERROR_OUT_OF_MEMORY : call_driver(call);
 

@@ -60,6 +60,8 @@ static inline CUresult call_driver(const struct call *call) {
     HANDLE(handler, symbol);         \
     HANDLE(handler, symbol##_ptds)
 
-static inline CUstream per_thread(CUstream stream) { return stream ? stream : CU_STREAM_PER_THREAD; }
+static inline CUstream per_thread(CUstream stream) {
+    return stream ? stream : CU_STREAM_PER_THREAD;
+}
 
 #endif

@@ -23,8 +23,8 @@ CUresult cuDeviceGetCount(int *count) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     CALL();
-    *value = attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID ? -1
-                                                           : attribute != CU_DEVICE_ATTRIBUTE_INTEGRATED;
+    *value = attribute != CU_DEVICE_ATTRIBUTE_INTEGRATED;
+    if (attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) *value = -1;
     return exists(device) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

@@ -32,6 +32,7 @@ extern CUdeviceptr fake_unmappable; /* an address at which every mapping fails *
 extern int fake_stuck;              /* queued work makes no progress */
 extern unsigned fake_seed;
 extern long fake_card_bytes;        /* of each GPU */
+extern long fake_stack_bytes;       /* what the next launch takes of it */
 extern long fake_live_objects;      /* handles, reservations, mappings, streams, events, contexts */
 extern long fake_live_bytes[2];     /* on the devices, on the host */
 extern long fake_memory_calls;      /* virtual memory calls and event creations */
@@ -46,9 +47,10 @@ struct moment { /* one recording of an event */
 
 struct work {
     struct work *next;
-    enum { NOTHING, COPY, FILL, ADD } kind;
+    enum { NOTHING, COPY, FILL, ADD, ALLOCATE } kind;
     CUdeviceptr to, from;
     size_t size;
+    bool is_routed; /* a copy that needs no access */
     unsigned value;
     struct moment *signal, *wait;
     void *parameters[3]; /* of a graph's node */

@@ -37,7 +37,7 @@ void require_accessible(CUdeviceptr at, size_t size, int device) {
     for (CUdeviceptr end = at + size; at < end;) {
         struct range *mapping = find(mappings, mapping_count, at, 1);
         require(mapping, "access to an unmapped address");
-        require(mapping->accessible >> device & 1, "access before cuMemSetAccess");
+        require(device < 0 || mapping->accessible >> device & 1, "access before cuMemSetAccess");
         at = mapping->start + mapping->size;
     }
 }

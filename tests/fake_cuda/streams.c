@@ -1,4 +1,6 @@
 /* Streams, events, and running what is queued. */
+#include <unistd.h>
+
 #include "fake.h"
 
 struct CUevent_st {
@@ -63,8 +65,9 @@ void queue(CUstream stream, struct work work) {
         stream->capture->nodes[stream->capture->count++] = work;
         return;
     }
-    if (work.kind) require_accessible(work.to, work.size, stream->context->device);
-    if (work.kind == COPY) require_accessible(work.from, work.size, stream->context->device);
+    int device = work.is_routed ? -1 : stream->context->device;
+    if (work.kind) require_accessible(work.to, work.size, device);
+    if (work.kind == COPY) require_accessible(work.from, work.size, device);
     struct work *node = malloc(sizeof *node);
     *node = work;
     if (work.signal) work.signal->references++, work.signal->pending++;
@@ -182,7 +185,8 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
     CALL_IN_CONTEXT();
     CUcontext context = current_context();
     *event = malloc(sizeof **event);
-    **event = (struct CUevent_st){context, context->events, NULL, !(flags & CU_EVENT_DISABLE_TIMING)};
+    bool timed = !(flags & CU_EVENT_DISABLE_TIMING);
+    **event = (struct CUevent_st){context, context->events, NULL, timed};
     context->events = *event;
     fake_live_objects++, fake_memory_calls++;
     return CUDA_SUCCESS;
@@ -210,7 +214,9 @@ CUresult cuEventQuery(CUevent event) {
     return is_complete(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
+/* While work is stuck it waits without the lock, for another thread to set it going. */
 CUresult cuEventSynchronize(CUevent event) {
+    while (fake_stuck) usleep(1000);
     CALL();
     fake_host_waits++;
     while (!is_complete(event)) require(run_one(), "deadlock");

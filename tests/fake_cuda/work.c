@@ -9,6 +9,14 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t size, CUstream stream) {
+    CALL_IN_CONTEXT();
+    require(to_context && from_context, "a peer copy with no context");
+    queue(stream, (struct work){.kind = COPY, .to = to, .from = from, .size = size, true});
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
     CALL_IN_CONTEXT();
     queue(stream, (struct work){.kind = FILL, .to = to, .size = size, .value = value});
@@ -38,6 +46,9 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, s
                   unsigned by, unsigned bz, unsigned shared, CUstream stream, void **parameters, \
                   void **extra) {                                                                \
         CALL_IN_CONTEXT();                                                                       \
+        if (!take_from_card(current_context()->device, fake_stack_bytes))                        \
+            return CUDA_ERROR_OUT_OF_MEMORY;                                                     \
+        fake_stack_bytes = 0;                                                                    \
         queue(stream, (struct work){.kind = ADD,                                                 \
                                     .to = *(CUdeviceptr *)parameters[0],                         \
                                     .size = *(size_t *)parameters[1],                            \
@@ -50,6 +61,8 @@ LAUNCH(cuLaunchKernel_ptsz)
 LAUNCH(cuLaunchKernel_v9)
 
 /* --- Graphs. --- */
+
+static size_t graph_bytes;
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { return CUDA_SUCCESS; }
 
@@ -87,7 +100,32 @@ CUresult cuGraphDestroy(CUgraph graph) {
 
 CUresult cuGraphLaunch(CUgraph executable, CUstream stream) {
     CALL_IN_CONTEXT();
-    for (size_t i = 0; i < executable->count; i++) queue(stream, executable->nodes[i]);
+    for (const struct work *node = executable->nodes; node < executable->nodes + executable->count;
+         node++) {
+        if (node->kind == ALLOCATE) graph_bytes = node->size;
+        else queue(stream, *node);
+    }
+    return CUDA_SUCCESS;
+}
+
+/* Only in a capture, and only for counting: the address is of no use. */
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
+    CALL_IN_CONTEXT();
+    require(stream_named(stream)->capture, "a stream-ordered allocation reached the driver");
+    queue(stream, (struct work){.kind = ALLOCATE, .size = size});
+    *address = 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetGraphMemAttribute(CUdevice device, CUgraphMem_attribute attribute, void *bytes) {
+    CALL();
+    *(cuuint64_t *)bytes = graph_bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGraphMemTrim(CUdevice device) {
+    CALL();
+    graph_bytes = 0;
     return CUDA_SUCCESS;
 }
 
@@ -98,7 +136,8 @@ CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
 }
 
 CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) {
-    *type = ((struct work *)node)->kind == ADD ? CU_GRAPH_NODE_TYPE_KERNEL : 1;
+    unsigned kind = ((struct work *)node)->kind;
+    *type = kind == ALLOCATE ? CU_GRAPH_NODE_TYPE_MEM_ALLOC : kind != ADD;
     return CUDA_SUCCESS;
 }
 
@@ -107,6 +146,7 @@ CUresult cuGraphKernelNodeGetParams_v2(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS
     work->parameters[0] = &work->to;
     work->parameters[1] = &work->size;
     work->parameters[2] = &work->value;
-    *kernel = (CUDA_KERNEL_NODE_PARAMS){.func = (CUfunction)&fake_calls, .kernelParams = work->parameters};
+    *kernel = (CUDA_KERNEL_NODE_PARAMS){.kernelParams = work->parameters};
+    kernel->func = (CUfunction)&fake_calls;
     return CUDA_SUCCESS;
 }

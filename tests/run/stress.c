@@ -21,8 +21,8 @@ CUresult cuMemsetD8Async(CUdeviceptr, unsigned char, size_t, CUstream);
 CUresult cuPointerGetAttribute(void *, CUpointer_attribute, CUdeviceptr);
 CUresult cuArrayCreate_v2(CUarray *, const CUDA_ARRAY_DESCRIPTOR *);
 CUresult cuArrayDestroy(CUarray);
-CUresult cuLaunchKernel(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        CUstream, void **, void **);
+CUresult cuLaunchKernel(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, CUstream, void **, void **);
 CUresult cuStreamBeginCapture_v2(CUstream, unsigned);
 CUresult cuStreamEndCapture(CUstream, CUgraph *);
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *, CUgraph, unsigned long long);
@@ -84,7 +84,8 @@ static void check_and_free(const struct array *array, CUstream stream) {
     OK(cuPointerGetAttribute(&kind, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, array->address));
     assert(kind == CU_MEMORYTYPE_DEVICE);
     OK(cuMemcpyAsync((CUdeviceptr)seen, array->address, CHECKED, stream));
-    OK(cuMemcpyAsync((CUdeviceptr)seen + CHECKED, array->address + array->size - CHECKED, CHECKED, stream));
+    CUdeviceptr tail = array->address + array->size - CHECKED;
+    OK(cuMemcpyAsync((CUdeviceptr)seen + CHECKED, tail, CHECKED, stream));
     if (array->way == PLAIN) OK(cuMemFree_v2(array->address));
     if (array->way == IN_ORDER) OK(cuMemFreeAsync(array->address, stream));
     OK(cuStreamSynchronize(stream));
@@ -110,7 +111,8 @@ static void add_through_a_graph(const struct array *array, CUstream stream) {
 /* It has no room while a capture keeps pages from moving. */
 static void try_an_unpaged_array(void) {
     CUarray array;
-    if (!cuArrayCreate_v2(&array, &(CUDA_ARRAY_DESCRIPTOR){512, 512, 32, 1})) OK(cuArrayDestroy(array));
+    if (!cuArrayCreate_v2(&array, &(CUDA_ARRAY_DESCRIPTOR){512, 512, 32, 1}))
+        OK(cuArrayDestroy(array));
 }
 
 static void *work(void *argument) {

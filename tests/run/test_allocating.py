@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import subprocess
+import time
 from ctypes import byref, c_long, c_uint64
 
 import pytest
@@ -56,6 +57,19 @@ def test_with_no_budget_only_a_full_card_spills_and_the_driver_still_gets_its_sh
         assert cuda.holds(second, 16 * MIB, 3)
 
     assert run_on_fake(program).gpu["demoted_bytes"] > 0
+
+
+def test_a_launch_gets_the_memory_that_it_lacks(run_on_fake):
+    def program(cuda):
+        cuda.fake("card_bytes", c_long).value = 64 * MIB
+        cuda.kernel()
+        array = cuda.allocate(56 * MIB, 1)
+        cuda.cuMemFree_v2(cuda.allocate(8 * MIB))  # what it leaves in the cache is of no help
+        cuda.fake("stack_bytes", c_long).value = 4 * MIB
+        cuda.add(array, 64)
+        assert cuda.holds(array, 64, 2)
+
+    run_on_fake(program)
 
 
 def test_small_allocations_share_pages_and_never_overlap(run):
@@ -140,6 +154,33 @@ def test_stream_ordered_memory_is_reused_only_in_order(run):
     gpu = run(program, "--budget", "8MiB").gpu
     assert gpu["peak_allocated_bytes"] <= 40 * MIB
     assert gpu["peak_fast_bytes"] <= 8 * MIB
+
+
+def test_frees_that_are_still_queued_make_room_before_anything_spills(run):
+    def program(cuda):
+        for size in (60 * MIB, 50 * MIB, 40 * MIB, 62 * MIB):
+            address = cuda.make("cuMemAllocAsync", size, cuda.stream)
+            for _ in range(20):
+                cuda.add(address, MIB)
+            cuda.cuMemFreeAsync(address, cuda.stream)
+
+    assert run(program, "--budget", "64MiB").gpu["peak_spilled_bytes"] == 0
+
+
+def test_pages_make_room_for_what_a_graph_allocates(run):
+    def program(cuda):
+        def work():
+            cuda.cuMemFreeAsync(cuda.make("cuMemAllocAsync", 32 * MIB, cuda.stream), cuda.stream)
+
+        array, graph = cuda.allocate(64 * MIB, 1), cuda.capture(work)
+        for _ in range(3):
+            cuda.cuGraphLaunch(graph, cuda.stream)
+        assert cuda.account().spilled_bytes == cuda.account().unpaged_bytes == 32 * MIB
+        assert cuda.holds(array, 64 * MIB, 1)
+        cuda.cuDeviceGraphMemTrim(0)
+        assert cuda.account().unpaged_bytes == 0
+
+    assert run(program, "--budget", "64MiB").remarks["graph_memory"]["bytes"] == 32 * MIB
 
 
 def test_a_pool_keeps_its_figures_and_its_limit(run):
@@ -330,6 +371,34 @@ def test_a_peer_reaches_pages_wherever_they_move(run_on_fake):
         assert cuda.holds(before, 4 * MIB, steps)
 
     run_on_fake(program, policy="shuffle")
+
+
+def test_a_copy_between_gpus_needs_no_peer_access(run_on_fake):
+    def program(cuda):
+        source = cuda.allocate(4 * MIB, 9)
+        cuda.cuCtxSynchronize()
+        target = cuda.start(device=1).allocate(4 * MIB)
+        cuda.cuMemcpyAsync(target, source, 4 * MIB, cuda.stream)
+        assert cuda.holds(target, 4 * MIB, 9)
+
+    run_on_fake(program)
+
+
+def test_a_context_can_end_while_another_thread_waits_to_free(run_on_fake):
+    def program(cuda):
+        import threading
+
+        array = cuda.allocate(4 * MIB)
+        cuda.fake("stuck").value = 1
+        freeing = threading.Thread(target=cuda.cuMemFree_v2, args=[array])
+        freeing.start()
+        time.sleep(0.1)
+        threading.Timer(0.2, setattr, [cuda.fake("stuck"), "value", 0]).start()
+        cuda.cuDevicePrimaryCtxReset_v2(0)
+        freeing.join()
+        assert cuda.account().allocated_bytes == 0
+
+    run_on_fake(program)
 
 
 def test_a_driver_that_refuses_host_pages_is_left_to_itself(run_on_fake):

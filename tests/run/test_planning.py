@@ -17,6 +17,26 @@ def test_weights_are_staged_and_give_way_to_activations(run_on_fake):
     assert gpu["staged_bytes"] > 100 * MIB
 
 
+def test_memory_is_not_unmapped_under_a_fetch(run_on_fake):
+    def program(cuda):
+        from overspill.memory.guest import GuestSpace
+        from overspill.memory.staging import Extent, Stager
+
+        view = cuda.make("cuMemAddressReserve", 8 * MIB, 0, 0, 0)
+        cuda.map(view, 8 * MIB, cuda.create(8 * MIB))
+        space = GuestSpace.on(0)
+        space.rearrange({}, 4 * MIB)
+        stager, span = Stager(space), space.span(view, 8 * MIB)
+        for _ in range(300):  # the fetch queues behind these, and the program waits for neither
+            cuda.fill(space.arena, 64, 0)
+        stager.begin([Extent(span, 0, MIB)], cuda.stream)
+        cuda.cuMemUnmap(view, 8 * MIB)
+        stager.begin([Extent(span, 0, MIB)], cuda.stream)
+        assert cuda.account().staged_bytes == MIB
+
+    run_on_fake(program, "--budget", "4MiB", policy="still")
+
+
 def test_staging_starts_at_the_first_module_call_after_a_spill(run_on_fake):
     def program(cuda):
         import sys
@@ -24,6 +44,7 @@ def test_staging_starts_at_the_first_module_call_after_a_spill(run_on_fake):
         import torch
         from driver_api import eventually
 
+        sys.modules["_thread"].start_new_thread = None  # gevent replaces it
         untouched = torch.nn.Module._call_impl
         (start_watching,) = [c for c, *_ in torch.cuda._queued_calls if "autostart" in c.__module__]
         start_watching()  # as PyTorch does when CUDA starts

@@ -83,6 +83,18 @@ def test_pytorchs_tools_see_what_they_see_natively(run_on_gpu):
     assert outcome.gpu["staged_bytes"] > 0
 
 
+def test_offload_works_under_run(run_on_gpu):
+    script = (
+        "import torch, overspill; torch.manual_seed(0)\n"
+        "model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(8)))\n"
+        "overspill.offload(model, '64MiB')\n"
+        "print({model(torch.ones(8, 2048, device='cuda')).sum().item() for _ in range(50)})"
+    )
+    command = [sys.executable, "-c", script]
+    outcome = run_on_gpu(command, "--budget", "48MiB", policy="shuffle")
+    assert outcome.stdout == natively(run_on_gpu, command)
+
+
 def test_torchrun_with_nccl(run_on_gpu):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command = [*torchrun, "--local-addr=127.0.0.1", PROGRAMS / "with_torchrun.py"]

@@ -113,6 +113,10 @@ class GuestSpace:
         interposer().ovs_run_ring_begin(self.ordinal, stream, every_stream)
 
 
+def anything_spills() -> bool:
+    return bool(interposer().ovs_run_spills())
+
+
 def _report(address: int) -> PageReport:
     interposer().ovs_run_page(address, report := PageReport())
     return report

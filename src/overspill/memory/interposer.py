@@ -67,6 +67,7 @@ class Move(ctypes.Structure):
 
 
 _SIGNATURES = {
+    "ovs_run_spills": (c_bool,),
     "ovs_run_account": (POINTER(Account), c_int),
     "ovs_run_capacity": (c_uint64, c_int),
     "ovs_run_page": (None, c_uint64, POINTER(PageReport)),

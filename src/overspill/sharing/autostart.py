@@ -4,9 +4,12 @@ The program's Python loads this file by itself, and need not have Overspill inst
 PyTorch to be imported, then for CUDA to start, then for a spill, then for a module to be called.
 """
 
-import _thread
 import os
 import sys
+
+TYPE_CHECKING = False  # importing typing would slow every Python that starts
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 def watch_for_pytorch() -> None:
@@ -16,24 +19,28 @@ def watch_for_pytorch() -> None:
 class _ImportWatcher:
     """It finds no module. PyTorch goes on importing after `torch.cuda`, so that is noticed."""
 
-    def find_spec(self, *_: object) -> None:
+    def find_spec(self, *_: object, **__: object) -> None:
         at_cuda_start = getattr(sys.modules.get("torch.cuda"), "_lazy_call", None)
         if at_cuda_start is not None and "torch.cuda.memory" in sys.modules:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-            at_cuda_start(lambda: _thread.start_new_thread(_wait_for_spill, ()))
+            at_cuda_start(_watch_for_spill)
 
 
-def _wait_for_spill() -> None:
+def _watch_for_spill() -> None:
     import ctypes
+    from importlib.machinery import BuiltinImporter
+    from importlib.util import module_from_spec
 
     wait = getattr(ctypes.CDLL("libcuda.so.1"), "ovs_run_wait_for_spill", None)
-    if wait is not None:  # else the program's parent took the interposer out of its environment
-        wait()
-        _start_at_next_call()
+    # A fresh copy of the module, since gevent makes the usual one start greenlets.
+    threads = BuiltinImporter.find_spec("_thread")
+    if wait is not None and threads is not None:  # else the interposer is not in this process
+        module_from_spec(threads).start_new_thread(_start_at_next_call, (wait,))
 
 
-def _start_at_next_call() -> None:
+def _start_at_next_call(wait_for_spill: "Callable[[], object]") -> None:
     """Kernels cannot safely be replaced from this thread while the program's own runs them."""
+    wait_for_spill()
     torch = sys.modules["torch"]
     module = torch.nn.Module
     original = module._call_impl
@@ -52,7 +59,7 @@ def _start() -> None:
         _import_the_launchers_package()
         from overspill.torch import adoption
 
-        adoption.start()
+        adoption.start(on_stop=_watch_for_spill)
     except Exception as error:  # whatever it is, the program can go on without
         print(
             f"overspill: weights will not be staged ({error}). Results are the same, but long "

@@ -24,6 +24,7 @@ _CREDENTIALS = struct.Struct("iII")
 _MOST_PAGES = 1 << 22
 _GREETING_SECONDS = 2
 _REST_PER_THOUGHT = 9  # the policy takes at most a tenth of a core for each process
+_LONGEST_REST_SECONDS = 5
 
 
 class Policy(Protocol):
@@ -87,9 +88,9 @@ class Server:
         with connection, contextlib.suppress(OSError, EOFError):
             while True:
                 device, survey = _receive_survey(connection)
-                start = time.monotonic()
-                orders = policies[device].decide(survey, start)
-                rest = _REST_PER_THOUGHT * (time.monotonic() - start)
+                start = time.thread_time()
+                orders = policies[device].decide(survey, time.monotonic())
+                rest = min(_REST_PER_THOUGHT * (time.thread_time() - start), _LONGEST_REST_SECONDS)
                 connection.sendall(_encode(orders, rest), socket.MSG_NOSIGNAL)
         process.ledger(for_the_last_time=True)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,57 +13,74 @@ import torch
 from torch import nn
 
 from overspill.memory.guest import GuestSpace
-from overspill.torch import internals, operators
+from overspill.torch import calls, internals, operators
 from overspill.torch.guest_pager import GuestPager
 from overspill.torch.sources import Source, find_sources
-from overspill.torch.targets import Gpu
+from overspill.torch.targets import Gpu, Target
 from overspill.torch.weights import ADOPTED, WEIGHTS
 
 _LEAST_REST = 4  # between two searches, in the time that one takes
-_libraries: list[torch.library.Library] = []
+_record_stream_guard: list[torch.library.Library] = []
 
 
-def start() -> None:
-    if operators.meet_stranger is None:
-        _libraries.append(operators.install({"record_stream": _record_stream}, "CUDA"))
-        operators.meet_stranger = _Finder().meet
-        operators.watch("cuda")
+def start(on_stop: Callable[[], None]) -> None:
+    """Plan and stage until nothing spills any more."""
+    if not _record_stream_guard:  # marks outlast a planner, so this stays
+        _record_stream_guard.append(operators.install({"record_stream": _record_stream}, "CUDA"))
+    Finder("cuda", Gpu, on_stop)
 
 
-class _Finder:
+class Finder:
     """It looks through the whole heap, since a call need not begin at a model's top module."""
 
-    def __init__(self) -> None:
-        self._pagers: dict[int, GuestPager] = {}
+    def __init__(
+        self,
+        device_type: str,
+        target_for: Callable[[torch.device], Target],
+        on_stop: Callable[[], None],
+    ) -> None:
+        self._device_type = device_type
+        self._target_for = target_for
+        self._on_stop = on_stop
+        self._pagers: dict[torch.device, GuestPager] = {}
         self._lock = threading.Lock()
         self._not_before = 0.0
         self._rest = _LEAST_REST
         self._has_searched = False
+        operators.meet_stranger = self._meet
+        operators.watch(device_type)
 
-    def meet(self, operand: torch.Tensor) -> None:
-        if not operand.is_cuda or self._lock.locked():
+    def _meet(self, operand: torch.Tensor) -> None:
+        device = operand.device
+        if device.type != self._device_type or self._lock.locked():
             return
         is_weight = isinstance(internals.base_of(operand), nn.Parameter)
         if (is_weight or not self._has_searched) and time.monotonic() >= self._not_before:
-            if not torch.cuda.is_current_stream_capturing():
+            if not self._target_for(device).is_capturing():
                 with self._lock:
-                    self._search()
-        elif pager := self._pagers.get(operand.device.index):
+                    self._search(device)
+        elif pager := self._pagers.get(device):
             pager.adopt(())
 
-    def _search(self) -> None:
+    def _stop(self) -> None:
+        """Replacing kernels is not safe while another thread runs them."""
+        if not calls.others_are_idle():
+            return
+        operators.meet_stranger = None
+        for pager in self._pagers.values():
+            pager.disown()
+        operators.unwatch(self._device_type)
+        self._on_stop()
+
+    def _search(self, device: torch.device) -> None:
         self._has_searched = True
         start = time.monotonic()
-        found: defaultdict[int, list[Source]] = defaultdict(list)
-        for source in _unknown_weights():
-            found[source.device.index].append(source)
+        sources = list(_unknown_weights(device))
         searching = time.monotonic() - start
-        for ordinal, sources in found.items():
-            if ordinal not in self._pagers and (space := GuestSpace.on(ordinal)):
-                self._pagers[ordinal] = GuestPager(space, Gpu(torch.device("cuda", ordinal)))
-            if ordinal in self._pagers:
-                with torch.cuda.device(ordinal):
-                    self._pagers[ordinal].adopt(sources)
+        if device not in self._pagers and (space := GuestSpace.on(device.index or 0)):
+            self._pagers[device] = GuestPager(space, self._target_for(device), self._stop)
+        if device in self._pagers:
+            self._pagers[device].adopt(sources)
         # A program that replaces its weights all the time must not keep us searching.
         if start > self._not_before + self._rest * searching:
             self._rest = _LEAST_REST
@@ -71,23 +88,21 @@ class _Finder:
         self._rest *= 2
 
 
-def _unknown_weights() -> Iterator[Source]:
+def _unknown_weights(device: torch.device) -> Iterator[Source]:
+    """A module may be half built, or be changing in another thread, and its class may do anything.
+    None of that may raise into the program."""
     modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
-    modules = [module for module in modules if "_modules" in vars(module)]  # else not yet built
-    children = {id(child) for module in modules for child in module._modules.values()}
+    children = set()
+    for module in modules:
+        with contextlib.suppress(Exception):
+            children |= {id(child) for child in module.children()}
     for root in (module for module in modules if id(module) not in children):
-        try:
-            sources = _sources_on_gpus(root)
-        except Exception:  # it is the program's own class, or another thread is changing it
-            continue
+        sources = []
+        with contextlib.suppress(Exception):
+            sources = [source for source in find_sources(root, device) if source.device == device]
         yield from (
             s for s in sources if not (id(s.storage) in WEIGHTS or id(s.storage) in ADOPTED)
         )
-
-
-def _sources_on_gpus(root: nn.Module) -> list[Source]:
-    devices = {tensor.device for tensor in root.parameters() if tensor.is_cuda}
-    return [s for device in devices for s in find_sources(root, device) if s.device == device]
 
 
 def _record_stream(run: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from overspill._errors import OverspillError
-from overspill.memory.guest import GuestSpace, Page, Span
+from overspill.memory.guest import GuestSpace, Page, Span, anything_spills
 from overspill.memory.staging import Extent
 from overspill.policy import ownership, placement
 from overspill.policy.cost import Access, Machine, Plan, Profile, Use
 from overspill.policy.layout import SMALL_WEIGHT, Block, Priority
 from overspill.policy.order import Order
 from overspill.policy.usage import guess_use
-from overspill.torch import internals
+from overspill.torch import calls
 from overspill.torch.reader import Reader
+from overspill.torch.slots import Slots
 from overspill.torch.sources import Source
-from overspill.torch.storage import bytes_of
 from overspill.torch.targets import Target
 from overspill.torch.weights import ADOPTED, Watched
 
@@ -29,6 +30,7 @@ from overspill.torch.weights import ADOPTED, Watched
 _MACHINE = Machine.gpu(50e9)
 _NO_BLOCK = -1
 _TOLERANCE = 1 / 64  # of the capacity
+_FIRST_TOLERATED_WASTE = 1 / 16
 
 
 @dataclass(slots=True, eq=False)
@@ -36,9 +38,26 @@ class _Adopted(Watched):
     buffer: Span
 
 
+class _GuestSlots(Slots):
+    """A weight that stays unmarked is read in place."""
+
+    def _mark(self, weights: Iterable[Watched], expected: list[Extent], stream: int) -> None:
+        # If another thread asks for a weight's address just then, PyTorch moves the weight and
+        # frees its memory, which a graph may still point into.
+        super()._mark(weights if calls.others_are_idle() else (), expected, stream)
+
+    def _mark_one(self, weight: Watched) -> None:
+        with contextlib.suppress(RuntimeError):  # it is not from PyTorch's allocator
+            super()._mark_one(weight)
+
+
 class GuestPager(Reader):
-    def __init__(self, space: GuestSpace, target: Target) -> None:
-        super().__init__(space, target, lambda: list(self._weights))
+    def __init__(self, space: GuestSpace, target: Target, on_calm: Callable[[], None]) -> None:
+        """`on_calm` is called between operators, once a review has found that nothing spills."""
+        super().__init__(target, _GuestSlots(space, target, lambda: list(self._weights)))
+        self._on_calm = on_calm
+        self._is_calm = False
+        self._tolerated_waste = _FIRST_TOLERATED_WASTE
         self.space = space
         self.spills = True
         self._weights: set[_Adopted] = set()
@@ -54,6 +73,23 @@ class GuestPager(Reader):
         """Plan for these weights too. With none, this only lets go of those that have died."""
         if (sources or self._dead) and self._can_watch():
             self._in_turn(self._adopt, sources)
+
+    def disown(self) -> None:
+        """Hand every weight back, for good."""
+        with self._lock:
+            self.spills = False
+            for weight in list(self._weights):
+                self._note_death(id(weight.storage()), weight)
+            self._adopt(())
+
+    def multiply(
+        self, weight: Watched, tensor: torch.Tensor, rows: int, kernel: Callable[..., Any]
+    ) -> Any:
+        result = super().multiply(weight, tensor, rows, kernel)
+        if self._is_calm and self._can_watch():
+            self._is_calm = False
+            self._on_calm()
+        return result
 
     def _adopt(self, sources: Sequence[Source]) -> None:
         self._call = None
@@ -73,13 +109,7 @@ class GuestPager(Reader):
         storage = source.storage
         if id(storage) in ADOPTED or not storage.nbytes():
             return None
-        address = storage.data_ptr()
-        try:
-            if source.access is Access.PRODUCT:
-                internals.mark_unwritten(bytes_of(storage))
-        except RuntimeError:  # it is not from PyTorch's allocator, so writes would go unseen
-            return None
-        if (span := self.space.span(address, storage.nbytes())) is None:
+        if (span := self.space.span(storage.data_ptr(), storage.nbytes())) is None:
             return None
         weight = _Adopted(self, _NO_BLOCK, span, 0, span.size, weakref.ref(storage))
         ADOPTED[id(storage)] = weight
@@ -111,7 +141,8 @@ class GuestPager(Reader):
 
     def _note_death(self, key: int, weight: _Adopted) -> None:
         """The garbage collector calls this, in any thread and at any moment."""
-        ADOPTED.pop(key, None)
+        if ADOPTED.get(key) is weight:
+            del ADOPTED[key]
         self._weights.discard(weight)
         weight.buffer.slow_bytes = 0
         self._dead.append(weight)
@@ -141,11 +172,12 @@ class GuestPager(Reader):
 
     def _keep_room(self) -> None:
         """Activations have grown, perhaps in the middle of a call."""
+        if self._guess and self._excess():
+            self._free_dead_cache()
         self._allocated = self.space.account.allocated_bytes
-        now = self._placement()
-        excess = sum(now.fast_bytes.values()) + now.ring_bytes - self._share()
-        if excess <= self.space.capacity() * _TOLERANCE or not self._guess:
+        if not (self._guess and (excess := self._excess())):
             return
+        now = self._placement()
         profile = self._usage.profile(self._guess) if self._reviewed[0] else self._guess
         profile = {block: profile[block] for block in self._guess}
         if now.ring_bytes:
@@ -154,10 +186,26 @@ class GuestPager(Reader):
             self._carry_out(placement.plan_placement(profile, self._share(), lambda: _MACHINE))
         self._slots.begin(self._forecast[len(self._order.trace) :])
 
+    def _excess(self) -> int:
+        now = self._placement()
+        excess = sum(now.fast_bytes.values()) + now.ring_bytes - self._share()
+        return excess if excess > self.space.capacity() * _TOLERANCE else 0
+
+    def _free_dead_cache(self) -> None:
+        """PyTorch empties its cache when an allocation fails, and here none does."""
+        device = self.target.device
+        if device.type != "cuda" or not calls.others_are_idle():
+            return
+        waste = torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+        if waste > self.space.capacity() * self._tolerated_waste:
+            self._tolerated_waste *= 2  # in case the program needs it after all
+            torch.cuda.empty_cache()
+
     def _review(self) -> None:
         self._bury()
+        self._is_calm = not anything_spills()
         profile, share = self._usage.profile(self._guess), self._share()
-        if not profile or (profile, share) == self._reviewed:
+        if self._is_calm or not profile or (profile, share) == self._reviewed:
             return
         self._reviewed = (profile, share)
         now, then = self._placement(), placement.plan_placement(profile, share, lambda: _MACHINE)

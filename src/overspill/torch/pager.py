@@ -18,6 +18,7 @@ from overspill.policy.layout import GRANULE
 from overspill.policy.order import Order
 from overspill.torch import calls, homes, operators
 from overspill.torch.reader import Reader
+from overspill.torch.slots import Slots
 from overspill.torch.targets import Target
 from overspill.torch.weights import WEIGHTS, Weight
 
@@ -26,7 +27,7 @@ class Pager(Reader):
     """It refers to neither the model nor its tensors, and closes when its last weight dies."""
 
     def __init__(self, space: Space, target: Target) -> None:
-        super().__init__(space, target, lambda: list(self._weights))
+        super().__init__(target, Slots(space, target, lambda: list(self._weights)))
         self.space = space
         self.homes = homes.Homes(target, self._lock, self._close)
         self._weights: set[Weight] = set()

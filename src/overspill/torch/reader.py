@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from overspill.memory.staging import Extent, Ring
+from overspill.memory.staging import Extent
 from overspill.policy.order import Order
 from overspill.policy.usage import Usage
 from overspill.torch import calls, homes
@@ -22,13 +22,11 @@ from overspill.torch.weights import Watched
 class Reader(ABC):
     """What a planner needs, whoever owns the memory. It calls `_review` between calls."""
 
-    def __init__(
-        self, ring: Ring, target: Target, weights: Callable[[], Iterable[Watched]]
-    ) -> None:
+    def __init__(self, target: Target, slots: Slots) -> None:
         self.target = target
         self.spills = False
         self._lock = threading.Lock()
-        self._slots = Slots(ring, target, weights)
+        self._slots = slots
         self._usage = Usage()
         self._order: Order[Extent] = Order([])
         self._forecast: Sequence[Extent] = ()

@@ -74,15 +74,18 @@ class Slots:
         self.stager.cancel()
         try:
             for weight in weights:
-                storage = weight.storage()
-                if storage is None or not weight.buffer.slow_bytes:
-                    continue
-                contents = bytes_of(storage)
-                # Resizing a storage takes it away from its home, and then it stays unmarked.
-                if not internals.is_unwritten(contents) and storage.data_ptr() == weight.address:
-                    internals.mark_unwritten(contents)
+                self._mark_one(weight)
         finally:
             self.stager.begin(expected, stream, every_stream=True)
+
+    def _mark_one(self, weight: Watched) -> None:
+        storage = weight.storage()
+        if storage is None or not weight.buffer.slow_bytes:
+            return
+        contents = bytes_of(storage)
+        # Resizing a storage takes it away from its home, and then it stays unmarked.
+        if not internals.is_unwritten(contents) and storage.data_ptr() == weight.address:
+            internals.mark_unwritten(contents)
 
     def _arena(self, dtype: torch.dtype) -> torch.Tensor:
         key = (self._space.arena, self._space.ring_bytes, dtype)

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -9,10 +10,8 @@ import torch
 sys.path.append(str(Path(__file__).parent.parent))
 from driver_api import MIB, Cuda
 
-from overspill.memory.guest import GuestSpace
 from overspill.torch import internals, operators
-from overspill.torch.guest_pager import GuestPager
-from overspill.torch.sources import find_sources
+from overspill.torch.adoption import Finder
 from overspill.torch.storage import bytes_at
 from overspill.torch.targets import Cpu
 
@@ -38,26 +37,33 @@ def spilled_layers():
 
 
 assert spilled_layers() == "......ssssss"
-pager = GuestPager(GuestSpace.on(0), Cpu(Path()))
-operators.meet_stranger = lambda _: None
-operators.watch("cpu")
-pager.adopt(find_sources(model, cpu))
+stops = []
+Finder("cpu", lambda _: Cpu(Path()), lambda: stops.append(1))
+assert torch.equal(model(x), expected)
 assert "sssss" not in spilled_layers(), "what spills is not spread out"
 assert all(torch.equal(model(x), expected) for _ in range(5))
 
 
 def grow_activations(*_):
-    cuda.allocate(16 * MIB)
+    activations.append(cuda.allocate(16 * MIB))
 
 
-before = cuda.account().spilled_bytes
+activations, before = [], cuda.account().spilled_bytes
 hook = model[5].register_forward_pre_hook(grow_activations)
 assert torch.equal(model(x), expected)
 assert cuda.account().spilled_bytes >= before + 28 * MIB, "the weights made no room in mid-call"
 hook.remove()
 assert all(torch.equal(model(x), expected) for _ in range(5))
 
-del model
+with ThreadPoolExecutor(3, initializer=lambda: cuda.cuCtxSetCurrent(cuda.context)) as threads:
+    assert all(threads.map(lambda _: torch.equal(model(x), expected), range(9)))
+
+# Once all fits again, the planner brings the weights back and takes itself out.
+model = model[:2]
 gc.collect()
-pager.adopt(())
-assert (cuda.account().claimed_bytes, pager.space.ring_bytes) == (0, 0)
+for address in addresses[2:] + activations:
+    cuda.cuMemFree_v2(address)
+for _ in range(200):
+    model(x)
+assert (stops, cuda.account().spilled_bytes, cuda.account().claimed_bytes) == ([1], 0, 0)
+assert not operators._installed

@@ -7,7 +7,8 @@
 constexpr unsigned COUNT = 1 << 22, BYTES = COUNT * sizeof(unsigned), ROW = 1 << 14;
 
 __global__ void stir(const unsigned *source, unsigned *target) {
-    for (unsigned at = blockIdx.x * blockDim.x + threadIdx.x; at < COUNT; at += gridDim.x * blockDim.x)
+    unsigned threads = gridDim.x * blockDim.x;
+    for (unsigned at = blockIdx.x * blockDim.x + threadIdx.x; at < COUNT; at += threads)
         target[at] = source[(at + 12345) % COUNT] * 3 + at;
 }
 
@@ -33,6 +34,8 @@ int main() {
     cudaGraphExec_t executable;
     OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     stir<<<256, 256, 0, stream>>>(pitched, plain);
+    OK(cudaMemcpyAsync(plain, pitched + COUNT / 2, BYTES / 4, cudaMemcpyDeviceToDevice, stream));
+    OK(cudaMemsetAsync(plain + COUNT / 2, 7, BYTES / 8, stream));
     count<<<4, 256, 0, stream>>>(texture, plain);
     OK(cudaStreamEndCapture(stream, &graph));
     OK(cudaGraphInstantiate(&executable, graph));
@@ -41,7 +44,8 @@ int main() {
         OK(cudaMallocAsync(&passing, BYTES, stream));
         void *arguments[] = {&plain, &passing};
         OK(cudaLaunchCooperativeKernel((void *)stir, 64, 256, arguments, 0, stream));
-        OK(cudaMemcpy2DAsync(pitched, pitch, passing, ROW, ROW, BYTES / ROW, cudaMemcpyDefault, stream));
+        OK(cudaMemcpy2DAsync(pitched, pitch, passing, ROW, ROW, BYTES / ROW, cudaMemcpyDefault,
+                             stream));
         OK(cudaFreeAsync(passing, stream));
         OK(cudaGraphLaunch(executable, stream));
         if (step % 2) OK(cudaStreamSynchronize(stream)); // or all would be queued between two moves
