@@ -401,6 +401,32 @@ def test_a_context_can_end_while_another_thread_waits_to_free(run_on_fake):
     run_on_fake(program)
 
 
+def test_a_constructor_may_allocate_while_another_thread_first_does(run_on_fake, tmp_path):
+    (tmp_path / "late.c").write_text(
+        "#include <unistd.h>\n"
+        "int cuDevicePrimaryCtxRetain(void *, int), cuCtxSetCurrent(void *);\n"
+        "int cuMemAlloc_v2(void *, long);\n"
+        "__attribute__((constructor)) static void allocate(void) {\n"
+        "    void *made; usleep(400000); cuDevicePrimaryCtxRetain(&made, 0);\n"
+        "    cuCtxSetCurrent(made); cuMemAlloc_v2(&made, 4L << 20); }"
+    )
+    subprocess.run([*CC, "-shared", "-fPIC", "late.c", "-o", "late.so"], cwd=tmp_path, check=True)
+
+    def program(cuda):
+        import signal
+        import threading
+
+        allocate = cuda.library.cuMemAlloc_v2  # looking it up takes the loader's lock too
+        loading = threading.Thread(target=ctypes.CDLL(None).dlopen, args=[b"./late.so", 2])
+        signal.alarm(20)
+        loading.start()
+        time.sleep(0.1)
+        assert cuda.attempt(allocate, byref(c_uint64()), 2 * MIB) == 0
+        loading.join()
+
+    assert run_on_fake(program).gpu["peak_allocated_bytes"] == 6 * MIB
+
+
 def test_a_driver_that_refuses_host_pages_is_left_to_itself(run_on_fake):
     def program(cuda):
         cuda.fake("refused_locations").value = 0b1100

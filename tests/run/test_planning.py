@@ -5,9 +5,12 @@ writes. `test_programs.py` runs the real thing.
 """
 
 import sys
+import venv
 
+import pytest
+import torch
 from driver_api import MIB
-from running import HERE
+from running import HERE, script_of
 
 
 def test_weights_are_staged_and_give_way_to_activations(run_on_fake):
@@ -37,7 +40,8 @@ def test_memory_is_not_unmapped_under_a_fetch(run_on_fake):
     run_on_fake(program, "--budget", "4MiB", policy="still")
 
 
-def test_staging_starts_at_the_first_module_call_after_a_spill(run_on_fake):
+@pytest.mark.parametrize("call", ["torch.nn.ReLU()(torch.ones(1))", "torch.cuda.set_device(-1)"])
+def test_staging_starts_at_the_first_call_after_a_spill(run_on_fake, call):
     def program(cuda):
         import sys
 
@@ -45,19 +49,32 @@ def test_staging_starts_at_the_first_module_call_after_a_spill(run_on_fake):
         from driver_api import eventually
 
         sys.modules["_thread"].start_new_thread = None  # gevent replaces it
-        untouched = torch.nn.Module._call_impl
+        untouched = torch.nn.Module._call_impl, torch.cuda.set_device
         (start_watching,) = [c for c, *_ in torch.cuda._queued_calls if "autostart" in c.__module__]
         start_watching()  # as PyTorch does when CUDA starts
         cuda.allocate(2 * MIB)
-        torch.nn.ReLU()(torch.ones(1))
+        exec(sys.argv[1])
         assert "overspill" not in sys.modules
         cuda.allocate(8 * MIB)
-        eventually(lambda: torch.nn.Module._call_impl is not untouched)
-        assert torch.nn.ReLU()(torch.ones(1)) == 1
-        assert torch.nn.Module._call_impl is untouched
+        eventually(lambda: torch.cuda.set_device is not untouched[1])
+        exec(sys.argv[1])
+        assert (torch.nn.Module._call_impl, torch.cuda.set_device) == untouched
         assert "overspill.torch.adoption" in sys.modules
 
-    run_on_fake(program, "--budget", "4MiB")
+    outcome = run_on_fake([*script_of(program), call], "--budget", "4MiB")
+    # A CPU build has no CUDA kernels to stand in for. That is said, and the program goes on.
+    assert ("will not be staged" in outcome.stderr) == (torch.version.cuda is None)
+
+
+def test_the_programs_python_need_not_have_overspill(run_on_fake, tmp_path):
+    (tmp_path / "overspill").mkdir(mode=0o700)  # a mere folder of that name must not count
+    venv.create(tmp_path / "bare", symlinks=True)
+    script = (
+        "import importlib.util, sys; assert not importlib.util.find_spec('overspill').origin\n"
+        "sys.modules['_overspill_autostart']._import_the_launchers_package()\n"
+        "from overspill.memory.guest import anything_spills; print(anything_spills())"
+    )
+    assert run_on_fake(["bare/bin/python", "-c", script]).stdout == "False\n"
 
 
 def test_no_staging_leaves_python_alone(run_on_fake):

@@ -38,7 +38,8 @@ _REMARKS = {
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
+        list[str],
+        typer.Argument(metavar="COMMAND", help="The program and its arguments, after --."),
     ],
     budget: Annotated[
         str | None,

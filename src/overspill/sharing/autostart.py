@@ -1,9 +1,10 @@
 """Switching staging on in a PyTorch program, once something spills and not before.
 
 The program's Python loads this file by itself, and need not have Overspill installed. It waits for
-PyTorch to be imported, then for CUDA to start, then for a spill, then for a module to be called.
+PyTorch to be imported, then for CUDA to start, then for a spill, then for a model to be called.
 """
 
+import itertools
 import os
 import sys
 
@@ -42,16 +43,25 @@ def _start_at_next_call(wait_for_spill: "Callable[[], object]") -> None:
     """Kernels cannot safely be replaced from this thread while the program's own runs them."""
     wait_for_spill()
     torch = sys.modules["torch"]
-    module = torch.nn.Module
-    original = module._call_impl
+    # Code that torch.compile generates calls no module, but it sets the device each time.
+    originals = {
+        place: getattr(*place)
+        for place in ((torch.nn.Module, "_call_impl"), (torch.cuda, "set_device"))
+    }
+    arrivals = itertools.count()
 
-    def once(*args: object, **kwargs: object) -> object:
-        if not torch.compiler.is_compiling() and module._call_impl is once:
-            module._call_impl = original
-            _start()
-        return original(*args, **kwargs)
+    def tripwire(original: "Callable[..., object]") -> "Callable[..., object]":
+        def call(*args: object, **kwargs: object) -> object:
+            if not torch.compiler.is_compiling() and next(arrivals) == 0:
+                for place, function in originals.items():
+                    setattr(*place, function)
+                _start()
+            return original(*args, **kwargs)
 
-    module._call_impl = once
+        return call
+
+    for place, function in originals.items():
+        setattr(*place, tripwire(function))
 
 
 def _start() -> None:
