@@ -281,8 +281,8 @@ bool charge_unpaged(struct device *device, int64_t bytes);
 /* Claimed pages move only `for_planner`. A promotion for which there is no room is left out. */
 ovs_status move_pages(struct device *device, const struct move *moves, size_t count,
                       uint64_t drain_ms, bool for_planner);
-/* Demotes what was least recently hit until `bytes` more could be resident. */
-bool make_room(struct device *device, uint64_t bytes, bool claimed_too);
+/* Demotes what was least recently hit until `bytes` more could be resident, if it can. */
+void make_room(struct device *device, uint64_t bytes, bool claimed_too);
 /* Without the lock: gives the driver memory that it lacked. */
 bool relieve_driver(int attempt);
 

@@ -151,14 +151,13 @@ static void demote(struct device *device, uint64_t bytes, bool claimed_too) {
     free(moves);
 }
 
-bool make_room(struct device *device, uint64_t bytes, bool claimed_too) {
+void make_room(struct device *device, uint64_t bytes, bool claimed_too) {
     bool to_the_brim = !device->account->spilled_bytes;
-    if (bytes <= fast_room(device, to_the_brim)) return true;
+    if (bytes <= fast_room(device, to_the_brim)) return;
     frees_await();
     cache_clear(device);
     if (bytes > fast_room(device, to_the_brim))
         demote(device, bytes - fast_room(device, false), claimed_too);
-    return bytes <= fast_room(device, true);
 }
 
 bool relieve_driver(int attempt) {
