@@ -22,7 +22,10 @@ overspill.enable("8MiB")
 overspill.enable(budget="8 MiB")  # the cell is run again
 cuda = Cuda().start()
 cold, hot = cuda.allocate(8 * MIB, 1), cuda.allocate(8 * MIB, 2)
-eventually(lambda: not cuda.is_spilled(hot), lambda: cuda.add(hot, 64, 0))
+def use_hot():
+    cuda.add(hot, 64, 0)
+    cuda.cuCtxSynchronize()  # the fake's queue has no bound, and would outgrow any drain
+eventually(lambda: not cuda.is_spilled(hot), use_hot)
 print(cuda.holds(cold, 8 * MIB, 1), cuda.holds(hot, 8 * MIB, 2), cuda.account().peak_fast_bytes)
 child = "from driver_api import *; c = Cuda().start(); c.allocate(10 * MIB); "
 child += "print(c.account().spilled_bytes)"
