@@ -152,13 +152,13 @@ class Nvml:
 
     def _getter(self, name):
         missing = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return lambda gpu, *_: self._answer(gpu.get(name, missing))
+        return lambda gpu, *arguments: self._answer(gpu.get(name, missing), *arguments)
 
     @staticmethod
-    def _answer(answer):
+    def _answer(answer, *arguments):
         if isinstance(answer, Exception):
             raise answer
-        return answer
+        return answer(*arguments) if callable(answer) else answer
 
 
 def nvml_gpu(name="NVIDIA RTX PRO 6000", uuid=CARD, bus="01", mode=1, **answers):

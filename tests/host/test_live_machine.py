@@ -181,6 +181,23 @@ def test_nvmls_answers(monkeypatch):
     assert any("Insufficient Permissions" in reason for reason in facts.gpus[0].unread.values())
 
 
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        ({"RepairStatus": [0, 0], "UnrepairableMemoryFlag_v1": 0}, set()),
+        ({"RepairStatus": [0, 1]}, {"remap.pending"}),
+        ({"UnrepairableMemoryFlag_v1": 1}, {"remap.failed"}),
+        (
+            {"SramEccErrorStatus": lambda at: setattr(at[0], "bThresholdExceeded", 1)},
+            {"remap.failed"},
+        ),
+    ],
+)
+def test_repairs_other_than_rows(monkeypatch, answers, expected):
+    Nvml(monkeypatch, nvml_gpu(RemappedRows=(0, 0, 0, 0), **answers))
+    assert problems(live.read_gpus(Deadline(60))).keys() == expected
+
+
 def test_a_driver_that_hangs_is_left_behind(monkeypatch):
     (nvml := Nvml(monkeypatch, nvml_gpu())).may_start.clear()
     facts = live.read_gpus(Deadline(0.01))

@@ -1,6 +1,7 @@
 """Asking NVML about each GPU."""
 
 import copy
+import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -164,12 +165,24 @@ class _Reader:
 
     def _repairs(self) -> bool:
         try:
-            _, rows, pending, failed = self._get("RemappedRows")
+            _, self._gpu.remapped_rows, pending, failed = self._get("RemappedRows")
         except self._nvml.NVMLError:  # before Ampere, pages are retired
-            pending, self._gpu.repair_failed = self._get("RetiredPagesPendingStatus"), False
-            return bool(pending)
-        self._gpu.remapped_rows, self._gpu.repair_failed = rows, bool(failed)
-        return bool(pending)
+            pending, failed = self._get("RetiredPagesPendingStatus"), False
+        worn_out = (lambda: self._get("UnrepairableMemoryFlag_v1"), self._sram_is_worn_out)
+        self._gpu.repair_failed = bool(failed) or any(map(self._affirms, worn_out))
+        return bool(pending) or self._affirms(lambda: any(self._get("RepairStatus")))
+
+    def _affirms(self, ask: Callable[[], object]) -> bool:
+        """For what only newer GPUs, drivers and bindings know of."""
+        try:
+            return bool(ask())
+        except (self._nvml.NVMLError, AttributeError):
+            return False
+
+    def _sram_is_worn_out(self) -> bool:
+        status = self._nvml.c_nvmlEccSramErrorStatus_v1_t()
+        self._get("SramEccErrorStatus", ctypes.pointer(status))
+        return bool(status.bThresholdExceeded)
 
     def _recovery(self) -> str:
         action = self._field(_RECOVERY)
