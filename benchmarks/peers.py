@@ -12,7 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from shared import GIB, free_memory, link_speed, llama_8b, ram_in_use, set_up, timed, touched_bytes
+from rivals import ACCELERATE, RIVALS
+from shared import (
+    GIB,
+    free_memory,
+    judge,
+    link_speed,
+    llama_8b,
+    ram_in_use,
+    set_up,
+    timed,
+    touched_bytes,
+)
 
 import overspill
 
@@ -20,44 +31,6 @@ BUDGET = 8 * GIB
 WORK = ("One token", "4,096 tokens", "16,384 tokens")
 RESIDENT, OVERSPILL, FITS = "All resident", "Overspill", "Overspill, all fits"
 PACKED, ROOMY = "Overspill, packed", "Overspill, packed, 12 GiB"
-ACCELERATE, DIFFUSERS = "accelerate", "diffusers, tuned by hand"
-
-
-def with_accelerate(model: Any) -> Any:
-    from accelerate import dispatch_model, infer_auto_device_map
-
-    placement = infer_auto_device_map(
-        model.cpu(),
-        max_memory={0: BUDGET, "cpu": 64 * GIB},
-        no_split_module_classes=["LlamaDecoderLayer"],
-    )
-    return dispatch_model(model, placement)
-
-
-def with_diffusers(model: Any) -> Any:
-    """Group offloading takes no budget. So stream as few layers as fill it, evenly spread, and
-    chain their prefetches in a circle, so that the next call's first is already on its way."""
-    from diffusers.hooks import apply_group_offloading
-
-    layers = model.model.layers
-    layer_bytes = sum(p.nbytes for p in layers[0].parameters())
-    excess = sum(p.nbytes for p in model.parameters()) - BUDGET
-    count = -(-excess // layer_bytes) + 2  # two are on the GPU at any time
-    streamed = torch.nn.ModuleDict(
-        {
-            "layers": torch.nn.ModuleList(
-                layers[(k + 1) * len(layers) // count - 1] for k in range(count)
-            )
-        }
-    )
-    apply_group_offloading(
-        streamed.cpu(), "cuda", offload_type="block_level", num_blocks_per_group=1, use_stream=True
-    )
-    hooks = [layer._diffusers_hook.get_hook("group_offloading") for layer in streamed["layers"]]
-    for index, hook in enumerate(hooks):
-        hooks[index - 1].next_group = hook.group
-        hook.group.onload_self = False
-    return model
 
 
 def measure(models: dict[str, Any], rounds: tuple[int, int]) -> dict[str, dict[str, Any]]:
@@ -117,11 +90,11 @@ def benchmark(with_peers: bool) -> dict[str, Any]:
         measured, paged[name] = measure_paged(name, budget, pack=name != OVERSPILL)
         results |= measured
         print(name, measured[name]["seconds"], paged[name], file=sys.stderr, flush=True)
-    for name, apply in {ACCELERATE: with_accelerate, DIFFUSERS: with_diffusers}.items():
+    for name, apply in RIVALS.items():
         if with_peers:
             free_memory()
-            rounds = (3, 2) if name == ACCELERATE else (20, 6)
-            results |= measure({name: apply(llama_8b())}, rounds)
+            rounds = (2, 2) if name == ACCELERATE else (20, 6)
+            results |= measure({name: apply(llama_8b(), BUDGET)}, rounds)
     link = max(link, link_speed())
     reference = results[RESIDENT]["logits"]
     return {
@@ -137,10 +110,6 @@ def benchmark(with_peers: bool) -> dict[str, Any]:
         "model_bytes": weights,
         "paged": paged,
     }
-
-
-def judge(label: str, ratio: float, target: str, met: bool) -> None:
-    print(f"{label:48}{ratio:6.3f}  {target:15}{'met' if met else 'MISSED'}")
 
 
 def report(figures: dict[str, Any]) -> None:
@@ -177,7 +146,7 @@ def report(figures: dict[str, Any]) -> None:
     for label, ratio, target in at_most:
         judge(label, ratio, f"at most {target:.2f}", ratio <= target)
     for name, work, target in ((PACKED, one, 2.2), (OVERSPILL, one, 1.25), (OVERSPILL, some, 1.2)):
-        if peers := [seconds[peer][work] for peer in (ACCELERATE, DIFFUSERS) if peer in seconds]:
+        if peers := [seconds[peer][work] for peer in RIVALS if peer in seconds]:
             ratio = min(peers) / seconds[name][work]
             judge(f"Best peer / {name}, {work}", ratio, f"at least {target}", ratio >= target)
 

@@ -76,3 +76,7 @@ def ram_in_use() -> int:
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def judge(label: str, ratio: float, target: str, met: bool) -> None:
+    print(f"{label:48}{ratio:6.3f}  {target:15}{'met' if met else 'MISSED'}", flush=True)
