@@ -35,7 +35,7 @@ def offload(
     host_limit: Size | None = None,
     keep: str | Iterable[str] = (),
     spill_dir: str | os.PathLike[str] | None = None,
-    pack: bool = False,
+    pack: bool = True,
 ) -> Model:
     """Page a model's weights so that they take at most `budget` of fast memory, and return it.
 
@@ -77,7 +77,7 @@ def load(
     host_limit: Size | None = None,
     keep: str | Iterable[str] = (),
     spill_dir: str | os.PathLike[str] | None = None,
-    pack: bool = False,
+    pack: bool = True,
     dtype: torch.dtype | str = "auto",
     revision: str | None = None,
 ) -> Any:

@@ -51,7 +51,7 @@ def generate(
     ] = None,
     pack: Annotated[
         bool, typer.Option(help="Pack weights losslessly to spare the link. It takes more RAM.")
-    ] = False,
+    ] = True,
 ) -> None:
     """Stream greedy text from a model, under a budget that may be smaller than the model."""
     for name, size in (("budget", budget), ("host limit", host_limit)):

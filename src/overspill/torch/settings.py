@@ -36,7 +36,7 @@ class Settings:
         host_limit: Size | None,
         keep: str | Iterable[str] | None,
         spill_dir: str | os.PathLike[str] | None,
-        pack: bool = False,
+        pack: bool = True,
     ) -> Settings:
         for name, size in (("budget", budget), ("host limit", host_limit)):
             if size is not None:
