@@ -42,9 +42,10 @@ class Usage:
         seen.read += nbytes
         seen.calls += seen.last_call != self._call_number
         seen.last_call = self._call_number
-        seen.operand = max(seen.operand, nbytes)
-        seen.rows = max(seen.rows, rows)
-        seen.fewest_rows = min(seen.fewest_rows, rows)
+        if nbytes > seen.operand or not seen.fewest_rows <= rows <= seen.rows:
+            seen.operand = max(seen.operand, nbytes)
+            seen.rows = max(seen.rows, rows)
+            seen.fewest_rows = min(seen.fewest_rows, rows)
 
     def lookup(self, block: int, nbytes: int) -> None:
         self._seen.setdefault(block, _Seen()).read += nbytes

@@ -19,6 +19,13 @@ def backward_pass() -> int:
     return -1 if current is None else int(current())
 
 
+def current_stream(device: torch.device) -> int:
+    """Its handle. The public call takes twenty times as long."""
+    if raw := getattr(_private, "_cuda_getCurrentRawStream", None):
+        return int(raw(device.index))
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or else itself."""
     base = getattr(tensor, "_base", None)

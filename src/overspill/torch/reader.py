@@ -89,17 +89,25 @@ class Reader(ABC):
         rows: int,
         kernel: Callable[..., Any],
     ) -> Any:
-        self._follow_call(extent)
+        if self._source_of(extent).buffer.slow_bytes or not self._is_forecast(extent):
+            self._follow_call(extent)
         self._usage.product(weight.block, extent.size, rows)
         self._order.record(extent)
         if (bank := self.banks.get(weight.block)) and extent.size <= bank.expert_bytes:
             bank.note_slice(extent.offset - weight.offset)
         return self._serve(weight, tensor, extent, kernel)
 
+    def _is_forecast(self, extent: Extent) -> bool:
+        """Then the call is very likely the same. Only a read from a slot needs to be sure of it."""
+        done = len(self._order.trace)
+        return (
+            bool(self._call and 0 < done < len(self._forecast)) and self._forecast[done] == extent
+        )
+
     def _serve(
         self, weight: Watched, tensor: torch.Tensor, extent: Extent, kernel: Callable[..., Any]
     ) -> Any:
-        if not self._will_stage(extent, extent):
+        if not (extent.buffer.slow_bytes and self._will_stage(extent, extent)):
             return kernel(tensor)
         return self._slots.run(weight, tensor, extent, kernel)
 

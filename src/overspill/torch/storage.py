@@ -1,6 +1,7 @@
 """Tensors over raw bytes, and raw bytes under tensors."""
 
 import ctypes
+import functools
 from types import SimpleNamespace
 
 import torch
@@ -28,10 +29,12 @@ def view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
 
 def span(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    last = 0
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        last += (size - 1) * stride
-    return (last + 1) * tensor.itemsize
+    return _elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+@functools.lru_cache(1024)
+def _elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def storage_key(tensor: torch.Tensor) -> int:

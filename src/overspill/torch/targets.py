@@ -21,6 +21,8 @@ from overspill.torch import internals
 from overspill.torch.settings import Settings
 from overspill.torch.storage import bytes_at
 
+_AS_IT_IS = nullcontext()
+
 
 def target_for(settings: Settings) -> Target:
     if settings.device.type == "cuda":
@@ -66,7 +68,7 @@ class Target(ABC):
 
     def current(self) -> AbstractContextManager[object]:
         """Makes it the device that kernels are launched on."""
-        return nullcontext()
+        return _AS_IT_IS
 
     def wait_for(self, stream: int | None) -> None:  # noqa: B027 - the CPU has no streams
         """Order what is queued next after what was queued on another stream, if there was one."""
@@ -133,13 +135,14 @@ class Gpu(Target):
         return Machine.gpu(self._measure_link(space, self.device))
 
     def stream(self) -> int:
-        return int(torch.cuda.current_stream(self.device).cuda_stream)
+        return internals.current_stream(self.device)
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
     def current(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self.device)
+        is_current = torch.cuda.current_device() == self.device.index
+        return _AS_IT_IS if is_current else torch.cuda.device(self.device)
 
     def wait_for(self, stream: int | None) -> None:
         if stream is not None:

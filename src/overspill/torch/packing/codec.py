@@ -3,15 +3,17 @@
 Both the raw and the packed bytes must start at a multiple of 16.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from overspill.torch import internals
 from overspill.torch.packing import kernels
 from overspill.torch.packing.form import COLUMNS, HEADER_BYTES, Form
 
 _WARPS_TO_PACK = 8
 _WARPS_TO_UNPACK = COLUMNS // 128  # four words to a thread
+_unpackers: dict[tuple[Form, torch.device], Any] = {}
 
 
 class Survey(NamedTuple):
@@ -54,15 +56,14 @@ def pack(raw: torch.Tensor, surveyed: Survey, packed: torch.Tensor) -> None:
 def unpack(packed: torch.Tensor, form: Form, raw: torch.Tensor, raw_bytes: int) -> None:
     """Into the start of `raw`."""
     tiles, rest = divmod(raw_bytes, form.raw_tile_bytes)
-    grid = (tiles + (rest > 0),)
-    kernels.unpack[grid](
-        packed.data_ptr(),
-        raw.data_ptr(),
-        tiles,
-        rest,
-        *_constants(form),
-        num_warps=_WARPS_TO_UNPACK,
-    )
+    grid, device = (tiles + (rest > 0), 1, 1), raw.device
+    arguments = (packed.data_ptr(), raw.data_ptr(), tiles, rest, *_constants(form))
+    # Triton's own search for the compiled kernel would take longer than the launch.
+    if compiled := _unpackers.get((form, device)):
+        compiled[grid](*arguments, stream=internals.current_stream(device))
+    else:
+        compiled = kernels.unpack[grid](*arguments, num_warps=_WARPS_TO_UNPACK)
+        _unpackers[form, device] = compiled if raw.is_cuda else None
 
 
 def _constants(form: Form) -> tuple[int, int, int]:

@@ -12,7 +12,7 @@ from overspill.memory.space import Buffer, Space
 from overspill.memory.staging import Extent
 from overspill.policy.layout import ALIGNMENT, GRANULE
 from overspill.torch import internals
-from overspill.torch.packing.form import FORMS
+from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.storage import bytes_at, bytes_of
 from overspill.torch.targets import Target
 from overspill.torch.weights import Weight
@@ -59,8 +59,6 @@ class Copies:
 
     def make(self, block: int, members: Sequence[Member], fast_bytes: int) -> None:
         """The weights must be marked, with no write to them in flight."""
-        from overspill.torch.packing import codec
-
         surveys = [self._survey(member) for member in members]
         size = _size_of(surveys)
         buffer = self.buffers[block] = self._space.allocate(size, min(size, fast_bytes))
@@ -69,7 +67,7 @@ class Copies:
         for member, survey in zip(members, surveys, strict=True):
             weight = member.weight
             contents = self._bytes(buffer.address + offset, survey.packed_bytes)
-            codec.pack(self._bytes(weight.address, weight.nbytes), survey, contents)
+            load_codec().pack(self._bytes(weight.address, weight.nbytes), survey, contents)
             extent = Extent(buffer, offset, survey.packed_bytes)
             self.by_home[weight.extent] = Copy(member, extent, contents, weight.marks)
             self._space.packed_bytes += weight.nbytes
@@ -109,24 +107,20 @@ class Copies:
         return fits and is_plain and copy.is_current(tensor)
 
     def unpack(self, copy: Copy, packed: torch.Tensor) -> None:
-        from overspill.torch.packing import codec
-
         if self._stream != (stream := self._target.stream()):
             self._target.wait_for(self._stream)
             self._stream = stream
         scratch, member = self._views[torch.uint8], copy.member
         with self._target.current():
-            codec.unpack(packed, FORMS[member.dtype], scratch, member.weight.nbytes)
+            load_codec().unpack(packed, FORMS[member.dtype], scratch, member.weight.nbytes)
 
     def multiply(self, tensor: torch.Tensor, kernel: Callable[..., Any]) -> Any:
         """With what was unpacked last in the place of `tensor`."""
         return kernel(self._views[tensor.dtype].as_strided(tensor.shape, tensor.stride()))
 
     def _survey(self, member: Member) -> Any:
-        from overspill.torch.packing import codec  # importing Triton takes a moment
-
         weight = member.weight
-        return codec.survey(self._bytes(weight.address, weight.nbytes), FORMS[member.dtype])
+        return load_codec().survey(self._bytes(weight.address, weight.nbytes), FORMS[member.dtype])
 
     def _bytes(self, address: int, nbytes: int) -> torch.Tensor:
         """Not a view of the weight's own storage, since asking for its address lowers its mark."""

@@ -1,6 +1,8 @@
 """The sizes of the packed form. It lives only in memory, so it may change between releases."""
 
-from typing import NamedTuple
+import functools
+import importlib
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,3 +39,9 @@ FORMS = {
     torch.float16: Form(10, False),
     torch.float32: Form(7, True),
 }
+
+
+@functools.cache
+def load_codec() -> Any:
+    """Not before it is needed, since Triton may be missing, and takes a moment to import."""
+    return importlib.import_module("overspill.torch.packing.codec")
