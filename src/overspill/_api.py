@@ -114,7 +114,11 @@ def release(model: Model) -> Model:
 
 
 def enable(
-    budget: Size | None = None, *, host_limit: Size | None = None, staging: bool = True
+    budget: Size | None = None,
+    *,
+    host_limit: Size | None = None,
+    staging: bool = True,
+    pack: bool = True,
 ) -> None:
     """Page all the GPU memory that this process and its children allocate, as `overspill run` does.
 
@@ -127,6 +131,7 @@ def enable(
         host_limit: The most RAM that a process pins. By default three quarters of what is
             available.
         staging: Whether to plan and stage the weights of PyTorch modules once something spills.
+        pack: Whether those weights may be served from losslessly packed copies, as in `offload`.
 
     Raises:
         OverspillError: If it is too late, with the remedy.
@@ -134,7 +139,7 @@ def enable(
     from overspill.sharing.enable import enable_here
     from overspill.sharing.settings import Settings
 
-    enable_here(Settings.of(budget, host_limit, staging))
+    enable_here(Settings.of(budget, host_limit, staging, pack))
 
 
 def stats(model: object = None) -> Stats:

@@ -21,9 +21,12 @@ CUresult cuDeviceGetCount(int *count) {
     return CUDA_SUCCESS;
 }
 
+#define USES_HOST_PAGE_TABLES 100
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     CALL();
     *value = attribute != CU_DEVICE_ATTRIBUTE_INTEGRATED;
+    if (attribute == USES_HOST_PAGE_TABLES) *value = 0;
     if (attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) *value = -1;
     return exists(device) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

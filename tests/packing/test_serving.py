@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from stand_ins import make_packable
 from torch import nn
 from zoo import assert_same, assert_same_calls, nothing_is_offloaded, pair
 
@@ -14,7 +15,6 @@ LAYERS = 12
 
 
 def packed_pair(device, share=0.65, dtype=torch.bfloat16, rows=2, layers=LAYERS, **options):
-    options = {"pack": True} | options
     width = 4096 if device == "cuda" else 2048
 
     def build():
@@ -23,8 +23,8 @@ def packed_pair(device, share=0.65, dtype=torch.bfloat16, rows=2, layers=LAYERS,
             model = nn.Sequential(*(part for layer in linear for part in (layer, nn.GLU())))
             for layer in model[::2]:
                 layer.weight.data.normal_(std=2 * width**-0.5)
-                if device == "cpu":  # so that the stand-in for the kernels can halve it
-                    layer.weight.data.view(torch.int16).bitwise_and_(-256)
+                if device == "cpu":
+                    make_packable(layer.weight)
             return model, {"input": torch.randn(rows, width, dtype=dtype)}
 
     return pair(build, device, int(layers * 2 * width**2 * dtype.itemsize * share), **options)
@@ -110,7 +110,7 @@ def test_training_gives_the_same_steps_and_ends_packing(packing_device):
 
 def test_a_packed_model_is_offloaded_again_and_released(packing_device):
     plain, paged, inputs = warmed_up(packing_device)
-    overspill.offload(paged, overspill.stats(paged).budget_bytes, device=packing_device, pack=True)
+    overspill.offload(paged, overspill.stats(paged).budget_bytes, device=packing_device)
     assert overspill.stats().packed_bytes == 0
     assert_same_calls(plain, paged, inputs, calls=3)
     assert_same(overspill.release(paged).state_dict(), plain.state_dict())

@@ -93,6 +93,15 @@ def test_the_planner_starts_frees_dead_cache_and_stops(run_on_gpu, mode):
     assert staging == "off,on,off"
 
 
+def test_packing_spares_the_link(run_on_gpu):
+    command = [sys.executable, PROGRAMS / "with_large_weights.py"]
+    packed = run_on_gpu(command, "--budget", "640MiB")
+    raw = run_on_gpu(command, "--budget", "640MiB", "--no-pack")
+    assert packed.stdout == raw.stdout == natively(run_on_gpu, command)
+    assert "unpacked" not in packed.stderr
+    assert packed.gpu["staged_bytes"] < 0.75 * raw.gpu["staged_bytes"]
+
+
 def test_offload_works_under_run(run_on_gpu):
     script = (
         "import torch, overspill; torch.manual_seed(0)\n"

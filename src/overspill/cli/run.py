@@ -64,13 +64,16 @@ def run(
     staging: Annotated[
         bool, typer.Option(help="Plan and stage the weights of PyTorch modules that spill.")
     ] = True,
+    pack: Annotated[
+        bool, typer.Option(help="Pack those weights losslessly to spare the link. It takes RAM.")
+    ] = True,
 ) -> None:
     """Run an unmodified CUDA program, which then slows down instead of running out of memory."""
     from overspill.sharing.child import exit_like
     from overspill.sharing.launcher import StartError, launch
     from overspill.sharing.settings import Settings
 
-    settings = Settings.of(budget, host_limit, staging)
+    settings = Settings.of(budget, host_limit, staging, pack)
     stats_file = None if stats is None else _StatsFile(stats)
     try:
         report = launch(command, settings)

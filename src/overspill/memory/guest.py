@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import c_uint64, c_void_p
 from dataclasses import dataclass
+from itertools import accumulate
 
+from overspill._errors import NoRoomError
 from overspill.memory import native
+from overspill.memory.driver import Driver
 from overspill.memory.interposer import Account, Move, PageReport, interposer
 from overspill.memory.native import FAST, SLOW
+
+_USES_HOST_PAGE_TABLES = 100
 
 
 @dataclass(slots=True, eq=False)
@@ -20,12 +26,18 @@ class Page:
     def overlap(self, address: int, size: int) -> int:
         return min(self.address + self.size, address + size) - max(self.address, address)
 
+    @staticmethod
+    def beyond(pages: Sequence[Page], nbytes: int) -> dict[Page, bool]:
+        """Whether each ends after the first `nbytes` of them."""
+        ends = accumulate(page.size for page in pages)
+        return {page: end > nbytes for page, end in zip(pages, ends, strict=True)}
+
 
 class Span:
     """A stretch of the program's own memory, which can be staged."""
 
     def __init__(self, space: GuestSpace, address: int, size: int, pages: list[Page]) -> None:
-        self._ordinal = space.ordinal
+        self._space = space
         self.address = address
         self.size = size
         self.pages = pages
@@ -36,7 +48,16 @@ class Span:
         self.slow_bytes = sum(p.overlap(self.address, self.size) for p in self.pages if p.spilled)
 
     def fetch(self, offset: int, size: int, slot: c_void_p) -> None:
-        interposer().ovs_run_ring_fetch(self._ordinal, self.address + offset, size, slot)
+        interposer().ovs_run_ring_fetch(self._space.ordinal, self.address + offset, size, slot)
+
+    def free(self) -> None:
+        """Only one that came from `GuestSpace.allocate`."""
+        if self.pages:
+            self._space.claim(self.pages, False)
+            self._space.forget([self])
+            with self._space.driver() as driver:
+                driver.call("cuCtxSynchronize")
+                driver.call("cuMemFree_v2", self.address)
 
 
 class GuestSpace:
@@ -47,6 +68,7 @@ class GuestSpace:
         self.account = account
         self.ring_bytes = 0
         self.arena = 0
+        self.scratch_bytes = self.packed_bytes = 0
         self._spans: set[Span] = set()
         self._pages: dict[int, Page] = {}
         self._moved_pages = 0
@@ -72,6 +94,36 @@ class GuestSpace:
         self._pages.update((page.address, page) for page in pages)
         self._spans.add(span := Span(self, address, size, pages))
         return span
+
+    def allocate(self, size: int, fast_bytes: int) -> Span:
+        """Claimed memory of the planner's own, which is born resident if there is room."""
+        with self.driver() as driver:
+            address = driver.make("cuMemAlloc_v2", size)
+            if (span := self.span(address, size)) is None:
+                driver.call("cuMemFree_v2", address)
+                raise NoRoomError("new memory cannot be paged")
+        self.claim(span.pages, True)
+        return span
+
+    def drain(self) -> None:
+        with self.driver() as driver:
+            driver.call("cuCtxSynchronize")
+
+    def is_coherent(self) -> bool:
+        with self.driver() as driver:
+            return bool(driver.ask("cuDeviceGetAttribute", _USES_HOST_PAGE_TABLES, self.ordinal))
+
+    @contextmanager
+    def driver(self) -> Iterator[Driver]:
+        """With the GPU's primary context current. Its calls pass through the interposer."""
+        driver = Driver()
+        device = driver.ask("cuDeviceGet", self.ordinal)
+        driver.call("cuCtxPushCurrent_v2", driver.make("cuDevicePrimaryCtxRetain", device))
+        try:
+            yield driver
+        finally:
+            driver.make("cuCtxPopCurrent_v2")
+            driver.call("cuDevicePrimaryCtxRelease_v2", device)
 
     def forget(self, spans: Iterable[Span]) -> None:
         for span in spans:

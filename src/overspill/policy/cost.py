@@ -76,8 +76,9 @@ class Machine:
     """A product in place reads its operand once more for each so many rows."""
     ring_margin: int
     """What the ring needs beyond an operand's own bytes."""
-    row_bytes_per_second: float = 6e14
-    """A product's arithmetic, in rows times the bytes of its operand."""
+    row_bytes_per_second: float = 4e14
+    """A call's arithmetic, in its products' rows times their operands' bytes. They alone run half
+    as fast again."""
     launch_seconds: float = 25e-6
     """What starting to unpack costs."""
 

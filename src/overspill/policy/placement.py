@@ -7,6 +7,7 @@ is always arithmetic to hide a fetch behind and always a fetch to keep the link 
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import accumulate, groupby
 
 from overspill._sizes import round_up
@@ -168,4 +169,4 @@ def shed(profile: Profile, now: Plan, excess: int, machine: Machine) -> Plan:
         for block in _spread({block: fast[block] for block in group}, progress, excess):
             excess -= fast[block]
             fast[block] = 0
-    return Plan(fast, now.ring_bytes)
+    return replace(now, fast_bytes=fast)

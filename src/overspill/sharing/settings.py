@@ -23,22 +23,25 @@ class Settings:
     """Millionths of each card."""
     host_limit: int | None = None
     staging: bool = True
+    pack: bool = True
 
     @classmethod
-    def of(cls, budget: Size | None, host_limit: Size | None, staging: bool = True) -> Settings:
+    def of(
+        cls, budget: Size | None, host_limit: Size | None, staging: bool = True, pack: bool = True
+    ) -> Settings:
         if host_limit is not None:
             host_limit = parse_size(host_limit, name="host limit", whole=ram.read_ram().total)
         if budget is None:
-            return cls(None, None, host_limit, staging)
+            return cls(None, None, host_limit, staging, pack)
         amount = parse_size(budget, name="budget", whole=_MILLION)
         if amount and is_percentage(budget):
-            return cls(None, amount, host_limit, staging)
+            return cls(None, amount, host_limit, staging, pack)
         if 0 < amount < GRANULE:
             raise BudgetError(
                 f"A budget of {format_size(amount)} holds no page. Give at least 2MiB, with its "
                 "unit, or 0 to keep everything in host RAM."
             )
-        return cls(amount, None, host_limit, staging)
+        return cls(amount, None, host_limit, staging, pack)
 
     @property
     def has_budget(self) -> bool:
@@ -53,6 +56,7 @@ class Settings:
             "BUDGET_PPM": self.budget_ppm,
             "HOST_LIMIT": default_limit if self.host_limit is None else self.host_limit,
             "RAM_RESERVE": min(max(reserve, _LEAST_RESERVE), _MOST_RESERVE),
+            "PACK": 1 if self.pack else None,
             "MEMINFO": root / ram.MEMINFO,
         }
         if group := min(ram.limiting_groups(root), key=lambda group: group.left, default=None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from torch import nn
 from overspill.memory.guest import GuestSpace
 from overspill.torch import calls, internals, operators
 from overspill.torch.guest_pager import GuestPager
+from overspill.torch.packing.guest_pager import PackingGuest
 from overspill.torch.sources import Source, find_sources
 from overspill.torch.targets import Gpu, Target
 from overspill.torch.weights import ADOPTED, WEIGHTS
@@ -78,7 +80,7 @@ class Finder:
         sources = list(_unknown_weights(device))
         searching = time.monotonic() - start
         if device not in self._pagers and (space := GuestSpace.on(device.index or 0)):
-            self._pagers[device] = GuestPager(space, self._target_for(device), self._stop)
+            self._pagers[device] = self._new_pager(space, self._target_for(device))
         if device in self._pagers:
             self._pagers[device].adopt(sources)
         # A program that replaces its weights all the time must not keep us searching.
@@ -86,6 +88,13 @@ class Finder:
             self._rest = _LEAST_REST
         self._not_before = time.monotonic() + self._rest * searching
         self._rest *= 2
+
+    def _new_pager(self, space: GuestSpace, target: Target) -> GuestPager:
+        host_limit = os.environ.get("_OVERSPILL_HOST_LIMIT")
+        may_pack = target.can_pack and "_OVERSPILL_PACK" in os.environ and not space.is_coherent()
+        if may_pack and host_limit:
+            return PackingGuest(space, target, self._stop, int(host_limit))
+        return GuestPager(space, target, self._stop)
 
 
 def _unknown_weights(device: torch.device) -> Iterator[Source]:

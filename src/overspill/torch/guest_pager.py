@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from overspill._errors import OverspillError
 from overspill.memory.guest import GuestSpace, Page, Span, anything_spills
 from overspill.memory.staging import Extent
-from overspill.policy import ownership, placement
+from overspill.policy import ownership, packing, placement
 from overspill.policy.cost import Access, Machine, Plan, Profile, Use
 from overspill.policy.layout import SMALL_WEIGHT, Block, Priority
 from overspill.policy.order import Order
@@ -27,14 +27,14 @@ from overspill.torch.targets import Target
 from overspill.torch.weights import ADOPTED, Watched
 
 # Measuring would take memory that the program has. Only the proportions matter to the plan.
-_MACHINE = Machine.gpu(50e9)
+MACHINE = Machine.gpu(50e9)
 _NO_BLOCK = -1
 _TOLERANCE = 1 / 64  # of the capacity
 _FIRST_TOLERATED_WASTE = 1 / 16
 
 
 @dataclass(slots=True, eq=False)
-class _Adopted(Watched):
+class Adopted(Watched):
     buffer: Span
 
 
@@ -60,13 +60,13 @@ class GuestPager(Reader):
         self._tolerated_waste = _FIRST_TOLERATED_WASTE
         self.space = space
         self.spills = True
-        self._weights: set[_Adopted] = set()
-        self._dead: list[_Adopted] = []
+        self._weights: set[Adopted] = set()
+        self._dead: list[Adopted] = []
         self._pages: dict[int, list[Page]] = {}
         self._guess: dict[int, Use] = {}
         self._products: list[Span] = []
         self._block_numbers = itertools.count()
-        self._reviewed: tuple[Profile, int] = ({}, 0)
+        self._reviewed_share = 0
         self._allocated = 0
 
     def adopt(self, sources: Sequence[Source]) -> None:
@@ -102,23 +102,23 @@ class GuestPager(Reader):
         if taken:
             self._free_dead_cache()
             self._order = Order([Extent(span, 0, span.size) for span in self._products])
-            self._carry_out(placement.plan_placement(self._guess, self._share(), lambda: _MACHINE))
+            self._carry_out(placement.plan_placement(self._guess, self._share(), lambda: MACHINE))
         elif not self._weights:
             self._carry_out(Plan({}))
 
-    def _take(self, source: Source) -> _Adopted | None:
+    def _take(self, source: Source) -> Adopted | None:
         storage = source.storage
         if id(storage) in ADOPTED or not storage.nbytes():
             return None
         if (span := self.space.span(storage.data_ptr(), storage.nbytes())) is None:
             return None
-        weight = _Adopted(self, _NO_BLOCK, span, 0, span.size, weakref.ref(storage))
+        weight = Adopted(self, _NO_BLOCK, span, 0, span.size, weakref.ref(storage))
         ADOPTED[id(storage)] = weight
         self._weights.add(weight)
         weakref.finalize(storage, self._note_death, id(storage), weight).atexit = False
         return weight
 
-    def _make_blocks(self, taken: Sequence[tuple[Source, _Adopted]]) -> None:
+    def _make_blocks(self, taken: Sequence[tuple[Source, Adopted]]) -> None:
         shares = [
             {page: page.overlap(weight.address, weight.nbytes) for page in weight.buffer.pages}
             for _, weight in taken
@@ -140,7 +140,7 @@ class GuestPager(Reader):
                 use = replace(use, priority=Priority.SMALL)
             self._guess[block] = use
 
-    def _note_death(self, key: int, weight: _Adopted) -> None:
+    def _note_death(self, key: int, weight: Adopted) -> None:
         """The garbage collector calls this, in any thread and at any moment."""
         if ADOPTED.get(key) is weight:
             del ADOPTED[key]
@@ -178,17 +178,19 @@ class GuestPager(Reader):
         if not (self._guess and (excess := self._excess())):
             return
         now = self._placement()
-        profile = self._usage.profile(self._guess) if self._reviewed[0] else self._guess
+        profile = self._usage.profile(self._guess) if self._reviewed_share else self._guess
         profile = {block: profile[block] for block in self._guess}
         if now.ring_bytes:
-            self._carry_out(placement.shed(profile, now, excess, _MACHINE))
+            served = packing.as_served(profile, now.packed)
+            self._carry_out(placement.shed(served, now, excess, MACHINE))
         else:
-            self._carry_out(placement.plan_placement(profile, self._share(), lambda: _MACHINE))
-        self._slots.begin(self._forecast[len(self._order.trace) :])
+            share = self._share()
+            self._carry_out(packing.place(profile, now.packed, now.scratch_bytes, share, MACHINE))
+        self._slots.begin(map(self._source_of, self._forecast[len(self._order.trace) :]))
 
     def _excess(self) -> int:
         now = self._placement()
-        excess = sum(now.fast_bytes.values()) + now.ring_bytes - self._share()
+        excess = sum(now.fast_bytes.values()) + now.ring_bytes + now.scratch_bytes - self._share()
         return excess if excess > self.space.capacity() * _TOLERANCE else 0
 
     def _free_dead_cache(self) -> None:
@@ -206,12 +208,16 @@ class GuestPager(Reader):
         self._bury()
         self._is_calm = not anything_spills()
         profile, share = self._usage.profile(self._guess), self._share()
-        if self._is_calm or not profile or (profile, share) == self._reviewed:
+        is_as_before = abs(share - self._reviewed_share) <= self.space.capacity() * _TOLERANCE
+        if self._is_calm or not profile or (is_as_before and profile == self._reviewed):
             return
-        self._reviewed = (profile, share)
-        now, then = self._placement(), placement.plan_placement(profile, share, lambda: _MACHINE)
-        if placement.worth_moving(profile, now, then, share, _MACHINE):
-            self._carry_out(then)
+        self._reviewed, self._reviewed_share = profile, share
+        then = placement.plan_placement(profile, share, lambda: MACHINE)
+        self._improve(profile, self._placement(), then, share)
+
+    def _improve(self, profile: Profile, now: Plan, raw: Plan, share: int) -> None:
+        if placement.worth_moving(profile, now, raw, share, MACHINE):
+            self._carry_out(raw)
 
     def _share(self) -> int:
         account = self.space.account
@@ -225,17 +231,19 @@ class GuestPager(Reader):
         }
         return Plan(fast_bytes, self.space.ring_bytes)
 
-    def _carry_out(self, plan: Plan) -> None:
-        now = self._placement()
+    def _pages_for(self, plan: Plan) -> Mapping[Page, bool]:
+        """Whether each is to be spilled."""
         spill: dict[Page, bool] = {}
         for block, fast_bytes in plan.fast_bytes.items():
-            if fast_bytes != now.fast_bytes[block]:
-                pages = self._pages[block]
-                ends = itertools.accumulate(page.size for page in pages)
-                spill |= {page: end > fast_bytes for page, end in zip(pages, ends, strict=True)}
+            pages = self._pages[block]
+            if fast_bytes != sum(page.size for page in pages if not page.spilled):
+                spill |= Page.beyond(pages, fast_bytes)
+        return spill
+
+    def _carry_out(self, plan: Plan) -> None:
         self._slots.stager.cancel()
         try:
-            self.space.rearrange(spill, plan.ring_bytes)
+            self.space.rearrange(self._pages_for(plan), plan.ring_bytes)
         except OverspillError:  # the ledger has it, and the next review tries again
-            self._reviewed = (self._reviewed[0], 0)
+            self._reviewed = {}
         self._slots.mark_all(self.target.stream())

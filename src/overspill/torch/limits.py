@@ -56,7 +56,7 @@ class Limits:
 
     def check_room(self, profile: Profile, plan: Plan) -> None:
         fast = sum(plan.fast_bytes.values()) + plan.ring_bytes
-        if isinstance(self.target, Cpu):
+        if isinstance(self.target, Cpu) and not self.target.pins:
             spill.require_room(self.target.folder, placement.total_size(profile))
             purpose = f"A budget of {format_size(self.budget)}"
             require_ram(fast, purpose, "lower the budget", freed=self.freed_ram)

@@ -33,7 +33,6 @@ class Pager(Reader):
         self.homes = homes.Homes(target, self._lock, self._close)
         self._weights: set[Weight] = set()
         self._guess: Profile = {}
-        self._reviewed: Profile = {}
         self._process = os.getpid()
         self._warned_of_replacement = False
 

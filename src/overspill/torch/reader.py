@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from overspill.memory.staging import Extent
+from overspill.policy.cost import Profile
 from overspill.policy.order import Order
 from overspill.policy.usage import Usage
 from overspill.torch import calls, homes
@@ -31,6 +32,7 @@ class Reader(ABC):
         self._lock = threading.Lock()
         self._slots = slots
         self._usage = Usage()
+        self._reviewed: Profile = {}
         self._order: Order[Extent] = Order([])
         self._forecast: Sequence[Extent] = ()
         self._call: calls.Call | None = None

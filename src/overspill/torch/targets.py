@@ -37,6 +37,8 @@ class Target(ABC):
     """How much of a weight is copied in at a time."""
     can_stage = True
     can_pack = False
+    pins = False
+    """Whether the slow tier is pinned RAM."""
     _link_speeds: ClassVar[dict[object, float]] = {}
 
     @abstractmethod
@@ -112,7 +114,7 @@ class Cpu(Target):
 class Gpu(Target):
     memory_name = "GPU memory"
     copy_piece = 256 * MIB
-    can_pack = True
+    can_pack = pins = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -50,6 +50,13 @@ class Watched:
     def address(self) -> int:
         return self.buffer.address + self.offset
 
+    @property
+    def is_at_home(self) -> bool:
+        """Resizing a storage takes it away. Asking a marked one for its address would unmark it."""
+        if (storage := self.storage()) is None:
+            return False
+        return internals.is_unwritten(bytes_of(storage)) or storage.data_ptr() == self.address
+
 
 @dataclass(slots=True, eq=False)
 class Weight(Watched):
@@ -62,13 +69,6 @@ class Weight(Watched):
     """Where `release` puts it."""
     owner: weakref.ref[nn.Module] | None
     """None once Overspill itself has taken the weight from its module."""
-
-    @property
-    def is_at_home(self) -> bool:
-        """Resizing a storage takes it away. Asking a marked one for its address would unmark it."""
-        if (storage := self.storage()) is None:
-            return False
-        return internals.is_unwritten(bytes_of(storage)) or storage.data_ptr() == self.address
 
     @property
     def spilled_bytes(self) -> int:

@@ -13,18 +13,18 @@ from overspill.policy.cost import Profile
 from overspill.policy.layout import GRANULE
 from overspill.torch.packing.copies import Member
 from overspill.torch.packing.form import FORMS
-from overspill.torch.weights import Weight
+from overspill.torch.weights import Watched
 
 _WRITES_BEFORE_GIVING_UP = 3
 
 
 class Candidates:
     def __init__(self) -> None:
-        self._read_whole: dict[Weight, torch.dtype] = {}
+        self._read_whole: dict[Watched, torch.dtype] = {}
         self._sizes: dict[int, int] = {}
         self._writes: Counter[int] = Counter()
 
-    def note_read(self, weight: Weight, dtype: torch.dtype) -> None:
+    def note_read(self, weight: Watched, dtype: torch.dtype) -> None:
         """A product read all of the weight."""
         self._read_whole[weight] = dtype
 
@@ -33,10 +33,14 @@ class Candidates:
         self._writes[block] += 1
         self._sizes.pop(block, None)
 
-    def members(self, weights: Iterable[Weight]) -> dict[int, list[Member]]:
+    def forget(self, weights: Iterable[Watched]) -> None:
+        for weight in weights:
+            self._read_whole.pop(weight, None)
+
+    def members(self, weights: Iterable[Watched]) -> dict[int, list[Member]]:
         """By block, where all of its weights can be packed."""
         blocks: dict[int, list[Member]] = {}
-        for weight in sorted(weights, key=lambda weight: weight.offset):
+        for weight in sorted(weights, key=lambda weight: weight.address):
             member = Member(weight, self._read_whole.get(weight, torch.uint8))
             blocks.setdefault(weight.block, []).append(member)
         return {

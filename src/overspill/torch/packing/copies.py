@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from overspill._sizes import round_up
-from overspill.memory.space import Buffer, Space
-from overspill.memory.staging import Extent
+from overspill.memory.staging import Extent, Home
 from overspill.policy.layout import ALIGNMENT, GRANULE
 from overspill.torch import internals
 from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.storage import bytes_at, bytes_of
 from overspill.torch.targets import Target
-from overspill.torch.weights import Weight
+from overspill.torch.weights import Watched
+
+
+class Allocation(Home, Protocol):
+    size: int
+
+    def free(self) -> None: ...
+
+
+class Memory(Protocol):
+    scratch_bytes: int
+    packed_bytes: int
+
+    def allocate(self, size: int, fast_bytes: int) -> Allocation: ...
+
+    def drain(self) -> None: ...
 
 
 class Member(NamedTuple):
-    weight: Weight
+    weight: Watched
     dtype: torch.dtype
 
 
@@ -42,15 +56,15 @@ class Copy(NamedTuple):
 class Copies:
     """A block's copies share one buffer. Its raw home stays valid, and is what all else reads."""
 
-    def __init__(self, space: Space, target: Target) -> None:
-        self.buffers: dict[int, Buffer] = {}
+    def __init__(self, space: Memory, target: Target) -> None:
+        self.buffers: dict[int, Allocation] = {}
         """By block."""
         self.by_home: dict[Extent, Copy] = {}
         self.stale: set[int] = set()
         """Blocks that have lost a copy, or never got them all."""
         self._space = space
         self._target = target
-        self._scratch: Buffer | None = None
+        self._scratch: Allocation | None = None
         self._views: dict[torch.dtype, torch.Tensor] = {}
         self._stream: int | None = None  # the one that used the scratch last
 
@@ -78,14 +92,15 @@ class Copies:
         self.stale.add(self.by_home.pop(home).member.weight.block)
         self._space.packed_bytes -= home.size
 
-    def drop(self, block: int) -> None:
-        """The ring must hold none of it."""
-        for home, copy in list(self.by_home.items()):
-            if copy.member.weight.block == block:
+    def drop(self, blocks: Set[int]) -> None:
+        """The ring must hold none of them."""
+        for home, copy in list(self.by_home.items()) if blocks else ():
+            if copy.member.weight.block in blocks:
                 self.retire(home)
-        self.buffers[block].free()
-        del self.buffers[block]
-        self.stale.discard(block)
+        for block in blocks:
+            self.buffers[block].free()
+            del self.buffers[block]
+            self.stale.discard(block)
 
     def resize_scratch(self, nbytes: int) -> None:
         """Without scratch, no copy is used."""

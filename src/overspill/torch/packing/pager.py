@@ -1,171 +1,54 @@
-"""A pager that may also serve weights from packed copies."""
+"""An offloaded model that may also be served from packed copies."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
 from dataclasses import replace
-from typing import Any
 
-import torch
-
-from overspill._errors import warn
-from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill.memory.space import Buffer, Resident, Space
-from overspill.memory.staging import Extent
 from overspill.policy import packing
 from overspill.policy.cost import Plan, Profile
-from overspill.torch.packing.candidates import Candidates, any_graph_exists
-from overspill.torch.packing.copies import Copies
+from overspill.torch.packing.reader import PackedReader
 from overspill.torch.pager import Pager
 from overspill.torch.targets import Target
-from overspill.torch.weights import Watched, Weight
+from overspill.torch.weights import Weight
 
 
-class PackingPager(Pager):
-    """It starts raw, since only the calls can show whether the link holds them up."""
+class PackingPager(PackedReader, Pager):
+    _weights: set[Weight]
 
     def __init__(self, space: Space, target: Target) -> None:
-        super().__init__(space, target)
-        self._copies = Copies(space, target)
-        self._candidates = Candidates()
-        self._has_failed = False
-        self._is_review_due = False
+        Pager.__init__(self, space, target)
+        self._allow_packing(space)
 
     def give_up_copies(self) -> None:
         with self._lock:
-            if self._copies.buffers:
-                self._call = None
-                self._review_soon()
-                self._keep_only(set())
-                self._copies.resize_scratch(0)
-
-    def _source_of(self, extent: Extent) -> Extent:
-        copy = self._copies.by_home.get(extent)
-        return extent if copy is None else copy.extent
-
-    def _serve(
-        self, weight: Watched, tensor: torch.Tensor, extent: Extent, kernel: Callable[..., Any]
-    ) -> Any:
-        copy = self._copies.by_home.get(extent)
-        if copy is None and extent.size == weight.nbytes and isinstance(weight, Weight):
-            self._candidates.note_read(weight, tensor.dtype)
-        if copy is not None and not self._copies.can_serve(copy, tensor):
-            self._retire_stale()
-            copy = None
-        if copy is None:
-            return super()._serve(weight, tensor, extent, kernel)
-        if self._will_stage(copy.extent, extent):
-            self._slots.read(copy.extent, copy.contents, lambda at: self._copies.unpack(copy, at))
-        else:
-            self._copies.unpack(copy, copy.contents)
-        return self._copies.multiply(tensor, kernel)
-
-    def _retire_stale(self) -> None:
-        """One write seldom comes alone. The memory is freed between calls."""
-        for home, copy in list(self._copies.by_home.items()):
-            if copy.is_stale():
-                self._copies.retire(home)
-                self._review_soon()
-
-    def _review_soon(self) -> None:
-        self._reviewed, self._is_review_due = {}, True
-
-    def _wants_review(self) -> bool:
-        """Asking one copy is cheap, and spares a slow call after a write to every weight."""
-        sample = next(iter(self._copies.by_home.values()), None)
-        return self._is_review_due or (sample is not None and sample.is_stale())
+            self._give_up_copies()
 
     def _review(self) -> None:
-        if not self._may_move():
-            return
-        self._retire_stale()
-        self._is_review_due = False
-        for block in self._copies.stale:
-            self._candidates.note_write(block)
-        self._keep_only(self._copies.buffers.keys() - self._copies.stale)
-        super()._review()
+        if self._may_move():
+            self._drop_stale()
+            self._keep_only(self.homes.buffers.keys())
+            super()._review()
 
     def _placement(self, profile: Profile) -> Plan:
-        raw, buffers = super()._placement(profile), self._copies.buffers
-        resident = {block: buffer.fast_bytes for block, buffer in buffers.items()}
-        packed = {block: buffer.size for block, buffer in buffers.items()}
-        return Plan(
-            {**raw.fast_bytes, **resident}, raw.ring_bytes, packed, self.space.scratch_bytes
-        )
+        return self._with_copies(super()._placement(profile))
 
     def _better_plan(self, profile: Profile, now: Plan) -> Plan | None:
-        raw = self.plan(profile)
-        then = raw if self._has_failed else self._plan_packing(profile, now, raw)
+        raw, space, machine = self.plan(profile), self.space, self.machine()
+        then = self._plan_packing(profile, now, raw, space.budget, machine, space.host_limit)
         if not (now.scratch_bytes or then.packed):
             return self._if_worth_moving(profile, now, raw)
-        return then if packing.worth_switching(profile, now, then, self.machine()) else None
-
-    def _plan_packing(self, profile: Profile, now: Plan, raw: Plan) -> Plan:
-        members = self._candidates.members(list(self._weights))
-        spare_ram = int(read_ram().available * DEFAULT_PINNED_SHARE)
-        host = min(self.space.host_limit, self.space.counters().slow_bytes + spare_ram)
-
-        def choose() -> Plan:
-            sizes = self._candidates.sizes(members, profile)
-            return packing.choose(profile, sizes, raw, self.space.budget, self.machine(), host)
-
-        plan = choose()
-        if plan.packed.keys() - now.packed.keys() and any_graph_exists():
-            members = {block: members[block] for block in now.packed if block in members}
-            plan = choose()
-        try:
-            with self.target.current():
-                while self._candidates.measure(
-                    plan.packed, lambda block: self._copies.packed_size(members[block])
-                ):
-                    plan = choose()
-        except Exception as error:  # Triton may be missing, or lack a compiler
-            self._fail(error)
-            return raw
-        return plan
+        return then if packing.worth_switching(profile, now, then, machine) else None
 
     def _adopt_plan(self, plan: Plan) -> None:
-        self._keep_only(plan.packed.keys())
-        if plan.scratch_bytes != self.space.scratch_bytes:
-            self._copies.resize_scratch(0)
-        if not plan.packed:
-            super()._adopt_plan(plan)
-            return
-        reviewed = self._reviewed
-        self._review_soon()  # should Ctrl-C leave homes in the slow tier, with no copies
-        try:
-            super()._adopt_plan(plan)
-            self._pack(plan)
-        except Exception as error:
-            self._fail(error)
+        if not self._switch_to(plan, super()._adopt_plan):
             self._adopt_plan(self.plan(self._profile()))
-        self._reviewed, self._is_review_due = reviewed, False
 
     def _buffers_for(self, plan: Plan) -> dict[Buffer, Resident]:
         raw = replace(plan, fast_bytes={**plan.fast_bytes, **dict.fromkeys(plan.packed, 0)})
-        copies = {buffer: plan.fast_bytes[block] for block, buffer in self._copies.buffers.items()}
+        copies = {
+            buffer: plan.fast_bytes[block]
+            for block, buffer in self._copies.buffers.items()
+            if isinstance(buffer, Buffer)
+        }
         return {**super()._buffers_for(raw), **copies}
-
-    def _pack(self, plan: Plan) -> None:
-        members = self._candidates.members(list(self._weights))
-        self._slots.mark(list(self._weights))
-        self.space.drain()  # a write from before the marks may be in flight
-        self._copies.resize_scratch(plan.scratch_bytes)
-        with self.target.current():
-            for block in plan.packed:
-                if block in members and block not in self._copies.buffers:
-                    self._copies.make(block, members[block], plan.fast_bytes[block])
-        self.space.drain()  # any stream may read them next
-
-    def _keep_only(self, blocks: Set[int]) -> None:
-        self._slots.stager.cancel()
-        for block in self._copies.buffers.keys() - (blocks & self.homes.buffers.keys()):
-            self._copies.drop(block)
-
-    def _fail(self, error: Exception) -> None:
-        self._has_failed = True
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
-        warn(
-            f"Weights stay unpacked ({cause}). Results are the same, but more crosses the link. "
-            "Packing needs Triton, a C compiler and spare RAM; pack=False does without."
-        )
