@@ -65,7 +65,7 @@ def main() -> None:
     free_memory()
 
     model = build(layers, pool)
-    seconds, _ = timed(lambda: overspill.offload(model))
+    seconds, _ = timed(lambda: overspill.offload(model, pack=False))
     same = torch.equal(model(tokens, use_cache=False, logits_to_keep=1).logits, expected)
     cache = model(tokens).past_key_values
     times = [timed(lambda: model(tokens[:, :1], past_key_values=cache))[0] for _ in range(8)]

@@ -27,7 +27,7 @@ def main() -> None:
 
         torch.ones(1, device="cuda").sum().item()
         before, resident = ram_in_use(), kernel_figure("/proc/self/status", "VmRSS")
-        seconds, model = timed(lambda: overspill.load(folder, 8 * GIB))
+        seconds, model = timed(lambda: overspill.load(folder, 8 * GIB, pack=False))
         ram = ram_in_use() - before
     stats = overspill.stats(model)
     spilled = sum(p.nbytes for p in model.parameters()) - (stats.fast_bytes - stats.slot_bytes)

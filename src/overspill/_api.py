@@ -84,7 +84,8 @@ def load(
     """Read a transformers checkpoint straight into the tiers, and return the offloaded model.
 
     The result is that of `from_pretrained` followed by `offload`, whose arguments this shares,
-    but the model is never held in memory a second time.
+    but the model is never held in memory a second time. On a GPU, a model that outgrows the host
+    limit too has weights kept packed alone, or read from its files. Those cannot be written to.
 
     Args:
         name_or_folder: A model on the Hugging Face Hub, or a folder, with safetensors weights.
@@ -146,7 +147,7 @@ def stats(model: object = None) -> Stats:
     """Return the counters of one offloaded model, or their sum over the process."""
     if model is None:
         return Stats.of_process()
+    from overspill.torch.accounts import stats_of
     from overspill.torch.groups import as_module
-    from overspill.torch.weights import weights_of
 
-    return Stats.of({weight.pager.space for weight in weights_of(as_module(model))})
+    return stats_of(as_module(model))

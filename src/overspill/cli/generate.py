@@ -45,7 +45,7 @@ def generate(
         str | None,
         typer.Option(
             metavar="FOLDER",
-            help="Where to spill without a GPU.",
+            help="Where to keep a spill file, if one is needed.",
             show_default="~/.cache/overspill",
         ),
     ] = None,
@@ -96,6 +96,8 @@ def summary(result: Generation) -> list[tuple[str, str]]:
     weights = f"{format_size(stats.fast_bytes - stats.slot_bytes)} {fast}"
     if stats.slow_bytes:
         weights += f", {format_size(stats.slow_bytes)} {slow}"
+    if stats.disk_bytes:
+        weights += f", {format_size(stats.disk_bytes)} on disk"
     if stats.slot_bytes:
         weights += f", staged through {format_size(stats.slot_bytes)} of slots"
     if stats.packed_bytes:

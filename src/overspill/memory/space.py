@@ -50,6 +50,7 @@ class Space:
         self.scratch_bytes = 0
         self.packed_bytes = 0
         """The raw size of the weights that have a packed copy here."""
+        self.disk_bytes = self.disk_read_bytes = 0
         self.expert_reads = self.expert_hits = 0.0
         """In bytes."""
         self.link_bytes_per_second: float | None = None

@@ -35,6 +35,10 @@ class Stats:
     """How long computation has waited for slots. On a GPU, estimated from one wait in eight."""
     packed_bytes: int = 0
     """The raw size of the weights that are served from packed copies."""
+    disk_bytes: int = 0
+    """Weights that stay in their files, since the model outgrew the budget and the host limit."""
+    disk_read_bytes: int = 0
+    """Read from those files."""
     expert_hit_rate: float | None = None
     """The share of the chosen experts' bytes that was resident, in small batches up to the last
     review. None without a mixture of experts."""
@@ -58,6 +62,8 @@ class Stats:
             peak_fast_bytes=total("peak_fast_bytes"),
             slot_bytes=total("ring_bytes") + sum(space.scratch_bytes for space in spaces),
             packed_bytes=sum(space.packed_bytes for space in spaces),
+            disk_bytes=sum(space.disk_bytes for space in spaces),
+            disk_read_bytes=sum(space.disk_read_bytes for space in spaces),
             expert_hit_rate=sum(s.expert_hits for s in spaces) / expert_reads
             if expert_reads
             else None,

@@ -16,9 +16,11 @@ from overspill._errors import ArgumentError, CheckpointError
 from overspill.host.ram import process_resident_bytes
 from overspill.memory.stats import Stats
 from overspill.policy.cost import link_floor_seconds
+from overspill.torch.accounts import stats_of
 from overspill.torch.checkpoint import Checkpoint
 from overspill.torch.load import load_model
 from overspill.torch.settings import Settings
+from overspill.torch.shelf.tensor import shelved_in
 from overspill.torch.weights import weights_of
 
 
@@ -36,7 +38,7 @@ class Generation:
     token_seconds: float | None
     """The median over the tokens after the first."""
     floor_seconds: float | None
-    """On a GPU, if anything spilled."""
+    """On a GPU, if anything spilled and every weight has a raw home."""
 
 
 def generate(
@@ -77,9 +79,9 @@ def generate(
     )
 
     pagers = {weight.pager for weight in weights_of(model)}
-    stats = Stats.of([pager.space for pager in pagers])
+    stats = stats_of(model)
     floor = None
-    if on_gpu and stats.link_bytes_per_second:
+    if on_gpu and stats.link_bytes_per_second and not shelved_in(model):
         touched = sum(pager.last_call_bytes() for pager in pagers)
         floor = link_floor_seconds(touched, stats.budget_bytes, stats.link_bytes_per_second)
     first, *later = (end - start for start, end in pairwise(streamer.times))

@@ -1,13 +1,16 @@
 """Every private PyTorch call that Overspill makes. `Gpu` tries them before it relies on them."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 from overspill.memory import native
 
 _private: Any = torch._C
+_COMPOSITE = _private.DispatchKey.CompositeImplicitAutograd
 
 COMPILED_CALL = "compile_wrapper"
 """The name of the function that `torch.compile` returns. If it changes, fetches come later."""
@@ -43,6 +46,33 @@ def mark_unwritten(tensor: torch.Tensor) -> None:
 
 def is_unwritten(tensor: torch.Tensor) -> bool:
     return bool(_private._is_cow_tensor(tensor))
+
+
+def wrapper_like(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has no memory of its own."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    strides, offset = layout.stride(), layout.storage_offset()
+    return make(kind, layout.shape, strides, offset, dtype=layout.dtype, device=device)
+
+
+def map_tensors(kind: Any, change: Callable[[Any], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(kind, change, tree)
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """Their positions and names."""
+    arguments = enumerate(op._schema.arguments)
+    return [(at, each.name) for at, each in arguments if each.is_write]
+
+
+def is_composite(op: Any) -> bool:
+    """Such an operator reaches a subclass only in inference mode."""
+    return bool(_private._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """By the kernel that a plain tensor would get, and not by Python's version of it."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 class Lender:

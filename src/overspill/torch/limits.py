@@ -16,6 +16,10 @@ from overspill.torch.targets import Cpu, Target, require_ram
 from overspill.torch.weights import WEIGHTS
 
 
+class HostFullError(NoRoomError):
+    """What spills does not fit the host."""
+
+
 @dataclass(frozen=True, slots=True)
 class Limits:
     target: Target
@@ -70,20 +74,23 @@ class Limits:
         self._check_host(placement.spilled_bytes(profile, plan))
 
     def _check_host(self, spilled: int) -> None:
-        require_ram(
-            spilled, "What does not fit the budget", "raise the budget", freed=self.freed_ram
-        )
+        try:
+            purpose = "What does not fit the budget"
+            require_ram(spilled, purpose, "raise the budget", freed=self.freed_ram)
+        except NoRoomError as error:
+            raise HostFullError(*error.args) from None
         if spilled <= self.host_limit:
             return
         default = ", three quarters of what is available"
         if read_ram().limited_by_container:
             default += " under the container's memory limit"
-        raise NoRoomError(
+        raise HostFullError(
             f"What does not fit the budget needs {format_size(spilled)} of pinned RAM, but the "
             f"host limit is {format_size(self.host_limit)}"
             f"{'' if self.host_limit_was_given else default}. Raise host_limit (--host-limit) to "
             f"{format_enough(spilled)}, or the budget by "
-            f"{format_enough(spilled - self.host_limit)}."
+            f"{format_enough(spilled - self.host_limit)}. overspill.load can also leave "
+            "unquantized weights on disk."
         )
 
 

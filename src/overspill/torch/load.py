@@ -19,11 +19,15 @@ from torch.nn.modules import module as registry
 from overspill._errors import ArgumentError, CheckpointError
 from overspill.torch.checkpoint import Checkpoint
 from overspill.torch.intake import Intake
+from overspill.torch.limits import HostFullError
 from overspill.torch.offload import offload_model, steps_aside
 from overspill.torch.settings import Settings
+from overspill.torch.shelf.intake import may_be_shelved, shelve
+from overspill.torch.shelf.origins import Origins
 from overspill.torch.sources import Source, find_sources, is_pageable, needs_compacting
 
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # else threads convert every weight ahead, into RAM
+_MOST_GROWTH = 4  # a weight may arrive in a wider type than was announced
 
 
 def load_model(checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | str) -> Any:
@@ -67,7 +71,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | 
         receiver = _Receiver(checkpoint, settings, stack)
         with receiver.listening():
             model = read()
-        receiver.intake(model).finish(model)
+        receiver.finish(model)
     return model
 
 
@@ -77,11 +81,12 @@ class _Receiver:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, stack: ExitStack) -> None:
         self._settings = settings
         self._stack = stack
+        self._shards = checkpoint.shards
         self._mappings = _Mappings(checkpoint)
         self._thread = threading.get_ident()
         self._model: nn.Module | None = None
         self._names: dict[nn.Module, str] = {}
-        self._intake: Intake | None = None
+        self._intake: Intake | Origins | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -99,11 +104,24 @@ class _Receiver:
             else:
                 os.environ[_ONE_AT_A_TIME] = before
 
-    def intake(self, model: nn.Module) -> Intake:
+    def finish(self, model: nn.Module) -> None:
+        taker = self._taker(model)
+        if isinstance(taker, Intake):
+            taker.finish(model)
+        else:
+            shelve(model, self._settings, taker, self._mappings.drop)
+
+    def _taker(self, model: nn.Module) -> Intake | Origins:
+        """Weights that outgrow the host too wait in their files until all have arrived."""
         if self._intake is None:
-            intake = Intake(self._announced(model), self._settings, self._mappings.drop)
-            self._intake = self._stack.enter_context(intake)
+            sources, settings = self._announced(model), self._settings
             self._names = {module: name for name, module in model.named_modules()}
+            try:
+                intake = Intake(sources, settings, self._mappings.drop)
+                self._intake = self._stack.enter_context(intake)
+            except HostFullError:
+                most = _MOST_GROWTH * sum(source.nbytes for source in sources)
+                self._intake = Origins(self._shards, settings.spill_dir, most)
         return self._intake
 
     def _announced(self, model: nn.Module) -> list[Source]:
@@ -131,8 +149,11 @@ class _Receiver:
         )
         if not arrives or not is_pageable(value):
             return
-        intake = self.intake(self._model)
-        if module in self._names and not intake.holds(value):
+        intake = self._taker(self._model)
+        if isinstance(intake, Origins):
+            if may_be_shelved(value):
+                intake.receive(value)
+        elif module in self._names and not intake.holds(value):
             source = Source(module, compacted=needs_compacting(value, self._settings.device))
             source.add(f"{self._names[module]}.{name}".lstrip("."), module, value)
             intake.take(source)

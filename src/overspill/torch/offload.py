@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from overspill._errors import warn
+from overspill._errors import UnsupportedError, warn
 from overspill.torch.intake import Intake
 from overspill.torch.release import restore
 from overspill.torch.settings import Settings
+from overspill.torch.shelf.tensor import shelved_in
 from overspill.torch.sources import find_sources, require_data
 from overspill.torch.weights import give_up_copies
 
@@ -17,6 +18,11 @@ def offload_model(
     model: nn.Module, settings: Settings, on_progress: Callable[[], None] = lambda: None
 ) -> None:
     require_data(model)
+    if shelved_in(model):
+        raise UnsupportedError(
+            "This model was loaded with weights packed alone or left on disk, and they cannot be "
+            "placed anew. Delete it, and call overspill.load with the new settings."
+        )
     if steps_aside(settings.device):
         model.to(settings.device)
         return

@@ -9,6 +9,7 @@ from torch import nn
 from overspill._errors import NoRoomError
 from overspill._sizes import format_size
 from overspill.torch import homes
+from overspill.torch.shelf.tensor import shelved_in
 from overspill.torch.sources import CPU_ALIGNMENT, Source, find_sources, move_the_rest
 from overspill.torch.storage import bytes_of, storage_key
 from overspill.torch.targets import Gpu, require_ram
@@ -19,7 +20,12 @@ _PIECE = 1 << 28
 
 def release_model(model: nn.Module) -> None:
     give_up_copies(model)
-    _require_room(weights_of(model))
+    shelved = shelved_in(model)
+    packed = {storage_key(w.contents.packed) for w in shelved if w.contents.packed is not None}
+    weights = [weight for weight in weights_of(model) if id(weight.storage()) not in packed]
+    _require_room(weights, sum(weight.nbytes for weight in shelved))
+    for weight in shelved:
+        weight.data = weight.read().cpu()
     restore(model)
 
 
@@ -55,8 +61,8 @@ def _restore(source: Source, weight: Weight) -> None:
     source.point_at(storage)
 
 
-def _require_room(weights: list[Weight]) -> None:
-    needed: Counter[torch.device] = Counter()
+def _require_room(weights: list[Weight], more_ram: int) -> None:
+    needed = Counter({torch.device("cpu"): more_ram})
     for weight in weights:
         from_gpu = weight.pager.target.device.type == "cuda"
         if weight.origin == weight.pager.target.device:

@@ -125,6 +125,7 @@ def unpaged_names(model: nn.Module, is_paged: Callable[[torch.Tensor], bool]) ->
             isinstance(value, torch.Tensor)
             and value.numel() * value.element_size() >= MIB
             and not (is_pageable(value) and is_paged(value))
+            and not hasattr(value, "is_outside_memory")
         )
     ]
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import ClassVar
@@ -74,6 +76,14 @@ class Target(ABC):
 
     def wait_for(self, stream: int | None) -> None:  # noqa: B027 - the CPU has no streams
         """Order what is queued next after what was queued on another stream, if there was one."""
+
+    def waiter(self) -> Callable[[], None]:
+        """What any thread can call to wait for the work now queued on the current stream."""
+        return lambda: None
+
+    def pin(self, memory: torch.Tensor) -> Callable[[], object]:
+        """Let copies from it run in the background. Return what undoes that."""
+        return lambda: None
 
     def _measure_link(self, space: Space, link_name: object) -> float:
         size = link.probe_size(space.budget, space.host_limit)
@@ -152,6 +162,16 @@ class Gpu(Target):
             if stream:
                 other = torch.cuda.get_stream_from_external(stream, self.device)
             torch.cuda.current_stream(self.device).wait_stream(other)
+
+    def waiter(self) -> Callable[[], None]:
+        event: torch.cuda.Event = torch.cuda.current_stream(self.device).record_event()
+        return event.synchronize
+
+    def pin(self, memory: torch.Tensor) -> Callable[[], object]:
+        runtime, process = torch.cuda.cudart(), os.getpid()
+        with self.current():
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+        return lambda: os.getpid() == process and runtime.cudaHostUnregister(memory.data_ptr())
 
     def home(self, address: int, nbytes: int) -> torch.Tensor:
         if self._lender is None:

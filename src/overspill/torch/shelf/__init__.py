@@ -1,0 +1,1 @@
+"""Weights with no raw home: packed alone, or left in their files."""

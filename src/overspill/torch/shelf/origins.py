@@ -1,0 +1,121 @@
+"""Finding, or making, the file that holds each weight of a model that is being loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from overspill._errors import NoRoomError
+from overspill._sizes import format_size, round_up
+from overspill.memory import spill
+from overspill.memory.files import File, Region
+
+_MAPPING = re.compile(
+    rb"^([0-9a-f]+)-([0-9a-f]+) \S+ ([0-9a-f]+) \S+ \d+ *(.*)\n((?:[A-Z].*\n)*)", re.M
+)
+_WRITTEN = re.compile(rb"^(?:Anonymous|Swap): +[1-9]", re.M)
+
+
+class _Mapping(NamedTuple):
+    start: int
+    end: int
+    file: File
+    offset: int
+
+
+class Origins:
+    """The loader's tensors are views of the mapped checkpoint. Those that it converted, such as
+    experts stacked into one tensor, go to a spill file."""
+
+    def __init__(
+        self, shards: Iterable[Path], spill_dir: str | os.PathLike[str] | None, most_bytes: int
+    ) -> None:
+        self._files = {os.fsencode(path.resolve()): File(str(path), str(path)) for path in shards}
+        self._spill_dir = spill_dir
+        self._most_bytes = most_bytes
+        self._spill: _SpillFile | None = None
+        self._mappings: list[_Mapping] = []
+
+    def receive(self, tensor: torch.Tensor) -> None:
+        """Keep it from taking RAM."""
+        if self.region_of(tensor) is None:
+            self._read_mappings("maps")
+            self._put_on_file(tensor)
+
+    def settle(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Once the loader is done. A view that it wrote to is no longer what its file holds."""
+        self._read_mappings("smaps")
+        for tensor in tensors:
+            self._put_on_file(tensor)
+
+    def region_of(self, tensor: torch.Tensor) -> Region | None:
+        address = tensor.data_ptr()
+        own = [self._spill.mapping] if self._spill else []
+        for start, end, file, offset in (*self._mappings, *own):
+            if start <= address <= end - tensor.nbytes and tensor.is_contiguous():
+                return Region(file, offset + address - start, tensor.nbytes)
+        return None
+
+    def free_all_but(self, needed: Iterable[Region]) -> None:
+        if self._spill:
+            self._spill.free_all_but(set(needed))
+
+    def _put_on_file(self, tensor: torch.Tensor) -> None:
+        if tensor.is_contiguous() and self.region_of(tensor) is None:
+            if self._spill is None:
+                self._spill = _SpillFile(spill.choose_folder(self._spill_dir), self._most_bytes)
+            self._spill.take(tensor)
+
+    def _read_mappings(self, table: str) -> None:
+        self._mappings = [
+            _Mapping(int(start, 16), int(end, 16), self._files[path], int(offset, 16))
+            for start, end, offset, path, detail in _MAPPING.findall(
+                Path("/proc/self", table).read_bytes()
+            )
+            if path in self._files and not _WRITTEN.search(detail)
+        ]
+
+
+class _SpillFile:
+    def __init__(self, folder: Path, size: int) -> None:
+        self._folder = folder
+        self._file = spill.create_file(folder)
+        self._file.truncate(size)  # it takes no room until it is written
+        self._memory = mmap.mmap(self._file.fileno(), size)
+        self._regions: list[Region] = []
+        self._used = 0
+        start = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
+        path, name = f"/proc/self/fd/{self._file.fileno()}", f"the spill file in {folder}"
+        self.mapping = _Mapping(start, start + size, File(path, name, may_change=True), 0)
+
+    def take(self, tensor: torch.Tensor) -> None:
+        offset, size = self._used, tensor.nbytes
+        if offset + size > len(self._memory):
+            return
+        try:
+            os.posix_fallocate(self._file.fileno(), offset, size)  # or a full disk would be SIGBUS
+        except OSError as error:
+            raise NoRoomError(
+                f"Weights that are converted as they load go to a file in {self._folder}, which "
+                f"failed after {format_size(offset)}: {error.strerror}. Make room there, or name "
+                "a folder on another disk with spill_dir= (--spill-dir on the command line)."
+            ) from None
+        view = torch.frombuffer(
+            self._memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset
+        )
+        tensor.data = view.view(tensor.shape).copy_(tensor.data)
+        self._regions.append(Region(self.mapping.file, offset, size))
+        self._used = round_up(offset + size, mmap.PAGESIZE)
+
+    def free_all_but(self, needed: set[Region]) -> None:
+        for region in set(self._regions) - needed:
+            with contextlib.suppress(OSError):  # not every file system can
+                self._memory.madvise(mmap.MADV_REMOVE, region.offset, region.size)
+        self._file.close()
