@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 COLOURS = {
     "All resident": "#c9ced6",
     "Overspill": "#1f6feb",
+    "Overspill, pack=False": "#8cb4f5",
     "diffusers, tuned by hand": "#7d8590",
     "accelerate": "#7d8590",
 }

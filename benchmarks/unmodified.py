@@ -68,7 +68,7 @@ def llama_program(offload: bool = False) -> Iterator[dict[str, float]]:
         overspill.offload(model, "8GiB")
     tokens, wait = torch.randint(128256, (1, 4096), device="cuda"), torch.cuda.synchronize
     cache = model(tokens[:, :16]).past_key_values
-    one = seconds_of(lambda: model(tokens[:, :1], past_key_values=cache), wait, 20)
+    one = seconds_of(lambda: model(tokens[:, :1], past_key_values=cache), wait, 60)
     many = seconds_of(lambda: model(tokens, use_cache=False, logits_to_keep=1), wait, 12)
     yield {
         "one token": statistics.median(one[1:]),

@@ -52,7 +52,7 @@ def offload(
             back end pins none.
         keep: Weights that stay resident: names of parameters, buffers or modules, or patterns
             such as `"*.lm_head"`.
-        spill_dir: Where the CPU back end keeps its file. By default the user's cache folder.
+        spill_dir: Where to keep a spill file, if one is needed. By default the user's cache folder.
         pack: Whether weights may be served from losslessly packed copies, on a GPU whose link
             holds calls up. It takes up to 1.25 times the model's size of host RAM.
 

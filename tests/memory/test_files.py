@@ -89,3 +89,8 @@ def test_a_failed_read_is_named_and_can_be_tried_again(path, monkeypatch):
         with pytest.raises(CheckpointError, match="from data: Input/output error"):
             reader.read([(0, 50_000)])
     assert reader.read([(0, 50_000)]) == DATA[:50_000]
+
+
+def test_reads_go_on_once_the_main_thread_has_returned(path, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert Reader(path).read([(7, 200_000)], then=[(0, 9)]) == DATA[7:200_007]

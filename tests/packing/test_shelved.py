@@ -4,8 +4,10 @@ import copy
 import io
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +25,7 @@ from overspill.torch.shelf import intake
 from overspill.torch.shelf.tensor import shelved_in
 
 SHAPE = {"vocab_size": 4096, "hidden_size": 1024, "num_attention_heads": 8}
-ON_DISK, PACKED_ALONE = (24 * MIB, 24 * MIB), (64 * MIB, 76 * MIB)
+ON_DISK, PACKED_ALONE = (24 * MIB, 24 * MIB), (64 * MIB, 70 * MIB)
 
 
 def dense(**options):
@@ -143,6 +145,7 @@ def test_what_the_loader_wrote_to_a_mapped_weight_is_kept(loaded, monkeypatch):
     def negate(model, *_, original=transformers.LlamaForCausalLM.eval):
         for layer in model.model.layers:
             layer.mlp.up_proj.weight.data.neg_()
+        model.model.norm.weight.data.neg_()
         return original(model)
 
     monkeypatch.setattr(transformers.LlamaForCausalLM, "eval", negate)
@@ -170,7 +173,7 @@ def test_any_operator_reads_it(loaded):
         for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
             with mode():
                 assert_same(uses(weight), uses(twin))
-        assert weight[2, 3].item() == twin[2, 3].item()
+        assert f"{weight[2, 3]:.9f}" == f"{twin[2, 3]:.9f}"
         assert "size=" in repr(weight)
 
 
@@ -187,12 +190,14 @@ def test_a_write_is_refused_and_a_replacement_is_carried_out(loaded):
         for write in writes:
             with torch.no_grad(), pytest.raises(overspill.UnsupportedError, match="written to"):
                 exec(write, {"torch": torch, "weight": weight, "twin": twin})
-        with pytest.raises(overspill.UnsupportedError, match="has no address"):
-            weight.data_ptr()
+        for export in (type(weight).data_ptr, torch.from_dlpack):
+            with pytest.raises(overspill.UnsupportedError, match="has no address"):
+                export(weight.detach())
     paged.to(inputs["input_ids"].device)
     assert_same_calls(plain, paged, inputs, calls=1)
     for weight, twin in one_of_each(plain, paged):
-        weight.data, twin.data = weight.data * 2, twin.data * 2
+        with pytest.warns(overspill.OverspillWarning, match="outside the budget"):
+            weight.data, twin.data = weight.data * 2, twin.data * 2
     assert_same_calls(plain, paged, inputs, calls=2)
 
 
@@ -228,7 +233,9 @@ def test_it_is_saved_copied_and_released(loaded, tmp_path):
         overspill.offload(paged, "1GiB")
     expected = plain.cpu().state_dict()
     assert_same(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"), expected)
+    output = paged(**inputs)  # whose graph refers to the weights
     assert_same(overspill.release(paged).state_dict(), expected)
+    del output
     assert {type(weight) for weight in paged.parameters()} == {torch.nn.Parameter}
     assert nothing_is_offloaded()
 
@@ -256,10 +263,20 @@ def test_kept_weights_have_homes(loaded):
 
 
 def test_limits_that_hold_nothing(loaded):
-    for limits in ((2 * MIB, 24 * MIB), (24 * MIB, 0)):
-        with pytest.raises(overspill.NoRoomError, match="even with weights left on disk"):
-            loaded(limits)
+    with pytest.raises(overspill.NoRoomError, match="even with weights left on disk") as refusal:
+        loaded((2 * MIB, 0))
+    least = [int(mib) * MIB for mib in re.findall(r"to (\d+)MiB", str(refusal.value))]
+    del refusal
     assert nothing_is_offloaded()
+    assert_same_calls(*loaded(least), calls=1)
+
+
+def test_autocast_keeps_no_casts_even_if_no_home_spills(loaded, packing_device):
+    _, paged, inputs = loaded((48 * MIB, 4 * MIB), dtype="float32", pack=False)
+    assert overspill.stats(paged).slow_bytes == 0
+    with torch.no_grad(), torch.autocast(packing_device), mock.patch("torch.clear_autocast_cache"):
+        paged(**inputs)
+        assert torch.clear_autocast_cache.call_count >= 6 * 7
 
 
 def test_a_sample_that_misleads_leaves_the_weight_on_disk(loaded, monkeypatch):

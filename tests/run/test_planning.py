@@ -23,7 +23,9 @@ def test_weights_are_staged_and_give_way_to_activations(run_on_fake):
 @pytest.mark.parametrize("option", [[], ["--no-pack"], ["--host-limit", "180MiB"]], ids=str)
 def test_weights_are_packed_where_that_is_allowed(run_on_fake, option):
     script = [sys.executable, HERE / "programs/packed_on_the_fake.py"]
-    outcome = run_on_fake(script, "--budget", "136MiB", *option, policy="still")
+    outcome = run_on_fake(
+        script, "--budget", "136MiB", "--host-limit", "400MiB", *option, policy="still"
+    )
     at_first, after_a_write, with_activations = map(int, outcome.stdout.split())
     assert outcome.gpu["peak_fast_bytes"] <= 136 * MIB
     least_if_raw = 12 * 16 - 136

@@ -80,7 +80,7 @@ class _Slot:
     def __init__(self, start: int) -> None:
         self.start = start
         self.piece: Region | None = None
-        self.reading: Future[None] = Future()
+        self.reading: Future[None] | None = None
         self.request = 0
         self.wait_until_copied: Callable[[], None] = lambda: None
         self.lock = threading.Lock()
@@ -112,10 +112,11 @@ class ReadAhead:
         for piece in wanted:
             slot = self._request(window)
             try:
-                slot.reading.result()
+                if slot.reading is not None:
+                    slot.reading.result()
             except Exception:
                 for each in self._slots:  # the next may have failed too, and the disk may recover
-                    each.piece, each.reading = None, Future()
+                    each.piece = each.reading = None
                 raise
             slot.wait_until_copied = copy(piece, slot.start + piece.offset % _BLOCK)
             window = [*window[1:], *islice(ahead, 1)]
@@ -140,7 +141,11 @@ class ReadAhead:
                 held[piece] = slot = next(spare)
                 slot.piece = None
                 slot.request += 1
-                slot.reading = self._threads.submit(self._fill, slot, slot.request, piece)
+                try:
+                    slot.reading = self._threads.submit(self._fill, slot, slot.request, piece)
+                except RuntimeError:  # the pool takes no work once the main thread has returned
+                    self._fill(slot, slot.request, piece)
+                    slot.reading = None
                 slot.piece = piece
         return held[window[0]]
 

@@ -1,7 +1,7 @@
 """Which blocks to serve from packed copies.
 
 A packed block costs time to unpack at every use, and host RAM for its raw home. So it is chosen
-only for calls that the link holds up, and for no more blocks than it takes to end that.
+only for calls that the link holds up, and for no more blocks than it takes to make all resident.
 """
 
 from collections.abc import Iterator, Mapping
@@ -57,20 +57,9 @@ def worth_switching(profile: Profile, now: Plan, then: Plan, machine: Machine) -
 
 def seconds(profile: Profile, plan: Plan, machine: Machine) -> float:
     """Of the lightest call that was seen lately, which is the one that the link holds up most."""
-    served = as_served(profile, plan.packed)
-    return call_seconds(served, plan, machine, _compute_seconds(profile, machine))
-
-
-def _compute_seconds(profile: Profile, machine: Machine) -> float:
     work = sum(use.size * use.heat * use.fewest_rows for use in profile.values())
-    return work / machine.row_bytes_per_second
-
-
-def _hidden_bytes(profile: Profile, machine: Machine) -> float:
-    """What can cross behind a call's arithmetic. Decoding has none to speak of."""
-    compute = _compute_seconds(profile, machine)
-    is_decoding = compute < placement.total_size(profile) / machine.fast_bytes_per_second
-    return 0 if is_decoding else compute * machine.link_bytes_per_second
+    served = as_served(profile, plan.packed)
+    return call_seconds(served, plan, machine, work / machine.row_bytes_per_second)
 
 
 def host_bytes(profile: Profile, plan: Plan) -> int:
@@ -93,7 +82,6 @@ def _plans(
         return
     blocks = sorted(sizes, key=lambda block: -profile[block].operand)
     excess = sum(use.size for use in profile.values() if use.access is not Access.LOOKUP) - room
-    excess -= int(_hidden_bytes(profile, machine))
     savings = accumulate(profile[block].size - sizes[block] for block in blocks)
     needed = min(len(blocks), 1 + sum(saved < excess for saved in savings))
     for count in dict.fromkeys(max(1, round(needed * share)) for share in _SHARES_TRIED):

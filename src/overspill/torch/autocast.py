@@ -7,7 +7,7 @@ import torch
 from overspill.torch import internals
 
 _CAST_TYPES = (torch.float16, torch.bfloat16)
-_in_a_graph: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_in_a_graph: set[weakref.ref[torch.UntypedStorage]] = set()
 
 
 def limit_cache(*operands: torch.Tensor) -> None:
@@ -22,5 +22,4 @@ def limit_cache(*operands: torch.Tensor) -> None:
         return
     for operand in operands:
         if operand.dtype in _CAST_TYPES and internals.base_of(operand).grad_fn is not None:
-            storage = operand.untyped_storage()
-            _in_a_graph[id(storage)] = storage
+            _in_a_graph.add(weakref.ref(operand.untyped_storage(), _in_a_graph.discard))

@@ -8,7 +8,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch import nn
 from torch.nn.modules import module as registry
 
 from overspill._errors import ArgumentError, CheckpointError
+from overspill.memory.mappings import mappings_of
 from overspill.torch.checkpoint import Checkpoint
 from overspill.torch.intake import Intake
 from overspill.torch.limits import HostFullError
@@ -65,6 +65,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | 
         # of the mapped checkpoint until they are taken.
         mappings = _Mappings(checkpoint)
         model = read(device_map={"": "cpu"})
+        mappings.spare_written()
         offload_model(model, settings, mappings.drop)
         return model
     with ExitStack() as stack:
@@ -109,6 +110,7 @@ class _Receiver:
         if isinstance(taker, Intake):
             taker.finish(model)
         else:
+            self._mappings.spare_written()
             shelve(model, self._settings, taker, self._mappings.drop)
 
     def _taker(self, model: nn.Module) -> Intake | Origins:
@@ -165,16 +167,13 @@ class _Mappings:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._paths = {os.fsencode(shard.resolve()) for shard in checkpoint.shards}
         # Another model may have mapped the same files, and written to its private pages.
-        self._foreign = self._find()
+        self._spared = mappings_of(self._paths)
+
+    def spare_written(self) -> None:
+        """For weights that are taken only after the loader is done, and may have changed them."""
+        self._spared |= mappings_of(self._paths) - mappings_of(self._paths, unwritten=True)
 
     def drop(self) -> None:
-        for start, end in self._find() - self._foreign:
+        for start, end, *_ in mappings_of(self._paths) - self._spared:
             address, size = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
             ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
-
-    def _find(self) -> set[tuple[int, int]]:
-        rows = (
-            line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()
-        )
-        ranges = (row[0].split(b"-") for row in rows if row[-1] in self._paths)
-        return {(int(start, 16), int(end, 16)) for start, end in ranges}

@@ -42,6 +42,8 @@ _PRODUCTS = {
     "convolution": (_Operand(1, 0, 1),),
     "convolution_backward": (_Operand(2, 1, 1),),
 }
+_LINEAR = {"mm": _PRODUCT[0], "addmm": _SUM_OF_PRODUCT[0]}
+"""What a linear layer comes to."""
 
 _lock = threading.RLock()
 _watchers: Counter[tuple[str, bool]] = Counter()
@@ -82,15 +84,26 @@ def install(kernels: dict[str, Callable[..., Any]], dispatch_key: str) -> torch.
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, kernel in kernels.items():
             original = torch.library.get_kernel(f"aten::{name}", dispatch_key).call_boxed
-            library.impl(name, _stand_in(kernel, original), dispatch_key, with_keyset=True)
+            stand_in = _stand_in(kernel, original, _LINEAR.get(name))
+            library.impl(name, stand_in, dispatch_key, with_keyset=True)
             _kept_alive[name, dispatch_key] = torch.library.get_kernel(
                 f"aten::{name}", dispatch_key
             )
     return library
 
 
-def _stand_in(kernel: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def _stand_in(
+    kernel: Callable[..., Any], original: Callable[..., Any], linear: _Operand | None
+) -> Callable[..., Any]:
     def stand_in(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if linear is not None:
+            tensor, other = args[linear.position], args[linear.partner]
+            key = id(tensor.untyped_storage())
+            weight = WEIGHTS.get(key) or ADOPTED.get(key)
+            rows = other.shape[0] if other.dim() == 2 else 0
+            if weight and rows and weight.pager.lets_pass(weight, tensor, rows):
+                autocast.limit_cache(tensor, other)
+                return original(keys, *args, **kwargs)
         return kernel(partial(original, keys, **kwargs), args)
 
     untraced: Callable[..., Any] = torch.compiler.disable(stand_in)

@@ -35,6 +35,7 @@ class Reader(ABC):
         self._reviewed: Profile = {}
         self._order: Order[Extent] = Order([])
         self._forecast: Sequence[Extent] = ()
+        self._learned: Sequence[Extent] = ()  # the forecast, unless that is only a guess
         self._call: calls.Call | None = None
         self._user: int | None = None  # the thread whose operator has the lock
 
@@ -42,14 +43,31 @@ class Reader(ABC):
     def _review(self) -> None:
         """Change the placement, if what was seen makes that worthwhile."""
 
+    def lets_pass(self, weight: Watched, tensor: torch.Tensor, rows: int) -> bool:
+        """Note a product that needs nothing else: all of a resident weight, read as forecast.
+
+        Most are such, and a token's time is the host's. A race here can only spoil a count.
+        """
+        trace, learned = self._order.trace, self._learned
+        done = len(trace)
+        if not 0 < done < len(learned) or learned[done] is not weight.extent or not self._call:
+            return False
+        if weight.buffer.slow_bytes or tensor.nbytes != weight.nbytes:
+            return False
+        trace.append(weight.extent)
+        self._usage.product(weight.block, weight.nbytes, rows)
+        return True
+
     def multiply(
         self, weight: Watched, tensor: torch.Tensor, rows: int, kernel: Callable[..., Any]
     ) -> Any:
         """Return `kernel(tensor)`, where `tensor` is a view of `weight`."""
         offset = int(tensor.storage_offset()) * tensor.itemsize
-        extent = Extent(weight.buffer, weight.offset + offset, span(tensor))
-        if offset + extent.size > weight.nbytes or not self._can_watch():
+        size, extent = span(tensor), weight.extent
+        if offset + size > weight.nbytes or not self._can_watch():
             return kernel(tensor)
+        if size < weight.nbytes:
+            extent = Extent(weight.buffer, weight.offset + offset, size)
         return self._in_turn(self._multiply, weight, tensor, extent, rows, kernel)
 
     def look_up(self, weight: Watched, nbytes: int) -> None:
@@ -143,7 +161,8 @@ class Reader(ABC):
             return
         self._slots.stager.cancel()
         entry = (first_read, call.kind)
-        expected = self._order.begin(entry)
+        self._learned = ()
+        expected = learned = self._order.begin(entry)
         is_due = self._usage.call_begins(entry) or self._wants_review()
         if is_due and call.kind is not calls.Kind.BACKWARD:
             self._review()
@@ -151,4 +170,4 @@ class Reader(ABC):
             expected = self._order.guess(first_read if isinstance(first_read, Extent) else None)
         self._forecast = expected or ()
         self._slots.begin(map(self._source_of, self._forecast))
-        self._call = call
+        self._call, self._learned = call, learned or ()

@@ -41,10 +41,10 @@ class Watched:
     storage: weakref.ref[torch.UntypedStorage]
     marks: int = field(default=0, kw_only=True)
     """How often it was marked as unwritten. A copy from before the last time may be stale."""
+    extent: Extent = field(init=False)
 
-    @property
-    def extent(self) -> Extent:
-        return Extent(self.buffer, self.offset, self.nbytes)
+    def __post_init__(self) -> None:
+        self.extent = Extent(self.buffer, self.offset, self.nbytes)
 
     @property
     def address(self) -> int:

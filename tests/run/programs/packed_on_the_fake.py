@@ -53,6 +53,25 @@ staged_in_the_last_of(1)
 hook.remove()
 print(staged_in_the_last_of(2))
 
+
+def copied_bytes():
+    return cuda.account().allocated_bytes - raw_bytes - more
+
+
+# Copies give way as the program nears the host limit, and come back.
+more, had_copies = 32 * MIB, cuda.account().allocated_bytes > raw_bytes + 32 * MIB
+if had_copies:
+    ballast = []
+    while copied_bytes():
+        ballast.append(cuda.allocate(16 * MIB))
+        more += 16 * MIB
+        staged_in_the_last_of(1)
+    for address in ballast:
+        cuda.cuMemFree_v2(address)
+    more = 32 * MIB
+    while not copied_bytes():
+        staged_in_the_last_of(1)
+
 model = None
 gc.collect()
-assert cuda.account().allocated_bytes == raw_bytes + 32 * MIB, "copies outlived their weights"
+assert not copied_bytes(), "copies outlived their weights"

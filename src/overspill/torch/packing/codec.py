@@ -13,7 +13,7 @@ from overspill.torch.packing.form import COLUMNS, HEADER_BYTES, Form
 
 _WARPS_TO_PACK = 8
 _WARPS_TO_UNPACK = COLUMNS // 128  # four words to a thread
-_unpackers: dict[tuple[Form, torch.device], Any] = {}
+_unpackers: dict[tuple[Form, int, torch.device], tuple[Any, tuple[int, ...]]] = {}
 
 
 class Survey(NamedTuple):
@@ -55,15 +55,18 @@ def pack(raw: torch.Tensor, surveyed: Survey, packed: torch.Tensor) -> None:
 
 def unpack(packed: torch.Tensor, form: Form, raw: torch.Tensor, raw_bytes: int) -> None:
     """Into the start of `raw`."""
-    tiles, rest = divmod(raw_bytes, form.raw_tile_bytes)
-    grid, device = (tiles + (rest > 0), 1, 1), raw.device
-    arguments = (packed.data_ptr(), raw.data_ptr(), tiles, rest, *_constants(form))
+    device = raw.device
     # Triton's own search for the compiled kernel would take longer than the launch.
-    if compiled := _unpackers.get((form, device)):
-        compiled[grid](*arguments, stream=internals.current_stream(device))
-    else:
-        compiled = kernels.unpack[grid](*arguments, num_warps=_WARPS_TO_UNPACK)
-        _unpackers[form, device] = compiled if raw.is_cuda else None
+    if known := _unpackers.get((form, raw_bytes, device)):
+        launch, sizes = known
+        launch(packed.data_ptr(), raw.data_ptr(), *sizes, stream=internals.current_stream(device))
+        return
+    tiles, rest = divmod(raw_bytes, form.raw_tile_bytes)
+    grid, sizes = (tiles + (rest > 0), 1, 1), (tiles, rest, *_constants(form))
+    addresses = (packed.data_ptr(), raw.data_ptr())
+    compiled = kernels.unpack[grid](*addresses, *sizes, num_warps=_WARPS_TO_UNPACK)
+    if raw.is_cuda:
+        _unpackers[form, raw_bytes, device] = (compiled[grid], sizes)
 
 
 def _constants(form: Form) -> tuple[int, int, int]:

@@ -66,6 +66,7 @@ class Copies:
         self._target = target
         self._scratch: Allocation | None = None
         self._views: dict[torch.dtype, torch.Tensor] = {}
+        self._operands: dict[object, torch.Tensor] = {}  # views of the scratch, by layout
         self._stream: int | None = None  # the one that used the scratch last
 
     def packed_size(self, members: Sequence[Member]) -> int:
@@ -106,7 +107,7 @@ class Copies:
         """Without scratch, no copy is used."""
         if nbytes == self._space.scratch_bytes:
             return
-        self._views = {}
+        self._views, self._operands = {}, {}
         if self._scratch is not None:
             self._scratch.free()
             self._scratch, self._space.scratch_bytes = None, 0
@@ -131,7 +132,11 @@ class Copies:
 
     def multiply(self, tensor: torch.Tensor, kernel: Callable[..., Any]) -> Any:
         """With what was unpacked last in the place of `tensor`."""
-        return kernel(self._views[tensor.dtype].as_strided(tensor.shape, tensor.stride()))
+        layout = (tensor.dtype, tensor.shape, tensor.stride())
+        if (view := self._operands.get(layout)) is None:
+            with torch.inference_mode(False):
+                view = self._operands[layout] = self._views[layout[0]].as_strided(*layout[1:])
+        return kernel(view)
 
     def _survey(self, member: Member) -> Any:
         weight = member.weight

@@ -16,6 +16,7 @@ from overspill.torch.sources import Source
 from overspill.torch.targets import Target
 
 _MOST_OF_HOST_LIMIT = 3 / 4  # the rest is for what the program allocates next
+_GIVING_WAY_AT = 7 / 8
 
 
 class PackingGuest(PackedReader, GuestPager):
@@ -50,6 +51,11 @@ class PackingGuest(PackedReader, GuestPager):
         self._candidates.forget(dead)
         super()._bury()
 
+    def _keep_room(self) -> None:
+        if self.space.account.spilled_bytes > self._host_limit * _GIVING_WAY_AT:
+            self._give_up_copies()
+        super()._keep_room()
+
     def _review(self) -> None:
         self._bury()
         self._drop_stale()
@@ -60,8 +66,10 @@ class PackingGuest(PackedReader, GuestPager):
 
     def _improve(self, profile: Profile, now: Plan, raw: Plan, share: int) -> None:
         if not calls.others_are_idle():  # no weight could be marked
-            if not now.scratch_bytes:
+            if not now.packed:
+                self._copies.resize_scratch(0)
                 super()._improve(profile, now, raw, share)
+            self._reviewed = {}  # so that the next review tries again
             return
         others = self.space.account.spilled_bytes - packing.host_bytes(profile, now)
         host = int(self._host_limit * _MOST_OF_HOST_LIMIT) - others

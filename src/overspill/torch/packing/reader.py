@@ -45,7 +45,7 @@ class PackedReader(Reader):
             copy = None
         if copy is None:
             return super()._serve(weight, tensor, extent, kernel)
-        if self._will_stage(copy.extent, extent):
+        if copy.extent.buffer.slow_bytes and self._will_stage(copy.extent, extent):
             self._slots.read(copy.extent, copy.contents, lambda at: self._copies.unpack(copy, at))
         else:
             self._copies.unpack(copy, copy.contents)

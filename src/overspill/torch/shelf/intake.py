@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,11 +10,11 @@ import torch
 from torch import nn
 
 from overspill._errors import NoRoomError, warn
-from overspill._sizes import MIB, format_size, round_up
+from overspill._sizes import MIB, format_enough, format_size, round_up
 from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill.policy import shelving
 from overspill.policy.cost import Access
-from overspill.policy.layout import ALIGNMENT
+from overspill.policy.layout import ALIGNMENT, GRANULE
 from overspill.policy.shelving import Item, Shelving
 from overspill.torch.intake import Intake
 from overspill.torch.limits import Limits
@@ -21,7 +22,7 @@ from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.settings import Settings
 from overspill.torch.shelf.origins import Origins
 from overspill.torch.shelf.store import Contents, Shelf
-from overspill.torch.shelf.tensor import Shelved
+from overspill.torch.shelf.tensor import Shelved, replace_parameters
 from overspill.torch.sources import Source, find_sources
 from overspill.torch.storage import storage_key
 from overspill.torch.targets import Target, target_for
@@ -77,7 +78,7 @@ def shelve(
         shelf.expect([shelved[index].region for index in sorted(chosen.packed)])
         for index in sorted(chosen.packed):
             _pack(shelved[index], sources[index], items[index].packed_size, intake)
-        _replace(model, {id(sources[i].tensors[0]): contents for i, contents in shelved.items()})
+        replace_parameters(model, dict(_stand_in(sources[i], shelved[i]) for i in shelved))
         intake.finish(model)
     on_file = {i: contents.region for i, contents in shelved.items() if contents.packed is None}
     shelf.expect([region for index, region in on_file.items() if items[index].heat == 1])
@@ -132,14 +133,17 @@ def _estimate(weight: torch.Tensor, target: Target) -> int:
 def _choose(items: Sequence[Item], budget: int, host_limit: int) -> Shelving:
     if chosen := shelving.choose(items, budget, host_limit):
         return chosen
-    largest = max((item.scratch for item in items if not item.needs_home), default=0)
-    homes = sum(item.size for item in items if item.needs_home)
+    enough_host = max(host_limit, shelving.LEAST_BUFFER)
+    budgets = range(budget, budget + 4 * sum(item.size for item in items), GRANULE)
+    least = bisect_left(budgets, True, key=lambda b: bool(shelving.choose(items, b, enough_host)))
+    remedies = [f"the budget to {format_enough(budget + least * GRANULE)}"] * bool(least)
+    remedies += [f"host_limit (--host-limit) to {format_enough(enough_host)}"] * (
+        enough_host > host_limit
+    )
     raise NoRoomError(
         f"A budget of {format_size(budget)} and a host limit of {format_size(host_limit)} are too "
-        f"small, even with weights left on disk. The largest that is read whole takes "
-        f"{format_size(largest)} of the budget, reading takes {format_size(shelving.LEAST_BUFFER)} "
-        f"of the host limit, and small or kept weights take {format_size(homes)} of either. Raise "
-        "the budget or host_limit (--host-limit)."
+        "small, even with weights left on disk: they must hold the small and the kept weights, "
+        f"and a matrix on its way. Raise {', and '.join(remedies)}."
     )
 
 
@@ -168,14 +172,6 @@ def _pack(contents: Contents, source: Source, room: int, intake: Intake) -> None
     contents.packed = packed
 
 
-def _replace(model: nn.Module, by_identity: dict[int, Contents]) -> None:
-    weights = list(model.named_parameters(remove_duplicate=False))
-    made: dict[Contents, nn.Parameter] = {}
-    for name, weight in weights:
-        if contents := by_identity.get(id(weight)):
-            if contents not in made:
-                layout = torch.empty_like(weight.data, device="meta")
-                made[contents] = nn.Parameter(Shelved(contents, layout), weight.requires_grad)
-                vars(made[contents]).update(vars(weight))
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, made[contents])
+def _stand_in(source: Source, contents: Contents) -> tuple[int, Shelved]:
+    (weight,) = source.tensors
+    return id(weight), Shelved(contents, torch.empty_like(weight.data, device="meta"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -16,11 +15,7 @@ from overspill._errors import NoRoomError
 from overspill._sizes import format_size, round_up
 from overspill.memory import spill
 from overspill.memory.files import File, Region
-
-_MAPPING = re.compile(
-    rb"^([0-9a-f]+)-([0-9a-f]+) \S+ ([0-9a-f]+) \S+ \d+ *(.*)\n((?:[A-Z].*\n)*)", re.M
-)
-_WRITTEN = re.compile(rb"^(?:Anonymous|Swap): +[1-9]", re.M)
+from overspill.memory.mappings import mappings_of
 
 
 class _Mapping(NamedTuple):
@@ -46,12 +41,12 @@ class Origins:
     def receive(self, tensor: torch.Tensor) -> None:
         """Keep it from taking RAM."""
         if self.region_of(tensor) is None:
-            self._read_mappings("maps")
+            self._read_mappings(unwritten=False)
             self._put_on_file(tensor)
 
     def settle(self, tensors: Iterable[torch.Tensor]) -> None:
         """Once the loader is done. A view that it wrote to is no longer what its file holds."""
-        self._read_mappings("smaps")
+        self._read_mappings(unwritten=True)
         for tensor in tensors:
             self._put_on_file(tensor)
 
@@ -73,14 +68,9 @@ class Origins:
                 self._spill = _SpillFile(spill.choose_folder(self._spill_dir), self._most_bytes)
             self._spill.take(tensor)
 
-    def _read_mappings(self, table: str) -> None:
-        self._mappings = [
-            _Mapping(int(start, 16), int(end, 16), self._files[path], int(offset, 16))
-            for start, end, offset, path, detail in _MAPPING.findall(
-                Path("/proc/self", table).read_bytes()
-            )
-            if path in self._files and not _WRITTEN.search(detail)
-        ]
+    def _read_mappings(self, *, unwritten: bool) -> None:
+        found = mappings_of(self._files, unwritten=unwritten)
+        self._mappings = [_Mapping(m.start, m.end, self._files[m.path], m.offset) for m in found]
 
 
 class _SpillFile:

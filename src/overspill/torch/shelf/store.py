@@ -15,6 +15,7 @@ from overspill._errors import UnsupportedError
 from overspill.memory.files import ReadAhead, Region
 from overspill.memory.space import Space
 from overspill.policy.shelving import Shelving
+from overspill.torch import operators
 from overspill.torch.homes import Homes
 from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.storage import bytes_at, storage_key
@@ -66,6 +67,8 @@ class Shelf:
             self.scratch = bytes_at(address, space.scratch_bytes, target.device)
             self._buffer = torch.frombuffer(memory, dtype=torch.uint8)
         undo.callback(target.pin(self._buffer))
+        operators.watch(target.device.type)  # even if no home spills, for autocast's cache
+        undo.callback(operators.unwatch, target.device.type)
         self._reader = ReadAhead(memoryview(memory))
         self._following: dict[Region, Region] = {}
         self._last: Region | None = None

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from overspill._errors import UnsupportedError
+from overspill._errors import UnsupportedError, warn
 from overspill.torch import internals
 from overspill.torch.shelf import reads
 from overspill.torch.shelf.store import Contents
 from overspill.torch.storage import view_on
+from overspill.torch.targets import require_ram
 
 _aten: Any = torch.ops.aten
 _BY_ROWS = (_aten.embedding.default, _aten.index.Tensor, _aten.index_select.default)
@@ -47,7 +48,7 @@ class Shelved(torch.Tensor):
         kwargs = kwargs or {}
         for position, name in _written(op):
             for tensor in _shelved_in(args[position] if position < len(args) else kwargs.get(name)):
-                tensor._refuse("cannot be written to")
+                tensor._refuse("cannot be written to, though earlier writes to others stand")
         if op.is_view and isinstance(args[0], Shelved) and op is not _aten._neg_view.default:
             if internals.is_composite(op):  # it may be a copy, as `reshape` and `to` can be
                 return internals.decompose(op, *args, **kwargs)
@@ -78,14 +79,25 @@ class Shelved(torch.Tensor):
         plain.grad = (
             self.grad if plain.shape == self.shape and _kind(plain) == _kind(self) else None
         )
-        vars(plain).update({k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES})
+        vars(plain).update(_attributes(self))
+        name = self.contents.name
         try:
             torch.utils.swap_tensors(self, plain)
         except RuntimeError:
             self._refuse("cannot be replaced while a view or an autograd graph refers to it")
+        warn(
+            f"The weight {name!r} was replaced by a new tensor, which is outside the budget. To "
+            "change a whole model's type, load it with dtype=."
+        )
 
     def data_ptr(self) -> NoReturn:
         self._refuse("has no address")
+
+    def __dlpack__(self, **_: Any) -> NoReturn:
+        self._refuse("has no address")
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self.dim() else format(self.read(), spec)
 
     def storage(self) -> NoReturn:
         self._refuse("has no address")
@@ -104,6 +116,7 @@ class Shelved(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is saved as a plain tensor on the CPU, since the GPU may not hold them all."""
+        require_ram(self.nbytes, f"Saving {self.contents.name!r}", "save fewer weights at a time")
         plain = self.read().cpu()
         if isinstance(self, nn.Parameter):
             plain = nn.Parameter(plain, self.requires_grad)
@@ -131,11 +144,25 @@ class Shelved(torch.Tensor):
         )
 
 
-_OWN_ATTRIBUTES = ("contents", "_is_param")
-
-
 def shelved_in(model: nn.Module) -> list[Shelved]:
     return [weight for weight in model.parameters() if isinstance(weight, Shelved)]
+
+
+def replace_parameters(model: nn.Module, by_identity: Mapping[int, torch.Tensor]) -> None:
+    """With new ones that hold the given data, and are tied as the old ones were."""
+    made: dict[int, nn.Parameter] = {}
+    for name, old in list(model.named_parameters(remove_duplicate=False)):
+        if id(old) in by_identity:
+            if id(old) not in made:
+                made[id(old)] = nn.Parameter(by_identity[id(old)], old.requires_grad)
+                vars(made[id(old)]).update(_attributes(old))
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, made[id(old)])
+
+
+def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that libraries have hung on it."""
+    return {k: v for k, v in vars(tensor).items() if k not in ("contents", "_is_param")}
 
 
 def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
