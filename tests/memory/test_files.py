@@ -60,8 +60,9 @@ def test_the_right_bytes_whatever_was_expected(path, reads):
 
 
 def test_what_is_expected_is_read_before_it_is_asked_for(path, monkeypatch):
-    reader, done, preadv = Reader(path), [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *given: done.append(preadv(*given)) or done[-1])
+    reader, done = Reader(path), []
+    read = reader.file.read_into
+    monkeypatch.setattr(reader.file, "read_into", lambda *given: done.append(read(*given)))
     reader.read([(0, 10)], then=[(8192, 5 * 8192)])
     while len(done) < 6:
         time.sleep(0.001)
