@@ -59,8 +59,8 @@ def copied_bytes():
 
 
 # Copies give way as the program nears the host limit, and come back.
-more, had_copies = 32 * MIB, cuda.account().allocated_bytes > raw_bytes + 32 * MIB
-if had_copies:
+more = 32 * MIB
+if copied_bytes():
     ballast = []
     while copied_bytes():
         ballast.append(cuda.allocate(16 * MIB))

@@ -56,10 +56,11 @@ def shelve(
         items = _with_packed_sizes(items, sources, target)
     chosen = _choose(items, limits.budget, host_limit)
     shelf = Shelf(target, chosen)
+    homeless = chosen.packed | chosen.on_file
     shelved = {
         index: Contents(shelf, sources[index].names[0], sources[index].tensors[0].dtype, region)
         for index, region in enumerate(regions)
-        if region and index in chosen.packed | chosen.on_file
+        if region and index in homeless
     }
     announced = [
         _packed_source(source, _packed_tensor(items[index].packed_size, torch.device("meta")))
@@ -136,10 +137,11 @@ def _choose(items: Sequence[Item], budget: int, host_limit: int) -> Shelving:
     enough_host = max(host_limit, shelving.LEAST_BUFFER)
     budgets = range(budget, budget + 4 * sum(item.size for item in items), GRANULE)
     least = bisect_left(budgets, True, key=lambda b: bool(shelving.choose(items, b, enough_host)))
-    remedies = [f"the budget to {format_enough(budget + least * GRANULE)}"] * bool(least)
-    remedies += [f"host_limit (--host-limit) to {format_enough(enough_host)}"] * (
-        enough_host > host_limit
-    )
+    remedies = []
+    if least:
+        remedies.append(f"the budget to {format_enough(budget + least * GRANULE)}")
+    if enough_host > host_limit:
+        remedies.append(f"host_limit (--host-limit) to {format_enough(enough_host)}")
     raise NoRoomError(
         f"A budget of {format_size(budget)} and a host limit of {format_size(host_limit)} are too "
         "small, even with weights left on disk: they must hold the small and the kept weights, "

@@ -53,8 +53,9 @@ class Shelved(torch.Tensor):
             if internals.is_composite(op):  # it may be a copy, as `reshape` and `to` can be
                 return internals.decompose(op, *args, **kwargs)
             return args[0]._view(op, args[1:], kwargs)
-        with _shelved_in((args, kwargs))[0].contents.shelf.turn():
-            return _compute(op, args, kwargs)
+        first, *others = _shelved_in((args, kwargs))
+        with first.contents.shelf.turn():
+            return _compute(op, args, kwargs, first, is_alone=not others)
 
     def read(self) -> torch.Tensor:
         """A plain copy, on the same device."""
@@ -165,9 +166,9 @@ def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {k: v for k, v in vars(tensor).items() if k not in ("contents", "_is_param")}
 
 
-def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    shelved = _shelved_in((args, kwargs))
-    first, is_alone = shelved[0], len(shelved) == 1
+def _compute(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], first: Shelved, *, is_alone: bool
+) -> Any:
     if is_alone and op in _BY_ROWS and args[0] is first and (picked := _pick_rows(op, args)):
         return op(*picked, **kwargs)
     if is_alone and op is _aten._grouped_mm.default and args[1] is first:
