@@ -26,6 +26,7 @@ from shared import (
 )
 
 import overspill
+from overspill.torch import operators
 
 BUDGET = 8 * GIB
 WORK = ("One token", "4,096 tokens", "16,384 tokens")
@@ -61,6 +62,25 @@ def measure(models: dict[str, Any], rounds: tuple[int, int]) -> dict[str, dict[s
     return results
 
 
+def token_against_resident(paged: Any) -> float:
+    """Where both wait for the host, whose speed drifts: the median ratio of runs that take turns.
+    The resident model runs without the stand-ins."""
+    token, resident = torch.ones(1, 1, dtype=torch.long, device="cuda"), llama_8b()
+    caches = {model: model(token).past_key_values for model in (paged, resident)}
+
+    def seconds(model: Any) -> float:
+        step = partial(model, token, past_key_values=caches[model])
+        return statistics.median(timed(step)[0] for _ in range(7))
+
+    ratios = []
+    for _ in range(15):
+        operators.unwatch("cuda")
+        plain = seconds(resident)
+        operators.watch("cuda")
+        ratios.append(seconds(paged) / plain)
+    return statistics.median(ratios)
+
+
 def measure_paged(name: str, budget: int, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Alone, since the stand-ins for products would slow a resident model beside it."""
     model, before = llama_8b(), ram_in_use()
@@ -75,6 +95,7 @@ def measure_paged(name: str, budget: int, **options: Any) -> tuple[dict[str, Any
         "resident_bytes": stats.fast_bytes - stats.slot_bytes,
         "staged_bytes_per_token": overspill.stats(model).staged_bytes - stats.staged_bytes,
         "stats": repr(stats),
+        "token_against_resident": token_against_resident(model) if name == ROOMY else None,
     }
 
 
@@ -137,7 +158,7 @@ def report(figures: dict[str, Any]) -> None:
         ("Packed: 4,096 tokens / resident", ours[some] / resident[some], 1.10),
         ("Packed: 16,384 tokens / resident", ours[many] / resident[many], 1.03),
         ("Packed: host RAM / model", paged[PACKED]["ram_bytes"] / figures["model_bytes"], 1.25),
-        ("12 GiB: one token / resident", seconds[ROOMY][one] / resident[one], 1.3),
+        ("12 GiB: one token / resident", paged[ROOMY]["token_against_resident"], 1.3),
         ("12 GiB: GB staged for a token", paged[ROOMY]["staged_bytes_per_token"] / 1e9, 0),
         ("Raw: one token / floor", raw[one] / floor, 1.12),
         ("Raw: 4,096 tokens / max(resident, floor)", raw[some] / max(resident[some], floor), 1.10),

@@ -2,11 +2,15 @@
 
 import ctypes
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint64
 
 from overspill._errors import NoRoomError, OverspillError, UnsupportedError
 from overspill.memory.space import DRIVER
 
+USES_HOST_PAGE_TABLES = 100
+"""The device attribute that a coherent link sets."""
 _OUT_OF_MEMORY = 2
 
 
@@ -37,6 +41,20 @@ class Driver:
     def ask(self, name: str, *arguments: object) -> int:
         self.call(name, byref(answer := c_int()), *arguments)
         return answer.value
+
+    @contextmanager
+    def primary_context(self, ordinal: int) -> Iterator[int]:
+        """Make it current, and give its device."""
+        device = self.ask("cuDeviceGet", ordinal)
+        context = self.make("cuDevicePrimaryCtxRetain", device)
+        try:
+            self.call("cuCtxPushCurrent_v2", context)
+            try:
+                yield device
+            finally:
+                self.make("cuCtxPopCurrent_v2")
+        finally:
+            self.call("cuDevicePrimaryCtxRelease_v2", device)
 
     def uuids(self) -> list[str]:
         """By ordinal."""

@@ -10,11 +10,9 @@ from itertools import accumulate
 
 from overspill._errors import NoRoomError
 from overspill.memory import native
-from overspill.memory.driver import Driver
+from overspill.memory.driver import USES_HOST_PAGE_TABLES, Driver
 from overspill.memory.interposer import Account, Move, PageReport, interposer
 from overspill.memory.native import FAST, SLOW
-
-_USES_HOST_PAGE_TABLES = 100
 
 
 @dataclass(slots=True, eq=False)
@@ -111,19 +109,14 @@ class GuestSpace:
 
     def is_coherent(self) -> bool:
         with self.driver() as driver:
-            return bool(driver.ask("cuDeviceGetAttribute", _USES_HOST_PAGE_TABLES, self.ordinal))
+            return bool(driver.ask("cuDeviceGetAttribute", USES_HOST_PAGE_TABLES, self.ordinal))
 
     @contextmanager
     def driver(self) -> Iterator[Driver]:
         """With the GPU's primary context current. Its calls pass through the interposer."""
         driver = Driver()
-        device = driver.ask("cuDeviceGet", self.ordinal)
-        driver.call("cuCtxPushCurrent_v2", driver.make("cuDevicePrimaryCtxRetain", device))
-        try:
+        with driver.primary_context(self.ordinal):
             yield driver
-        finally:
-            driver.make("cuCtxPopCurrent_v2")
-            driver.call("cuDevicePrimaryCtxRelease_v2", device)
 
     def forget(self, spans: Iterable[Span]) -> None:
         for span in spans:

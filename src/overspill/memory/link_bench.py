@@ -84,11 +84,7 @@ def measure(driver: Driver, ordinal: int, size: int) -> LinkSpeeds:
     """It takes twice `size` of GPU memory, and as much pinned RAM."""
     with contextlib.ExitStack() as undo:
         space = undo.enter_context(Space.on_gpu(ordinal, 2 * size, 2 * size, driver.path))
-        device = driver.ask("cuDeviceGet", ordinal)
-        context = driver.make("cuDevicePrimaryCtxRetain", device)
-        undo.callback(driver.call, "cuDevicePrimaryCtxRelease_v2", device)
-        driver.call("cuCtxPushCurrent_v2", context)
-        undo.callback(driver.make, "cuCtxPopCurrent_v2")
+        device = undo.enter_context(driver.primary_context(ordinal))
         up, down = streams = [driver.make("cuStreamCreate", _NON_BLOCKING) for _ in range(2)]
         for stream in streams:
             undo.callback(driver.call, "cuStreamDestroy_v2", stream)

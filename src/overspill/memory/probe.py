@@ -13,10 +13,10 @@ from ctypes import c_void_p
 from overspill._errors import OverspillError
 from overspill.host.facts import Addressing, Facts
 from overspill.host.live.deadline import Command, Deadline
-from overspill.memory.driver import Driver
+from overspill.memory.driver import USES_HOST_PAGE_TABLES, Driver
 from overspill.memory.native import core
 
-_INTEGRATED, _PAGEABLE_ACCESS, _HOST_PAGE_TABLES = 18, 88, 100
+_INTEGRATED, _PAGEABLE_ACCESS = 18, 88
 _NO_DEVICE = "CUDA_ERROR_NO_DEVICE"
 
 
@@ -51,7 +51,7 @@ def _describe(driver: Driver, ordinal: int) -> dict[str, object]:
 
     addressing: Addressing = "none"
     if has(_PAGEABLE_ACCESS):
-        addressing = "ats" if has(_HOST_PAGE_TABLES) else "hmm"
+        addressing = "ats" if has(USES_HOST_PAGE_TABLES) else "hmm"
     problem = None
     try:
         core().ovs_load_guest_driver(os.fsencode(driver.path))

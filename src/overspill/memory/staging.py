@@ -61,7 +61,8 @@ class Stager:
         self._fetch_ahead()
 
     def expect(self, extents: Iterable[Extent]) -> None:
-        self._expected.extend(filter(self.wants, extents))
+        if self._space.ring_bytes:
+            self._expected.extend(filter(self.wants, extents))
 
     def expects_more(self) -> bool:
         return bool(self._fetched or self._expected)

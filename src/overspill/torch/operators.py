@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from overspill.torch import autocast
+from overspill.torch import autocast, internals
 from overspill.torch.experts import Bank
 from overspill.torch.weights import ADOPTED, WEIGHTS, Watched
 
@@ -101,13 +101,16 @@ def _stand_in(
             key = id(tensor.untyped_storage())
             weight = WEIGHTS.get(key) or ADOPTED.get(key)
             rows = other.shape[0] if other.dim() == 2 else 0
-            if weight and rows and weight.pager.lets_pass(weight, tensor, rows):
+            if weight and rows and tensor.numel():
                 autocast.limit_cache(tensor, other)
-                return original(keys, *args, **kwargs)
+                if weight.pager.lets_pass(weight, tensor, rows):
+                    return original(keys, *args, **kwargs)
+                if weight.pager.spills:
+                    run = partial(_with, partial(original, keys, **kwargs), args, linear.position)
+                    return weight.pager.multiply_quickly(weight, tensor, rows, run)
         return kernel(partial(original, keys, **kwargs), args)
 
-    untraced: Callable[..., Any] = torch.compiler.disable(stand_in)
-    return untraced
+    return internals.untraced(stand_in)
 
 
 def _weight_in(tensor: torch.Tensor) -> Watched | None:

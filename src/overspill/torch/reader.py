@@ -44,19 +44,14 @@ class Reader(ABC):
         """Change the placement, if what was seen makes that worthwhile."""
 
     def lets_pass(self, weight: Watched, tensor: torch.Tensor, rows: int) -> bool:
-        """Note a product that needs nothing else: all of a resident weight, read as forecast.
+        """Note a product that needs nothing else: all of a resident weight, read as forecast."""
+        return not weight.buffer.slow_bytes and self._counts_as_next(weight, tensor, rows)
 
-        Most are such, and a token's time is the host's. A race here can only spoil a count.
-        """
-        trace, learned = self._order.trace, self._learned
-        done = len(trace)
-        if not 0 < done < len(learned) or learned[done] is not weight.extent or not self._call:
-            return False
-        if weight.buffer.slow_bytes or tensor.nbytes != weight.nbytes:
-            return False
-        trace.append(weight.extent)
-        self._usage.product(weight.block, weight.nbytes, rows)
-        return True
+    def multiply_quickly(
+        self, weight: Watched, tensor: torch.Tensor, rows: int, kernel: Callable[..., Any]
+    ) -> Any:
+        """`multiply`, for a linear layer. A subclass may know a shorter way."""
+        return self.multiply(weight, tensor, rows, kernel)
 
     def multiply(
         self, weight: Watched, tensor: torch.Tensor, rows: int, kernel: Callable[..., Any]
@@ -78,6 +73,21 @@ class Reader(ABC):
         """`note` counts the experts that an operator is about to read, and returns their size."""
         if self._can_watch():
             self._in_turn(self._route, weight, note)
+
+    def _counts_as_next(self, weight: Watched, tensor: torch.Tensor, rows: int) -> bool:
+        """Count the product, if it reads all of the weight that calls of this kind read next.
+
+        Most are such, and a token's time is the host's. A race here can only spoil a count.
+        """
+        trace, learned = self._order.trace, self._learned
+        done = len(trace)
+        if not 0 < done < len(learned) or learned[done] is not weight.extent or not self._call:
+            return False
+        if tensor.nbytes != weight.nbytes:
+            return False
+        trace.append(weight.extent)
+        self._usage.product(weight.block, weight.nbytes, rows)
+        return True
 
     def _can_watch(self) -> bool:
         """If not, reading in place is always right.

@@ -201,6 +201,20 @@ class Gpu(Target):
                 )
 
 
+class Relay:
+    """Orders the users of one piece of memory, whatever streams they are on."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._stream: int | None = None
+
+    def take(self) -> None:
+        """What the current stream is given next comes after the last user's work."""
+        if self._stream != (stream := self._target.stream()):
+            self._target.wait_for(self._stream)
+            self._stream = stream
+
+
 def require_ram(nbytes: int, purpose: str, remedy: str, *, freed: int = 0) -> None:
     """Raise unless `nbytes` of RAM can be had, once `freed` bytes have been let go."""
     ram = read_ram()

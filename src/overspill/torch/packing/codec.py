@@ -3,6 +3,7 @@
 Both the raw and the packed bytes must start at a multiple of 16.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from overspill.torch.packing.form import COLUMNS, HEADER_BYTES, Form
 
 _WARPS_TO_PACK = 8
 _WARPS_TO_UNPACK = COLUMNS // 128  # four words to a thread
-_unpackers: dict[tuple[Form, int, torch.device], tuple[Any, tuple[int, ...]]] = {}
+_NO_HOOKS = (None, None, None)
+_unpackers: dict[tuple[Form, int, torch.device], tuple[Any, tuple[Any, ...], tuple[int, ...]]] = {}
 
 
 class Survey(NamedTuple):
@@ -56,17 +58,18 @@ def pack(raw: torch.Tensor, surveyed: Survey, packed: torch.Tensor) -> None:
 def unpack(packed: torch.Tensor, form: Form, raw: torch.Tensor, raw_bytes: int) -> None:
     """Into the start of `raw`."""
     device = raw.device
-    # Triton's own search for the compiled kernel would take longer than the launch.
+    # Triton's own search for the compiled kernel, and its hooks, take longer than the launch.
     if known := _unpackers.get((form, raw_bytes, device)):
-        launch, sizes = known
-        launch(packed.data_ptr(), raw.data_ptr(), *sizes, stream=internals.current_stream(device))
+        launch, kernel, sizes = known
+        launch(internals.current_stream(device), *kernel, packed.data_ptr(), raw.data_ptr(), *sizes)
         return
     tiles, rest = divmod(raw_bytes, form.raw_tile_bytes)
     grid, sizes = (tiles + (rest > 0), 1, 1), (tiles, rest, *_constants(form))
     addresses = (packed.data_ptr(), raw.data_ptr())
     compiled = kernels.unpack[grid](*addresses, *sizes, num_warps=_WARPS_TO_UNPACK)
     if raw.is_cuda:
-        _unpackers[form, raw_bytes, device] = (compiled[grid], sizes)
+        kernel = (compiled.function, compiled.packed_metadata, *_NO_HOOKS)
+        _unpackers[form, raw_bytes, device] = (partial(compiled.run, *grid), kernel, sizes)
 
 
 def _constants(form: Form) -> tuple[int, int, int]:

@@ -13,7 +13,7 @@ from overspill.policy.layout import ALIGNMENT, GRANULE
 from overspill.torch import internals
 from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.storage import bytes_at, bytes_of
-from overspill.torch.targets import Target
+from overspill.torch.targets import Relay, Target
 from overspill.torch.weights import Watched
 
 
@@ -67,7 +67,7 @@ class Copies:
         self._scratch: Allocation | None = None
         self._views: dict[torch.dtype, torch.Tensor] = {}
         self._operands: dict[object, torch.Tensor] = {}  # views of the scratch, by layout
-        self._stream: int | None = None  # the one that used the scratch last
+        self._relay = Relay(target)
 
     def packed_size(self, members: Sequence[Member]) -> int:
         return _size_of([self._survey(member) for member in members])
@@ -123,9 +123,7 @@ class Copies:
         return fits and is_plain and copy.is_current(tensor)
 
     def unpack(self, copy: Copy, packed: torch.Tensor) -> None:
-        if self._stream != (stream := self._target.stream()):
-            self._target.wait_for(self._stream)
-            self._stream = stream
+        self._relay.take()
         scratch, member = self._views[torch.uint8], copy.member
         with self._target.current():
             load_codec().unpack(packed, FORMS[member.dtype], scratch, member.weight.nbytes)

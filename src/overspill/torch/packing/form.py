@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from overspill._errors import warn
+
 COLUMNS = 256
 """32-bit words in a row. A tile has 16 rows of heads."""
 PATCH_BYTES = 3
@@ -45,3 +47,11 @@ FORMS = {
 def load_codec() -> Any:
     """Not before it is needed, since Triton may be missing, and takes a moment to import."""
     return importlib.import_module("overspill.torch.packing.codec")
+
+
+def warn_unpacked(error: Exception, cost: str) -> None:
+    cause = next(iter(str(error).splitlines()), type(error).__name__)
+    warn(
+        f"Weights stay unpacked ({cause}). Results are the same, but more {cost}. "
+        "Packing needs Triton, a C compiler and spare RAM; pack=False (--no-pack) does without."
+    )

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from overspill.memory.space import Buffer, Resident, Space
 from overspill.policy import packing
 from overspill.policy.cost import Plan, Profile
 from overspill.torch.packing.reader import PackedReader
 from overspill.torch.pager import Pager
+from overspill.torch.storage import span
 from overspill.torch.targets import Target
-from overspill.torch.weights import Weight
+from overspill.torch.weights import Watched, Weight
 
 
 class PackingPager(PackedReader, Pager):
@@ -23,6 +28,25 @@ class PackingPager(PackedReader, Pager):
     def give_up_copies(self) -> None:
         with self._lock:
             self._give_up_copies()
+
+    def multiply_quickly(
+        self, weight: Watched, tensor: torch.Tensor, rows: int, kernel: Callable[..., Any]
+    ) -> Any:
+        """A resident copy needs no slot, and so need not know which call it is in."""
+        copies = self._copies
+        if weight.extent in copies.by_home and self._can_watch():
+            with self._lock:
+                copy = copies.by_home.get(weight.extent)
+                if (
+                    copy is not None
+                    and not copy.extent.buffer.slow_bytes
+                    and span(tensor) == weight.nbytes
+                    and copies.can_serve(copy, tensor)
+                    and self._counts_as_next(weight, tensor, rows)
+                ):
+                    copies.unpack(copy, copy.contents)
+                    return copies.multiply(tensor, kernel)
+        return self.multiply(weight, tensor, rows, kernel)
 
     def _review(self) -> None:
         if self._may_move():

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from overspill._errors import warn
 from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill.memory.staging import Extent
 from overspill.policy import packing
 from overspill.policy.cost import Machine, Plan, Profile
 from overspill.torch.packing.candidates import Candidates, any_graph_exists
 from overspill.torch.packing.copies import Copies, Memory
+from overspill.torch.packing.form import warn_unpacked
 from overspill.torch.reader import Reader
 from overspill.torch.weights import Watched
 
@@ -151,8 +151,4 @@ class PackedReader(Reader):
 
     def _fail(self, error: Exception) -> None:
         self._has_failed = True
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
-        warn(
-            f"Weights stay unpacked ({cause}). Results are the same, but more crosses the link. "
-            "Packing needs Triton, a C compiler and spare RAM; pack=False (--no-pack) does without."
-        )
+        warn_unpacked(error, "crosses the link")

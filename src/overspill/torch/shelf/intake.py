@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from overspill._errors import NoRoomError, warn
+from overspill._errors import NoRoomError
 from overspill._sizes import MIB, format_enough, format_size, round_up
 from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill.policy import shelving
@@ -18,7 +18,7 @@ from overspill.policy.layout import ALIGNMENT, GRANULE
 from overspill.policy.shelving import Item, Shelving
 from overspill.torch.intake import Intake
 from overspill.torch.limits import Limits
-from overspill.torch.packing.form import FORMS, load_codec
+from overspill.torch.packing.form import FORMS, load_codec, warn_unpacked
 from overspill.torch.settings import Settings
 from overspill.torch.shelf.origins import Origins
 from overspill.torch.shelf.store import Contents, Shelf
@@ -112,11 +112,7 @@ def _with_packed_sizes(items: list[Item], sources: Sequence[Source], target: Tar
                 for item, source in zip(items, sources, strict=True)
             ]
     except Exception as error:  # Triton may be missing, or lack a compiler
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
-        warn(
-            f"Weights stay unpacked ({cause}). Results are the same, but more is read from disk. "
-            "Packing needs Triton and a C compiler; pack=False (--no-pack) does without."
-        )
+        warn_unpacked(error, "is read from disk")
         return items
 
 

@@ -19,7 +19,7 @@ from overspill.torch import operators
 from overspill.torch.homes import Homes
 from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.storage import bytes_at, storage_key
-from overspill.torch.targets import Target
+from overspill.torch.targets import Relay, Target
 from overspill.torch.weights import WEIGHTS
 
 _REGIONS_AHEAD = 16
@@ -47,7 +47,7 @@ class Shelf:
         "_last",
         "_lock",
         "_reader",
-        "_stream",
+        "_relay",
         "scratch",
         "space",
         "target",
@@ -73,7 +73,7 @@ class Shelf:
         self._following: dict[Region, Region] = {}
         self._last: Region | None = None
         self._lock = threading.RLock()
-        self._stream: int | None = None
+        self._relay = Relay(target)
 
     def expect(self, regions: Sequence[Region]) -> None:
         """A guess at the order of whole reads, round and round. The reads correct it."""
@@ -89,9 +89,7 @@ class Shelf:
                     "A CUDA graph cannot capture a model that outgrows both the budget and the "
                     "host limit. Run it without graphs, or load it with higher limits."
                 )
-            if self._stream != (stream := self.target.stream()):
-                self.target.wait_for(self._stream)
-                self._stream = stream
+            self._relay.take()
             yield
 
     def unpack(self, contents: Contents, packed: torch.Tensor) -> None:
