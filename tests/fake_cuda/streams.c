@@ -14,6 +14,11 @@ static CUstream streams[MOST];
 static size_t stream_count;
 static long clock_us;
 
+/* A real launch blocks once the queue is full. Without that, a loop outruns every drain. */
+#define MOST_BACKLOG ((size_t)48 << 20)
+static size_t backlog;
+static size_t effort(const struct work *work) { return work->kind == ADD ? work->size + 4096 : 0; }
+
 static void let_go(struct moment *moment) {
     if (moment && !--moment->references) free(moment);
 }
@@ -32,6 +37,7 @@ bool run_one(void) {
         struct work *work = stream->first;
         if (!work || (work->wait && work->wait->pending)) continue;
         run(work);
+        backlog -= effort(work);
         clock_us += (long)(work->size >> 14);
         if (work->signal && !--work->signal->pending) work->signal->time = clock_us;
         let_go(work->signal);
@@ -74,6 +80,8 @@ void queue(CUstream stream, struct work work) {
     if (work.wait) work.wait->references++;
     *(stream->first ? &stream->last->next : &stream->first) = node;
     stream->last = node;
+    backlog += effort(node);
+    while (backlog > MOST_BACKLOG && run_one()) continue;
 }
 
 bool is_pending(CUdeviceptr address, size_t size) {

@@ -222,8 +222,6 @@ def test_a_programs_own_mappings_follow_every_move(run):
         while cuda.account().moved_pages < 60:
             cuda.add(start + size, 2 * size)
             steps += 1
-            if steps % 4 == 0:  # the fake's queue has no limit, and must drain within a move's time
-                cuda.cuCtxSynchronize()
         assert cuda.holds(start, 3 * size, steps)
         cuda.cuMemUnmap(start, 3 * size)
         cuda.cuMemAddressFree(start, 3 * size)
