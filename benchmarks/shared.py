@@ -1,11 +1,14 @@
 """What the GPU benchmarks share: the model, the link and the clock."""
 
+import functools
 import gc
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pynvml
 import torch
 import transformers
 
@@ -47,11 +50,48 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def link_speed() -> float:
+def link_speed(*, both_ways: bool = False) -> float:
     """Bytes a second for the best of several 1 GiB copies from pinned memory, without Overspill."""
-    source = torch.empty(GIB, dtype=torch.uint8, pin_memory=True)
-    target = torch.empty_like(source, device="cuda")
-    return GIB / min(timed(lambda: target.copy_(source, non_blocking=True))[0] for _ in range(8))
+    host = torch.empty(2, GIB, dtype=torch.uint8, pin_memory=True)
+    card, back = torch.empty_like(host, device="cuda"), torch.cuda.Stream()
+
+    def copy() -> None:
+        card[0].copy_(host[0], non_blocking=True)
+        if both_ways:
+            with back:
+                host[1].copy_(card[1], non_blocking=True)
+            back.synchronize()
+
+    return GIB * (1 + both_ways) / min(timed(copy)[0] for _ in range(8))
+
+
+class PeakMemory:
+    """The most GPU memory in use within the block, as NVML sees it every 5 ms."""
+
+    def __enter__(self) -> "PeakMemory":
+        free_memory()
+        self.peak, self._done = self.now(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    @staticmethod
+    def now() -> int:
+        return pynvml.nvmlDeviceGetMemoryInfo(_nvml_card(), pynvml.nvmlMemory_v2).used
+
+    def _watch(self) -> None:
+        while not self._done.wait(0.005):
+            self.peak = max(self.peak, self.now())
+
+
+@functools.cache
+def _nvml_card() -> Any:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
 
 
 def touched_bytes(model: Any) -> int:

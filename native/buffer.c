@@ -3,7 +3,6 @@
 
 #include "core.h"
 
-/* Also takes a buffer of which only the first `page_count` pages were made. */
 void buffer_destroy(ovs_buffer *buffer) {
     ovs_space *space = buffer->space;
     for (size_t i = 0; i < buffer->page_count; i++) {
@@ -18,27 +17,40 @@ void buffer_destroy(ovs_buffer *buffer) {
     free(buffer);
 }
 
-static ovs_status add_pages(ovs_buffer *buffer, uint64_t fast_bytes) {
+static ovs_status add_page(ovs_buffer *buffer, ovs_tier tier) {
     ovs_space *space = buffer->space;
-    for (size_t offset = 0; offset < buffer->size; offset += buffer->page_size) {
-        struct page *page = &buffer->pages[buffer->page_count];
-        *page = (struct page){.buffer = buffer, .address = buffer->address + offset};
-        TRY(frame_take(space, min_u64(buffer->page_size, buffer->size - offset),
-                       offset < fast_bytes ? OVS_FAST : OVS_SLOW, &page->frame));
-        buffer->page_count++;
-        TRY(space->backend->map(page));
-        page->mapped = true;
+    struct page *page = &buffer->pages[buffer->page_count];
+    *page = (struct page){.buffer = buffer, .address = buffer->address + buffer->size};
+    TRY(frame_take(space, min_u64(buffer->page_size, buffer->capacity - buffer->size), tier,
+                   &page->frame));
+    ovs_status status = space->backend->map(page);
+    if (status) {
+        frame_destroy(space, &page->frame);
+        return status;
     }
+    page->mapped = true;
+    buffer->page_count++;
+    buffer->size += page->frame.size;
     return OVS_OK;
 }
 
-static ovs_status alloc(ovs_space *space, size_t size, size_t page_size, uint64_t fast_bytes,
-                        ovs_buffer **out) {
-    size_t pages = (size - 1) / page_size + 1;
+static ovs_status grow(ovs_buffer *buffer, size_t size, uint64_t fast_bytes) {
+    const struct backend *backend = buffer->space->backend;
+    if (backend->extend && size > buffer->size) TRY(backend->extend(buffer, size));
+    while (buffer->size < size)
+        TRY(add_page(buffer, buffer->size < fast_bytes ? OVS_FAST : OVS_SLOW));
+    return OVS_OK;
+}
+
+static ovs_status alloc(ovs_space *space, size_t capacity, size_t page_size, size_t size,
+                        uint64_t fast_bytes, ovs_buffer **out) {
+    if (!capacity || !page_size || capacity % OVS_GRANULE || page_size % OVS_GRANULE)
+        return fail(OVS_INVALID, "a buffer and its pages must be multiples of 2 MiB");
+    size_t pages = (capacity - 1) / page_size + 1;
     ovs_buffer *buffer = calloc(1, sizeof *buffer + pages * sizeof(struct page));
     if (!buffer) return out_of_heap();
     buffer->space = space;
-    buffer->size = size;
+    buffer->capacity = capacity;
     buffer->page_size = page_size;
     ovs_status status = space->backend->reserve(buffer);
     if (status) {
@@ -49,7 +61,7 @@ static ovs_status alloc(ovs_space *space, size_t size, size_t page_size, uint64_
     if (buffer->next) buffer->next->previous = buffer;
     space->buffers = buffer;
 
-    status = add_pages(buffer, fast_bytes);
+    status = grow(buffer, size, fast_bytes);
     if (status) buffer_destroy(buffer);
     else *out = buffer;
     return status;
@@ -57,10 +69,20 @@ static ovs_status alloc(ovs_space *space, size_t size, size_t page_size, uint64_
 
 ovs_status ovs_alloc(ovs_space *space, uint64_t size, uint64_t page_size, uint64_t fast_bytes,
                      ovs_buffer **out) {
-    if (!size || !page_size || size % OVS_GRANULE || page_size % OVS_GRANULE)
-        return fail(OVS_INVALID, "a buffer and its pages must be multiples of 2 MiB");
     TRY(space_enter(space));
-    return space_leave(space, alloc(space, size, page_size, fast_bytes, out));
+    return space_leave(space, alloc(space, size, page_size, size, fast_bytes, out));
+}
+
+ovs_status ovs_reserve(ovs_space *space, uint64_t capacity, uint64_t page_size, ovs_buffer **out) {
+    TRY(space_enter(space));
+    return space_leave(space, alloc(space, capacity, page_size, 0, 0, out));
+}
+
+ovs_status ovs_grow(ovs_buffer *buffer, uint64_t size, uint64_t fast_bytes) {
+    if (size % buffer->page_size) return fail(OVS_INVALID, "a buffer grows by whole pages");
+    if (size > buffer->capacity) return fail(OVS_NO_SLOW, "the buffer has used all its addresses");
+    TRY(space_enter(buffer->space));
+    return space_leave(buffer->space, grow(buffer, size, fast_bytes));
 }
 
 static ovs_status free_buffer(ovs_buffer **handle, bool drain) {

@@ -27,6 +27,7 @@ struct ovs_buffer {
     ovs_buffer *next, *previous;
     uint64_t address;
     size_t size, page_size;
+    size_t capacity; /* the addresses that it may grow into */
     size_t slots; /* unreleased slots that were fetched from here */
     void *detail; /* the back end's */
     size_t page_count;
@@ -59,6 +60,7 @@ struct backend {
 
     ovs_status (*reserve)(ovs_buffer *);
     void (*unreserve)(ovs_buffer *);
+    ovs_status (*extend)(ovs_buffer *, size_t size); /* optional: before it grows to that size */
     ovs_status (*create)(ovs_space *, struct frame *);
     void (*destroy)(ovs_space *, const struct frame *);
     ovs_status (*map)(const struct page *);

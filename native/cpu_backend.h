@@ -40,6 +40,7 @@ static inline bool is_spilled(const ovs_buffer *buffer, size_t granule) {
 /* cpu_pages.c */
 bool cpu_has_whole_faults(int fd);
 ovs_status cpu_reserve(ovs_buffer *buffer);
+ovs_status cpu_extend(ovs_buffer *buffer, size_t size);
 void cpu_unreserve(ovs_buffer *buffer);
 ovs_status cpu_populate(const ovs_buffer *buffer, size_t granule);
 /* Drops those of the granules that are spilled and not held. Without `wait`, modified ones leave

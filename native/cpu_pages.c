@@ -72,32 +72,39 @@ static void give_back_disk(int fd, off_t offset, size_t size) {
 
 ovs_status cpu_reserve(ovs_buffer *buffer) {
     struct cpu_space *cpu = cpu_of(buffer->space);
-    size_t granules = buffer->size / OVS_GRANULE;
+    size_t granules = buffer->capacity / OVS_GRANULE;
     struct cpu_buffer *detail = calloc(1, sizeof *detail + granules * sizeof *detail->holds);
     if (!detail) return out_of_heap();
     detail->forks = fork_count();
-    /* Claim the blocks now: a full disk met by a page fault is a SIGBUS. */
-    int error = posix_fallocate(cpu->fd, cpu->file_size, (off_t)buffer->size);
-    char *address = error ? NULL : map_aligned(cpu->fd, cpu->file_size, buffer->size);
+    char *address = map_aligned(cpu->fd, cpu->file_size, buffer->capacity);
     if (!address) {
-        ovs_status status = error ? refused("grow", error) : refused("map", errno);
-        give_back_disk(cpu->fd, cpu->file_size, buffer->size);
+        ovs_status status = errno == ENOMEM ? fail(OVS_NO_SLOW, "the process is out of addresses")
+                                            : refused("map", errno);
         free(detail);
         return status;
     }
-    if (cpu->whole_faults) ask_for_whole_faults(address, buffer->size);
+    if (cpu->whole_faults) ask_for_whole_faults(address, buffer->capacity);
     detail->file_offset = cpu->file_size;
-    cpu->file_size += (off_t)buffer->size;
+    cpu->file_size += (off_t)buffer->capacity;
     buffer->address = (uint64_t)address;
     buffer->detail = detail;
     return OVS_OK;
 }
 
+/* Claims the blocks now: a full disk met by a page fault is a SIGBUS. */
+ovs_status cpu_extend(ovs_buffer *buffer, size_t size) {
+    int fd = cpu_of(buffer->space)->fd;
+    off_t end = file_offset(buffer, buffer->size / OVS_GRANULE);
+    int error = posix_fallocate(fd, end, (off_t)(size - buffer->size));
+    if (error) give_back_disk(fd, end, size - buffer->size);
+    return error ? refused("grow", error) : OVS_OK;
+}
+
 void cpu_unreserve(ovs_buffer *buffer) {
-    munmap((void *)buffer->address, buffer->size);
+    munmap((void *)buffer->address, buffer->capacity);
     /* A forked child may still read these bytes. Then the room comes back with the whole file. */
     if (((struct cpu_buffer *)buffer->detail)->forks == fork_count())
-        give_back_disk(cpu_of(buffer->space)->fd, file_offset(buffer, 0), buffer->size);
+        give_back_disk(cpu_of(buffer->space)->fd, file_offset(buffer, 0), buffer->capacity);
     free(buffer->detail);
 }
 

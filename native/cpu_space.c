@@ -89,6 +89,7 @@ static const struct backend backend = {
     .close = close_space,
     .reserve = cpu_reserve,
     .unreserve = cpu_unreserve,
+    .extend = cpu_extend,
     .create = create,
     .destroy = destroy,
     .map = map,

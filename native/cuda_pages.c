@@ -3,13 +3,13 @@
 
 ovs_status cuda_reserve(ovs_buffer *buffer) {
     CUdeviceptr address;
-    TRY(CU(cuda_of(buffer->space), cuMemAddressReserve, &address, buffer->size, 0, 0, 0));
+    TRY(CU(cuda_of(buffer->space), cuMemAddressReserve, &address, buffer->capacity, 0, 0, 0));
     buffer->address = address;
     return OVS_OK;
 }
 
 void cuda_unreserve(ovs_buffer *buffer) {
-    CU_UNDO(cuda_of(buffer->space), cuMemAddressFree, buffer->address, buffer->size);
+    CU_UNDO(cuda_of(buffer->space), cuMemAddressFree, buffer->address, buffer->capacity);
 }
 
 ovs_status cuda_create(ovs_space *space, struct frame *frame) {

@@ -79,6 +79,12 @@ OVS_API bool ovs_folder_is_ram(const char *path);
 /* Pages that start below `fast_bytes` are made resident. The last page may be short. */
 OVS_API ovs_status ovs_alloc(ovs_space *space, uint64_t size, uint64_t page_size,
                              uint64_t fast_bytes, ovs_buffer **out);
+/* A buffer of addresses alone, which ovs_grow fills with whole pages from its start. */
+OVS_API ovs_status ovs_reserve(ovs_space *space, uint64_t capacity, uint64_t page_size,
+                               ovs_buffer **out);
+/* New pages that start below `fast_bytes` are resident. It waits for nothing. After a failure the
+ * buffer keeps the pages that it got. */
+OVS_API ovs_status ovs_grow(ovs_buffer *buffer, uint64_t size, uint64_t fast_bytes);
 OVS_API ovs_status ovs_free(ovs_buffer **handle);
 OVS_API uint64_t ovs_address(const ovs_buffer *buffer);
 OVS_API int32_t ovs_page_tier(ovs_buffer *buffer, uint64_t page);

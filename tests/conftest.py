@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 from pathlib import Path
@@ -77,3 +78,39 @@ def kernel_device(request):
     if request.param == "cpu" and not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("needs TRITON_INTERPRET=1")
     return request.param
+
+
+@pytest.fixture
+def isolated():
+    """One test's models must not count in the next one's statistics."""
+    import torch
+
+    torch.manual_seed(0)
+    torch.backends.cudnn.deterministic = True
+    gc.collect()
+    gc.freeze()  # so that collecting looks only at what the test made
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report what was frozen as leaked
+
+
+@pytest.fixture
+def late_lanes(monkeypatch):
+    """The CPU copies at once. Here it does so as late as a GPU might, and leaves NaNs till then."""
+    import torch
+
+    from overspill.torch import lanes
+
+    def copy(_, pairs, stream):
+        for destination, _ in pairs:
+            destination.fill_(torch.nan if destination.is_floating_point() else 255)
+
+        @torch.no_grad()
+        def wait():
+            for destination, source in pairs:
+                destination.copy_(source)
+
+        return lanes.Transfer(wait)
+
+    monkeypatch.setattr(lanes.Lane, "copy", copy)

@@ -36,8 +36,12 @@ def offload(
     keep: str | Iterable[str] = (),
     spill_dir: str | os.PathLike[str] | None = None,
     pack: bool = True,
+    only_weights: bool = False,
 ) -> Model:
-    """Page a model's weights so that they take at most `budget` of fast memory, and return it.
+    """Page a model so that it takes at most `budget` of fast memory, and return it.
+
+    The budget holds its weights and KV cache and, if it trains, its gradients, its optimizer's
+    state and the activations that are saved for the backward pass.
 
     The model is changed in place and ends up on `device`, where it gives the same bits as it would
     after `model.to(device)`. Calling this again on the same model applies the new settings.
@@ -45,8 +49,8 @@ def offload(
     Args:
         model: Any module, on the CPU or a GPU. A list or dictionary of modules, or a diffusers
             pipeline, shares the one budget.
-        budget: The most fast memory for weights and staging slots, such as `"8GiB"`, `"50%"` of
-            the device, or a byte count. By default, what is free less room for activations.
+        budget: The most fast memory for all that, such as `"8GiB"`, `"50%"` of the device, or a
+            byte count. By default, what is free less room for working memory.
         device: Where the model runs. By default its own GPU, else the current one, else the CPU.
         host_limit: The most RAM to pin. By default three quarters of what is available. The CPU
             back end pins none.
@@ -55,6 +59,7 @@ def offload(
         spill_dir: Where to keep a spill file, if one is needed. By default the user's cache folder.
         pack: Whether weights may be served from losslessly packed copies, on a GPU whose link
             holds calls up. It takes up to 1.25 times the model's size of host RAM.
+        only_weights: Whether to leave all but the weights in ordinary memory, outside the budget.
 
     Raises:
         OverspillError: With the cause and the remedy. The model is then as it was.
@@ -65,7 +70,8 @@ def offload(
     from overspill.torch.settings import Settings
 
     module = as_module(model)
-    offload_model(module, Settings.of(module, budget, device, host_limit, keep, spill_dir, pack))
+    options = (host_limit, keep, spill_dir, pack, only_weights)
+    offload_model(module, Settings.of(module, budget, device, *options))
     return model
 
 
@@ -78,6 +84,7 @@ def load(
     keep: str | Iterable[str] = (),
     spill_dir: str | os.PathLike[str] | None = None,
     pack: bool = True,
+    only_weights: bool = False,
     dtype: torch.dtype | str = "auto",
     revision: str | None = None,
 ) -> Any:
@@ -97,7 +104,7 @@ def load(
     from overspill.torch.load import load_model
     from overspill.torch.settings import Settings
 
-    settings = Settings.of(None, budget, device, host_limit, keep, spill_dir, pack)
+    settings = Settings.of(None, budget, device, host_limit, keep, spill_dir, pack, only_weights)
     return load_model(Checkpoint.find(name_or_folder, revision), settings, dtype)
 
 
@@ -151,3 +158,14 @@ def stats(model: object = None) -> Stats:
     from overspill.torch.groups import as_module
 
     return stats_of(as_module(model))
+
+
+def kv_cache_class() -> type:
+    """It derives from one of transformers', and so is made only when it is asked for."""
+    try:
+        require("torch", "transformers")
+    except UnsupportedError:  # `from overspill import *` must not fail
+        return type("KVCache", (), {"__init__": lambda *_: require("torch", "transformers")})
+    from overspill.torch.cache.cache import KVCache
+
+    return KVCache

@@ -59,6 +59,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_drain": (STATUS, _HANDLE),
     "ovs_folder_is_ram": (c_bool, c_char_p),
     "ovs_alloc": (STATUS, _HANDLE, c_uint64, c_uint64, c_uint64, _OUT),
+    "ovs_reserve": (STATUS, _HANDLE, c_uint64, c_uint64, _OUT),
+    "ovs_grow": (STATUS, _HANDLE, c_uint64, c_uint64),
     "ovs_free": (STATUS, _OUT),
     "ovs_address": (c_uint64, _HANDLE),
     "ovs_page_tier": (c_int32, _HANDLE, c_uint64),

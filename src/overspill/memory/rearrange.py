@@ -14,15 +14,26 @@ _LARGEST_BATCH = 512 * MIB  # other threads stand still for one batch at a time
 def rearrange(
     space: Space, resident: Mapping[Buffer, Resident], ring_bytes: int, may_move: Callable[[], bool]
 ) -> None:
-    """Make that much of each buffer resident, and give the ring its size.
+    """`move_pages`, and give the ring its size. It must hold no slots."""
+    space.resize_ring(0)
+    try:
+        move_pages(space, resident, may_move)
+    finally:
+        room = space.budget - space.counters().fast_bytes
+        space.resize_ring(min(ring_bytes, room - room % GRANULE))
 
-    The ring must hold no slots. This stops early if `may_move` says so, or if both tiers are too
-    full to exchange a page. Any state on the way is a valid placement.
+
+def move_pages(
+    space: Space, resident: Mapping[Buffer, Resident], may_move: Callable[[], bool]
+) -> None:
+    """Make that much of each buffer resident.
+
+    This stops early if `may_move` says so, or if both tiers are too full to exchange a page. Any
+    state on the way is a valid placement, in which a resident start is still a start.
     """
     changes = [change for buffer, fast in resident.items() for change in buffer.changes_to(fast)]
     up = deque(change for change in changes if change.tier == FAST)
-    down = deque(change for change in changes if change.tier != FAST)
-    space.resize_ring(0)
+    down = deque(change for change in reversed(changes) if change.tier != FAST)
     try:
         while up or down:
             # Promoting first fills the pool with the host pages that demoting needs.
@@ -36,8 +47,6 @@ def rearrange(
             space.move(batch)
     finally:
         space.clear_pool()
-        room = space.budget - space.counters().fast_bytes
-        space.resize_ring(min(ring_bytes, room - room % GRANULE))
 
 
 def _take(changes: deque[Change], room: int) -> list[Change]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from overspill._errors import OverspillError, UnsupportedError
+from overspill._sizes import round_up
 from overspill.memory import native, spill
-from overspill.memory.native import FAST, SLOW, core
+from overspill.memory.native import FAST, SLOW, FastTierFullError, core
+from overspill.memory.tally import Tally
 from overspill.policy.layout import page_size
 
 DRIVER = "libcuda.so.1"
@@ -53,6 +56,11 @@ class Space:
         self.disk_bytes = self.disk_read_bytes = 0
         self.expert_reads = self.expert_hits = 0.0
         """In bytes."""
+        self.cache_bytes = self.optimizer_bytes = self.sent_bytes = self.returned_bytes = 0
+        self.held = Tally()
+        """Ordinary memory that counts against the budget: saved activations, and gradients."""
+        self.peak_with_held = 0
+        self._placed = 0
         self.link_bytes_per_second: float | None = None
         _open_spaces.add(self)
 
@@ -95,11 +103,26 @@ class Space:
         core().ovs_read_counters(self.handle, counters)
         return counters
 
+    def room(self) -> int:
+        """What is left of the budget."""
+        self._placed = self.counters().fast_bytes
+        return max(0, self.budget - self._placed - self.held.total)
+
+    def note_held(self) -> None:
+        """The pages are counted as `room` last saw them, which spares a call of the core."""
+        self.peak_with_held = max(self.peak_with_held, self._placed + self.held.total)
+
+    def reserve(self, capacity: int, page: int) -> Buffer:
+        """Make a buffer of no size, which can grow to `capacity`."""
+        handle = c_void_p()
+        core().ovs_reserve(self.handle, capacity, page, handle)
+        return Buffer(self, handle, 0, page, capacity)
+
     def allocate(self, size: int, fast_bytes: int, page: int | None = None) -> Buffer:
         """Make a buffer whose first `fast_bytes` are resident. Its contents are undefined."""
         handle, page = c_void_p(), page or page_size(size)
         core().ovs_alloc(self.handle, size, page, fast_bytes, handle)
-        return Buffer(self, handle, size, page)
+        return Buffer(self, handle, size, page, size)
 
     def create_ahead(self, size: int, fast_bytes: int, page: int | None = None) -> None:
         """Put the host pages for such a buffer in the pool."""
@@ -147,10 +170,12 @@ def page_sizes(buffer_size: int, page: int) -> list[int]:
 
 
 class Buffer:
-    def __init__(self, space: Space, handle: c_void_p, size: int, page: int) -> None:
+    def __init__(self, space: Space, handle: c_void_p, size: int, page: int, capacity: int) -> None:
         self.space = space
         self._handle = handle  # the core clears it
         self.size = size
+        self.capacity = capacity
+        self._page = page
         self.address: int = core().ovs_address(handle)
         self.page_sizes = page_sizes(size, page)
         self.refresh()
@@ -174,9 +199,27 @@ class Buffer:
     def fast_bytes(self) -> int:
         return self.size - self.slow_bytes
 
+    def grow(self, size: int, fast_bytes: int) -> None:
+        """To at least `size`. What is resident stays the start, and no more than `fast_bytes`."""
+        size, fast_bytes = round_up(size, self._page), fast_bytes - fast_bytes % self._page
+        try:
+            with contextlib.suppress(FastTierFullError):
+                core().ovs_grow(self.handle, size, 0 if self.slow_bytes else fast_bytes)
+            core().ovs_grow(self.handle, size, 0)
+        finally:
+            while (tier := core().ovs_page_tier(self.handle, len(self.tiers))) >= 0:
+                self.tiers.append(tier)
+                self.page_sizes.append(self._page)
+                self.size += self._page
+                self._slow_bytes += self._page * (tier == SLOW)
+
+    def round_down(self, nbytes: int) -> int:
+        """To whole pages."""
+        return nbytes - nbytes % self._page
+
     def changes_to(self, resident: Resident) -> list[Change]:
         if isinstance(resident, int):
-            resident = [page * self.page_sizes[0] < resident for page in range(len(self.tiers))]
+            resident = [page * self._page < resident for page in range(len(self.tiers))]
         wanted = (FAST if is_resident else SLOW for is_resident in resident)
         return [Change(self, page, t) for page, t in enumerate(wanted) if t != self.tiers[page]]
 

@@ -14,13 +14,13 @@ class Stats:
 
     budget_bytes: int
     fast_bytes: int
-    """Resident weights and slots: GPU memory, or RAM on the CPU back end."""
+    """All that counts against the budget: GPU memory, or RAM on the CPU back end."""
     peak_fast_bytes: int
     """The most that `fast_bytes` has been. For several models, the sum of their peaks."""
     slot_bytes: int
     """The part of `fast_bytes` that staging and unpacking use."""
     slow_bytes: int
-    """Spilled weights: pinned RAM, or the spill file on the CPU back end."""
+    """Spilled pages: pinned RAM, or the spill file on the CPU back end."""
     promoted_bytes: int
     """Moved to the fast tier by a change of plan."""
     demoted_bytes: int
@@ -42,6 +42,14 @@ class Stats:
     expert_hit_rate: float | None = None
     """The share of the chosen experts' bytes that was resident, in small batches up to the last
     review. None without a mixture of experts."""
+    cache_bytes: int = 0
+    """The pages of KV caches, in both tiers, with those that wait for the next cache."""
+    optimizer_bytes: int = 0
+    """Optimizer state, in both tiers."""
+    sent_bytes: int = 0
+    """Activations, gradients and optimizer state that were copied out to their pages."""
+    returned_bytes: int = 0
+    """Those, and caches, copied in ahead of their use."""
 
     @classmethod
     def of_process(cls) -> Stats:
@@ -58,8 +66,15 @@ class Stats:
         expert_reads = sum(space.expert_reads for space in spaces)
         return cls(
             budget_bytes=sum(space.budget for space in spaces),
-            fast_bytes=total("fast_bytes"),
-            peak_fast_bytes=total("peak_fast_bytes"),
+            fast_bytes=total("fast_bytes") + sum(space.held.total for space in spaces),
+            peak_fast_bytes=sum(
+                max(counters.peak_fast_bytes, space.peak_with_held)
+                for space, (counters, _) in zip(spaces, readings, strict=True)
+            ),
+            cache_bytes=sum(space.cache_bytes for space in spaces),
+            optimizer_bytes=sum(space.optimizer_bytes for space in spaces),
+            sent_bytes=sum(space.sent_bytes for space in spaces),
+            returned_bytes=sum(space.returned_bytes for space in spaces),
             slot_bytes=total("ring_bytes") + sum(space.scratch_bytes for space in spaces),
             packed_bytes=sum(space.packed_bytes for space in spaces),
             disk_bytes=sum(space.disk_bytes for space in spaces),

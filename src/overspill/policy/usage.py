@@ -50,6 +50,9 @@ class Usage:
     def lookup(self, block: int, nbytes: int) -> None:
         self._seen.setdefault(block, _Seen()).read += nbytes
 
+    def has_seen_reads(self) -> bool:
+        return bool(self._seen)
+
     def call_begins(self, entry: Hashable) -> bool:
         """Count a call, and say whether the placement is due for review.
 

@@ -23,3 +23,17 @@ def limit_cache(*operands: torch.Tensor) -> None:
     for operand in operands:
         if operand.dtype in _CAST_TYPES and internals.base_of(operand).grad_fn is not None:
             _in_a_graph.add(weakref.ref(operand.untyped_storage(), _in_a_graph.discard))
+
+
+def cast_under(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The cast of a parameter that the tensor is, or is a view of."""
+    base = internals.base_of(tensor)
+    node = base.grad_fn
+    if node is None or base.dtype not in _CAST_TYPES or node.name() != "ToCopyBackward0":
+        return None
+    return base if hasattr(node.next_functions[0][0], "variable") else None
+
+
+def repoint(cast: torch.Tensor, copy: torch.Tensor) -> None:
+    cast.data = copy
+    _in_a_graph.add(weakref.ref(cast.untyped_storage(), _in_a_graph.discard))

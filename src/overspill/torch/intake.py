@@ -18,7 +18,7 @@ from overspill.memory.space import Buffer
 from overspill.policy import experts, layout
 from overspill.policy.cost import Access, Profile
 from overspill.policy.usage import guess_use
-from overspill.torch import groups, homes
+from overspill.torch import doors, groups, homes
 from overspill.torch.limits import Limits
 from overspill.torch.packing.pager import PackingPager
 from overspill.torch.pager import Pager
@@ -55,6 +55,7 @@ class Intake:
     ) -> None:
         """`on_progress` is called every few megabytes, to let go of what has been copied."""
         self._on_progress = on_progress
+        self._only_weights = settings.only_weights
         self._since_progress = 0
         homes.collect_all()
         self._target = target = target_for(settings)
@@ -164,6 +165,9 @@ class Intake:
         for block, source in self._banks_in(sources).items():
             self._pager.add_bank(block, source.expert_count, source.nbytes // source.expert_count)
         self._pager.start(profile, plan, products)
+        doors.remove(model)
+        if not self._only_weights and self._target.can_stage:
+            doors.install(model, self._pager)
 
     def _copied(self, nbytes: int) -> None:
         self._since_progress += nbytes

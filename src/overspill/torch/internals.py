@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils import _pytree
@@ -11,6 +11,9 @@ from overspill.memory import native
 
 _private: Any = torch._C
 _COMPOSITE = _private.DispatchKey.CompositeImplicitAutograd
+_CAST_STATE = "_process_value_according_to_param_policy"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 COMPILED_CALL = "compile_wrapper"
 """The name of the function that `torch.compile` returns. If it changes, fetches come later."""
@@ -29,15 +32,95 @@ def current_stream(device: torch.device) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+def untraced(function: Function) -> Function:
     """`torch.compiler.disable`, without a wrapper that costs a tenth of a small product."""
+    if _skip_tracing(function, "SKIP"):
+        return function
+    return cast(Function, torch.compiler.disable(function))
+
+
+def untraced_itself(function: Function) -> Function:
+    """What it calls may still be compiled."""
+    _skip_tracing(function, "DEFAULT")
+    return function
+
+
+def _skip_tracing(function: Callable[..., Any], for_callees: str) -> bool:
     try:
         frames = _private._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        actions = frames._FrameAction.SKIP, getattr(frames._FrameAction, for_callees)
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
     except (AttributeError, TypeError):
-        function = torch.compiler.disable(function)
-    return function
+        return False
+    return True
+
+
+def can_page_training() -> bool:
+    """Whether the calls from here to `after_loading_state` are still there."""
+    needed = (
+        (_private, "_storage_Use_Count"),
+        (_private._autograd, "_top_saved_tensors_default_hooks"),
+        (_private._autograd, "_saved_tensors_hooks_is_enabled"),
+        (torch.nn.Module, "_compiled_call_impl"),
+        (torch.optim.Optimizer, _CAST_STATE),
+    )
+    return all(hasattr(owner, name) for owner, name in needed)
+
+
+def can_override_call(module: torch.nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
+
+
+def call_override(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """What `Module.compile` sets. Copies and pickles of the module leave it out."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def override_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def may_hook_saved_tensors() -> bool:
+    """Not inside other hooks, such as activation checkpointing's, nor in a backward pass."""
+    hooks = _private._autograd
+    is_free = hooks._top_saved_tensors_default_hooks(True) is None
+    return is_free and bool(hooks._saved_tensors_hooks_is_enabled()) and backward_pass() < 0
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return int(_private._storage_Use_Count(storage._cdata)) - 1
+
+
+def has_own_data(tensor: torch.Tensor) -> bool:
+    """The wrappers of `torch.func` and of functionalization have the type of a plain tensor."""
+    is_wrapped = _private._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (is_wrapped or torch._is_functional_tensor(tensor) or tensor._is_zerotensor())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def after_loading_state(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Show it each parameter, and each tensor that an optimizer loads for it, after the cast."""
+    original = getattr(torch.optim.Optimizer, _CAST_STATE)
+
+    def cast_state(param: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        callback(param, value := original(param, *args, **kwargs))
+        return value
+
+    setattr(torch.optim.Optimizer, _CAST_STATE, staticmethod(cast_state))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

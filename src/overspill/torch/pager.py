@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -30,6 +30,8 @@ class Pager(Reader):
     def __init__(self, space: Space, target: Target) -> None:
         super().__init__(target, Slots(space, target, lambda: list(self._weights)))
         self.space = space
+        self.share = space.budget
+        """The weights' part of the budget."""
         self.homes = homes.Homes(target, self._lock, self._close)
         self._weights: set[Weight] = set()
         self._guess: Profile = {}
@@ -45,8 +47,7 @@ class Pager(Reader):
                 block: Use(use.size, use.priority, Access.UNKNOWN, use.heat)
                 for block, use in profile.items()
             }
-        limits = self.space
-        return placement.plan_placement(profile, limits.budget, self.machine, limits.host_limit)
+        return placement.plan_placement(profile, self.share, self.machine, self.space.host_limit)
 
     def add(self, weight: Weight, storage: torch.UntypedStorage) -> None:
         WEIGHTS[id(storage)] = weight
@@ -63,9 +64,34 @@ class Pager(Reader):
         self._order = Order([weight.extent for weight in products])
         with self._lock:
             self._adopt_plan(plan)
-        if placement.spilled_bytes(guess, plan):
-            self.spills = True
-            self._for_each_watch(operators.watch)
+        self._set_spills(placement.spilled_bytes(guess, plan) > 0)
+
+    def weight_bytes(self) -> tuple[int, int]:
+        """What all the weights would take, and the least that they can do with."""
+        live = self._live_guess()
+        return placement.total_size(live), placement.least_budget(live)
+
+    def set_share(self, nbytes: int) -> None:
+        """Between calls, and only if `may_move`."""
+        whole = self.weight_bytes()[0]
+        before, self.share = self.share, nbytes
+        if min(before, whole) == min(nbytes, whole):
+            return
+        self.give_up_copies()
+        with self._lock:
+            self._call, self._reviewed = None, {}
+            self._slots.stager.cancel()
+            profile = self._profile() if self._usage.has_seen_reads() else self._live_guess()
+            try:
+                self._adopt_plan(self.plan(profile))
+            except OverspillError as error:
+                warn(f"The weights could not make room for training: {error}.")
+            finally:
+                self._set_spills(any(weight.buffer.slow_bytes for weight in list(self._weights)))
+
+    def may_move(self) -> bool:
+        """A GPU page is unmapped for a moment, and there is no gate to keep others off it."""
+        return self.target.device.type == "cpu" or calls.others_are_idle()
 
     def forget_call(self) -> None:
         """Drop what was fetched ahead, which keeps its buffers from being freed."""
@@ -83,11 +109,13 @@ class Pager(Reader):
         return sum(extent.size for extent in set(self._order.trace)) + sum(unknown)
 
     def _profile(self) -> Profile:
-        live = {block: use for block, use in self._guess.items() if block in self.homes.buffers}
-        return self._usage.profile(live)
+        return self._usage.profile(self._live_guess())
+
+    def _live_guess(self) -> Profile:
+        return {block: use for block, use in self._guess.items() if block in self.homes.buffers}
 
     def _review(self) -> None:
-        if not self._may_move():
+        if not self.may_move():
             return
         for bank in self._routed_banks().values():
             reads, hits = bank.collect()
@@ -124,12 +152,8 @@ class Pager(Reader):
         return self._if_worth_moving(profile, now, self.plan(profile))
 
     def _if_worth_moving(self, profile: Profile, now: Plan, then: Plan) -> Plan | None:
-        is_worth = placement.worth_moving(profile, now, then, self.space.budget, self.machine())
+        is_worth = placement.worth_moving(profile, now, then, self.share, self.machine())
         return then if is_worth else None
-
-    def _may_move(self) -> bool:
-        """A GPU page is unmapped for a moment, and there is no gate to keep others off it."""
-        return self.target.device.type == "cpu" or calls.others_are_idle()
 
     def _buffers_for(self, plan: Plan) -> dict[Buffer, Resident]:
         """The plan says how much of the experts is resident, and the router which."""
@@ -144,7 +168,7 @@ class Pager(Reader):
 
     def _rearrange(self, resident: Mapping[Buffer, Resident], ring_bytes: int) -> None:
         try:
-            rearrange(self.space, resident, ring_bytes, self._may_move)
+            rearrange(self.space, resident, ring_bytes, self.may_move)
         finally:
             spilled = (w.nbytes for w in list(self._weights) if w.buffer.slow_bytes)
             self.space.set_stray_limit(round_up(max(spilled, default=0), GRANULE) + GRANULE)
@@ -164,13 +188,13 @@ class Pager(Reader):
                 "budget. Call overspill.offload on the model again to page it."
             )
 
-    def _for_each_watch(self, change: Callable[..., None]) -> None:
-        change(self.target.device.type)
-        if self.banks:
-            change(self.target.device.type, experts=True)
+    def _set_spills(self, spills: bool) -> None:
+        if spills != self.spills:
+            self.spills, change = spills, operators.watch if spills else operators.unwatch
+            change(self.target.device.type)
+            if self.banks:
+                change(self.target.device.type, experts=True)
 
     def _close(self) -> None:
-        if self.spills:
-            self.spills = False
-            self._for_each_watch(operators.unwatch)
+        self._set_spills(False)
         self.space.close()

@@ -8,7 +8,7 @@ from torch import nn
 
 from overspill._errors import NoRoomError
 from overspill._sizes import format_size
-from overspill.torch import homes
+from overspill.torch import doors, homes
 from overspill.torch.shelf.tensor import replace_parameters, shelved_in
 from overspill.torch.sources import CPU_ALIGNMENT, Source, find_sources, move_the_rest
 from overspill.torch.storage import bytes_of, storage_key
@@ -24,6 +24,7 @@ def release_model(model: nn.Module) -> None:
     packed = {storage_key(w.contents.packed) for w in shelved if w.contents.packed is not None}
     weights = [weight for weight in weights_of(model) if id(weight.storage()) not in packed]
     _require_room(weights, sum(weight.nbytes for weight in shelved))
+    doors.remove(model)
     with torch.inference_mode(False):
         replace_parameters(model, {id(weight): weight.read().cpu() for weight in shelved})
     del shelved

@@ -26,6 +26,7 @@ class Settings:
     keep: tuple[str, ...]
     spill_dir: str | os.PathLike[str] | None
     pack: bool
+    only_weights: bool
 
     @classmethod
     def of(
@@ -37,6 +38,7 @@ class Settings:
         keep: str | Iterable[str] | None,
         spill_dir: str | os.PathLike[str] | None,
         pack: bool = True,
+        only_weights: bool = False,
     ) -> Settings:
         for name, size in (("budget", budget), ("host limit", host_limit)):
             if size is not None:
@@ -45,9 +47,11 @@ class Settings:
         patterns = tuple(name for name in names if isinstance(name, str))
         if keep is not None and len(patterns) < len(names):
             raise ArgumentError('keep= takes names, such as keep=["lm_head"], and nothing else.')
-        if not isinstance(pack, bool):
-            raise ArgumentError(f"pack= takes True or False, not {pack!r}.")
-        return cls(budget, _choose_device(model, device), host_limit, patterns, spill_dir, pack)
+        for name, switch in (("pack", pack), ("only_weights", only_weights)):
+            if not isinstance(switch, bool):
+                raise ArgumentError(f"{name}= takes True or False, not {switch!r}.")
+        chosen = _choose_device(model, device)
+        return cls(budget, chosen, host_limit, patterns, spill_dir, pack, only_weights)
 
     def kept(self, sources: Sequence[Source]) -> list[bool]:
         """Which of the sources `keep` names."""

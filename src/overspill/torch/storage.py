@@ -3,22 +3,56 @@
 import ctypes
 import functools
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+
+from overspill.torch import internals
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
-    """A tensor over memory that it does not own."""
+def bytes_at(address: int, nbytes: int, device: torch.device, owner: object = None) -> torch.Tensor:
+    """A tensor over memory that it does not own. Its storage keeps `owner` alive."""
     if device.type == "cpu":
-        memory = (ctypes.c_ubyte * nbytes).from_address(address)
+        memory: Any = _bytes_type(nbytes).from_address(address)
+        memory.owner = owner
         return torch.frombuffer(memory, dtype=torch.uint8)
     interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
     with torch.cuda.device(device):
-        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+        memory = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
+        return torch.as_tensor(memory, device=device)
+
+
+@functools.lru_cache(256)
+def _bytes_type(nbytes: int) -> Any:
+    return ctypes.c_ubyte * nbytes
+
+
+def stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
+    if handle:
+        return torch.cuda.get_stream_from_external(handle, device)
+    return torch.cuda.default_stream(device)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its storage, sizes and strides say all about it."""
+    if type(tensor) not in _PLAIN_TYPES or tensor.layout is not torch.strided:
+        return False
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return not special and internals.has_own_data(tensor)
+
+
+def is_alone(tensor: torch.Tensor) -> bool:
+    """Whether it fills a storage that no other tensor views, and so can be pointed elsewhere."""
+    if not is_plain(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    return tensor.nbytes == span(tensor) == storage.nbytes() and internals.tensors_on(storage) == 1
 
 
 def view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:

@@ -20,8 +20,9 @@ from overspill.memory.space import Space
 from overspill.policy.cost import Machine
 from overspill.policy.layout import GRANULE
 from overspill.torch import internals
+from overspill.torch.lanes import GpuLane, Lane
 from overspill.torch.settings import Settings
-from overspill.torch.storage import bytes_at
+from overspill.torch.storage import bytes_at, stream_at
 
 _AS_IT_IS = nullcontext()
 
@@ -76,6 +77,17 @@ class Target(ABC):
 
     def wait_for(self, stream: int | None) -> None:  # noqa: B027 - the CPU has no streams
         """Order what is queued next after what was queued on another stream, if there was one."""
+
+    def lane(self) -> Lane:
+        return Lane()
+
+    def cached_bytes(self) -> int:
+        """What PyTorch's allocator keeps for reuse, which is about what a step needed at most."""
+        return 0
+
+    def spare_bytes(self) -> int:
+        """What is free without that."""
+        return self.free_bytes()
 
     def waiter(self) -> Callable[[], None]:
         """What any thread can call to wait for the work now queued on the current stream."""
@@ -158,10 +170,23 @@ class Gpu(Target):
 
     def wait_for(self, stream: int | None) -> None:
         if stream is not None:
-            other = torch.cuda.default_stream(self.device)
-            if stream:
-                other = torch.cuda.get_stream_from_external(stream, self.device)
-            torch.cuda.current_stream(self.device).wait_stream(other)
+            torch.cuda.current_stream(self.device).wait_stream(stream_at(stream, self.device))
+
+    def lane(self) -> Lane:
+        return GpuLane(self.device)
+
+    def cached_bytes(self) -> int:
+        """Only the default pool counts, since each weight has a pool of its own."""
+        segments = torch.cuda.memory_snapshot()
+        here = (each for each in segments if each["device"] == self.device.index)
+        return sum(
+            each["total_size"] - each["active_size"]
+            for each in here
+            if tuple(each["segment_pool_id"]) == (0, 0)
+        )
+
+    def spare_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def waiter(self) -> Callable[[], None]:
         event: torch.cuda.Event = torch.cuda.current_stream(self.device).record_event()

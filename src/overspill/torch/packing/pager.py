@@ -49,7 +49,7 @@ class PackingPager(PackedReader, Pager):
         return self.multiply(weight, tensor, rows, kernel)
 
     def _review(self) -> None:
-        if self._may_move():
+        if self.may_move():
             self._drop_stale()
             self._keep_only(self.homes.buffers.keys())
             super()._review()
@@ -59,7 +59,7 @@ class PackingPager(PackedReader, Pager):
 
     def _better_plan(self, profile: Profile, now: Plan) -> Plan | None:
         raw, space, machine = self.plan(profile), self.space, self.machine()
-        then = self._plan_packing(profile, now, raw, space.budget, machine, space.host_limit)
+        then = self._plan_packing(profile, now, raw, self.share, machine, space.host_limit)
         if not (now.scratch_bytes or then.packed):
             return self._if_worth_moving(profile, now, raw)
         return then if packing.worth_switching(profile, now, then, machine) else None

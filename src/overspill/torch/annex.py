@@ -1,0 +1,90 @@
+"""What a cache and training share: pages beside a model's weights, and lanes to reach them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+
+import torch
+
+from overspill._errors import NoRoomError, warn
+from overspill.memory.heap import Heap
+from overspill.memory.rearrange import move_pages
+from overspill.memory.space import Buffer
+from overspill.torch.lanes import Pairs, Transfer
+from overspill.torch.pager import Pager
+from overspill.torch.storage import bytes_at
+from overspill.torch.targets import Relay
+
+_ANNEX = -2  # a hold on no block
+
+
+class Lease:
+    """Memory stays lent, and its space open, for as long as a tensor refers to this."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+
+class Annex:
+    def __init__(self, pager: Pager) -> None:
+        self.pager, self.space, self.target = pager, pager.space, pager.target
+        self.device = pager.target.device
+        self.lock = threading.RLock()
+        self.is_open = True
+        """Until the model is released, or offloaded again. What was lent stays valid."""
+        self.relay = Relay(self.target)
+        self._inward, self._outward = self.target.lane(), self.target.lane()
+        self._process = os.getpid()
+        self._warned: set[str] = set()
+        pager.homes.hold(_ANNEX)
+        weakref.finalize(self, self._let_go, pager, self._process).atexit = False
+
+    def is_usable(self) -> bool:
+        return self.is_open and os.getpid() == self._process and not self.target.is_capturing()
+
+    def lend(self, heap: Heap, nbytes: int, what: str, fast_bytes: int = 0) -> torch.Tensor | None:
+        """A tensor of bytes, or None if the slow tier is full."""
+        try:
+            address = heap.take(nbytes, fast_bytes)
+        except NoRoomError as error:
+            self.warn_full(what, error)
+            return None
+        lease = Lease(self)
+        weakref.finalize(lease, heap.give_back, address, nbytes).atexit = False
+        self.relay.take()
+        return self.bytes_at(address, nbytes, lease)
+
+    def bytes_at(self, address: int, nbytes: int, lease: Lease) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return bytes_at(address, nbytes, self.device, lease)
+
+    def fetch(self, pairs: Pairs) -> Transfer:
+        self.space.returned_bytes += sum(source.nbytes for _, source in pairs)
+        return self._inward.copy(pairs, self.target.stream())
+
+    def send(self, pairs: Pairs, stream: int | None = None) -> Transfer:
+        self.space.sent_bytes += sum(source.nbytes for _, source in pairs)
+        return self._outward.copy(pairs, self.target.stream() if stream is None else stream)
+
+    def move(self, resident: Mapping[Buffer, int]) -> None:
+        """As far as there is room, and no other thread is in the way."""
+        with contextlib.suppress(NoRoomError):
+            move_pages(self.space, resident, self.pager.may_move)
+
+    def warn_full(self, what: str, error: NoRoomError) -> None:
+        if what not in self._warned:
+            self._warned.add(what)
+            remedy = "Raise host_limit" if self.target.pins else "Free some disk"
+            warn(
+                f"Part of the {what} stays in ordinary memory, outside the budget: {error}. "
+                f"{remedy}, or raise the budget."
+            )
+
+    @staticmethod
+    def _let_go(pager: Pager, process: int) -> None:
+        if os.getpid() == process:
+            pager.homes.let_go(_ANNEX)

@@ -1,0 +1,1 @@
+"""A KV cache in the pages that the weights leave."""

@@ -1,0 +1,96 @@
+"""The growing buffers of one model's caches, and which of their pages are resident."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+from overspill.memory.space import Buffer
+from overspill.policy.division import even_shares
+from overspill.policy.layout import GRANULE
+from overspill.torch.annex import Annex, Lease
+
+_PASSES_TO_TAKE_OVER = 8
+_PASSES_BETWEEN_REVIEWS = 64
+_LEAST_GAIN = 1 / 16
+
+
+class Tapes:
+    """They get what the weights leave of the budget: a byte of either is read once for a token.
+
+    Each has its start resident, so that the link has work in every layer. One that is no longer
+    used is kept for the next cache, since host pages are slow to make.
+    """
+
+    def __init__(self, annex: Annex) -> None:
+        self.annex = annex
+        self._room = max(0, annex.space.budget - annex.pager.weight_bytes()[0])
+        self._buffers: list[Buffer] = []
+        self._spare: deque[Buffer] = deque()
+        self._last_user = self._passes = 0
+
+    def lease(self, capacity: int) -> tuple[Buffer, Lease]:
+        with self.annex.lock:
+            while self._spare and self._spare[0].capacity < capacity:
+                self._free_one()
+            if not self._spare:
+                self._buffers.append(self.annex.space.reserve(capacity, GRANULE))
+                self._spare.append(self._buffers[-1])
+            buffer, lease = self._spare.popleft(), Lease(self.annex)
+            weakref.finalize(lease, self._spare.append, buffer).atexit = False
+            self.annex.relay.take()
+        return buffer, lease
+
+    def grow(self, buffer: Buffer, size: int, layers: int) -> None:
+        with self.annex.lock:
+            room = min(self._room - self._fast_bytes(), self.annex.space.room())
+            try:
+                buffer.grow(size, min(self._room // layers, buffer.fast_bytes + room))
+            finally:
+                self._count()
+
+    def note_pass(self, user: int, buffers: Sequence[Buffer]) -> None:
+        """A cache that has been read several times in a row takes the room from the others."""
+        self._passes = self._passes + 1 if user == self._last_user else 1
+        self._last_user = user
+        if self._passes % _PASSES_BETWEEN_REVIEWS != _PASSES_TO_TAKE_OVER or not self._room:
+            return
+        with self.annex.lock:
+            shares = _shares(self._room, buffers)
+            gain = sum(shares.values()) - sum(buffer.fast_bytes for buffer in buffers)
+            if gain > sum(buffer.slow_bytes for buffer in buffers) * _LEAST_GAIN:
+                self.free_spare()
+                others = [buffer for buffer in self._buffers if buffer not in shares]
+                self._shrink(others, self._room - sum(shares.values()))
+                self.annex.move(shares)
+
+    def set_room(self, room: int) -> None:
+        self._room = room
+        if self._fast_bytes() > room:
+            self.free_spare()
+            self._shrink(self._buffers, room)
+
+    def free_spare(self) -> None:
+        with self.annex.lock:
+            while self._spare:
+                self._free_one()
+
+    def _shrink(self, buffers: Sequence[Buffer], room: int) -> None:
+        shares = even_shares(room, [buffer.fast_bytes for buffer in buffers])
+        self.annex.move(dict(zip(buffers, shares, strict=True)))
+
+    def _free_one(self) -> None:
+        self._spare[0].free()
+        self._buffers.remove(self._spare.popleft())
+        self._count()
+
+    def _fast_bytes(self) -> int:
+        return sum(buffer.fast_bytes for buffer in self._buffers)
+
+    def _count(self) -> None:
+        self.annex.space.cache_bytes = sum(buffer.size for buffer in self._buffers)
+
+
+def _shares(room: int, buffers: Sequence[Buffer]) -> dict[Buffer, int]:
+    return dict(zip(buffers, even_shares(room, [buffer.size for buffer in buffers]), strict=True))

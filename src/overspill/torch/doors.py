@@ -1,0 +1,130 @@
+"""Meeting a model's calls at a few of its modules, to page the cache and what training saves.
+
+A door is no hook: it changes no module's path, stays behind when a module is copied or pickled, and
+is left properly on Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from overspill._errors import UnsupportedError, warn
+from overspill.torch import groups, internals
+from overspill.torch.annex import Annex
+from overspill.torch.cache.tapes import Tapes
+from overspill.torch.pager import Pager
+from overspill.torch.training.rounds import Training
+
+_REFUSES_HOOKS = "don't yet support saved tensor hooks"
+
+
+class _House:
+    """What all the doors of one budget lead to."""
+
+    def __init__(self, pager: Pager, models: Sequence[nn.Module]) -> None:
+        self.annex = Annex(pager)
+        self.tapes = Tapes(self.annex)
+        self.training = Training(self.annex, self.tapes, models)
+
+    @internals.untraced
+    def enter(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[None] | None:
+        if not self.annex.is_open:
+            return None
+        arguments = (*args, *kwargs.values())
+        if caches := sys.modules.get("transformers.cache_utils"):
+            for argument in arguments:
+                if isinstance(argument, caches.Cache):
+                    from overspill.torch.cache.cache import page
+
+                    page(argument, self.tapes)
+        if not torch.is_grad_enabled():
+            self.training.note_inference(module)
+            return None
+        sizes = (each.numel() for each in arguments if type(each) is torch.Tensor)
+        return self.training.hooks_for(module, max(sizes, default=0))
+
+    def close(self) -> None:
+        if self.annex.is_usable():
+            with self.annex.lock:
+                self.training.close()
+                self.tapes.free_spare()
+        self.annex.is_open = False
+
+
+class _Door:
+    __slots__ = ("house", "inner", "module")
+
+    def __init__(self, house: _House, module: nn.Module) -> None:
+        self.house, self.module = house, weakref.ref(module)
+        self.inner: Callable[..., Any] | None = internals.call_override(module)
+
+    @internals.untraced_itself
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        assert module is not None
+        call = self.inner or internals.plain_call(module)
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        if (hooks := self.house.enter(module, args, kwargs)) is None:
+            return call(*args, **kwargs)
+        try:
+            with hooks:
+                return call(*args, **kwargs)
+        except RuntimeError as error:
+            if _REFUSES_HOOKS not in str(error):
+                raise
+            raise UnsupportedError(
+                "This model differentiates with torch.func, which rules out paging its "
+                "activations. Give overspill.offload the argument only_weights=True."
+            ) from error
+
+
+def install(model: nn.Module, pager: Pager) -> None:
+    if not internals.can_page_training():
+        warn(
+            f"With PyTorch {torch.__version__}, only weights are paged. Caches, activations, "
+            "gradients and optimizer state stay outside the budget. Please report this."
+        )
+        return
+    models = groups.members(model)
+    house = _House(pager, models)
+    for module in {module for each in models for module in _entrances(each)}:
+        internals.override_call(module, _Door(house, module))
+
+
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(door := internals.call_override(module), _Door):
+            internals.override_call(module, door.inner)
+            door.house.close()
+
+
+def tapes_of(model: object) -> Tapes | None:
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(door := internals.call_override(module), _Door) and door.house.annex.is_open:
+            return door.house.tapes
+    return None
+
+
+def _entrances(model: nn.Module) -> Iterator[nn.Module]:
+    """Wrappers such as PEFT's call `forward` directly, so the children have doors too. A cache that
+    the model makes by itself first shows at its first layer."""
+    is_stack = isinstance(model, nn.Sequential | nn.ModuleList)
+    candidates = [model, *(() if is_stack else model.children())]
+    if hasattr(model, "config"):
+        stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+        candidates += [stack[0] for stack in stacks if len(stack) and _takes_cache(stack[0])]
+    return (module for module in candidates if internals.can_override_call(module))
+
+
+def _takes_cache(module: nn.Module) -> bool:
+    return hasattr(module, "gradient_checkpointing")

@@ -1,0 +1,1 @@
+"""Gradients, optimizer state and saved activations, within the budget of the weights."""

@@ -1,0 +1,98 @@
+"""Gradients: those that have no room go to the slow tier while the backward pass runs on."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from typing import NamedTuple
+
+import torch
+
+from overspill.memory.heap import Heap
+from overspill.memory.tally import Claim, Tally
+from overspill.torch import internals
+from overspill.torch.annex import Annex
+from overspill.torch.lanes import Transfer
+from overspill.torch.storage import bytes_of, is_alone, view_on
+from overspill.torch.training.stash import LEAST_PAGED, Stash
+
+
+class _Leaving(NamedTuple):
+    gradient: torch.Tensor
+    storage: torch.UntypedStorage
+    home: torch.Tensor
+    transfer: Transfer
+    claim: Claim
+
+
+class Gradients:
+    """A gradient keeps its identity, and is valid at every moment, for hooks too."""
+
+    def __init__(self, annex: Annex, heap: Heap, stash: Stash) -> None:
+        self.resident = Tally()
+        self._annex = annex
+        self._heap = heap
+        self._stash = stash
+        self._claims: dict[int, Claim] = {}
+        self._leaving: deque[_Leaving] = deque()
+        self._in_flight = Tally()
+        self._quota = self._to_send = 0
+        self._backward_pass = -1
+
+    def begin(self, expected_bytes: int, flow: int) -> None:
+        """Those that come first are sent, since they have the most arithmetic to hide behind."""
+        self.finish()
+        room = self._stash.room
+        self._quota = room if expected_bytes <= room else max(0, room - flow)
+        self._to_send = expected_bytes - self._quota
+        self._stash.headroom = min(expected_bytes, min(room, flow) // 2)
+
+    def arrive(self, gradient: torch.Tensor) -> None:
+        if gradient.requires_grad or not is_alone(gradient) or gradient.nbytes < LEAST_PAGED:
+            return
+        storage, nbytes = gradient.untyped_storage(), gradient.nbytes
+        is_known = id(storage) in self._claims or any(e.storage is storage for e in self._leaving)
+        if is_known or not storage.resizable():
+            return
+        must_leave = self._to_send > 0 or self.resident.total + nbytes > self._quota
+        if not (must_leave and self._send(gradient)):
+            self._keep(storage)
+        while self._in_flight.total > self._stash.headroom and len(self._leaving) > 1:
+            self._finish_one()
+        self._stash.keep_within_room(self._finish_one)
+
+    def finish(self) -> None:
+        with self._annex.lock:
+            while self._finish_one():
+                pass
+
+    def _keep(self, storage: torch.UntypedStorage) -> None:
+        self._claims[id(storage)] = Claim(storage.nbytes(), self._annex.space.held, self.resident)
+        weakref.finalize(storage, self._claims.pop, id(storage)).atexit = False
+
+    def _send(self, gradient: torch.Tensor) -> bool:
+        if (home := self._annex.lend(self._heap, gradient.nbytes, "gradients")) is None:
+            return False
+        storage = gradient.untyped_storage()
+        transfer = self._annex.send([(home, bytes_of(storage))])
+        internals.mark_unwritten(gradient)
+        claim = Claim(gradient.nbytes, self._annex.space.held, self._in_flight)
+        self._leaving.append(_Leaving(gradient, storage, home, transfer, claim))
+        self._to_send -= gradient.nbytes
+        if self._backward_pass != (backward_pass := internals.backward_pass()):
+            self._backward_pass = backward_pass
+            internals.after_backward(self.finish)
+        return True
+
+    def _finish_one(self) -> bool:
+        if not self._leaving:
+            return False
+        gradient, storage, home, transfer, _ = self._leaving.popleft()
+        transfer.finish()
+        if gradient.untyped_storage() is storage and is_alone(gradient):
+            if not internals.is_unwritten(gradient):
+                home.copy_(bytes_of(storage))
+            gradient.data = view_on(home.untyped_storage(), gradient)
+        else:  # a view of it was taken meanwhile
+            self._keep(storage)
+        return True

@@ -1,0 +1,204 @@
+"""Saved activations: the oldest go out during the forward pass, and return ahead of their use.
+
+A storage leaves only once autograd alone holds it. Then nothing can write to it, and sending it
+frees memory. Until then it is working memory, and is not counted.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from overspill._sizes import KIB
+from overspill.memory.heap import Heap
+from overspill.memory.tally import Claim
+from overspill.torch import autocast, internals
+from overspill.torch.annex import Annex
+from overspill.torch.lanes import Transfer
+from overspill.torch.storage import bytes_of, is_plain, view_on
+from overspill.torch.training.queue import WeakQueue
+from overspill.torch.weights import WEIGHTS
+
+LEAST_PAGED = 64 * KIB
+_LOOKED_AT = 12  # of the storages in use, for each one that is saved
+_USED_AGAIN_WITHIN = 8
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False)
+class _Stored:
+    storage: torch.UntypedStorage | None
+    stream: int
+    cast: torch.Tensor | None
+    """Autocast's cache holds a weight's cast to the end, so that is pointed at the home."""
+    home: torch.Tensor | None = None
+    transfer: Transfer | None = None
+    claim: Claim | None = None
+
+
+class _Saved(NamedTuple):
+    tensor: torch.Tensor
+    """With `stored`, it is empty, and only shares the original's count of writes."""
+    version: int
+    stored: _Stored | None = None
+    layout: tuple[Any, ...] = ()
+
+
+class Stash:
+    def __init__(self, annex: Annex, heap: Heap) -> None:
+        self.room = 0
+        """For all the ordinary memory that is counted, gradients too."""
+        self.headroom = 0
+        """What fetching ahead leaves of it."""
+        self.saved_bytes = 0
+        self.was_used = False
+        """Both since `begin`."""
+        self._to_send = 0
+        self._annex = annex
+        self._heap = heap
+        self._held = annex.space.held
+        self._by_storage: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
+        self._in_use: WeakQueue[_Stored] = WeakQueue()
+        self._kept: WeakQueue[_Stored] = WeakQueue()
+        self._leaving: WeakQueue[_Stored] = WeakQueue()
+        self._away: WeakQueue[_Stored] = WeakQueue()
+        self._used: WeakQueue[_Stored] = WeakQueue()
+
+    def begin(self, expected_bytes: int) -> None:
+        """What will not fit starts to leave at once, and does not wait until the room is full."""
+        self._to_send = expected_bytes + self._held.total - self.room
+        self.saved_bytes, self.was_used = 0, False
+
+    @internals.untraced
+    def pack(self, tensor: torch.Tensor) -> _Saved:
+        version = internals.version(tensor)
+        if not self._may_leave(tensor):
+            return _Saved(tensor if tensor.grad_fn is None else tensor.detach(), version)
+        storage = tensor.untyped_storage()
+        with self._annex.lock:
+            if (stored := self._by_storage.get(id(storage))) is None:
+                stream, cast = self._annex.target.stream(), autocast.cast_under(tensor)
+                stored = self._by_storage[id(storage)] = _Stored(storage, stream, cast)
+                self._settle()
+                self._in_use.add(stored)
+        witness = tensor.detach()
+        witness.data = tensor.new_empty(0)
+        layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        return _Saved(witness, version, stored, layout)
+
+    @internals.untraced
+    def unpack(self, saved: _Saved) -> torch.Tensor:
+        tensor, version, stored, layout = saved
+        if (now := internals.version(tensor)) != version:  # hooks turn PyTorch's own check off
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a {tensor.dtype} tensor of shape "
+                f"{list(layout[1] if layout else tensor.shape)} is at version {now}; expected "
+                f"version {version} instead. torch.autograd.set_detect_anomaly(True) finds it."
+            )
+        self.was_used = True
+        if stored is None:
+            return tensor
+        with self._annex.lock:
+            storage = self._use(stored)
+            if self._annex.is_usable():
+                self._settle_used()
+                self._fetch_ahead()
+        return tensor.new_empty(0).set_(storage, *layout)
+
+    def keep_within_room(self, free_other: Callable[[], bool] = bool) -> None:
+        """`free_other` ends a copy that someone else has in flight, if there is one."""
+        while self._held.total > self.room:
+            if stored := self._leaving.pop():
+                self._let_go(stored)
+            elif not (free_other() or self._send_oldest()):
+                break
+        self._annex.space.note_held()
+
+    def _may_leave(self, tensor: torch.Tensor) -> bool:
+        if not is_plain(tensor) or tensor.device != self._annex.device:
+            return False
+        storage = tensor.untyped_storage()
+        is_weight = id(storage) in WEIGHTS or (tensor.requires_grad and tensor.is_leaf)
+        return storage.nbytes() >= LEAST_PAGED and storage.resizable() and not is_weight
+
+    def _settle(self) -> None:
+        """Count those that only autograd holds by now."""
+        for _ in range(min(len(self._in_use), _LOOKED_AT)):
+            if not (stored := self._in_use.pop()) or (storage := stored.storage) is None:
+                continue
+            if internals.tensors_on(storage) > (stored.cast is not None):
+                self._in_use.add(stored)
+                continue
+            nbytes = storage.nbytes()
+            stored.claim = Claim(nbytes, self._held)
+            if self._to_send > 0 and not self.was_used and self._send(stored):
+                self._to_send -= nbytes
+            else:
+                self._kept.add(stored)
+            self.saved_bytes += nbytes * (not self.was_used)
+        self.keep_within_room()
+
+    def _settle_used(self) -> None:
+        """Those that outlive their use belong to a graph that is retained."""
+        while len(self._used) > _USED_AGAIN_WITHIN and (stored := self._used.pop()):
+            self._in_use.add(stored)
+            self._settle()
+
+    def _send_oldest(self) -> bool:
+        if (stored := self._kept.pop()) is None:
+            return False
+        if not (is_sent := self._send(stored)):
+            self._kept.add(stored, as_oldest=True)
+        return is_sent
+
+    def _send(self, stored: _Stored) -> bool:
+        assert stored.storage is not None
+        if stored.home is None:  # else it was fetched for nothing
+            stored.home = self._annex.lend(self._heap, stored.storage.nbytes(), "activations")
+            if stored.home is None:
+                return False
+            pairs = [(stored.home, bytes_of(stored.storage))]
+            stored.transfer = self._annex.send(pairs, stored.stream)
+        self._leaving.add(stored)
+        return True
+
+    def _let_go(self, stored: _Stored) -> None:
+        assert stored.home is not None
+        assert stored.transfer is not None
+        stored.transfer.finish()
+        if stored.cast is not None:
+            autocast.repoint(stored.cast, view_on(stored.home.untyped_storage(), stored.cast))
+        self._by_storage.pop(id(stored.storage), None)
+        stored.storage = stored.cast = stored.transfer = stored.claim = None
+        self._away.add(stored)
+
+    def _fetch(self, stored: _Stored, home: torch.Tensor) -> torch.UntypedStorage:
+        copy = torch.empty_like(home)
+        stored.transfer = self._annex.fetch([(copy, home)])
+        stored.storage, stored.stream = copy.untyped_storage(), self._annex.target.stream()
+        return stored.storage
+
+    def _fetch_ahead(self) -> None:
+        while (stored := self._away.pop(newest=True)) and stored.home is not None:
+            if self._held.total + stored.home.nbytes > self.room - self.headroom:
+                self._away.add(stored)
+                return
+            self._fetch(stored, stored.home)
+            stored.claim = Claim(stored.home.nbytes, self._held)
+            self._kept.add(stored, as_oldest=True)
+
+    def _use(self, stored: _Stored) -> torch.UntypedStorage:
+        if (storage := stored.storage) is None:
+            assert stored.home is not None
+            storage = self._fetch(stored, stored.home)
+        for queue in (self._in_use, self._kept, self._leaving, self._away):
+            queue.discard(stored)
+        if stored.transfer is not None:
+            stored.transfer.finish()
+        stored.home = stored.transfer = stored.claim = None  # its user may write to it
+        self._used.add(stored)
+        return storage
