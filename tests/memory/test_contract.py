@@ -33,6 +33,23 @@ def test_a_buffer_keeps_its_address_and_bytes_through_moves(backend):
         assert counters.peak_fast_bytes == 8 * MIB
 
 
+def test_a_buffer_grows_in_place_and_spills_once_the_budget_is_full(backend):
+    with backend.open(4 * MIB) as space:
+        buffer, data = space.reserve(1024 * MIB, 2 * MIB), random.Random(0).randbytes(8 * MIB)
+        assert (space.counters().fast_bytes, space.counters().slow_bytes) == (0, 0)
+        buffer.grow(1, 8 * MIB)
+        backend.write(buffer.address, data[: 2 * MIB])
+        buffer.grow(8 * MIB, 8 * MIB)
+        backend.write(buffer.address + 2 * MIB, data[2 * MIB :])
+        assert buffer.tiers == [FAST, FAST, SLOW, SLOW]
+        with pytest.raises(NoRoomError, match="addresses"):
+            buffer.grow(1025 * MIB, 0)
+        space.move(buffer.changes_to(2 * MIB))
+        assert backend.read(buffer.address, buffer.size) == data
+        buffer.free()
+        assert space.counters().fast_bytes == 0
+
+
 def test_the_last_page_may_be_short(backend):
     with backend.open(66 * MIB) as space:
         buffer, data = filled(backend, space, 66 * MIB, 0)

@@ -39,6 +39,13 @@ class Ledger:
         for unwritten in [buffer for buffer, stamps in self.stamps.items() if not stamps]:
             self.write(unwritten)
 
+    def grow(self, pages, fast, failure):
+        buffer = self.space.reserve(8 * PAGE, PAGE)
+        self.stamps[buffer] = {}
+        with failure:
+            buffer.grow(pages * PAGE, fast * PAGE)
+        self.write(buffer)
+
     def write(self, buffer):
         for page in range(0, buffer.size, PAGE):
             for offset in (page, page + PAGE - STAMP):
@@ -131,7 +138,7 @@ def test_random_sequences_lose_no_byte_and_no_page(fake_driver, data, seed):
 
 
 @pytest.mark.parametrize("in_a_row", [1, 2])
-@pytest.mark.parametrize("step", ["allocate", "move", "free", "ring", "stage"])
+@pytest.mark.parametrize("step", ["allocate", "grow", "move", "free", "ring", "stage"])
 def test_a_failure_at_every_driver_call(fake_driver, step, in_a_row):
     for call in itertools.count():
         fake = FakeBackend(fake_driver, seed=call)
@@ -143,6 +150,7 @@ def test_a_failure_at_every_driver_call(fake_driver, step, in_a_row):
             exchange = [Change(buffer, 0, SLOW), Change(buffer, 1, FAST)]
             action, *arguments = {
                 "allocate": (ledger.allocate, 2, 1),
+                "grow": (ledger.grow, 3, 1),
                 "move": (ledger.move, exchange),
                 "free": (ledger.free, buffer),
                 "ring": (ledger.resize_ring, 2),

@@ -162,8 +162,8 @@ def test_hooks_that_change_gradients_or_step_during_the_backward_pass(device):
         for layer in model[6::3]:
             layer.weight.register_post_accumulate_grad_hook(triple)
         model[3].weight.register_post_accumulate_grad_hook(lambda p: kept.append(p.grad[0]))
-        model[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
-        squared_output(model).backward()
+        with model[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step()):
+            squared_output(model).backward()
         kept[0].zero_()
         return gradients(model), model.state_dict()
 
