@@ -20,7 +20,7 @@ import overspill
 BATCH, LENGTH = 4, 2048
 SHARE_OF_MEMORY = 0.4
 LOGITS = 4 * BATCH * LENGTH * 128256
-WORKING_MEMORY = 3 * LOGITS + 3 * GIB // 2  # the loss's backward pass, the context and the rest
+WORKING_MEMORY = 7 * LOGITS // 2 + GIB  # for the loss and its backward pass, and the context
 
 
 class Result(NamedTuple):

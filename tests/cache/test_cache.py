@@ -138,6 +138,20 @@ def test_it_grows_in_place_and_the_next_one_reuses_its_pages(device):
     assert sizes == [4 * 6 * MIB] * 2
 
 
+def test_one_that_fits_is_only_counted_until_it_outgrows_its_room(device):
+    plain, paged = twins(device, room=18 * MIB)
+    weights = overspill.stats(paged).fast_bytes
+    caches = [model(tokens(device)).past_key_values for model in (paged, plain)]
+    stats = overspill.stats(paged)
+    assert (stats.fast_bytes - weights, stats.slow_bytes, stats.cache_bytes) == (16 * MIB, 0, 0)
+    for model, cache in zip((paged, plain), caches, strict=True):
+        model(tokens(device, 400), past_key_values=cache)
+    assert_same(*map(contents, caches))
+    stats = overspill.stats(paged)
+    assert (stats.fast_bytes - weights, stats.slow_bytes) == (16 * MIB, 8 * MIB)
+    assert stats.peak_fast_bytes <= stats.budget_bytes
+
+
 def test_the_cache_in_use_becomes_resident(device):
     def fetched_for_a_token(cache):
         before = overspill.stats(paged).returned_bytes
@@ -201,7 +215,7 @@ ACTIONS = st.one_of(
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(actions=st.lists(ACTIONS, min_size=4, max_size=14), room=st.sampled_from([0, 4, 64]))
+@given(actions=st.lists(ACTIONS, min_size=4, max_size=14), room=st.sampled_from([0, 4, 8]))
 def test_any_use_of_its_interface(device, actions, room):
     def use(cache):
         generator, batch, seen = torch.Generator().manual_seed(0), 2, []
@@ -239,4 +253,4 @@ def test_any_use_of_its_interface(device, actions, room):
     model = transformers.Qwen3Model(config)
     overspill.offload(model, (2 + room) * MIB, device=device)
     assert_same(use(overspill.KVCache(model)), use(DynamicCache(config=config)))
-    assert overspill.stats(model).cache_bytes > 0
+    assert overspill.stats(model).cache_bytes > 0 or room == 8

@@ -9,16 +9,33 @@ from zoo import MIB, assert_same
 
 import overspill
 from overspill.memory.space import Space
-from overspill.torch.training.growth import Growth
+from overspill.torch.training.growth import Batch, Growth
+
+
+def card(free, peaks):
+    return SimpleNamespace(
+        device=torch.device("cpu"),
+        allocated_bytes=lambda: (0, peaks[-1]),
+        spare_bytes=lambda: free,
+        free_bytes=lambda: free,
+    )
 
 
 def test_the_budget_gives_what_is_lacking_and_gets_it_back():
-    growth = Growth(SimpleNamespace(cached_bytes=lambda: 500, spare_bytes=lambda: 200))
-    squeezes = []
-    for size in (100, 100, 110, 220, *[100] * 32):
-        growth.note(size, passing=100)
+    peaks, squeezes = [0], []
+    growth = Growth(card(1500, peaks), budget=1000)
+    for size in (100, 100, 200, *[100] * 32):
+        growth.begin(Batch(size, 0), used=0)
         squeezes.append(growth.squeeze)
-    assert squeezes == [0, 0, 0, *[100 + 1000 - 700] * 32, 0]
+        peaks.append(max(peaks[-1], 100 + 4 * size))
+        growth.learn(largest_bytes=size, passing=100)
+    assert squeezes == [0, 0, *[1000 + 880 - 1500] * 32, 0]
+
+
+def test_the_logits_are_foreseen_before_the_first_step():
+    growth = Growth(card(900, [0]), budget=1000)
+    growth.begin(Batch(10, largest_bytes=100), used=300)
+    assert growth.squeeze == 1000 + 350 - 1200
 
 
 @pytest.mark.gpu

@@ -49,8 +49,7 @@ class _House:
         if not torch.is_grad_enabled():
             self.training.note_inference(module)
             return None
-        sizes = (each.numel() for each in arguments if type(each) is torch.Tensor)
-        return self.training.hooks_for(module, max(sizes, default=0))
+        return self.training.hooks_for(module, arguments)
 
     def close(self) -> None:
         if self.annex.is_usable():

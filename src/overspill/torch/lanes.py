@@ -44,7 +44,7 @@ class GpuLane(Lane):
         device, owner = self._device, stream_at(stream, self._device)
         self._stream.wait_stream(owner)
         try:
-            with self._stream:
+            with torch.cuda.stream(self._stream):
                 for destination, source in pairs:
                     destination.copy_(source, non_blocking=True)
         except BaseException:
@@ -54,7 +54,7 @@ class GpuLane(Lane):
 
         def wait() -> None:
             owner.wait_event(done)
-            if (user := torch.cuda.current_stream(device)) != owner:
+            if (user := torch.cuda.current_stream(device)).cuda_stream != stream:
                 user.wait_event(done)
                 for destination, _ in pairs:
                     destination.record_stream(user)

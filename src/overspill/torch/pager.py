@@ -10,6 +10,7 @@ import torch
 
 from overspill._errors import OverspillError, warn
 from overspill._sizes import MIB, round_up
+from overspill.memory.native import FastTierFullError
 from overspill.memory.rearrange import rearrange
 from overspill.memory.space import Buffer, Resident, Space
 from overspill.policy import placement
@@ -20,7 +21,7 @@ from overspill.torch import calls, homes, operators
 from overspill.torch.experts import Bank, hottest_pages
 from overspill.torch.reader import Reader
 from overspill.torch.slots import Slots
-from overspill.torch.targets import Target
+from overspill.torch.targets import Target, return_freed_memory
 from overspill.torch.weights import WEIGHTS, Weight
 
 
@@ -168,7 +169,11 @@ class Pager(Reader):
 
     def _rearrange(self, resident: Mapping[Buffer, Resident], ring_bytes: int) -> None:
         try:
-            rearrange(self.space, resident, ring_bytes, self.may_move)
+            try:
+                rearrange(self.space, resident, ring_bytes, self.may_move)
+            except FastTierFullError:
+                return_freed_memory(self.target.device)
+                rearrange(self.space, resident, ring_bytes, self.may_move)
         finally:
             spilled = (w.nbytes for w in list(self._weights) if w.buffer.slow_bytes)
             self.space.set_stray_limit(round_up(max(spilled, default=0), GRANULE) + GRANULE)

@@ -81,12 +81,12 @@ class Target(ABC):
     def lane(self) -> Lane:
         return Lane()
 
-    def cached_bytes(self) -> int:
-        """What PyTorch's allocator keeps for reuse, which is about what a step needed at most."""
-        return 0
+    def allocated_bytes(self) -> tuple[int, int]:
+        """By PyTorch, now and at most, where it keeps count."""
+        return 0, 0
 
     def spare_bytes(self) -> int:
-        """What is free without that."""
+        """What is free without emptying PyTorch's cache."""
         return self.free_bytes()
 
     def waiter(self) -> Callable[[], None]:
@@ -175,15 +175,9 @@ class Gpu(Target):
     def lane(self) -> Lane:
         return GpuLane(self.device)
 
-    def cached_bytes(self) -> int:
-        """Only the default pool counts, since each weight has a pool of its own."""
-        segments = torch.cuda.memory_snapshot()
-        here = (each for each in segments if each["device"] == self.device.index)
-        return sum(
-            each["total_size"] - each["active_size"]
-            for each in here
-            if tuple(each["segment_pool_id"]) == (0, 0)
-        )
+    def allocated_bytes(self) -> tuple[int, int]:
+        counts = torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]
+        return counts["current"], counts["peak"]
 
     def spare_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]

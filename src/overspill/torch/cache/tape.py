@@ -93,10 +93,10 @@ class Tape:
         keys, values = (self._view(self._as(f.dtype), f, rows) for f in self._fields)
         return keys, values
 
-    def make_room(self, rows: int) -> None:
+    def make_room(self, rows: int, *, resident: bool = True) -> None:
         if rows * self._row > self.buffer.size:
             self._memory = {}
-            self.tapes.grow(self.buffer, rows * self._row, self._layers)
+            self.tapes.grow(self.buffer, rows * self._row, self._layers if resident else 0)
 
     def write(self, start: int, pair: Pair) -> Pair:
         rows = range(start, start + pair[0].shape[2])

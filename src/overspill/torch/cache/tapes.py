@@ -5,8 +5,10 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from typing import Protocol
 
 from overspill.memory.space import Buffer
+from overspill.memory.tally import Claim, Tally
 from overspill.policy.division import even_shares
 from overspill.policy.layout import GRANULE
 from overspill.torch.annex import Annex, Lease
@@ -14,6 +16,10 @@ from overspill.torch.annex import Annex, Lease
 _PASSES_TO_TAKE_OVER = 8
 _PASSES_BETWEEN_REVIEWS = 64
 _LEAST_GAIN = 1 / 16
+
+
+class User(Protocol):
+    def give_way(self) -> None: ...
 
 
 class Tapes:
@@ -25,6 +31,8 @@ class Tapes:
 
     def __init__(self, annex: Annex) -> None:
         self.annex = annex
+        self.users: weakref.WeakSet[User] = weakref.WeakSet()
+        self._ordinary = Tally()
         self._room = max(0, annex.space.budget - annex.pager.weight_bytes()[0])
         self._buffers: list[Buffer] = []
         self._spare: deque[Buffer] = deque()
@@ -42,39 +50,66 @@ class Tapes:
             self.annex.relay.take()
         return buffer, lease
 
-    def grow(self, buffer: Buffer, size: int, layers: int) -> None:
+    def claim(self, nbytes: int, layers: int) -> Claim | None:
+        """Ordinary memory for one of so many layers, if there is room."""
         with self.annex.lock:
-            room = min(self._room - self._fast_bytes(), self.annex.space.room())
+            if nbytes > self._room // layers:
+                return None
+            if nbytes > self._left() and any(buffer.fast_bytes for buffer in self._spare):
+                self.free_spare()
+            if nbytes > self._left():
+                return None
+            claim = Claim(nbytes, self._ordinary, self.annex.space.held)
+            self.annex.space.note_held()
+            return claim
+
+    def grow(self, buffer: Buffer, size: int, layers: int) -> None:
+        """It may have resident an even share among `layers`. With 0, no new page is."""
+        with self.annex.lock:
+            share = min(self._room // layers, buffer.fast_bytes + self._left()) if layers else 0
             try:
-                buffer.grow(size, min(self._room // layers, buffer.fast_bytes + room))
+                buffer.grow(size, share)
             finally:
                 self._count()
 
-    def note_pass(self, user: int, buffers: Sequence[Buffer]) -> None:
+    def note_pass(self, user: User, buffers: Sequence[Buffer]) -> None:
         """A cache that has been read several times in a row takes the room from the others."""
-        self._passes = self._passes + 1 if user == self._last_user else 1
-        self._last_user = user
+        self._passes = self._passes + 1 if id(user) == self._last_user else 1
+        self._last_user = id(user)
         if self._passes % _PASSES_BETWEEN_REVIEWS != _PASSES_TO_TAKE_OVER or not self._room:
             return
         with self.annex.lock:
-            shares = _shares(self._room, buffers)
-            gain = sum(shares.values()) - sum(buffer.fast_bytes for buffer in buffers)
-            if gain > sum(buffer.slow_bytes for buffer in buffers) * _LEAST_GAIN:
-                self.free_spare()
-                others = [buffer for buffer in self._buffers if buffer not in shares]
-                self._shrink(others, self._room - sum(shares.values()))
-                self.annex.move(shares)
+            gain = sum(_shares(self._room, buffers).values()) - sum(b.fast_bytes for b in buffers)
+            if gain <= sum(buffer.slow_bytes for buffer in buffers) * _LEAST_GAIN:
+                return
+            self.free_spare()
+            self._make_way(but_for=user)
+            room = self._room - self._ordinary.total
+            shares = _shares(room, buffers)
+            others = [buffer for buffer in self._buffers if buffer not in shares]
+            self._shrink(others, room - sum(shares.values()))
+            self.annex.move(shares)
 
     def set_room(self, room: int) -> None:
         self._room = room
-        if self._fast_bytes() > room:
+        if self._fast_bytes() + self._ordinary.total > room:
             self.free_spare()
-            self._shrink(self._buffers, room)
+            self._make_way()
+            self._shrink(self._buffers, room - self._ordinary.total)
 
     def free_spare(self) -> None:
         with self.annex.lock:
             while self._spare:
                 self._free_one()
+
+    def _left(self) -> int:
+        taken = self._fast_bytes() + self._ordinary.total
+        return min(self._room - taken, self.annex.space.room())
+
+    def _make_way(self, but_for: User | None = None) -> None:
+        for user in list(self.users):
+            if user is not but_for:
+                user.give_way()
 
     def _shrink(self, buffers: Sequence[Buffer], room: int) -> None:
         shares = even_shares(room, [buffer.fast_bytes for buffer in buffers])

@@ -1,34 +1,55 @@
-"""Giving up part of the budget before a batch that is larger than any so far."""
+"""Giving up part of the budget where the card would otherwise lack working memory.
+
+Working memory, such as the logits, is outside the budget and grows with the batch. PyTorch asks
+nobody before it reports that it is out of memory, so the need must be foreseen.
+"""
 
 from collections import deque
+from typing import NamedTuple
 
-from overspill.torch.targets import Target
+from overspill.torch.targets import Target, return_freed_memory
 
 _ROUNDS_REMEMBERED = 32
-_MARGIN = 1.25
+_COPIES_OF_THE_LARGEST = 3.5  # a loss's backward pass holds three, and the caller a narrower one
+_MARGIN = 1.1
+
+
+class Batch(NamedTuple):
+    size: int
+    """The elements of its largest input."""
+    largest_bytes: int
+    """A guess at its largest activation, or 0."""
 
 
 class Growth:
-    """Working memory, such as the logits, is outside the budget and grows with the batch."""
-
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, budget: int) -> None:
         self.squeeze = 0
-        """What the budget must leave to it."""
-        self._target = target
+        """What the budget must leave unused."""
+        self._target, self._budget = target, budget
         self._sizes: deque[int] = deque(maxlen=_ROUNDS_REMEMBERED)
-        self._squeezed_for = 0
+        self._allocated = self._peak = self._sized_for = 0
+        self._measured = self._largest = 0.0  # for each element of input
 
-    def note(self, input_size: int, *, passing: int) -> None:
-        """`passing` is the part of the budget that earlier rounds took from PyTorch's allocator."""
-        largest = max(self._sizes, default=0)
-        self._sizes.append(input_size)
-        if max(self._sizes) < self._squeezed_for:
-            self.squeeze = self._squeezed_for = 0
-        if not 0 < largest < input_size:
+    def learn(self, largest_bytes: int, passing: int) -> None:
+        """From the round that has ended, in which `passing` bytes of the budget were ordinary."""
+        if not self._sizes:
             return
-        cached = self._target.cached_bytes()
-        working = max(0, cached - passing)
-        needed = passing + int(working * _MARGIN * input_size / largest)
-        if (lacking := needed - self._target.spare_bytes() - cached) > 0:
-            self.squeeze += lacking
-            self._squeezed_for = input_size
+        size = max(1, self._sizes[-1])
+        self._largest = largest_bytes / size
+        if (peak := self._target.allocated_bytes()[1]) != self._peak:  # else it tells nothing new
+            self._measured = max(0, peak - self._allocated - passing) / size
+
+    def begin(self, batch: Batch, used: int) -> None:
+        """`used` of the budget is taken now."""
+        self._allocated, self._peak = self._target.allocated_bytes()
+        self._sizes.append(batch.size)
+        size = max(self._sizes)
+        largest = max(batch.largest_bytes * size / max(1, batch.size), self._largest * size)
+        # Activations that linger in a freed block of that size would keep it from its next use.
+        if self._target.spare_bytes() < largest > self._budget / 16:
+            return_freed_memory(self._target.device)
+        working = int(max(largest * _COPIES_OF_THE_LARGEST, self._measured * size * _MARGIN))
+        if not self._sized_for / _MARGIN <= working <= self._sized_for:
+            self._sized_for = working
+            lacking = self._budget + working - used - self._target.free_bytes()
+            self.squeeze = max(0, min(lacking, self._budget * 7 // 8))

@@ -25,7 +25,7 @@ from overspill.torch.storage import is_plain, storage_key
 from overspill.torch.targets import return_freed_memory
 from overspill.torch.training import optimizers
 from overspill.torch.training.gradients import Gradients
-from overspill.torch.training.growth import Growth
+from overspill.torch.training.growth import Batch, Growth
 from overspill.torch.training.stash import LEAST_PAGED, Stash
 from overspill.torch.training.state import State
 from overspill.torch.weights import WEIGHTS
@@ -50,15 +50,18 @@ class Training:
         self._stash = Stash(annex, self._heap)
         self._gradients = Gradients(annex, self._heap, self._stash)
         self.state = State(annex, self._heap)
-        self._growth = Growth(annex.target)
+        self._growth = Growth(annex.target, annex.space.budget)
         self._trained: dict[int, _Trained] = {}
         self._peaks: deque[int] = deque(maxlen=_ROUNDS_REMEMBERED)
         self._shares: Shares | None = None
         self._first_module = self._input_size = self._standing = self._idle_calls = 0
+        self._gradient_bytes = 0
         self._has_turned = self._is_in_round = self._was_captured = False
         optimizers.serve(self)
 
-    def hooks_for(self, module: nn.Module, input_size: int) -> AbstractContextManager[None] | None:
+    def hooks_for(
+        self, module: nn.Module, arguments: Sequence[object]
+    ) -> AbstractContextManager[None] | None:
         """What a call of the module with gradients must run under, if anything."""
         if not self._is_usable() or not internals.may_hook_saved_tensors():
             return None
@@ -66,7 +69,7 @@ class Training:
             self._idle_calls = 0
             has_changed = self._find_trained(module)
             if has_changed or self._has_turned or self._stash.was_used or not self._is_in_round:
-                self._begin_round(module, input_size)
+                self._begin_round(module, _batch_of(module, arguments))
         return torch.autograd.graph.saved_tensors_hooks(self._stash.pack, self._stash.unpack)
 
     def note_inference(self, module: nn.Module) -> None:
@@ -122,17 +125,20 @@ class Training:
             self._trained[id(param)] = _Trained(weakref.ref(param), hook)
         return bool(found)
 
-    def _begin_round(self, module: nn.Module, input_size: int) -> None:
+    def _begin_round(self, module: nn.Module, batch: Batch) -> None:
         stash, space = self._stash, self._annex.space
         has_trained = self._has_turned or stash.was_used
         expected = 0
-        if has_trained:
-            self._peaks.append(stash.saved_bytes + self._standing)
-            expected = stash.saved_bytes * input_size // max(1, self._input_size)
-        if has_trained or not self._is_in_round:
-            self._first_module, self._input_size = id(module), input_size
-            self._growth.note(input_size, passing=min(stash.room, max(self._peaks, default=0)))
         self._gradients.finish()
+        if has_trained and self._is_in_round:
+            self._peaks.append(stash.saved_bytes + self._standing)
+            expected = stash.saved_bytes * batch.size // max(1, self._input_size)
+            passing = max(self._peaks[-1], self._gradient_bytes)
+            self._growth.learn(stash.largest_bytes, min(stash.room, passing))
+        if has_trained or not self._is_in_round:
+            self._first_module, self._input_size = id(module), batch.size
+            if has_trained or module.training:
+                self._growth.begin(batch, used=space.budget - space.room())
         self._standing = self._gradients.resident.total
         demand = self._demand()
         if has_trained or module.training:
@@ -140,7 +146,7 @@ class Training:
         stash.room = max(0, space.room() + space.held.total - self._growth.squeeze)
         stash.begin(expected)
         self._gradients.begin(demand.gradients, flow_bytes(space.budget))
-        self._has_turned, self._is_in_round = False, True
+        self._has_turned, self._is_in_round, self._gradient_bytes = False, True, demand.gradients
 
     def _demand(self) -> Demand:
         self._trained = {key: t for key, t in self._trained.items() if t.param() is not None}
@@ -190,6 +196,16 @@ class Training:
         if param.grad is not None and self._is_usable():
             with self._annex.lock:
                 self._gradients.arrive(param.grad)
+
+
+def _batch_of(module: nn.Module, arguments: Sequence[object]) -> Batch:
+    """Integers are taken for tokens, each of which gets a row of the widest layer, in float32."""
+    tensors = [each for each in arguments if type(each) is torch.Tensor]
+    tokens = max((t.numel() for t in tensors if t.dtype is torch.int64 and t.dim() == 2), default=0)
+    layers = module.modules() if tokens else ()
+    widths = (layer.out_features for layer in layers if isinstance(layer, nn.Linear))
+    largest = 4 * tokens * max(widths, default=0)
+    return Batch(max((tensor.numel() for tensor in tensors), default=0), largest)
 
 
 @internals.untraced

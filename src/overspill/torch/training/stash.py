@@ -53,9 +53,9 @@ class Stash:
         """For all the ordinary memory that is counted, gradients too."""
         self.headroom = 0
         """What fetching ahead leaves of it."""
-        self.saved_bytes = 0
+        self.saved_bytes = self.largest_bytes = 0
         self.was_used = False
-        """Both since `begin`."""
+        """All three since `begin`."""
         self._to_send = 0
         self._annex = annex
         self._heap = heap
@@ -70,7 +70,7 @@ class Stash:
     def begin(self, expected_bytes: int) -> None:
         """What will not fit starts to leave at once, and does not wait until the room is full."""
         self._to_send = expected_bytes + self._held.total - self.room
-        self.saved_bytes, self.was_used = 0, False
+        self.saved_bytes, self.largest_bytes, self.was_used = 0, 0, False
 
     @internals.untraced
     def pack(self, tensor: torch.Tensor) -> _Saved:
@@ -82,6 +82,7 @@ class Stash:
             if (stored := self._by_storage.get(id(storage))) is None:
                 stream, cast = self._annex.target.stream(), autocast.cast_under(tensor)
                 stored = self._by_storage[id(storage)] = _Stored(storage, stream, cast)
+                self.largest_bytes = max(self.largest_bytes, storage.nbytes())
                 self._settle()
                 self._in_use.add(stored)
         witness = tensor.detach()
@@ -106,7 +107,7 @@ class Stash:
             storage = self._use(stored)
             if self._annex.is_usable():
                 self._settle_used()
-                self._fetch_ahead()
+                self._fetch_ahead(self.room - self.headroom - storage.nbytes())
         return tensor.new_empty(0).set_(storage, *layout)
 
     def keep_within_room(self, free_other: Callable[[], bool] = bool) -> None:
@@ -182,9 +183,9 @@ class Stash:
         stored.storage, stored.stream = copy.untyped_storage(), self._annex.target.stream()
         return stored.storage
 
-    def _fetch_ahead(self) -> None:
+    def _fetch_ahead(self, room: int) -> None:
         while (stored := self._away.pop(newest=True)) and stored.home is not None:
-            if self._held.total + stored.home.nbytes > self.room - self.headroom:
+            if self._held.total + stored.home.nbytes > room:
                 self._away.add(stored)
                 return
             self._fetch(stored, stored.home)
