@@ -1,6 +1,7 @@
 """Steps of 8,192 tokens: a full fine-tune of Llama 3.2 3B's shape, and LoRA on Llama 3 8B's.
 
 Usage: python benchmarks/training.py [full] [peers] [lora]
+       overspill run --budget 26GB -- python benchmarks/training.py plain
 """
 
 import statistics
@@ -162,6 +163,10 @@ def lora() -> None:
 
 def main() -> None:
     chosen = sys.argv[1:] or ["full", "peers", "lora"]
+    if chosen == ["plain"]:
+        model = llama_3b(checkpointing=True)
+        measure("Plain PyTorch, checkpointing", model, adamw(model))
+        return
     links = [link_speed(), link_speed(both_ways=True)]
     print(f"{torch.cuda.get_device_name()}, random weights")
     print(f"link {links[0] / 1e9:.1f} GB/s, and {links[1] / 1e9:.1f} both ways at once")

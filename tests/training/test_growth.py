@@ -1,5 +1,6 @@
 """A batch that is suddenly larger takes its working memory from the budget."""
 
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ def card(free, peaks):
     return SimpleNamespace(
         device=torch.device("cpu"),
         allocated_bytes=lambda: (0, peaks[-1]),
+        forget_peak=lambda: None,
         spare_bytes=lambda: free,
         free_bytes=lambda: free,
     )
@@ -54,6 +56,7 @@ def test_a_batch_twice_as_long_outgrows_the_card_and_goes_on():
         return stack(12, 4096).cuda()
 
     expected = run(build())
+    gc.collect()
     torch.cuda.empty_cache()
     room = torch.cuda.mem_get_info()[0] - 6400 * MIB
     with Space.on_gpu(0, room, 0) as ballast:

@@ -85,6 +85,9 @@ class Target(ABC):
         """By PyTorch, now and at most, where it keeps count."""
         return 0, 0
 
+    def forget_peak(self) -> None:  # noqa: B027 - nothing is counted on the CPU
+        pass
+
     def spare_bytes(self) -> int:
         """What is free without emptying PyTorch's cache."""
         return self.free_bytes()
@@ -178,6 +181,9 @@ class Gpu(Target):
     def allocated_bytes(self) -> tuple[int, int]:
         counts = torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]
         return counts["current"], counts["peak"]
+
+    def forget_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.device)
 
     def spare_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]

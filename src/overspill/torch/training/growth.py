@@ -41,6 +41,8 @@ class Growth:
 
     def begin(self, batch: Batch, used: int) -> None:
         """`used` of the budget is taken now."""
+        if not self._sizes:
+            self._target.forget_peak()  # that of loading would hide a step's
         self._allocated, self._peak = self._target.allocated_bytes()
         self._sizes.append(batch.size)
         size = max(self._sizes)
