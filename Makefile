@@ -7,8 +7,10 @@ demo: .venv/transformers.ready
 	$(BIN)/overspill generate HuggingFaceTB/SmolLM2-135M-Instruct \
 		"In two sentences, what is virtual memory?" --budget 128MiB --max-new-tokens 80
 
+# Waiting threads must not spin on the other workers' cores. Some GPU tests need the whole card.
 test: .venv/dev.ready
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -m gpu
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .

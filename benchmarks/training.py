@@ -165,7 +165,7 @@ def main() -> None:
     chosen = sys.argv[1:] or ["full", "peers", "lora"]
     if chosen == ["plain"]:
         model = llama_3b(checkpointing=True)
-        measure("Plain PyTorch, checkpointing", model, adamw(model))
+        measure("Plain PyTorch, checkpointing", model, adamw(model), steps=12)
         return
     links = [link_speed(), link_speed(both_ways=True)]
     print(f"{torch.cuda.get_device_name()}, random weights")

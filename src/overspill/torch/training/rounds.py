@@ -55,7 +55,7 @@ class Training:
         self._peaks: deque[int] = deque(maxlen=_ROUNDS_REMEMBERED)
         self._shares: Shares | None = None
         self._first_module = self._input_size = self._standing = self._idle_calls = 0
-        self._gradient_bytes = 0
+        self._gradient_bytes = self._placed_state = 0
         self._has_turned = self._is_in_round = self._was_captured = False
         optimizers.serve(self)
 
@@ -171,7 +171,8 @@ class Training:
         shares = divide(max(demand.least_weights, budget - self._growth.squeeze), demand)
         self.state.share = shares.state + shares.spare
         self._tapes.set_room(shares.spare)
-        if self._is_close_to(shares, demand) or not annex.pager.may_move():
+        has_grown = heap.used_bytes > self._placed_state  # perhaps while the card was full
+        if (self._is_close_to(shares, demand) and not has_grown) or not annex.pager.may_move():
             return
         state = {heap.buffer: heap.buffer.round_down(self.state.share)} if heap.buffer else {}
         if heap.fast_bytes > self.state.share:
@@ -179,7 +180,7 @@ class Training:
         return_freed_memory(annex.device)  # the pages may need what activations gave up
         annex.pager.set_share(shares.weights)
         annex.move(state)
-        self._shares = shares
+        self._shares, self._placed_state = shares, heap.used_bytes
 
     def _is_close_to(self, shares: Shares, demand: Demand) -> bool:
         """Small changes are not worth a move, unless they decide whether anything spills."""
