@@ -15,9 +15,7 @@ name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
 budget = sys.argv[2] if sys.argv[2:] else "256MiB"
 dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32  # faster on most CPUs
 
-model = overspill.load(
-    name, budget, dtype=dtype
-)  # in place of from_pretrained
+model = overspill.load(name, budget, dtype=dtype)  # in place of from_pretrained
 model = peft.get_peft_model(model, peft.LoraConfig(r=32, target_modules="all-linear"))
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -166,6 +166,13 @@ def test_the_cache_in_use_becomes_resident(device):
         assert fetched[0] > fetched[-1] == 0
 
 
+def test_one_that_was_converted_still_has_the_constructor_that_its_maker_knows(device):
+    _, paged = twins(device)
+    paged(tokens(device, 2), past_key_values=(cache := DynamicCache()))
+    assert isinstance(cache, overspill.KVCache)
+    assert len(type(cache)(config=paged.config).layers) == 4
+
+
 def test_it_is_saved_as_an_ordinary_cache(device):
     plain, paged = twins(device, "both")
     torch.save(paged(tokens(device)).past_key_values, file := io.BytesIO())

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from loops import (
     BUDGET,
     assert_trains_alike,
@@ -246,3 +247,73 @@ def test_each_step_on_another_stream():
         return results, model.state_dict()
 
     assert_trains_alike(*twins(stack(width=2048), "cuda", 64 * MIB), run)
+
+
+@pytest.mark.parametrize("way", ["compiled", "compiled in place", "forward", "own hooks"])
+def test_gradients_and_state_are_paged_however_the_model_is_called(device, way):
+    def run(model):
+        def call(rows):
+            with torch.autograd.graph.save_on_cpu():
+                return model(rows)
+
+        if way == "compiled in place":
+            model.compile(backend="aot_eager")
+        call = {
+            "compiled": torch.compile(model, backend="aot_eager"),
+            "compiled in place": model,
+            "forward": model.forward,
+        }.get(way, call)
+        return train(model, lambda _: call(torch.randn(8, 512, device=device)).sum())
+
+    stats = assert_trains_alike(*twins(stack(), device, 4 * MIB), run)
+    assert stats.optimizer_bytes == 12 * MIB
+    assert stats.slow_bytes >= (12 + 6 + 6 - 4) * MIB
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def alone_in_a_group(device):
+    backend = "gloo" if device == "cpu" else "nccl"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("alone_in_a_group")
+def test_distributed_data_parallel(device):
+    def run(model):
+        return train(nn.parallel.DistributedDataParallel(model))
+
+    stats = assert_trains_alike(*twins(stack(), device, 4 * MIB), run)
+    assert stats.slow_bytes >= (12 + 6 + 6 - 4) * MIB
+
+
+@pytest.mark.usefixtures("alone_in_a_group")
+def test_a_gradient_stays_where_it_is_while_a_collective_has_it(device):
+    def reduce(param):
+        works[param] = (dist.all_reduce(param.grad, async_op=True), param.grad.data_ptr())
+
+    (_, paged), works = twins(stack(), device, 4 * MIB), {}
+    hooks = [param.register_post_accumulate_grad_hook(reduce) for param in paged.parameters()]
+    squared_output(paged).backward()
+    for hook, (param, (work, address)) in zip(hooks, works.items(), strict=True):
+        work.wait()
+        hook.remove()
+        assert param.grad.data_ptr() == address
+
+
+def test_parameters_can_still_be_swapped(device):
+    _, paged = twins(stack(), device)
+    with torch.no_grad():
+        torch.utils.swap_tensors(paged[0].bias, nn.Parameter(torch.ones(512, device=device)))
+    assert paged[0].bias.sum() == 512
+
+
+def test_a_call_with_gradients_that_was_no_training_leaves_nothing_behind(device):
+    _, paged = twins(stack(), device)
+    squared_output(paged.eval(), rows=1024)
+    assert overspill.stats(paged).slow_bytes > 0
+    with torch.no_grad():
+        for _ in range(64):
+            squared_output(paged, rows=1)
+    assert overspill.stats(paged).slow_bytes == 0

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import itertools
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from torch import nn, optim
 from zoo import MIB, assert_same, nothing_is_offloaded
 
 import overspill
+from overspill.memory.heap import Heap
 
 NEEDS = {optim.SGD: {"lr": 0.1, "momentum": 0.9, "nesterov": True}, optim.Adam: {"amsgrad": True}}
 EVERY = [
@@ -157,3 +159,37 @@ def test_a_loss_scaler_skips_the_same_steps(device):
         return model.state_dict()
 
     assert_trains_alike(*twins(stack(), device), run)
+
+
+def test_a_subclass_is_shown_its_real_parameters(device):
+    class Scaled(optim.SGD):
+        def _init_group(self, group, *lists):
+            for param in group["params"]:
+                param.grad *= self.scales[param]
+            return super()._init_group(group, *lists)
+
+    def make(params):
+        optimizer = Scaled(params := list(params), lr=0.1, momentum=0.9)
+        optimizer.scales = {param: 1 + index for index, param in enumerate(params)}
+        return optimizer
+
+    assert_trains_alike(*twins(stack(), device, 4 * MIB), with_optimizer(make))
+
+
+@pytest.mark.parametrize("after", [0, 1, 2])
+def test_ctrl_c_while_state_gets_its_homes_loses_none_of_it(device, monkeypatch, after):
+    def interrupt(*arguments, take=Heap.take, calls=itertools.count()):  # noqa: B008
+        if next(calls) == after:
+            raise KeyboardInterrupt
+        return take(*arguments)
+
+    model = stack().to(device)
+    train(model, optimizer=(optimizer := optim.Adam(model.parameters(), betas=(0.999, 0.999))))
+    before = copy.deepcopy(optimizer.state_dict()["state"])
+    overspill.offload(model, BUDGET, device=device)
+    monkeypatch.setattr(Heap, "take", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    for index, state in optimizer.state_dict()["state"].items():
+        ratio = state["exp_avg"].norm() / before[index]["exp_avg"].norm()
+        assert 0.5 < ratio < 2  # stepped once more, or not

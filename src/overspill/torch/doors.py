@@ -30,7 +30,7 @@ class _House:
 
     def __init__(self, pager: Pager, models: Sequence[nn.Module]) -> None:
         self.annex = Annex(pager)
-        self.tapes = Tapes(self.annex)
+        self.tapes = Tapes(self.annex, _layers_read_directly(models))
         self.training = Training(self.annex, self.tapes, models)
 
     @internals.untraced
@@ -57,6 +57,10 @@ class _House:
                 self.training.close()
                 self.tapes.free_spare()
         self.annex.is_open = False
+
+
+_houses: dict[int, _House] = {}
+"""By the id of a model. `Module.compile` may take its door away."""
 
 
 class _Door:
@@ -96,6 +100,9 @@ def install(model: nn.Module, pager: Pager) -> None:
         return
     models = groups.members(model)
     house = _House(pager, models)
+    for each in models:
+        _houses[id(each)] = house
+        weakref.finalize(each, _houses.pop, id(each), None).atexit = False
     for module in {module for each in models for module in _entrances(each)}:
         internals.override_call(module, _Door(house, module))
 
@@ -105,13 +112,22 @@ def remove(model: nn.Module) -> None:
         if isinstance(door := internals.call_override(module), _Door):
             internals.override_call(module, door.inner)
             door.house.close()
+        if house := _houses.pop(id(module), None):
+            house.close()
 
 
 def tapes_of(model: object) -> Tapes | None:
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(door := internals.call_override(module), _Door) and door.house.annex.is_open:
-            return door.house.tapes
-    return None
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    houses = (_houses[id(module)] for module in modules if id(module) in _houses)
+    return next((house.tapes for house in houses if house.annex.is_open), None)
+
+
+def _layers_read_directly(models: Sequence[nn.Module]) -> set[int]:
+    """Cross-attention among a decoder's own layers would be handed a tape's strides."""
+    configs = (getattr(module, "config", None) for model in models for module in model.modules())
+    return {
+        at for config in configs for at in getattr(config, "cross_attention_layers", None) or ()
+    }
 
 
 def _entrances(model: nn.Module) -> Iterator[nn.Module]:

@@ -1,7 +1,7 @@
 """Every private PyTorch call that Overspill makes. `Gpu` tries them before it relies on them."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -88,10 +88,29 @@ def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 def may_hook_saved_tensors() -> bool:
-    """Not inside other hooks, such as activation checkpointing's, nor in a backward pass."""
-    hooks = _private._autograd
-    is_free = hooks._top_saved_tensors_default_hooks(True) is None
-    return is_free and bool(hooks._saved_tensors_hooks_is_enabled()) and backward_pass() < 0
+    """Not under `torch.func`, nor while tracing, nor in a backward pass."""
+    is_enabled = bool(_private._autograd._saved_tensors_hooks_is_enabled())
+    return is_enabled and backward_pass() < 0 and not _private._is_tracing()
+
+
+def pack_hook() -> object:
+    """The one in force for saved tensors, such as activation checkpointing's, or None."""
+    hooks = _private._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def own_parameters(module: torch.nn.Module) -> Mapping[str, torch.Tensor | None]:
+    """The public call takes ten times as long."""
+    return module._parameters
+
+
+def gradient_hooks(param: torch.Tensor) -> int:
+    return len(getattr(param, "_post_accumulate_grad_hooks", None) or ())
+
+
+def is_held_natively(gradient: torch.Tensor) -> bool:
+    """By more than its parameter and Python: by a collective that is under way, for one."""
+    return gradient._use_count() > 2
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -81,14 +82,16 @@ class KVCache(DynamicCache):
         vars(twin).update(copy.deepcopy(self._without_layers(), memo))
         twin.layers = list(self.layers)
         twin._paging = Paging(self._paging.source, twin.layers)
-        for index, layer in enumerate(self.layers):
-            twin.layers[index] = copy.deepcopy(layer, memo | self._apart(index))
-            twin._paging.take(index)
+        with self._still():
+            for index, layer in enumerate(self.layers):
+                twin.layers[index] = copy.deepcopy(layer, memo | self._apart(index))
+                twin._paging.take(index)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is stored as an ordinary cache, which opens without Overspill."""
-        layers = [copy.deepcopy(each, self._apart(n)) for n, each in enumerate(self.layers)]
+        with self._still():
+            layers = [copy.deepcopy(each, self._apart(n)) for n, each in enumerate(self.layers)]
         return DynamicCache, (), {**self._without_layers(), "layers": layers}
 
     def _without_layers(self) -> dict[str, Any]:
@@ -101,9 +104,21 @@ class KVCache(DynamicCache):
 
     def _change_each(self, change: Callable[[Any], None]) -> None:
         """One layer at a time is in ordinary memory."""
-        for index, layer in enumerate(self.layers):
-            change(layer)
-            self._paging.take(index)
+        with self._still():
+            for index, layer in enumerate(self.layers):
+                change(layer)
+                self._paging.take(index)
+
+    def _still(self) -> AbstractContextManager[object]:
+        """Outside a model's call, only this keeps another thread from moving the pages."""
+        return self._paging.source.annex.lock
+
+
+class _ConvertedKVCache(KVCache):
+    """Whoever made it as a `DynamicCache` may make another with `type(cache)(...)`."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return DynamicCache(*args, **kwargs)
 
 
 def page(cache: Any, tapes: Tapes) -> None:
@@ -111,7 +126,7 @@ def page(cache: Any, tapes: Tapes) -> None:
     cache = getattr(cache, "self_attention_cache", cache)
     if type(cache) is DynamicCache and not cache.offloading:
         cache._paging = Paging(tapes, cache.layers)  # type: ignore[attr-defined]
-        cache.__class__ = KVCache
+        cache.__class__ = _ConvertedKVCache
     elif isinstance(cache, KVCache):
         if not cache._paging.source.annex.is_open:
             cache._paging = Paging(tapes, cache.layers)

@@ -65,7 +65,8 @@ class Paging:
         was_counted = self._claims.pop(index, None) is not None
         self._ahead.pop(index, None)
         self.allowed.pop(index, None)
-        if (pair := pair_in(layer)) is None or not self._may_page(pair):
+        pair = None if index in self.source.unpaged_layers else pair_in(layer)
+        if pair is None or not self._may_page(pair):
             return
         if tape is None or not tape.rows_of(pair):
             nbytes = sum(tensor.untyped_storage().nbytes() for tensor in pair)

@@ -13,7 +13,7 @@ from overspill.memory.tally import Claim, Tally
 from overspill.torch import internals
 from overspill.torch.annex import Annex
 from overspill.torch.lanes import Transfer
-from overspill.torch.storage import bytes_of, is_alone, view_on
+from overspill.torch.storage import bytes_of, is_alone, is_plain, view_on
 from overspill.torch.training.stash import LEAST_PAGED, Stash
 
 
@@ -25,6 +25,15 @@ class _Leaving(NamedTuple):
     claim: Claim
 
 
+class _Waiting(NamedTuple):
+    gradient: torch.Tensor
+    has_hooks: bool
+
+
+def _may_move(gradient: torch.Tensor) -> bool:
+    return is_alone(gradient) and not internals.is_held_natively(gradient)
+
+
 class Gradients:
     """A gradient keeps its identity, and is valid at every moment, for hooks too."""
 
@@ -34,6 +43,7 @@ class Gradients:
         self._heap = heap
         self._stash = stash
         self._claims: dict[int, Claim] = {}
+        self._waiting: deque[_Waiting] = deque()
         self._leaving: deque[_Leaving] = deque()
         self._in_flight = Tally()
         self._quota = self._to_send = 0
@@ -47,41 +57,54 @@ class Gradients:
         self._to_send = expected_bytes - self._quota
         self._stash.headroom = min(expected_bytes, min(room, flow) // 2)
 
-    def arrive(self, gradient: torch.Tensor) -> None:
-        if gradient.requires_grad or not is_alone(gradient) or gradient.nbytes < LEAST_PAGED:
+    def arrive(self, param: torch.Tensor) -> None:
+        """It waits for the next, by when its other hooks have run and autograd has let go of it."""
+        self._place_waiting()
+        gradient = param.grad
+        if gradient is None or gradient.requires_grad or not is_plain(gradient):
             return
-        storage, nbytes = gradient.untyped_storage(), gradient.nbytes
-        is_known = id(storage) in self._claims or any(e.storage is storage for e in self._leaving)
-        if is_known or not storage.resizable():
-            return
-        must_leave = self._to_send > 0 or self.resident.total + nbytes > self._quota
-        if not (must_leave and self._send(gradient)):
-            self._keep(storage)
-        while self._in_flight.total > self._stash.headroom and len(self._leaving) > 1:
-            self._finish_one()
-        self._stash.keep_within_room(self._finish_one)
+        if gradient.nbytes >= LEAST_PAGED and gradient.untyped_storage().resizable():
+            self._waiting.append(_Waiting(gradient, internals.gradient_hooks(param) > 1))
+            if self._backward_pass != (backward_pass := internals.backward_pass()):
+                self._backward_pass = backward_pass
+                internals.after_backward(self.finish)
 
     def finish(self) -> None:
         with self._annex.lock:
+            self._place_waiting()
             while self._finish_one():
                 pass
+
+    def _place_waiting(self) -> None:
+        while self._waiting:
+            gradient, has_hooks = self._waiting.popleft()
+            storage = gradient.untyped_storage()
+            if id(storage) in self._claims or any(e.storage is storage for e in self._leaving):
+                continue
+            if gradient.nbytes != storage.nbytes():  # it is part of a bucket
+                continue
+            must_leave = self._to_send > 0 or self.resident.total + gradient.nbytes > self._quota
+            if not (must_leave and _may_move(gradient) and self._send(gradient, has_hooks)):
+                self._keep(storage)
+            while self._in_flight.total > self._stash.headroom and len(self._leaving) > 1:
+                self._finish_one()
+            self._stash.keep_within_room(self._finish_one)
 
     def _keep(self, storage: torch.UntypedStorage) -> None:
         self._claims[id(storage)] = Claim(storage.nbytes(), self._annex.space.held, self.resident)
         weakref.finalize(storage, self._claims.pop, id(storage)).atexit = False
 
-    def _send(self, gradient: torch.Tensor) -> bool:
+    def _send(self, gradient: torch.Tensor, has_hooks: bool) -> bool:
         if (home := self._annex.lend(self._heap, gradient.nbytes, "gradients")) is None:
             return False
+        if has_hooks:  # they may be writing to it on another stream
+            self._annex.space.drain()
         storage = gradient.untyped_storage()
         transfer = self._annex.send([(home, bytes_of(storage))])
         internals.mark_unwritten(gradient)
         claim = Claim(gradient.nbytes, self._annex.space.held, self._in_flight)
         self._leaving.append(_Leaving(gradient, storage, home, transfer, claim))
         self._to_send -= gradient.nbytes
-        if self._backward_pass != (backward_pass := internals.backward_pass()):
-            self._backward_pass = backward_pass
-            internals.after_backward(self.finish)
         return True
 
     def _finish_one(self) -> bool:
@@ -89,10 +112,11 @@ class Gradients:
             return False
         gradient, storage, home, transfer, _ = self._leaving.popleft()
         transfer.finish()
-        if gradient.untyped_storage() is storage and is_alone(gradient):
+        if gradient.untyped_storage() is storage and _may_move(gradient):
             if not internals.is_unwritten(gradient):
+                self._annex.space.drain()
                 home.copy_(bytes_of(storage))
             gradient.data = view_on(home.untyped_storage(), gradient)
-        else:  # a view of it was taken meanwhile
+        else:  # someone took hold of it meanwhile
             self._keep(storage)
         return True

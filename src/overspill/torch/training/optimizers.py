@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,24 +16,27 @@ from torch.optim.optimizer import (
 
 from overspill.torch import internals
 from overspill.torch.training import steps
+from overspill.torch.training.parameters import Parameters
 from overspill.torch.training.state import State
 
 
 class Trainee(Protocol):
     state: State
-
-    def trains(self, param: torch.Tensor, *, look_again: bool = False) -> bool: ...
+    parameters: Parameters
 
     def before_state_grows(self) -> bool:
         """Return whether anything may be paged now."""
 
+    def after_step(self) -> None: ...
 
-_trainees: weakref.WeakSet[Trainee] = weakref.WeakSet()
+
+_trainees: weakref.WeakKeyDictionary[Trainee, set[int]] = weakref.WeakKeyDictionary()
+"""With the ids of the parameters that were looked for in vain."""
 
 
 def serve(trainee: Trainee) -> None:
     _install()
-    _trainees.add(trainee)
+    _trainees[trainee] = set()
 
 
 @functools.cache
@@ -42,37 +46,46 @@ def _install() -> None:
     internals.after_loading_state(_after_loading)
 
 
-def _states_of(optimizer: Optimizer) -> steps.States:
-    states: dict[int, State] = {}
-    for trainee in list(_trainees):
-        params = (param for group in optimizer.param_groups for param in group["params"])
-        trained = [id(param) for param in params if trainee.trains(param)]
+def _owners(params: Sequence[torch.Tensor]) -> dict[int, Trainee]:
+    """By the id of a parameter."""
+    owners: dict[int, Trainee] = {}
+    for trainee, strangers in list(_trainees.items()):
+        unknown = {id(param) for param in params if param not in trainee.parameters}
+        if not unknown <= strangers:
+            with trainee.state.annex.lock:
+                trainee.parameters.find_all()
+            unknown = {id(param) for param in params if param not in trainee.parameters}
+            strangers |= unknown
+        trained = {id(param) for param in params} - unknown
         if trained and trainee.before_state_grows():
-            states |= dict.fromkeys(trained, trainee.state)
-    return states
+            owners |= dict.fromkeys(trained, trainee)
+    return owners
+
+
+def _owners_in(optimizer: Optimizer) -> dict[int, Trainee]:
+    groups = () if torch.compiler.is_compiling() else optimizer.param_groups
+    return _owners([param for group in groups for param in group["params"]]) if groups else {}
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or not (states := _states_of(optimizer)):
+    owners = _owners_in(optimizer)
+    if not (owners and args[0] is optimizer and steps.can_step_in_parts(optimizer)):
         return None
-    if args[0] is optimizer and steps.can_step_in_parts(optimizer):
-        return (steps.twin_of(optimizer, states), *args[1:]), kwargs
-    return None
+    states = {key: trainee.state for key, trainee in owners.items()}
+    return (steps.twin_of(optimizer, states), *args[1:]), kwargs
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], _: object) -> None:
-    if torch.compiler.is_compiling():
+    if not (owners := _owners_in(optimizer)):
         return
-    states = _states_of(optimizer)
     for param, values in optimizer.state.items() if args[0] is optimizer else ():
-        if id(param) in states and isinstance(values, dict):
-            states[id(param)].take_in(values.values())
-    for state in set(states.values()):
-        state.has_stepped = True
+        if id(param) in owners and isinstance(values, dict):
+            owners[id(param)].state.take_in(values.values())
+    for trainee in set(owners.values()):
+        trainee.after_step()
 
 
 def _after_loading(param: torch.Tensor, value: torch.Tensor) -> None:
     """`load_state_dict` would otherwise bring all the state to the device at once."""
-    for trainee in list(_trainees):
-        if trainee.trains(param, look_again=True) and trainee.before_state_grows():
-            trainee.state.take_in([value])
+    for trainee in _owners([param]).values():
+        trainee.state.take_in([value])

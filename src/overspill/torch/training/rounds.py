@@ -10,22 +10,21 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from overspill.memory.heap import Heap
 from overspill.policy.division import Demand, Shares, divide, flow_bytes
 from overspill.torch import internals
 from overspill.torch.annex import Annex
 from overspill.torch.cache.tapes import Tapes
-from overspill.torch.storage import is_plain, storage_key
+from overspill.torch.storage import storage_key
 from overspill.torch.targets import return_freed_memory
 from overspill.torch.training import optimizers
 from overspill.torch.training.gradients import Gradients
 from overspill.torch.training.growth import Batch, Growth
+from overspill.torch.training.parameters import Parameters
 from overspill.torch.training.stash import LEAST_PAGED, Stash
 from overspill.torch.training.state import State
 from overspill.torch.weights import WEIGHTS
@@ -34,66 +33,68 @@ _ROUNDS_REMEMBERED = 16
 _CALLS_UNTIL_REST = 64
 _TOLERANCE = 1 / 16  # of the budget
 _LIKELY_STATE = 2  # times the gradients, as Adam's is
-
-
-class _Trained(NamedTuple):
-    param: weakref.ref[torch.Tensor]
-    hook: RemovableHandle | None
+_NO_BATCH = Batch(1, 0)
 
 
 class Training:
     def __init__(self, annex: Annex, tapes: Tapes, models: Sequence[nn.Module]) -> None:
         self._annex = annex
         self._tapes = tapes
-        self._models = [weakref.ref(model) for model in models]
         self._heap = Heap(annex.space)
         self._stash = Stash(annex, self._heap)
         self._gradients = Gradients(annex, self._heap, self._stash)
         self.state = State(annex, self._heap)
         self._growth = Growth(annex.target, annex.space.budget)
-        self._trained: dict[int, _Trained] = {}
+        self.parameters = Parameters(models, annex.device, partial(_arrive, weakref.ref(self)))
         self._peaks: deque[int] = deque(maxlen=_ROUNDS_REMEMBERED)
         self._shares: Shares | None = None
         self._first_module = self._input_size = self._standing = self._idle_calls = 0
         self._gradient_bytes = self._placed_state = 0
-        self._has_turned = self._is_in_round = self._was_captured = False
+        self._has_turned = self._is_in_round = self._was_captured = self._was_called = False
         optimizers.serve(self)
 
     def hooks_for(
         self, module: nn.Module, arguments: Sequence[object]
     ) -> AbstractContextManager[None] | None:
         """What a call of the module with gradients must run under, if anything."""
-        if not self._is_usable() or not internals.may_hook_saved_tensors():
+        others = internals.pack_hook()
+        if others == self._stash.pack or not (
+            internals.may_hook_saved_tensors() and self._may_page()
+        ):
             return None
         with self._annex.lock:
-            self._idle_calls = 0
-            has_changed = self._find_trained(module)
+            self._idle_calls, self._was_called = 0, True
+            has_changed = self.parameters.find(module)
             if has_changed or self._has_turned or self._stash.was_used or not self._is_in_round:
-                self._begin_round(module, _batch_of(module, arguments))
+                self._begin_round(id(module), self._batch_of(arguments), module.training)
+        if others is not None:
+            return None
         return torch.autograd.graph.saved_tensors_hooks(self._stash.pack, self._stash.unpack)
 
     def note_inference(self, module: nn.Module) -> None:
         """After long enough without training, the weights get their memory back."""
-        if self._shares is None or id(module) != self._first_module:
+        if not self._is_in_round or id(module) != self._first_module:
             return
         self._idle_calls += 1
-        if self._idle_calls >= _CALLS_UNTIL_REST and self._is_usable():
+        if self._idle_calls >= _CALLS_UNTIL_REST and self._may_page():
             with self._annex.lock:
-                weights, least = self._annex.pager.weight_bytes()
-                self._apply(Demand(weights, least, passing=self._annex.space.held.total))
-                self._heap.free_if_empty()
-                self.state.heap.free_if_empty()
+                if self._shares is not None:
+                    weights, least = self._annex.pager.weight_bytes()
+                    self._apply(Demand(weights, least, passing=self._annex.space.held.total))
+                self._free_empty_heaps()
                 self._shares, self._is_in_round, self._idle_calls = None, False, 0
 
-    def trains(self, param: torch.Tensor, *, look_again: bool = False) -> bool:
-        if look_again and not self.trains(param) and self._annex.is_open:
-            with self._annex.lock:
-                for model in filter(None, (model() for model in self._models)):
-                    self._find_trained(model)
-        return id(param) in self._trained and self._trained[id(param)].param() is param
+    def note_gradient(self, param: torch.Tensor) -> None:
+        if not self._may_page():
+            return
+        with self._annex.lock:
+            if not self._is_in_round:  # no door saw the forward pass
+                self._begin_round(0, _NO_BATCH, is_training=False)
+            self._has_turned = True
+            self._gradients.arrive(param)
 
     def before_state_grows(self) -> bool:
-        if not self._is_usable():
+        if not self._may_page():
             return False
         with self._annex.lock:
             self._gradients.finish()
@@ -101,31 +102,36 @@ class Training:
                 self._apply(self._demand())
         return True
 
+    def after_step(self) -> None:
+        """A compiled model passes no door, and then a round ends here."""
+        with self._annex.lock:
+            self.state.has_stepped = True
+            if not self._was_called and internals.backward_pass() < 0:
+                self._begin_round(self._first_module, _NO_BATCH, is_training=True)
+            self._was_called = False
+
     def close(self) -> None:
         self._gradients.finish()
-        for _, hook in self._trained.values():
-            if hook is not None:
-                hook.remove()
-        self._trained.clear()
+        self.parameters.forget()
+        self._free_empty_heaps()
+
+    def _may_page(self) -> bool:
+        """A captured graph holds the addresses of gradients and state, so they stay for good."""
+        self._was_captured |= self._is_in_round and self._annex.target.is_capturing()
+        return self._annex.is_usable() and not self._was_captured
+
+    def _free_empty_heaps(self) -> None:
         self._heap.free_if_empty()
         self.state.heap.free_if_empty()
 
-    def _is_usable(self) -> bool:
-        """A captured graph holds the addresses of gradients and state, so they stay for good."""
-        self._was_captured |= bool(self._trained) and self._annex.target.is_capturing()
-        return self._annex.is_usable() and not self._was_captured
+    def _batch_of(self, arguments: Sequence[object]) -> Batch:
+        """Integers are taken for tokens, each of which gets a float32 row of the widest layer."""
+        tensors = [each for each in arguments if type(each) is torch.Tensor]
+        tokens = (each.numel() for each in tensors if each.dtype is torch.int64 and each.dim() == 2)
+        largest = 4 * max(tokens, default=0) * self.parameters.widest_layer
+        return Batch(max((tensor.numel() for tensor in tensors), default=0), largest)
 
-    def _find_trained(self, module: nn.Module) -> bool:
-        """Adapters may be added, and weights unfrozen, at any time."""
-        found = [p for p in module.parameters() if p.requires_grad and not self.trains(p)]
-        for param in found:
-            hook = None
-            if is_plain(param) and param.device == self._annex.device and param.is_leaf:
-                hook = param.register_post_accumulate_grad_hook(partial(_arrive, weakref.ref(self)))
-            self._trained[id(param)] = _Trained(weakref.ref(param), hook)
-        return bool(found)
-
-    def _begin_round(self, module: nn.Module, batch: Batch) -> None:
+    def _begin_round(self, module: int, batch: Batch, is_training: bool) -> None:
         stash, space = self._stash, self._annex.space
         has_trained = self._has_turned or stash.was_used
         expected = 0
@@ -136,12 +142,12 @@ class Training:
             passing = max(self._peaks[-1], self._gradient_bytes)
             self._growth.learn(stash.largest_bytes, min(stash.room, passing))
         if has_trained or not self._is_in_round:
-            self._first_module, self._input_size = id(module), batch.size
-            if has_trained or module.training:
+            self._first_module, self._input_size = module, batch.size
+            if has_trained or is_training:
                 self._growth.begin(batch, used=space.budget - space.room())
         self._standing = self._gradients.resident.total
         demand = self._demand()
-        if has_trained or module.training:
+        if has_trained or is_training:
             self._apply(demand)
         stash.room = max(0, space.room() + space.held.total - self._growth.squeeze)
         stash.begin(expected)
@@ -149,12 +155,7 @@ class Training:
         self._has_turned, self._is_in_round, self._gradient_bytes = False, True, demand.gradients
 
     def _demand(self) -> Demand:
-        self._trained = {key: t for key, t in self._trained.items() if t.param() is not None}
-        params = [
-            param
-            for each in self._trained.values()
-            if each.hook and (param := each.param()) is not None and param.requires_grad
-        ]
+        params = list(self.parameters)
         gradients = sum(param.nbytes for param in params if param.nbytes >= LEAST_PAGED)
         state = self.state.heap.used_bytes
         unmeasured = gradients + flow_bytes(self._annex.space.budget)
@@ -191,22 +192,6 @@ class Training:
         if fits_then and not fits_now and shares.spare:
             return False
         return change <= self._annex.space.budget * _TOLERANCE
-
-    def note_gradient(self, param: torch.Tensor) -> None:
-        self._has_turned = True
-        if param.grad is not None and self._is_usable():
-            with self._annex.lock:
-                self._gradients.arrive(param.grad)
-
-
-def _batch_of(module: nn.Module, arguments: Sequence[object]) -> Batch:
-    """Integers are taken for tokens, each of which gets a row of the widest layer, in float32."""
-    tensors = [each for each in arguments if type(each) is torch.Tensor]
-    tokens = max((t.numel() for t in tensors if t.dtype is torch.int64 and t.dim() == 2), default=0)
-    layers = module.modules() if tokens else ()
-    widths = (layer.out_features for layer in layers if isinstance(layer, nn.Linear))
-    largest = 4 * tokens * max(widths, default=0)
-    return Batch(max((tensor.numel() for tensor in tensors), default=0), largest)
 
 
 @internals.untraced

@@ -32,24 +32,23 @@ class State:
         where = (tensor.data_ptr(), tensor.nbytes)
         return self.heap.spills(*where) or self._gradients.spills(*where)
 
-    def point_home(self, values: Iterable[object]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Give homes to the tensors that lack one. Return the copies that the caller must make."""
-        pairs = []
-        with self.annex.lock:
-            for tensor in filter(self._needs_home, _tensors_in(values)):
+    def homes_for(self, values: Iterable[object]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """A new home for each tensor that lacks one, and the tensor.
+
+        The caller points it there only once the copy is queued, so that Ctrl-C loses nothing.
+        """
+        for tensor in filter(self._needs_home, _tensors_in(values)):
+            with self.annex.lock:
                 share = min(self.share, self.heap.fast_bytes + self.annex.space.room())
                 home = self.annex.lend(self.heap, tensor.nbytes, "optimizer's state", share)
-                if home is not None:
-                    pairs.append((view_on(home.untyped_storage(), tensor), tensor.data))
-                    tensor.data = pairs[-1][0]
-            self.annex.space.optimizer_bytes = self.heap.used_bytes
-        return pairs
+                self.annex.space.optimizer_bytes = self.heap.used_bytes
+            if home is not None:
+                yield view_on(home.untyped_storage(), tensor), tensor
 
     def take_in(self, values: Iterable[object]) -> None:
         """One at a time, so that each frees its memory before the next takes any."""
-        for tensor in filter(self._needs_home, _tensors_in(values)):
-            for home, contents in self.point_home([tensor]):
-                home.copy_(contents)
+        for home, tensor in self.homes_for(values):
+            tensor.data = home.copy_(tensor)
 
     def _needs_home(self, tensor: torch.Tensor) -> bool:
         if tensor.device != self.annex.device or tensor.requires_grad or not is_plain(tensor):

@@ -28,11 +28,18 @@ _Group = dict[str, Any]
 
 
 def can_step_in_parts(optimizer: Optimizer) -> bool:
-    step = inspect.unwrap(type(optimizer).step)
-    if not step.__module__.startswith("torch.optim.") or isinstance(optimizer, LBFGS):
+    own = (
+        kind for kind in type(optimizer).__mro__ if not _is_pytorchs(kind) and kind is not object
+    )
+    methods = (m for kind in own for name, m in vars(kind).items() if name != "__init__")
+    if isinstance(optimizer, LBFGS) or not all(map(_is_pytorchs, filter(callable, methods))):
         return False
     keys = [storage_key(p) for g in optimizer.param_groups for p in g["params"] if is_plain(p)]
     return len(set(keys)) == len(keys) and not optimizer.defaults.get("differentiable")
+
+
+def _is_pytorchs(thing: Any) -> bool:
+    return str(getattr(inspect.unwrap(thing), "__module__", "")).startswith("torch.optim.")
 
 
 def twin_of(optimizer: Optimizer, states: States) -> Optimizer:
@@ -82,9 +89,13 @@ class _Part:
             for (copy, home), version in zip(self._staged, self._versions, strict=True)
             if id(copy) not in gradients or internals.version(copy) != version
         ]
-        for param in self._params:
-            pairs += self._state.point_home(self._optimizer.state.get(param, {}).values())
-        return self._state.annex.send(pairs) if pairs else None
+        states = (self._optimizer.state.get(param, {}) for param in self._params)
+        new = [pair for values in states for pair in self._state.homes_for(values.values())]
+        pairs += [(home, tensor.data) for home, tensor in new]
+        transfer = self._state.annex.send(pairs) if pairs else None
+        for home, tensor in new:
+            tensor.data = home
+        return transfer
 
     def _stage(self, home: torch.Tensor) -> torch.Tensor:
         """State that is no tensor passes through too."""
