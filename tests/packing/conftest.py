@@ -8,7 +8,7 @@ from overspill.torch import targets
 
 
 @pytest.fixture(params=["fake", pytest.param("cuda", marks=pytest.mark.gpu)])
-def packing_device(request, monkeypatch):
+def packing_device(request, monkeypatch, isolated):
     if request.param == "fake":
         _use_the_fake(request.getfixturevalue("fake"), monkeypatch)
     yield "cpu" if request.param == "fake" else "cuda"

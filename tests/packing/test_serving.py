@@ -1,5 +1,7 @@
 """Models whose weights are served from packed copies give the same bits."""
 
+import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,18 +16,29 @@ from overspill.torch.packing import codec
 LAYERS = 12
 
 
+@functools.lru_cache(1)
+def built(device, dtype, layers, width):
+    """Once, since filling it takes longer than most tests."""
+    torch.manual_seed(0)
+    linear = (
+        nn.utils.skip_init(nn.Linear, width, 2 * width, dtype=dtype, device=device)
+        for _ in range(layers)
+    )
+    model = nn.Sequential(*(part for layer in linear for part in (layer, nn.GLU())))
+    for layer in model[::2]:
+        layer.weight.data.normal_(std=2 * width**-0.5)
+        layer.bias.data.normal_(std=0.01)
+        if device == "cpu":
+            make_packable(layer.weight)
+    return model
+
+
 def packed_pair(device, share=0.65, dtype=torch.bfloat16, rows=2, layers=LAYERS, **options):
     width = 4096 if device == "cuda" else 2048
 
     def build():
-        with torch.device(device):
-            linear = (nn.Linear(width, 2 * width, dtype=dtype) for _ in range(layers))
-            model = nn.Sequential(*(part for layer in linear for part in (layer, nn.GLU())))
-            for layer in model[::2]:
-                layer.weight.data.normal_(std=2 * width**-0.5)
-                if device == "cpu":
-                    make_packable(layer.weight)
-            return model, {"input": torch.randn(rows, width, dtype=dtype)}
+        model = copy.deepcopy(built(device, dtype, layers, width))
+        return model, {"input": torch.randn(rows, width, dtype=dtype, device=device)}
 
     return pair(build, device, int(layers * 2 * width**2 * dtype.itemsize * share), **options)
 

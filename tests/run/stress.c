@@ -157,6 +157,11 @@ static void stage(CUstream stream) {
     assert(seen == array.value);
 }
 
+/* The ledger is read without a lock, as the launcher reads it. */
+__attribute__((no_sanitize("thread"))) static uint64_t moved_pages(void) {
+    return FIND(ovs_run_account)(0)->moved_pages;
+}
+
 int main(void) {
     pthread_t threads[THREADS];
     CUstream stream;
@@ -166,7 +171,7 @@ int main(void) {
     OK(cuCtxSetCurrent(context));
     OK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
     for (size_t i = 0; i < THREADS; i++) pthread_create(&threads[i], NULL, work, (void *)i);
-    for (int round = 0; round < 150; round++) {
+    for (int round = 0; round < 50 || (round < 1000 && moved_pages() < 100); round++) {
         stage(stream);
         nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
     }

@@ -317,3 +317,14 @@ def test_a_call_with_gradients_that_was_no_training_leaves_nothing_behind(device
         for _ in range(64):
             squared_output(paged, rows=1)
     assert overspill.stats(paged).slow_bytes == 0
+
+
+def test_a_model_that_only_lacks_no_grad_gets_its_weights_back(device):
+    plain, paged = twins(stack(), device, 12 * MIB)
+    moved = []
+    for _ in range(10):
+        squared_output(paged, rows=1)
+        moved.append((overspill.stats(paged).demoted_bytes, overspill.stats(paged).slow_bytes))
+    assert moved[0][0] == moved[0][1] > 0
+    assert moved[-1][1] == 0
+    assert assert_trains_alike(plain, paged).demoted_bytes > moved[-1][0]

@@ -193,3 +193,17 @@ def test_ctrl_c_while_state_gets_its_homes_loses_none_of_it(device, monkeypatch,
     for index, state in optimizer.state_dict()["state"].items():
         ratio = state["exp_avg"].norm() / before[index]["exp_avg"].norm()
         assert 0.5 < ratio < 2  # stepped once more, or not
+
+
+def test_two_that_share_a_model(device):
+    def run(model):
+        torch.manual_seed(1)
+        optimizers = [optim.Adam(model[:9].parameters()), optim.RMSprop(model[9:].parameters())]
+        for rows in (300, 300, 600):
+            model.zero_grad()
+            squared_output(model, rows).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return model.state_dict()
+
+    assert assert_trains_alike(*twins(stack(), device), run).optimizer_bytes == 9 * MIB

@@ -125,9 +125,8 @@ def tapes_of(model: object) -> Tapes | None:
 def _layers_read_directly(models: Sequence[nn.Module]) -> set[int]:
     """Cross-attention among a decoder's own layers would be handed a tape's strides."""
     configs = (getattr(module, "config", None) for model in models for module in model.modules())
-    return {
-        at for config in configs for at in getattr(config, "cross_attention_layers", None) or ()
-    }
+    lists = (getattr(config, "cross_attention_layers", None) for config in configs)
+    return {index for indices in lists for index in indices or ()}
 
 
 def _entrances(model: nn.Module) -> Iterator[nn.Module]:

@@ -110,7 +110,7 @@ def gradient_hooks(param: torch.Tensor) -> int:
 
 def is_held_natively(gradient: torch.Tensor) -> bool:
     """By more than its parameter and Python: by a collective that is under way, for one."""
-    return gradient._use_count() > 2
+    return int(cast(Any, gradient)._use_count()) > 2
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -31,9 +31,9 @@ from overspill.torch.weights import WEIGHTS
 
 _ROUNDS_REMEMBERED = 16
 _CALLS_UNTIL_REST = 64
+_FORWARDS_UNTIL_DOUBT = 8  # a model in training mode may only lack `eval` and `no_grad`
 _TOLERANCE = 1 / 16  # of the budget
 _LIKELY_STATE = 2  # times the gradients, as Adam's is
-_NO_BATCH = Batch(1, 0)
 
 
 class Training:
@@ -48,9 +48,15 @@ class Training:
         self.parameters = Parameters(models, annex.device, partial(_arrive, weakref.ref(self)))
         self._peaks: deque[int] = deque(maxlen=_ROUNDS_REMEMBERED)
         self._shares: Shares | None = None
-        self._first_module = self._input_size = self._standing = self._idle_calls = 0
+        self._first_module = 0  # the id of the one whose door began the round
+        self._input_size = self._idle_calls = 0
+        self._forwards = 0  # with gradients, since the last backward pass
+        self._saved_per_input = 0.0
+        self._standing = 0  # the gradients that were resident when the round began
         self._gradient_bytes = self._placed_state = 0
-        self._has_turned = self._is_in_round = self._was_captured = self._was_called = False
+        self._has_turned = False  # a gradient has arrived in this round
+        self._was_called = False  # since the last step
+        self._is_in_round = self._was_captured = False
         optimizers.serve(self)
 
     def hooks_for(
@@ -58,38 +64,40 @@ class Training:
     ) -> AbstractContextManager[None] | None:
         """What a call of the module with gradients must run under, if anything."""
         others = internals.pack_hook()
-        if others == self._stash.pack or not (
-            internals.may_hook_saved_tensors() and self._may_page()
-        ):
+        is_nested = others == self._stash.pack
+        if is_nested or not (internals.may_hook_saved_tensors() and self._may_page()):
             return None
         with self._annex.lock:
             self._idle_calls, self._was_called = 0, True
             has_changed = self.parameters.find(module)
-            if has_changed or self._has_turned or self._stash.was_used or not self._is_in_round:
-                self._begin_round(id(module), self._batch_of(arguments), module.training)
+            self._forwards += id(module) == self._first_module and not self._has_trained()
+            if self._forwards >= _FORWARDS_UNTIL_DOUBT and self._shares and not self._peaks:
+                self._rest()
+            is_promised = module.training and self._forwards < _FORWARDS_UNTIL_DOUBT
+            is_due = self._has_trained() or (is_promised and self._shares is None)
+            if is_due or not self._first_module:
+                self._begin_round(module, self._batch_of(arguments), is_promised)
+            elif has_changed:
+                self._divide(is_promised)
         if others is not None:
             return None
         return torch.autograd.graph.saved_tensors_hooks(self._stash.pack, self._stash.unpack)
 
     def note_inference(self, module: nn.Module) -> None:
         """After long enough without training, the weights get their memory back."""
-        if not self._is_in_round or id(module) != self._first_module:
+        if id(module) != self._first_module:
             return
         self._idle_calls += 1
         if self._idle_calls >= _CALLS_UNTIL_REST and self._may_page():
             with self._annex.lock:
-                if self._shares is not None:
-                    weights, least = self._annex.pager.weight_bytes()
-                    self._apply(Demand(weights, least, passing=self._annex.space.held.total))
-                self._free_empty_heaps()
-                self._shares, self._is_in_round, self._idle_calls = None, False, 0
+                self._rest()
 
     def note_gradient(self, param: torch.Tensor) -> None:
         if not self._may_page():
             return
         with self._annex.lock:
             if not self._is_in_round:  # no door saw the forward pass
-                self._begin_round(0, _NO_BATCH, is_training=False)
+                self._divide(may_move=False)
             self._has_turned = True
             self._gradients.arrive(param)
 
@@ -107,7 +115,8 @@ class Training:
         with self._annex.lock:
             self.state.has_stepped = True
             if not self._was_called and internals.backward_pass() < 0:
-                self._begin_round(self._first_module, _NO_BATCH, is_training=True)
+                self._end_round()
+                self._divide(may_move=True)
             self._was_called = False
 
     def close(self) -> None:
@@ -120,6 +129,14 @@ class Training:
         self._was_captured |= self._is_in_round and self._annex.target.is_capturing()
         return self._annex.is_usable() and not self._was_captured
 
+    def _rest(self) -> None:
+        if self._shares is not None:
+            weights, least = self._annex.pager.weight_bytes()
+            self._apply(Demand(weights, least, passing=self._annex.space.held.total))
+        self._free_empty_heaps()
+        self._shares, self._is_in_round = None, False
+        self._first_module = self._idle_calls = 0
+
     def _free_empty_heaps(self) -> None:
         self._heap.free_if_empty()
         self.state.heap.free_if_empty()
@@ -131,28 +148,40 @@ class Training:
         largest = 4 * max(tokens, default=0) * self.parameters.widest_layer
         return Batch(max((tensor.numel() for tensor in tensors), default=0), largest)
 
-    def _begin_round(self, module: int, batch: Batch, is_training: bool) -> None:
-        stash, space = self._stash, self._annex.space
-        has_trained = self._has_turned or stash.was_used
-        expected = 0
+    def _has_trained(self) -> bool:
+        return self._has_turned or self._stash.was_used
+
+    def _begin_round(self, module: nn.Module, batch: Batch, is_promised: bool) -> None:
+        space, is_training = self._annex.space, is_promised or self._has_trained()
+        self._end_round()
+        self._first_module, self._input_size = id(module), batch.size
+        if is_training:
+            self._growth.begin(batch, used=space.budget - space.room())
+        self._divide(is_training)
+
+    def _end_round(self) -> None:
+        stash = self._stash
         self._gradients.finish()
-        if has_trained and self._is_in_round:
+        if self._has_trained():
             self._peaks.append(stash.saved_bytes + self._standing)
-            expected = stash.saved_bytes * batch.size // max(1, self._input_size)
+            self._forwards = 0
+        if self._has_trained() and self._first_module:
+            self._saved_per_input = stash.saved_bytes / max(1, self._input_size)
             passing = max(self._peaks[-1], self._gradient_bytes)
             self._growth.learn(stash.largest_bytes, min(stash.room, passing))
-        if has_trained or not self._is_in_round:
-            self._first_module, self._input_size = module, batch.size
-            if has_trained or is_training:
-                self._growth.begin(batch, used=space.budget - space.room())
-        self._standing = self._gradients.resident.total
-        demand = self._demand()
-        if has_trained or is_training:
+        self._first_module, self._has_turned = 0, False
+        stash.end()
+
+    def _divide(self, may_move: bool) -> None:
+        """Settle the room of activations and gradients, once the others have their shares."""
+        space, demand = self._annex.space, self._demand()
+        if may_move:
             self._apply(demand)
-        stash.room = max(0, space.room() + space.held.total - self._growth.squeeze)
-        stash.begin(expected)
+        self._standing, self._gradient_bytes = self._gradients.resident.total, demand.gradients
+        self._stash.room = max(0, space.room() + space.held.total - self._growth.squeeze)
+        self._stash.expect(int(self._saved_per_input * self._input_size))
         self._gradients.begin(demand.gradients, flow_bytes(space.budget))
-        self._has_turned, self._is_in_round, self._gradient_bytes = False, True, demand.gradients
+        self._is_in_round = True
 
     def _demand(self) -> Demand:
         params = list(self.parameters)

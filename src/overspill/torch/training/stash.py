@@ -55,7 +55,7 @@ class Stash:
         """What fetching ahead leaves of it."""
         self.saved_bytes = self.largest_bytes = 0
         self.was_used = False
-        """All three since `begin`."""
+        """All three since `end`."""
         self._to_send = 0
         self._annex = annex
         self._heap = heap
@@ -67,9 +67,11 @@ class Stash:
         self._away: WeakQueue[_Stored] = WeakQueue()
         self._used: WeakQueue[_Stored] = WeakQueue()
 
-    def begin(self, expected_bytes: int) -> None:
+    def expect(self, nbytes: int) -> None:
         """What will not fit starts to leave at once, and does not wait until the room is full."""
-        self._to_send = expected_bytes + self._held.total - self.room
+        self._to_send = nbytes - self.saved_bytes + self._held.total - self.room
+
+    def end(self) -> None:
         self.saved_bytes, self.largest_bytes, self.was_used = 0, 0, False
 
     @internals.untraced

@@ -28,9 +28,7 @@ _Group = dict[str, Any]
 
 
 def can_step_in_parts(optimizer: Optimizer) -> bool:
-    own = (
-        kind for kind in type(optimizer).__mro__ if not _is_pytorchs(kind) and kind is not object
-    )
+    own = (kind for kind in type(optimizer).__mro__[:-1] if not _is_pytorchs(kind))
     methods = (m for kind in own for name, m in vars(kind).items() if name != "__init__")
     if isinstance(optimizer, LBFGS) or not all(map(_is_pytorchs, filter(callable, methods))):
         return False
