@@ -201,6 +201,7 @@ def test_a_write_is_refused_and_a_replacement_is_carried_out(loaded):
     assert_same_calls(plain, paged, inputs, calls=2)
 
 
+@pytest.mark.filterwarnings("ignore:Part of the .* stays in ordinary memory")  # the host is full
 def test_gradients_pass_through_it(loaded):
     plain, paged, inputs = loaded()
     for model in (plain, paged):

@@ -102,6 +102,8 @@ def summary(result: Generation) -> list[tuple[str, str]]:
         weights += f", staged through {format_size(stats.slot_bytes)} of slots"
     if stats.packed_bytes:
         weights += f"; {format_size(stats.packed_bytes)} of weights are served packed"
+    if stats.cache_bytes:
+        weights += f"; {format_size(stats.cache_bytes)} of all that is the KV cache"
     runtime = f"{format_size(result.runtime_bytes)} of RAM for Python and PyTorch"
     if result.activation_bytes is not None:
         runtime += f", {format_size(result.activation_bytes)} of GPU memory for activations"

@@ -82,7 +82,7 @@ def generate(
     stats = stats_of(model)
     floor = None
     if on_gpu and stats.link_bytes_per_second and not shelved_in(model):
-        touched = sum(pager.last_call_bytes() for pager in pagers)
+        touched = sum(pager.last_call_bytes() for pager in pagers) + stats.cache_bytes
         floor = link_floor_seconds(touched, stats.budget_bytes, stats.link_bytes_per_second)
     first, *later = (end - start for start, end in pairwise(streamer.times))
     return Generation(

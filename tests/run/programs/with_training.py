@@ -9,7 +9,7 @@ model = nn.Sequential(
     *(layer for _ in range(4) for layer in (nn.Linear(4096, 4096), nn.GELU())),
 ).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-for _ in range(60):
+for _ in range(90):
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.bfloat16):
         loss = (model(torch.randn(64, 8, 16, 16, device="cuda")) - 1).square().mean()
