@@ -8,9 +8,15 @@ demo: .venv/transformers.ready
 		"In two sentences, what is virtual memory?" --budget 128MiB --max-new-tokens 80
 
 # Waiting threads must not spin on the other workers' cores. Some GPU tests need the whole card.
+IN_PARALLEL := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
 test: .venv/dev.ready
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist worksteal
+ifeq ($(wildcard /dev/nvidiactl),)
+	$(IN_PARALLEL)
+else
+	$(IN_PARALLEL) -m "not gpu"
 	$(BIN)/pytest -m gpu
+endif
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .

@@ -39,8 +39,8 @@ pip() { .venv/bin/python -m pip --disable-pip-version-check "$@"; }
 # The CUDA build is several gigabytes larger. Look where pip is set up to look, then ask PyTorch.
 install_cpu_pytorch() {
     version=$(pip index versions torch 2>/dev/null | tr -s ', ()' '\n' | grep -m 1 '+cpu$' || true)
-    { [ -n "$version" ] && pip install --quiet --no-deps "torch==$version" "torch>=2.11"; } ||
-        pip install --quiet --no-deps --retries 0 --timeout 15 \
+    { [ -n "$version" ] && pip install --quiet --no-compile --no-deps "torch==$version" "torch>=2.11"; } ||
+        pip install --quiet --no-compile --no-deps --retries 0 --timeout 15 \
             --index-url https://download.pytorch.org/whl/cpu "torch>=2.11" 2>/dev/null ||
         echo "No CPU build of PyTorch can be had here, so the default one is installed."
 }
@@ -56,4 +56,5 @@ if ! pip show --quiet torch 2>/dev/null && ! nvidia-smi -L 2>/dev/null | grep -q
     install_cpu_pytorch
 fi
 echo "Installing Overspill into .venv. The first time takes a few minutes."
-pip install --quiet --editable ".[$1]"
+# Most of what is installed is never imported, so it is not compiled ahead.
+pip install --quiet --no-compile --editable ".[$1]"

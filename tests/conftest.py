@@ -80,8 +80,21 @@ def kernel_device(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def _mkl_is_ready():
+    """A function's first call, if on several threads, can take a less accurate kernel on one.
+
+    https://github.com/pytorch/pytorch/issues/188792
+    """
+    import torch
+
+    for name in ("cos", "erf", "exp", "log", "log2", "sin", "sqrt", "tanh"):
+        for dtype in (torch.float32, torch.float64):
+            getattr(torch, name)(torch.ones(1, dtype=dtype))
+
+
 @pytest.fixture
-def isolated():
+def isolated(_mkl_is_ready):
     """One test's models must not count in the next one's statistics."""
     import torch
 
