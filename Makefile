@@ -1,6 +1,9 @@
 BIN := .venv/bin
 INPUTS := pyproject.toml CMakeLists.txt scripts/setup.sh $(wildcard native/*.[ch] native/*/*.[ch])
 
+# Packages are compiled as they are imported, and the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: .venv/transformers.ready
