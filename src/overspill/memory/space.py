@@ -201,7 +201,7 @@ class Buffer:
 
     def grow(self, size: int, fast_bytes: int) -> None:
         """To at least `size`. What is resident stays the start, and no more than `fast_bytes`."""
-        size, fast_bytes = round_up(size, self._page), fast_bytes - fast_bytes % self._page
+        size, fast_bytes = round_up(size, self._page), self.round_down(fast_bytes)
         try:
             with contextlib.suppress(FastTierFullError):
                 core().ovs_grow(self.handle, size, 0 if self.slow_bytes else fast_bytes)

@@ -22,7 +22,7 @@ def limit_cache(*operands: torch.Tensor) -> None:
         return
     for operand in operands:
         if operand.dtype in _CAST_TYPES and internals.base_of(operand).grad_fn is not None:
-            _in_a_graph.add(weakref.ref(operand.untyped_storage(), _in_a_graph.discard))
+            _note_in_a_graph(operand)
 
 
 def cast_under(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -36,4 +36,8 @@ def cast_under(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def repoint(cast: torch.Tensor, copy: torch.Tensor) -> None:
     cast.data = copy
+    _note_in_a_graph(cast)
+
+
+def _note_in_a_graph(cast: torch.Tensor) -> None:
     _in_a_graph.add(weakref.ref(cast.untyped_storage(), _in_a_graph.discard))

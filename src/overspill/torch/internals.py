@@ -33,7 +33,7 @@ def current_stream(device: torch.device) -> int:
 
 
 def untraced(function: Function) -> Function:
-    """`torch.compiler.disable`, without a wrapper that costs a tenth of a small product."""
+    """`torch.compiler.disable`, without a wrapper that would run at every call."""
     if _skip_tracing(function, "SKIP"):
         return function
     return cast(Function, torch.compiler.disable(function))
@@ -100,7 +100,7 @@ def pack_hook() -> object:
 
 
 def own_parameters(module: torch.nn.Module) -> Mapping[str, torch.Tensor | None]:
-    """The public call takes ten times as long."""
+    """The public call has no lookup by name that ignores properties and children."""
     return module._parameters
 
 

@@ -14,7 +14,7 @@ from overspill._errors import ArgumentError
 from overspill._sizes import MIB
 from overspill.policy.cost import Access
 from overspill.torch import internals
-from overspill.torch.storage import bytes_of, span, storage_key, view_on
+from overspill.torch.storage import bytes_of, fills_storage, is_strided, storage_key, view_on
 
 CPU_ALIGNMENT = 64
 _LEAST_EXPERT = MIB // 2  # smaller ones share a page with too many others
@@ -146,9 +146,8 @@ def require_data(model: nn.Module) -> None:
 
 def is_pageable(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a plain strided view of bytes."""
-    special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     handles_itself = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return tensor.layout is torch.strided and not (special or handles_itself) and tensor.numel() > 0
+    return is_strided(tensor) and not handles_itself and tensor.numel() > 0
 
 
 def move_the_rest(model: nn.Module, device: torch.device) -> None:
@@ -228,8 +227,7 @@ def _rewrapped(wrapper: Any) -> Any:
 
 
 def needs_compacting(tensor: torch.Tensor, device: torch.device) -> bool:
-    fills_storage = tensor.nbytes == span(tensor) == tensor.untyped_storage().nbytes()
-    return tensor.device != device and not fills_storage
+    return tensor.device != device and not fills_storage(tensor)
 
 
 def _compact_layout(tensor: torch.Tensor) -> torch.Tensor:

@@ -41,18 +41,24 @@ def stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its storage, sizes and strides say all about it."""
-    if type(tensor) not in _PLAIN_TYPES or tensor.layout is not torch.strided:
-        return False
+    return type(tensor) in _PLAIN_TYPES and is_strided(tensor) and internals.has_own_data(tensor)
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether it is dense, with no flag that changes what its bytes mean."""
     special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    return not special and internals.has_own_data(tensor)
+    return tensor.layout is torch.strided and not special
+
+
+def fills_storage(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes == span(tensor) == tensor.untyped_storage().nbytes()
 
 
 def is_alone(tensor: torch.Tensor) -> bool:
     """Whether it fills a storage that no other tensor views, and so can be pointed elsewhere."""
-    if not is_plain(tensor):
+    if not (is_plain(tensor) and fills_storage(tensor)):
         return False
-    storage = tensor.untyped_storage()
-    return tensor.nbytes == span(tensor) == storage.nbytes() and internals.tensors_on(storage) == 1
+    return internals.tensors_on(tensor.untyped_storage()) == 1
 
 
 def view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
