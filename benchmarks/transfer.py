@@ -76,8 +76,16 @@ def dirty(state: State, *_: object) -> None:
             times.append(seconds_of(find))
             ledger.compare(found[-1][1])
             change_a_hundredth(state)
+        items = Job(state).capture().items.values()
+        listing, hashing = (
+            statistics.median(seconds_of(part) for _ in range(ROUNDS))
+            for part in (lambda: Job(state).capture(), lambda: reach.digests(items))
+        )
     size, seconds = found[0][0], statistics.median(times[1:])
     print(f"{size / 1e9:.2f} GB, {found[-1][0] / size:.2%} found dirty in {seconds * 1e3:.1f} ms")
+    print(
+        f"  of which listing the tensors takes {listing * 1e3:.1f}, and hashing {hashing * 1e3:.1f}"
+    )
     speed = size / seconds / 1e9
     judge("Finding dirty pages, GB/s", speed, "at least 1,000", speed >= 1000)
 

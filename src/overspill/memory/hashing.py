@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64, c_void_p
 from pathlib import Path
@@ -33,11 +34,22 @@ def page_count(nbytes: int) -> int:
     return -(-nbytes // PAGE)
 
 
-def spans_of(address: int, nbytes: int, pages: NDArray[np.int64] | None = None) -> Spans:
-    offsets = PAGE * (np.arange(page_count(nbytes)) if pages is None else pages)
-    spans = np.empty((len(offsets), 2), np.uint64)
-    spans[:, 0], spans[:, 1] = offsets + address, np.minimum(PAGE, nbytes - offsets)
+def spans_of(ranges: Sequence[tuple[int, int]]) -> Spans:
+    """The pages of each address and size, end to end."""
+    addresses, sizes = np.array(ranges, np.int64).reshape(-1, 2).T
+    counts = -(-sizes // PAGE)
+    ends = counts.cumsum()
+    spans = np.empty((counts.sum(), 2), np.uint64)
+    spans[:, 0] = (addresses - PAGE * (ends - counts)).repeat(counts) + PAGE * np.arange(len(spans))
+    spans[:, 1] = PAGE
+    is_ragged = sizes % PAGE > 0
+    spans[ends[is_ragged] - 1, 1] = sizes[is_ragged] % PAGE
     return spans
+
+
+def differing(ours: Digests, theirs: Digests) -> NDArray[np.bool_]:
+    """A row's four answers are read as one word, which is ten times faster than `any`."""
+    return np.not_equal(ours, theirs, order="C").view(np.uint32)[:, 0].astype(bool)
 
 
 class Hasher:

@@ -19,7 +19,7 @@ from overspill.memory.hashing import PAGE, Digests, Hasher, spans_of
 from overspill.transfer.checkpoints import manifest as manifests
 from overspill.transfer.checkpoints.manifest import DIGEST, FILE, OFFSET, Manifest
 from overspill.transfer.state.outline import MalformedError, Spec, is_count
-from overspill.transfer.state.reach import BATCH, Buffer, Run, batches, offsets_of
+from overspill.transfer.state.reach import BATCH, Buffer, Run, batches, by_run, offsets_of
 
 MANIFEST, PAGES, UNFINISHED = "manifest", "pages", "unfinished"
 
@@ -112,11 +112,9 @@ class Folder:
         for batch in batches(Run(spec.name, 0, spec.nbytes) for spec in specs):
             starts = self.read(manifest, batch, buffer)
             places = zip(batch, starts, strict=False)
-            spans = [spans_of(buffer.ctypes.data + start, run.size) for run, start in places]
-            digests = hasher.digests(np.concatenate(spans))
-            for run, each in zip(batch, spans, strict=True):
-                self.require_same(manifest, run, digests[: len(each)])
-                digests = digests[len(each) :]
+            spans = spans_of([(buffer.ctypes.data + start, run.size) for run, start in places])
+            for run, digests in zip(batch, by_run(hasher.digests(spans), batch), strict=True):
+                self.require_same(manifest, run, digests)
             yield buffer[: starts[-1]]
 
     def verify(self, manifest: Manifest, specs: Sequence[Spec]) -> None:

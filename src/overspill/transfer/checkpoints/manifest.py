@@ -56,8 +56,7 @@ class Manifest:
     @cached_property
     def sizes(self) -> NDArray[np.uint64]:
         """Of each row's page."""
-        sizes = (spans_of(0, spec.nbytes)[:, 1] for spec in self.specs)
-        return np.concatenate([np.empty(0, np.uint64), *sizes])
+        return spans_of([(0, spec.nbytes) for spec in self.specs])[:, 1]
 
     @property
     def total_bytes(self) -> int:

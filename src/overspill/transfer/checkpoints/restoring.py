@@ -6,6 +6,7 @@ from typing import Any
 
 from overspill._errors import CheckpointError
 from overspill.arrays.space import Space
+from overspill.memory.hashing import differing
 from overspill.transfer.checkpoints.folder import Folder
 from overspill.transfer.checkpoints.manifest import DIGEST, Manifest
 from overspill.transfer.state.holders import Arrays
@@ -45,7 +46,7 @@ def _land(folder: Folder, manifest: Manifest, landing: Landing, wanted: Outline)
         landing.prepare(wanted, reach)
         items, runs = landing.items, list[Run]()
         for name, digests in reach.digests(items.values()).items():
-            differs = (digests != manifest.rows[name][:, DIGEST]).any(axis=1)
+            differs = differing(digests, manifest.rows[name][:, DIGEST])
             runs += runs_of(name, items[name].spec.nbytes, differs)
         buffer = reach.buffer()
         for batch in batches(runs):

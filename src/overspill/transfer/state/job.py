@@ -35,7 +35,6 @@ class Job:
             )
         if RANDOM_KEY in state:
             raise ArgumentError(f"The key {RANDOM_KEY!r} is Overspill's own. Choose another.")
-        self._state = state
         self.holders = {key: self._holder(value, key) for key, value in state.items()}
         if with_random:
             self.holders[RANDOM_KEY] = Random(self._random_gpu(), RANDOM_KEY)
@@ -54,24 +53,22 @@ class Job:
         def foreign(value: Any, name: str) -> Any:
             if (item := self.item(holder, value, name)) is None:
                 return _torch_atom(value)
-            if found.setdefault(item.identity(), item) is item:
+            if (first := found.setdefault(item.identity(), item)) is item:
                 if name in items:
                     raise ArgumentError(f"Two things would be named {name!r}. Rename one of them.")
                 items[name] = item
-            return {"item": found[item.identity()].spec.name}
+            return {"item": first.spec.name}
 
         encoded = values.encode(holder.values(part), holder.name(part), foreign)
         return Part(encoded, [item.spec for item in found.values()])
 
     def item(self, holder: Holder, value: Any, name: str) -> Item | None:
-        if isinstance(value, np.ndarray):
-            return HostItem(value, name)
-        if isinstance(value, Array):
-            return ArrayItem(value, name)
-        if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             item: Item = _module("tensors").TensorItem(value, name, holder.axes(name, value))
             return item
-        return None
+        if isinstance(value, np.ndarray):
+            return HostItem(value, name)
+        return ArrayItem(value, name) if isinstance(value, Array) else None
 
     def make(self, holder: Holder, spec: Spec) -> Item:
         if (value := holder.make(spec)) is None:
@@ -96,7 +93,9 @@ class Job:
 
     @functools.cached_property
     def _device(self) -> Any:
-        return _module("torch_holders").device_of(self._state) if "torch" in sys.modules else None
+        if "torch" not in sys.modules:
+            return None
+        return _module("torch_holders").device_of(self.holders.values())
 
     def _device_for(self, kind: str, holder: Holder) -> Any:
         """What was on a GPU, and what the model computes with, goes to where the model is now."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ Buffer = NDArray[np.uint8]
 
 BATCH = 16 * MIB
 _MOST_IN_COPIES = 256 * MIB
+_CHOSEN = re.compile(b"\x01\x01*")  # a plain first byte makes the search fast
 
 
 class Run(NamedTuple):
@@ -37,9 +39,14 @@ class Run(NamedTuple):
 
 
 def runs_of(name: str, nbytes: int, is_chosen: NDArray[np.bool_]) -> Iterator[Run]:
-    edges = np.flatnonzero(np.diff(is_chosen, prepend=False, append=False)).tolist()
-    for first, end in zip(edges[::2], edges[1::2], strict=True):
+    for chosen in _CHOSEN.finditer(is_chosen.tobytes()):
+        first, end = chosen.span()
         yield Run(name, first, min(nbytes, end * PAGE) - first * PAGE)
+
+
+def by_run(digests: Digests, runs: Iterable[Run]) -> list[Digests]:
+    ends = itertools.accumulate((page_count(run.size) for run in runs), initial=0)
+    return [digests[first:end] for first, end in itertools.pairwise(ends)]
 
 
 def batches(runs: Iterable[Run], alignment: int = 1) -> Iterator[list[Run]]:
@@ -101,15 +108,11 @@ class Reach:
     def digests_of(self, runs: Sequence[tuple[Item, Run]]) -> list[Digests]:
         found: dict[int, Digests] = {}
         for group in _groups(runs):
-            items = [runs[index][0] for index in group]
-            with self._opened(items, writes=False) as addresses:
-                spans = [
-                    spans_of(addresses[item] + run.first * PAGE, run.size)
-                    for item, run in (runs[index] for index in group)
-                ]
-                digests = self.hasher.digests(np.concatenate(spans), self._gpu(items[0]))
-            ends = list(itertools.accumulate(map(len, spans)))
-            found |= zip(group, np.split(digests, ends[:-1]), strict=True)
+            chosen = [runs[index] for index in group]
+            with self._opened([item for item, _ in chosen], writes=False) as addresses:
+                ranges = [(addresses[item] + run.first * PAGE, run.size) for item, run in chosen]
+                digests = self.hasher.digests(spans_of(ranges), self._gpu(chosen[0][0]))
+            found |= zip(group, by_run(digests, (run for _, run in chosen)), strict=True)
         return [found[index] for index in range(len(runs))]
 
     def carry(

@@ -22,18 +22,19 @@ class TensorItem(Item):
 
     def __init__(self, tensor: torch.Tensor, name: str, axes: tuple[int, ...]) -> None:
         self._is_shelved = isinstance(tensor, Shelved)
-        if tensor.device.type not in ("cpu", "cuda") or not (self._is_shelved or is_plain(tensor)):
+        is_cuda = tensor.is_cuda
+        if not (is_cuda or tensor.is_cpu) or not (self._is_shelved or is_plain(tensor)):
             raise ArgumentError(
                 f"Cannot keep {name!r}, a {type(tensor).__name__} ({tensor.layout}) on "
                 f"{tensor.device}: its bytes do not say all. Make it a plain, dense tensor."
             )
-        self.value, self.ordinal = tensor, tensor.device.index if tensor.is_cuda else None
+        self.value, self.ordinal = tensor, tensor.get_device() if is_cuda else None
         self._axes = axes
-        view = self._view
+        view = self._view if axes else tensor
         dtype = str(tensor.dtype).removeprefix("torch.")
-        self.spec = Spec(name, TORCH, dtype, view.itemsize, tuple(view.shape), view.is_cuda, axes)
+        self.spec = Spec(name, TORCH, dtype, view.itemsize, tuple(view.shape), is_cuda, axes)
         self._address = 0 if self._is_shelved else internals.address_for_reading(view)
-        is_aligned = not (view.is_cuda and self._address % ALIGNMENT)
+        is_aligned = not (is_cuda and self._address % ALIGNMENT)
         self.needs_copy = self._is_shelved or not (view.is_contiguous() and is_aligned)
 
     @property
@@ -41,17 +42,21 @@ class TensorItem(Item):
         """It is not kept, since a tensor with a view cannot be paged."""
         return self.value.detach().permute(self._axes) if self._axes else self.value.detach()
 
-    @contextlib.contextmanager
-    def opened(self, *, writes: bool) -> Iterator[int]:
-        view = self._view
+    def opened(self, *, writes: bool) -> contextlib.AbstractContextManager[int]:
         if self.needs_copy:
-            plain = view.clone(memory_format=torch.contiguous_format)
-            yield plain.data_ptr()
-            if writes:
-                with torch.inference_mode(view.is_inference()):
-                    view.copy_(plain)
-        else:  # a write lowers the copy-on-write flag, which may move the tensor
-            yield view.data_ptr() if writes else internals.address_for_reading(view)
+            return self._copied(writes)
+        tensor = self.value  # a write lowers the copy-on-write flag, which may move the tensor
+        address = tensor.data_ptr() if writes else internals.address_for_reading(tensor)
+        return contextlib.nullcontext(address)
+
+    @contextlib.contextmanager
+    def _copied(self, writes: bool) -> Iterator[int]:
+        view = self._view
+        plain = view.clone(memory_format=torch.contiguous_format)
+        yield plain.data_ptr()
+        if writes:
+            with torch.inference_mode(view.is_inference()):
+                view.copy_(plain)
 
     def identity(self) -> object:
         tensor = self.value

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,10 @@ class Model(Holder):
     kind = "model"
     held: nn.Module
 
+    @functools.cached_property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return dict(self.held.named_parameters())
+
     def count(self) -> int:
         return 2
 
@@ -33,7 +38,7 @@ class Model(Holder):
     def values(self, part: int) -> Any:
         if not part:
             return dict(self.held.state_dict())
-        return {name: p.grad for name, p in self.held.named_parameters() if p.grad is not None}
+        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
     def check(self, parts: Sequence[Any]) -> None:
         ours, theirs = self.values(0), parts[0]
@@ -146,11 +151,11 @@ def holder_of(value: Any, key: str) -> Holder | None:
     return next((kinds[kind](value, key) for kind in kinds if isinstance(value, kind)), None)
 
 
-def device_of(state: Mapping[str, Any]) -> torch.device | None:
+def device_of(holders: Iterable[Holder]) -> torch.device | None:
     """Where the job computes, if the state shows that."""
-    for value in state.values():
-        if isinstance(value, nn.Module):
-            devices = {parameter.device for parameter in value.parameters()}
+    for holder in holders:
+        if isinstance(holder, Model):
+            devices = {parameter.device for parameter in holder.parameters.values()}
             if devices:
                 return max(
                     devices, key=lambda device: (device.type == "cuda", -(device.index or 0))

@@ -18,11 +18,13 @@ Foreign = Callable[[Any, str], Any]
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_ATOMS = frozenset({type(None), bool, int, str})
+_LISTED = (list, *_SEQUENCES.values())
 _DEEPEST = 64
 
 
 def encode(value: Any, name: str, foreign: Foreign, depth: int = 0) -> Any:
-    if value is None or type(value) in (bool, int, str):
+    if type(value) in _ATOMS:
         return value
     if type(value) is float:
         return value if math.isfinite(value) else {"float": repr(value)}
@@ -34,9 +36,11 @@ def encode(value: Any, name: str, foreign: Foreign, depth: int = 0) -> Any:
         raise ArgumentError(f"{name!r:.80} is nested without end, or too deeply. Flatten it.")
 
     def inner(key: object, each: Any) -> Any:
+        if type(each) in _ATOMS:
+            return each
         return encode(each, f"{name}.{key}" if name else str(key), foreign, depth + 1)
 
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, _LISTED):
         members = [inner(index, each) for index, each in enumerate(value)]
         tags = (tag for tag, kind in _SEQUENCES.items() if isinstance(value, kind))
         return next(({tag: members} for tag in tags), members)
