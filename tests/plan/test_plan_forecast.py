@@ -126,7 +126,7 @@ def test_the_runtime_places_a_model_as_planned(device, tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     config = TINY | {"intermediate_size": 2048, "num_hidden_layers": 4, "dtype": "float32"}
-    platform, job = here.Here().platform("float32"), Job(16 * MIB, 4, pack=False)
+    platform, job = here.Here().platform("float32", even_if_busy=True), Job(16 * MIB, 4, pack=False)
     planned = forecast(shape(config), job, platform)
     parsed = transformers.AutoConfig.for_model(**config)
     model = transformers.AutoModelForCausalLM.from_config(parsed).eval()
