@@ -1,5 +1,7 @@
 """What Overspill raises and warns of."""
 
+import contextlib
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -56,9 +58,9 @@ class OverspillWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn, blaming the nearest caller outside this package."""
-    package = str(Path(__file__).parent)
+    """Warn, blaming the nearest caller outside this package and its context managers."""
+    ours = (f"{Path(__file__).parent}{os.sep}", contextlib.contextmanager.__code__.co_filename)
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, OverspillWarning, stacklevel=level)

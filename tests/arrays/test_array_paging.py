@@ -1,3 +1,4 @@
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_uint64, c_void_p
@@ -78,6 +79,26 @@ def test_a_stride_is_noticed_and_prefetched_ever_further(rig, rows):
         array.prefetch("host")
         assert use_each(space, array, rows) == [*rows[:3], rows[4]]
         assert resident(array) == sorted(rows)
+
+
+@pytest.mark.parametrize("other", [0, -1, 9])
+def test_each_window_on_an_array_has_its_own_stride(fake_card, other):
+    with fake_card.space(128) as space:
+        array, missed = pages(space, 18), []
+        array.prefetch("host")
+        for row in range(1, 9):
+            missed += [] if array[row].resident_bytes else [row]
+            with space.use(reads=array[row + other], writes=array[row]):
+                pass
+        assert missed == [1, 2, 3, 5]
+
+
+def test_a_warning_blames_the_line_of_the_use(fake_card):
+    with fake_card.space(1) as space, contextlib.ExitStack() as stack:
+        view = (array := pages(space, 1)).numpy()
+        with pytest.warns(OverspillWarning, match="NumPy view") as warned:
+            stack.enter_context(space.use(reads=array))
+        assert (warned[0].filename, view.any()) == (__file__, False)
 
 
 def test_uses_with_no_pattern_prefetch_nothing(rig):

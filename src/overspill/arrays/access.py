@@ -10,33 +10,55 @@ from collections.abc import Iterator, Sequence
 from overspill._sizes import format_size
 from overspill.arrays.devices import Card
 from overspill.arrays.pager import Pager
-from overspill.arrays.region import Claim, Hold, Page, Window
+from overspill.arrays.region import Claim, Hold, Page, Region, Trail, Window
 from overspill.memory import tracing
-from overspill.memory.native import BOTH
+from overspill.memory.native import BOTH, SLOW
 from overspill.memory.tracing import Use
 from overspill.policy.prefetch import lookahead_bytes
 
 
-@contextlib.contextmanager
-def use(pager: Pager, windows: Sequence[Window], *, brings: bool = True) -> Iterator[None]:
-    """For work on the device. Without `brings`, pages are used where they are."""
-    claims: list[Claim] = []
-    with contextlib.ExitStack() as ranges:
+class use:  # noqa: N801 - it is called as a function is
+    """For work on the device. Without `brings`, pages are used where they are.
+
+    It may come before every launch, so what is resident must cost little.
+    """
+
+    def __init__(self, pager: Pager, windows: Sequence[Window], *, brings: bool = True) -> None:
+        self._pager, self._windows, self._brings = pager, windows, brings
+        self._blocks: list[tuple[list[Claim], contextlib.ExitStack | None]] = []
+
+    def __enter__(self) -> None:
+        pager, windows = self._pager, self._windows
+        claims: list[Claim] = []
+        ranges = contextlib.ExitStack() if tracing.is_on() else None
+        self._blocks.append((claims, ranges))
         try:
             with pager.entered():
-                claims += (declare(pager, window, Hold.USE) for window in windows)
-                if brings:
+                for window in windows:
+                    claims.append(declare(pager, window, Hold.USE))
+                if self._brings:
                     _page_in(pager, windows)
-            for window in windows if tracing.is_on() else ():
-                ranges.enter_context(_traced(window, Use.READ))
-            yield
-        finally:
+            if ranges is not None:
+                for window in windows:
+                    ranges.enter_context(_traced(window, Use.READ))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        pager, windows = self._pager, self._windows
+        claims, ranges = self._blocks.pop()
+        try:
             for window, claim in zip(windows, claims, strict=False):
                 window.region.claims.discard(claim)
             with pager.entered():
                 if any(map(_is_viewed, windows)) and not pager.device.is_capturing():
                     pager.residency.drain()
-                pager.audit.check(page for window in windows for page in _pages(window))
+                if pager.audit.is_on:
+                    pager.audit.check(page for window in windows for page in _pages(window))
+        finally:
+            if ranges is not None:
+                ranges.close()
 
 
 def view(pager: Pager, window: Window) -> tuple[int, Claim]:
@@ -49,7 +71,7 @@ def view(pager: Pager, window: Window) -> tuple[int, Claim]:
         else:
             start, claim = region.buffer.address, declare(pager, window, Hold.NONE)
     if pager.audit.is_on and window.writes:
-        check = lambda: pager.audit.check(Page(region, page) for page in pages)  # noqa: E731
+        check = lambda: pager.audit.check(region.pages[page] for page in pages)  # noqa: E731
         weakref.finalize(claim, pager.soon, check).atexit = False
     return start, claim
 
@@ -82,63 +104,72 @@ def declare(pager: Pager, window: Window, hold: Hold) -> Claim:
     for end, (swept, sweep_writes) in list(region.sweeps.items()):
         if (writes or sweep_writes) and layout.overlaps(swept):
             end()
-    pager.audit.check(_pages(window))
-    if writes:
-        pager.audit.excuse(region, pages)
-        if region.read_mostly:
-            pager.residency.drop_copies(region, pages)
+    if pager.audit.is_on:
+        pager.audit.check(_pages(window))
+        pager.audit.excuse(region, pages if writes else ())
+    if writes and region.read_mostly:
+        pager.residency.drop_copies(region, pages)
     return region.claim(pages, hold, writes=writes)
 
 
 def _page_in(pager: Pager, windows: Sequence[Window]) -> None:
     """Small arrays come first: they tend to be read most per byte."""
-    began, used, wanted = time.monotonic(), [], []
-    for region in {window.region for window in windows}:
-        region.guard.gpu_uses(began)
-    for window in sorted(windows, key=lambda window: window.region.buffer.size):
-        used += _follow(window)
-        wanted += _worth_bringing(window, window.pages)
+    began, used, wanted, trailed = time.monotonic(), [], [], []
+    named: dict[Region, int] = {}
+    for window in windows:
+        region = window.region
+        named[region] = place = named.get(region, -1) + 1
+        if not place:
+            region.guard.gpu_uses(began)
+        trailed.append((window, region.trails[place]))
+    for window, trail in sorted(trailed, key=lambda each: each[0].region.buffer.size):
+        used.append((window.region, _follow(window, trail)))
+        if window.region.buffer.slow_bytes:
+            wanted += _worth_bringing(window, window.pages)
     if wanted:
-        ahead = list(_forecast(windows, lookahead_bytes(pager.space.budget)))
-        before = pager.residency.moving_seconds
-        came = pager.residency.bring([*wanted, *ahead])
-        seconds = pager.residency.moving_seconds - before
-        for region in {page.region for page in came}:
-            numbers = [page.number for page in came if page.region is region]
-            region.guard.came(numbers, seconds * len(numbers) / len(came))
-        for page in set(came).intersection(ahead).difference(wanted):
-            page.region.ahead.add(page.number)
+        _bring(pager, wanted, list(_forecast(trailed, lookahead_bytes(pager.space.budget))))
         for window in windows:
             _warn_of_views(window)
-    pager.residency.note_use(used)
+    for region, pages in used:
+        pager.residency.note_use(region, pages)
 
 
-def _follow(window: Window) -> list[Page]:
+def _bring(pager: Pager, wanted: list[Page], ahead: list[Page]) -> None:
+    before = pager.residency.moving_seconds
+    came = pager.residency.bring([*wanted, *ahead])
+    seconds = pager.residency.moving_seconds - before
+    for region in {page.region for page in came}:
+        numbers = [page.number for page in came if page.region is region]
+        region.guard.came(numbers, seconds * len(numbers) / len(came))
+    for page in set(came).intersection(ahead).difference(wanted):
+        page.region.ahead.add(page.number)
+
+
+def _follow(window: Window, trail: Trail) -> Sequence[int]:
     """Return the pages that are used anew. A window that slides on within a page is one use."""
-    region, pages = window.region, window.pages
-    region.stride.see(window.layout.offset)
-    before, region.last_used = region.last_used if region.stride.step else (), pages
-    region.ahead.difference_update(pages)
-    return [Page(region, page) for page in pages if page not in before]
+    before, trail.pages = trail.pages, (pages := window.pages)
+    trail.stride.see(window.layout.offset)
+    if window.region.ahead:
+        window.region.ahead.difference_update(pages)
+    return [page for page in pages if page not in before] if trail.stride.step else pages
 
 
 def _worth_bringing(window: Window, pages: Sequence[int]) -> list[Page]:
-    region = window.region
+    region, tiers = window.region, window.region.buffer.tiers
     return [
-        Page(region, page)
+        region.pages[page]
         for page in pages
-        if not region.is_resident(page)
-        and (page in region.prefers_device or not region.stays_on_host(page))
+        if tiers[page] == SLOW and (page in region.prefers_device or not region.stays_on_host(page))
     ]
 
 
-def _forecast(windows: Sequence[Window], most_bytes: int) -> Iterator[Page]:
-    for window in windows:
+def _forecast(trailed: Sequence[tuple[Window, Trail]], most_bytes: int) -> Iterator[Page]:
+    for window, trail in trailed:
         region, layout = window.region, window.layout
-        room, seen = most_bytes // len(windows), set(window.pages)
-        for shift in region.stride.shifts(region.page_size):
+        room, seen = most_bytes // len(trailed), set(window.pages)
+        for shift in trail.stride.shifts(region.page_size):
             pages = layout._replace(offset=layout.offset + shift).pages(region.page_size)
-            inside = [page for page in pages if 0 <= page < len(region.buffer.tiers)]
+            inside = [page for page in pages if 0 <= page < len(region.pages)]
             coming = _worth_bringing(window, [page for page in inside if page not in seen])
             seen.update(inside)
             if (room := room - sum(page.size for page in coming)) < 0:
@@ -193,7 +224,7 @@ def _warn_of_views(window: Window) -> bool:
 
 def _is_viewed(window: Window) -> bool:
     """Whether the CPU could see, or spoil, work that is still in flight."""
-    return any(
+    return bool(window.region.claims) and any(
         claim.hold in (Hold.VIEW, Hold.MIRROR)
         and (claim.writes or window.writes)
         and not set(claim.pages).isdisjoint(window.pages)
@@ -202,7 +233,7 @@ def _is_viewed(window: Window) -> bool:
 
 
 def _pages(window: Window) -> Iterator[Page]:
-    return (Page(window.region, page) for page in window.pages)
+    return (window.region.pages[page] for page in window.pages)
 
 
 def _traced(window: Window, how: Use) -> contextlib.AbstractContextManager[None]:

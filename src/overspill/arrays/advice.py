@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from overspill._errors import ArgumentError, UnsupportedError
 from overspill.arrays.devices import Card, Device, ordinal_of
 from overspill.arrays.pager import Pager
-from overspill.arrays.region import Page, Window
+from overspill.arrays.region import Window
 from overspill.memory.native import FAST
 
 DEVICE, HOST, ANY = "device", "host", "any"
@@ -55,7 +55,7 @@ def advise(
             _admit(pager, window, peers, places)
         if read_mostly is False:
             pager.wait_for_others(region, lambda: filter(region.is_resident, pages))
-            pager.audit.check(Page(region, page) for page in pages)
+            pager.audit.check(region.pages[page] for page in pages)
             pager.residency.drop_copies(region, pages)
         if read_mostly is not None:
             _mark(region.read_mostly, pages, read_mostly)

@@ -27,7 +27,7 @@ class Audit:
     def follow(self, region: Region) -> None:
         if self.is_on:
             self._digests[region] = {}
-            self.check(Page(region, page) for page in range(len(region.buffer.tiers)))
+            self.check(region.pages)
 
     def forget(self, region: Region) -> None:
         self._digests.pop(region, None)
@@ -38,14 +38,14 @@ class Audit:
             self._digests[region].pop(page, None)
 
     def check_all(self) -> None:
-        self.check(Page(region, page) for region, known in self._digests.items() for page in known)
+        self.check(region.pages[page] for region, known in self._digests.items() for page in known)
 
     def check(self, pages: Iterable[Page]) -> None:
         if not self.is_on or self._device.is_capturing():
             return
         written, changed = functools.cache(Region.written), []
         for page in list(pages):
-            region, number = page
+            region, number = page.region, page.number
             if region not in self._digests or number in written(region):
                 continue
             now = self.digest(region.buffer.address + number * region.page_size, page.size)
@@ -54,7 +54,7 @@ class Audit:
                 self._mend_twin(page)
             self._digests[region][number] = now
         if changed:
-            region, number = changed[0]
+            region, number = changed[0].region, changed[0].number
             start = number * region.page_size
             raise OverspillError(
                 f"An undeclared write changed {region.label}, between bytes {start:,} and "

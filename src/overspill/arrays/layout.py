@@ -44,13 +44,17 @@ class Layout(NamedTuple):
 
     def pages(self, page_size: int) -> Sequence[int]:
         """Those that hold an element, in order."""
-        if not self.nbytes:
+        offset, shape, strides, dtype = self
+        if 0 in shape:
             return ()
-        return _pages(self.offset, self._axes(), self.dtype.itemsize, page_size)
+        if strides and strides[0] * shape[0] == math.prod(shape) * dtype.itemsize:  # no gaps
+            return range(offset // page_size, (offset + strides[0] * shape[0] - 1) // page_size + 1)
+        return _pages(offset, self._axes(), dtype.itemsize, page_size)
 
     def indexed(self, index: Any) -> Layout:
         offset, shape, strides = self.offset, [], []
-        for key, length, stride in zip(self._keys(index), self.shape, self.strides, strict=True):
+        keys = self._keys(index)
+        for key, length, stride in zip(keys, self.shape, self.strides, strict=False):
             if isinstance(key, slice):
                 if (chosen := range(length)[key]).step < 0:
                     raise IndexError("An array cannot be sliced backwards. Reverse a view of it.")
@@ -61,7 +65,10 @@ class Layout(NamedTuple):
                 offset += key % length * stride
             else:
                 raise IndexError(f"The index {key} is outside an axis of length {length}.")
-        return Layout(offset, tuple(shape), tuple(strides), self.dtype)
+        rest = slice(len(keys), None)
+        return Layout(
+            offset, (*shape, *self.shape[rest]), (*strides, *self.strides[rest]), self.dtype
+        )
 
     def reshaped(self, given: Any) -> Layout:
         self.require_contiguous("reshape")
@@ -96,7 +103,9 @@ class Layout(NamedTuple):
         return [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] > 1]
 
     def _keys(self, index: Any) -> list[int | slice]:
-        """One for each axis."""
+        """One for each axis, but the last ones may be left out."""
+        if type(index) in (int, slice) and self.shape:
+            return [index]
         given = index if isinstance(index, tuple) else (index,)
         keys = [_key(key) for key in given if key is not Ellipsis]
         if len(keys) > len(self.shape) or len(given) - len(keys) > 1:

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -83,19 +83,27 @@ class Pager:
         if lease:
             lease.attach(space, self._close_ring)
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        return self
+
+    def __enter__(self) -> None:
         if os.getpid() != self._process:
             raise OverspillError("A space cannot be used after a fork. Make one in this process.")
         if self.lease:
             self.lease.settle(self._may_move, lambda: None)
-        with self.space.lock:
+        self.space.lock.acquire()
+        try:
             self._do_chores()
-            try:
-                yield
-            finally:
-                self._claims_ended.notify_all()
-                self._do_chores()
+        except BaseException:
+            self.space.lock.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._claims_ended.notify_all()
+            self._do_chores()
+        finally:
+            self.space.lock.release()
 
     def soon(self, chore: Callable[[], None], *, waits: bool = False) -> None:
         """For a finalizer, which may run in the middle of anything. Then the chore is put off."""

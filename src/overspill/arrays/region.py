@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -38,11 +39,20 @@ class Claim:
     thread: int = field(default_factory=threading.get_ident)
 
 
+@dataclass(slots=True)
+class Trail:
+    """How a window moves from one use to the next."""
+
+    stride: Stride = field(default_factory=Stride)
+    pages: Sequence[int] = ()
+
+
 class Region:
     def __init__(self, buffer: Buffer, page_size: int, label: str) -> None:
         self.buffer = buffer
         self.page_size = page_size
         self.label = label
+        self.pages = [Page(self, number) for number in range(len(buffer.tiers))]
         self.claims: weakref.WeakSet[Claim] = weakref.WeakSet()
         self.sweeps: dict[Callable[[], None], tuple[Layout, bool]] = {}
         """What ends each sweep that is under way, with what it covers and whether it writes."""
@@ -54,8 +64,8 @@ class Region:
         self.read_in_place: set[int] = set()
 
         self.guard = Guard()
-        self.stride = Stride()
-        self.last_used: Sequence[int] = ()
+        self.trails: defaultdict[int, Trail] = defaultdict(Trail)
+        """For the first of its windows that a use names, the second, and so on."""
         self.ahead: set[int] = set()
         """Prefetched for a pattern, and not used yet."""
         self._warned: set[str] = set()
@@ -101,7 +111,10 @@ class Region:
         return {page for claim in list(self.claims) if counts(claim) for page in claim.pages}
 
 
-class Page(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Page:
+    """Each exists once, in `Region.pages`, which makes it a quick key."""
+
     region: Region
     number: int
 

@@ -16,6 +16,8 @@ from overspill.memory.rearrange import exchange
 from overspill.memory.space import Change, Space
 from overspill.policy.eviction import Reuse
 
+_MOST_UP = 8 << 30  # in a batch. The link idles for most of a millisecond between two.
+
 
 class Residency:
     """Its caller holds the space's lock."""
@@ -32,19 +34,18 @@ class Residency:
 
     def add(self, region: Region) -> None:
         self.regions[region] = None
-        for page in _pages_of(region):
+        for page in region.pages:
             if page.is_resident:
                 self._eviction.admit(page, displaced=False)
 
     def remove(self, region: Region) -> None:
         del self.regions[region]
-        for page in _pages_of(region):
+        for page in region.pages:
             self._eviction.forget(page)
 
-    def note_use(self, pages: Iterable[Page]) -> None:
-        for page in pages:
-            if page.is_resident:
-                self._eviction.use(page)
+    def note_use(self, region: Region, numbers: Iterable[int]) -> None:
+        pages, tiers = region.pages, region.buffer.tiers
+        self._eviction.use_all([pages[number] for number in numbers if tiers[number] != SLOW])
 
     def room(self) -> int:
         return min(self._space.room(), self._device.spare_bytes())
@@ -102,7 +103,7 @@ class Residency:
 
         With `stays`, read-mostly pages keep their resident copy too.
         """
-        resident = [Page(region, page) for page in pages if region.is_resident(page)]
+        resident = [region.pages[page] for page in pages if region.is_resident(page)]
         shared = _shared(region) if stays and resident else set()
         alone = [page for page in resident if region.buffer.tiers[page.number] == FAST]
         if alone:
@@ -115,7 +116,7 @@ class Residency:
         """Leave one copy of each page: the host's if the CPU is looking at it."""
         if twins := [page for page in pages if region.buffer.tiers[page] == BOTH]:
             viewed = region.held(Hold.MIRROR)
-            self._space.move([Page(region, page).to(FAST) for page in twins if page not in viewed])
+            self._space.move([region.pages[page].to(FAST) for page in twins if page not in viewed])
             self.send(region, viewed.intersection(twins))
 
     def _require_host_room(self, nbytes: int, region: Region) -> None:
@@ -151,9 +152,9 @@ class Residency:
         in_use = functools.cache(lambda region: region.held(Hold.USE))
         seen, spared = set(), []
         # The second round is for pages that a lease brought back behind the policy's back.
-        for pages in (self._eviction.victims(), *map(_pages_of, self.regions)):
+        for pages in (self._eviction.victims(), *(region.pages for region in self.regions)):
             for page in pages:
-                region, number = page
+                region, number = page.region, page.number
                 if page in seen or not page.is_resident or number in in_use(region):
                     continue
                 seen.add(page)
@@ -171,17 +172,15 @@ class Residency:
         began = time.monotonic()
         try:
             down = [*(page.to(SLOW) for page in leaving), *copies]
-            exchange(self._space, up, down, spare_on_card=self._device.spare_bytes)
+            exchange(
+                self._space, up, down, spare_on_card=self._device.spare_bytes, most_up=_MOST_UP
+            )
         finally:
             self.moving_seconds += time.monotonic() - began
             for page in leaving:
                 if not page.is_resident:
                     self._eviction.remove(page)
                     page.region.ahead.discard(page.number)
-
-
-def _pages_of(region: Region) -> Iterator[Page]:
-    return (Page(region, number) for number in range(len(region.buffer.tiers)))
 
 
 def _shared(region: Region) -> set[int]:

@@ -115,7 +115,7 @@ class Space:
         Other pages are evicted for it. What does not fit even so is used in place. If all is
         resident, nothing waits for the GPU.
         """
-        windows = [*self._windows(reads, writes=False), *self._windows(writes, writes=True)]
+        windows = self._windows(reads, writes=False) + self._windows(writes, writes=True)
         self._require_open()
         return access.use(self._pager, windows)
 
@@ -213,9 +213,10 @@ class Space:
                 f"`del space[{name!r}]`."
             )
 
-    def _windows(self, given: Any, *, writes: bool) -> Iterator[Window]:
-        is_list = isinstance(given, Iterable) and not hasattr(given, "shape")
-        for array in given if is_list and not isinstance(given, str) else [given]:
+    def _windows(self, given: Any, *, writes: bool) -> list[Window]:
+        is_list = not (isinstance(given, (Array, str)) or hasattr(given, "shape"))
+        windows = []
+        for array in given if is_list and isinstance(given, Iterable) else [given]:
             if not isinstance(array, Array):
                 raise ArgumentError(
                     f"use() takes this space's arrays or slices of them, not a "
@@ -225,7 +226,8 @@ class Space:
                 continue  # it is on the device as it is
             if memory.pager is not self._pager:
                 raise ArgumentError(f"{array!r} belongs to another space. Declare it there.")
-            yield array._window("use()", writes=writes)
+            windows.append(memory.window(array._layout, writes=writes))
+        return windows
 
 
 def _label(name: str) -> str:

@@ -11,7 +11,7 @@ from overspill.arrays.couriers import CpuCourier, GpuCourier, Piece, Route
 from overspill.arrays.devices import Card
 from overspill.arrays.layout import Layout
 from overspill.arrays.pager import Memory, Paged
-from overspill.arrays.region import Claim, Hold, Page, Window
+from overspill.arrays.region import Claim, Hold, Window
 from overspill.memory import tracing
 from overspill.memory.tracing import Use
 from overspill.policy.prefetch import spread
@@ -133,7 +133,7 @@ class _Sweep:
             if claim is not None:
                 self._region.claims.discard(claim)
         if claim is not None:
-            self._pager.audit.check(Page(self._region, page) for page in claim.pages)
+            self._pager.audit.check(self._region.pages[page] for page in claim.pages)
 
     @property
     def _is_on_cpu(self) -> bool:
@@ -156,7 +156,7 @@ class _Sweep:
     def _fill_free_room(self) -> None:
         region, residency = self._region, self._pager.residency
         pages = [page for page in self._window.pages if not region.stays_on_host(page)]
-        if not (away := [Page(region, page) for page in pages if not region.is_resident(page)]):
+        if not (away := [region.pages[page] for page in pages if not region.is_resident(page)]):
             return
         room = residency.room()
         fits = sum(page.size for page in away) <= room

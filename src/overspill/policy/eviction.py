@@ -2,7 +2,7 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Generic, Protocol, TypeVar
 
@@ -107,6 +107,16 @@ class Reuse(Generic[Page]):
         del self._kept[idlest]
         self._kept[page], self._passing[idlest] = None, False
         self._passing.move_to_end(idlest, last=False)
+
+    def use_all(self, pages: Iterable[Page]) -> None:
+        """`use` for each, and quicker for those that are kept."""
+        kept, used_at = self._kept, self._used_at
+        for page in pages:
+            if page in kept:
+                used_at[page] = self._clock = self._clock + 1
+                kept.move_to_end(page)
+            else:
+                self.use(page)
 
     def victims(self) -> Iterator[Page]:
         return chain(self._passing, self._kept)
