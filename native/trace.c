@@ -38,7 +38,7 @@ ovs_status ovs_trace_open(const char *journal_path, const char *nvtx) {
 }
 
 __attribute__((constructor)) static void follow_the_launcher(void) {
-    const char *inherited = getenv("_OVERSPILL_TRACE");
+    const char *inherited = secure_getenv("_OVERSPILL_TRACE"); /* in a pod, sudo loads this too */
     if (inherited) ovs_trace_open(inherited, getenv("_OVERSPILL_NVTX"));
 }
 

@@ -14,11 +14,11 @@
 
 static const struct version {
     const char *mount, *limit, *usage;
-    const char *anonymous, *active_cache, *inactive_cache; /* in memory.stat */
+    const char *anonymous, *shared, *active_cache, *inactive_cache; /* in memory.stat */
 } VERSION_1 = {"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
-               "total_rss ",           "total_active_file ",    "total_inactive_file "},
-  VERSION_2 = {"sys/fs/cgroup", "memory.max",   "memory.current",
-               "anon ",         "active_file ", "inactive_file "};
+               "total_rss ", "total_shmem ", "total_active_file ", "total_inactive_file "},
+  VERSION_2 = {"sys/fs/cgroup", "memory.max", "memory.current",
+               "anon ", "shmem ", "active_file ", "inactive_file "};
 
 struct group {
     const struct version *version;
@@ -74,7 +74,8 @@ uint64_t group_room(uint64_t pinned) {
     uint64_t cache = figure_of(&group, "memory.stat", version->active_cache) +
                      figure_of(&group, "memory.stat", version->inactive_cache);
     uint64_t if_charged = excess(figure_of(&group, version->usage, ""), cache);
-    uint64_t if_not = figure_of(&group, "memory.stat", version->anonymous) + pinned;
+    uint64_t if_not = figure_of(&group, "memory.stat", version->anonymous) +
+                      figure_of(&group, "memory.stat", version->shared) + pinned;
     uint64_t reserve = LEAST_RESERVE + excess(limit / LIMIT_PER_RESERVE, LEAST_RESERVE);
     uint64_t usable = excess(limit, least(reserve, settings.ram_reserve));
     return least(excess(usable, if_charged), excess(usable, if_not));

@@ -1,4 +1,5 @@
 /* The process: its settings, the lock, the ledger, and what happens at fork and exit. */
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -9,6 +10,8 @@
 #include <unistd.h>
 
 #include "interposer.h"
+
+#define POD_SETTINGS "opt/overspill/tenant/settings"
 
 struct settings settings;
 
@@ -27,6 +30,23 @@ static char *text(const char *name) {
     return value && *value ? strdup(value) : NULL;
 }
 
+/* In a pod the interposer is loaded even after sudo, sshd or env -i has dropped its variables.
+ * They go back into the environment, since the planner reads some too. */
+static void restore_variables(void) {
+    const char *root = secure_getenv("_OVERSPILL_POD_ROOT"); /* sudo's caller must not choose */
+    char path[PATH_MAX], *entry = NULL, *equals;
+    snprintf(path, sizeof path, "%s" POD_SETTINGS, root ? root : "/");
+    FILE *file = fopen(path, "re");
+    if (!file) return;
+    for (size_t size = 0; getdelim(&entry, &size, '\0', file) > 0;) {
+        if (!(equals = strchr(entry, '='))) continue;
+        *equals = '\0';
+        setenv(entry, equals + 1, 0);
+    }
+    free(entry);
+    fclose(file);
+}
+
 /* CUDA does not work in a child forked after it started, so there is nothing to page. */
 static void in_child(void) {
     mutex = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
@@ -37,6 +57,7 @@ static void in_child(void) {
 }
 
 static void set_up(void) {
+    restore_variables();
     resolve_entries();
     settings = (struct settings){
         .budget = number("_OVERSPILL_BUDGET", UINT64_MAX),
@@ -64,8 +85,8 @@ bool interposing(void) {
     return active;
 }
 
-/* While there is one thread, and before the program changes its environment. */
-__attribute__((constructor)) static void set_up_early(void) { interposing(); }
+/* While there is one thread, and before the program changes its environment or python.c reads it. */
+__attribute__((constructor(101))) static void set_up_early(void) { interposing(); }
 
 void lock(void) { pthread_mutex_lock(&mutex); }
 bool try_lock(void) { return !pthread_mutex_trylock(&mutex); }

@@ -1,9 +1,9 @@
 /* A CUDA program that knows nothing of Overspill, for an image with no Python.
  *
- *   tenant MIB once|stay
+ *   tenant MIB once|stay|bare
  *
  * It allocates that much, or as much as it can, and checks a mark in each piece. To stay is to go
- * on checking until SIGTERM.
+ * on checking until SIGTERM. To be bare is to stay, with no environment.
  */
 #include <dlfcn.h>
 #include <gnu/libc-version.h>
@@ -31,11 +31,11 @@ static void check(int is_well, const char *what) {
 
 static void end(int number) { is_told_to_end = number; }
 
-/* The real driver shows that GPU alone. The fake shows both. */
+/* NVIDIA's runtime shows that GPU alone. The fake shows both. */
 static int visible_device(void) {
     unsigned char uuid[16], wanted;
-    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    check(visible && sscanf(visible, "GPU-%2hhx", &wanted) == 1, "reading CUDA_VISIBLE_DEVICES");
+    const char *visible = getenv("_OVERSPILL_GPU");
+    check(visible && sscanf(visible, "%2hhx", &wanted) == 1, "reading _OVERSPILL_GPU");
     CALL(cuDeviceGetUuid_v2, uuid, 0);
     return uuid[0] == wanted ? 0 : 1;
 }
@@ -57,6 +57,9 @@ static size_t allocate(uint64_t *pieces, size_t wanted) {
 int main(int count, char **arguments) {
     static uint64_t pieces[MOST_PIECES];
     check(count == 3, "reading the arguments");
+    if (!strcmp(arguments[2], "bare"))
+        check(!execle(arguments[0], arguments[0], arguments[1], "stay", NULL, (char *[]){NULL}),
+              "execle");
     signal(SIGTERM, end);
     size_t wanted = (size_t)atoi(arguments[1]) / PIECE_MIB;
     size_t held = wanted ? allocate(pieces, wanted) : 0;

@@ -185,7 +185,8 @@ def test_a_pod_with_an_old_glibc_and_no_python_borrows_and_then_spills(node):
 
 
 def test_allocating_fails_before_the_pods_memory_limit_is_passed(node):
-    node.create("greedy", container(1, 4096, memory="520Mi"))
+    """Even for a process that has lost its environment."""
+    node.create("greedy", container(1, 4096, "bare", memory="520Mi"))
     beyond_the_quota = 512 - 128  # whole pieces, less the reserve
     assert f"holds {1024 + beyond_the_quota} MiB" in node.output("greedy")
     node.shows("greedy", pinned=beyond_the_quota)

@@ -25,6 +25,12 @@ def units(gpu, *numbers):
     return [f"{uuid_of(gpu)}_{number:04}" for number in numbers]
 
 
+def on_host(text, mounts):
+    for inside, outside in mounts.items():
+        text = text.replace(inside, outside)
+    return text
+
+
 class Kubelet:
     def __init__(self, folder):
         self.folder, self.registrations, self.pods = folder, [], {}
@@ -125,14 +131,10 @@ class FakeNode(Machine):
 
     def container(self, variables, mounts, **others):
         """It has nothing but what was supplied. Paths are rewritten, since nothing is mounted."""
-
-        def on_host(text):
-            for inside, outside in mounts.items():
-                text = text.replace(inside, outside)
-            return text
-
-        environment = {name: on_host(value) for name, value in variables.items()} | others
-        environment["LD_PRELOAD"] = on_host(Path(mounts["/etc/ld.so.preload"]).read_text().strip())
+        variables = variables | {
+            "LD_PRELOAD": Path(mounts["/etc/ld.so.preload"]).read_text().strip()
+        }
+        environment = {name: on_host(value, mounts) for name, value in variables.items()} | others
         return Tenant(self.spawn([sys.executable, SHARING / "worker.py"], env=environment))
 
     def run(self, supply, **others):

@@ -11,7 +11,7 @@ import grpc
 import pytest
 from daemon_on_the_fake import uuid_of
 from driver_api import OUT_OF_MEMORY, eventually
-from fake_node import RESOURCE, FakeNode, units
+from fake_node import RESOURCE, FakeNode, on_host, units
 from machines import write
 
 from overspill import ArgumentError, UnsupportedError
@@ -44,6 +44,7 @@ def test_a_container_is_a_tenant_through_restarts_until_its_pod_ends(node):
     assert all(mount.read_only for mount in supply.mounts)
     job = node.run(supply, PYTHONPATH="/of/the/image")
     assert job("os.environ['NVIDIA_VISIBLE_DEVICES']") == uuid_of(0)
+    assert not job("'CUDA_VISIBLE_DEVICES' in os.environ")
     assert job("os.environ['PYTHONPATH'].split(':')[1:]") == ["/of/the/image"]
     assert job("'_overspill_autostart' in os.sys.modules")
     job("w.hold(16) or w.start()")
@@ -149,17 +150,18 @@ def test_an_init_container_has_its_own_quota_and_no_say_over_another(node):
     eventually(lambda: quotas() == settled)
 
 
-def version_1(limit, used, anonymous):
+def version_1(limit, used, anonymous, shared=0):
     files = {"memory.limit_in_bytes": f"{limit << 20}\n", "memory.usage_in_bytes": f"{used << 20}"}
-    files["memory.stat"] = f"rss 0\ntotal_rss {anonymous << 20}\n"
+    files["memory.stat"] = f"rss 0\ntotal_rss {anonymous << 20}\ntotal_shmem {shared << 20}\n"
     return {"proc/self/cgroup": "5:pids:/\n4:cpu,memory:/not/mounted\n0::/\n"} | {
         f"sys/fs/cgroup/memory/{name}": text for name, text in files.items()
     }
 
 
-def version_2(limit, used, anonymous):
+def version_2(limit, used, anonymous, shared=0):
     files = {"memory.max": f"{limit << 20}\n", "memory.current": f"{(used + 50) << 20}\n"}
     files["memory.stat"] = f"anon {anonymous << 20}\nanon_thp 0\ninactive_file {50 << 20}\n"
+    files["memory.stat"] += f"shmem {shared << 20}\nshmem_thp 0\n"
     files["container/memory.max"] = "max\n"
     return {"proc/self/cgroup": "0::/pod/container\n"} | {
         f"sys/fs/cgroup/pod/{name}": text for name, text in files.items()
@@ -188,15 +190,27 @@ def test_spilled_pages_keep_within_the_memory_limit_whether_or_not_they_are_char
         assert results[-1] == OUT_OF_MEMORY
         return 4 * results.count(0)
 
-    first = process(root := write(tmp_path / "2", version_2(limit=200, used=32, anonymous=32)))
+    first = process(root := write(tmp_path / "2", version_2(200, used=32, anonymous=20, shared=12)))
     assert fill(first) == 200 - 128 - 32  # less the reserve, and ordinary memory
     write(root, version_2(limit=220, used=220 - 128, anonymous=32))  # resized, and full
     assert fill(first) == 0
     write(root, version_2(limit=220, used=32 + 40, anonymous=32))  # charged, and not counted twice
     assert fill(first) == 20
     node.shows("team/job/main", pinned=60)
-    second = process(write(tmp_path / "1", version_1(limit=232, used=32, anonymous=32)))
+    second = process(write(tmp_path / "1", version_1(232, used=32, anonymous=20, shared=12)))
     assert fill(second) == 232 - 128 - 32 - 60
+
+
+def test_a_process_that_has_lost_its_environment_is_still_a_tenant(node, tmp_path):
+    supply = node.start("--pool", "1GiB").kubelet.allocate(units(0, 0), pod="job")
+    mounts = {mount.inside: mount.on_host for mount in supply.mounts}
+    settings = Path(mounts["/opt/overspill/tenant"], "settings").read_text()
+    root = write(tmp_path, {"opt/overspill/tenant/settings": on_host(settings, mounts)})
+    job = node.container({}, mounts, _OVERSPILL_POD_ROOT=f"{root}/")  # in place of the mount
+    job("w.hold(8)")
+    assert [tenant["quota_bytes"] for tenant in node.tenants().values()] == [GIB]
+    eventually(lambda: [each["resident_bytes"] for each in node.tenants().values()] == [8 << 20])
+    assert job("'_overspill_autostart' in os.sys.modules")
 
 
 def test_mistakes_are_named(tmp_path, monkeypatch):

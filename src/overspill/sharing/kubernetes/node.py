@@ -17,7 +17,7 @@ from overspill.sharing.kubernetes import units
 from overspill.sharing.kubernetes.kit import Kits
 from overspill.sharing.kubernetes.lodger import Lodger
 from overspill.sharing.kubernetes.records import Allocation, Records
-from overspill.sharing.kubernetes.supply import CdiSpecs, Supply, supply_for
+from overspill.sharing.kubernetes.supply import CdiSpecs, Supply, leave_settings, supply_for
 from overspill.sharing.protocol import CPU, LONGEST_NAME
 
 ID_DIGITS = 12
@@ -147,6 +147,7 @@ class Node:
         pool = device.pool.size if device else allocation.quota
         kit, sockets = self._kits.path_of(allocation.kit), self._records.folder_of(allocation)
         supply = supply_for(allocation, pool, kit, sockets)
+        leave_settings(supply, sockets)
         return self._cdi.wrap(allocation, supply) if self._cdi else supply
 
     def _forget_the_ended(self, now: float) -> None:

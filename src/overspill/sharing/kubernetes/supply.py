@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from overspill.host import ram
+from overspill.host.selection.choice import VISIBLE
 from overspill.sharing import injection
 from overspill.sharing.kubernetes import kit
 from overspill.sharing.kubernetes.files import publish
@@ -18,6 +19,7 @@ from overspill.sharing.tenancy import gpu_environment
 AGENT, HEAT = "agent", "heat"
 """The sockets in an allocation's folder."""
 
+_SETTINGS = "settings"  # native/interposer/state.c has its whole path
 _SOCKETS = PurePosixPath("/opt/overspill/tenant")
 _TOOLKIT_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _TOOLKIT_KIND = "nvidia.com/gpu"
@@ -36,6 +38,7 @@ def supply_for(allocation: Allocation, pool: int, kit_folder: Path, sockets: Pat
     """LD_PRELOAD would replace the image's own, and give way to the pod's. The file does not."""
     package = kit.INSIDE / kit.PACKAGE
     variables = gpu_environment(allocation.gpu, str(_SOCKETS / AGENT), pool, allocation.quota)
+    del variables[VISIBLE]  # the runtime shows one GPU anyway, and vLLM takes this for a number
     variables |= injection.GROW_AS_NEEDED | {
         _TOOLKIT_DEVICES: allocation.gpu,
         POD_ROOT: "/",
@@ -52,6 +55,12 @@ def supply_for(allocation: Allocation, pool: int, kit_folder: Path, sockets: Pat
         f"/etc/{kit.PRELOAD}": str(kit_folder / kit.PRELOAD),
     }
     return Supply(variables, mounts)
+
+
+def leave_settings(supply: Supply, sockets: Path) -> None:
+    """For a process that has lost its environment."""
+    ours = {name: value for name, value in supply.variables.items() if name != _TOOLKIT_DEVICES}
+    publish(sockets / _SETTINGS, "".join(f"{name}={value}\0" for name, value in ours.items()))
 
 
 class CdiSpecs:
