@@ -91,7 +91,8 @@ def main() -> None:
         f"{platform.description} ({platform.source}), random weights: "
         f"link {platform.link_bytes_per_second / 1e9:.1f} GB/s, "
         f"memory {platform.fast_bytes_per_second / 1e9:.0f} GB/s, "
-        f"{platform.flops_per_second / 1e12:.3g} TFLOP/s",
+        f"{platform.flops_per_second / 1e12:.3g} TFLOP/s, "
+        f"{platform.layer_seconds * 1e3:.2f} ms of the host's for a layer",
         *machine.notes,
         sep="\n",
     )

@@ -3,10 +3,13 @@
 import math
 import os
 import shutil
+import statistics
 import time
 from dataclasses import replace
 
 import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from overspill._errors import OverspillError, UnsupportedError
 from overspill._sizes import MIB
@@ -25,6 +28,9 @@ _PROBE = 32 * MIB
 # A weight's side, the rows, and how many to queue: waiting for a GPU takes as long as one does.
 _GPU_PRODUCTS, _CPU_PRODUCTS = (8192, 4096, 8), (4096, 64, 1)
 _PRODUCTS_SHARE = 2 / 3  # of a long call's time
+_TINY = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+_TINY_LAYERS, _TINY_TOKENS = 16, 15
+_ATTENTION_WITH_NO_PLANNING = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 _GIVE_A_PLATFORM = f"Give --platform, with one of {', '.join(PLATFORMS)}"
 
 
@@ -103,7 +109,7 @@ def _cpu(target: Cpu, dtype: torch.dtype) -> Platform:
 
 
 def _measured(base: Platform, target: Target, dtype: torch.dtype) -> Platform:
-    """The link as the runtime measures it, and products of one row and of many."""
+    """The link as the runtime measures it, products of one row and of many, and the host."""
     with target.open(_PROBE, _PROBE) as space:
         link = target.machine(space).link_bytes_per_second
     side, rows, queued = _GPU_PRODUCTS if base.has_gpu else _CPU_PRODUCTS
@@ -125,4 +131,20 @@ def _measured(base: Platform, target: Target, dtype: torch.dtype) -> Platform:
         link_bytes_per_second=link,
         fast_bytes_per_second=weight.nbytes / seconds(1),
         flops_per_second=2 * rows * weight.numel() / seconds(rows) * _PRODUCTS_SHARE,
+        layer_seconds=_layer_seconds(target, dtype),
     )
+
+
+def _layer_seconds(target: Target, dtype: torch.dtype) -> float:
+    """A model too small to keep a processor busy decodes as fast as the host can launch."""
+    config = transformers.AutoConfig.for_model("llama", **_TINY, num_hidden_layers=_TINY_LAYERS)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(target.device)
+    token, times = torch.zeros(1, 1, dtype=torch.long, device=target.device), []
+    cache = transformers.DynamicCache(config=config)
+    with torch.no_grad(), sdpa_kernel(_ATTENTION_WITH_NO_PLANNING):
+        for _ in range(_TINY_TOKENS):
+            start = time.perf_counter()
+            model(token, None, None, cache)  # the cache's keyword differs between releases
+            target.waiter()()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times) / _TINY_LAYERS

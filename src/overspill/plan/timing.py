@@ -12,14 +12,14 @@ from overspill.plan.placing import Placed, machine_of
 from overspill.plan.shape import Call, Role, Shape, Weight
 from overspill.policy import packing
 from overspill.policy.cost import PREFILL_ROWS, Access, Use, call_seconds
-from overspill.policy.platforms import Platform
+from overspill.policy.platforms import USUAL_LAYER_SECONDS, Platform
 
 DISK_BYTES_PER_SECOND = 1.28e9
 """For weights that outgrow a GPU's host."""
 _FLOAT32_SLOWDOWN = 10  # PyTorch leaves it off the tensor cores
 
-# The host's time: transformers' for each layer, and once something spills ours for each product.
-_LAYER_SECONDS, _ROUTING_SECONDS = 1.02e-3, 1.28e-3
+# A usual host's time, besides each layer's: once something spills, ours for each product.
+_ROUTING_SECONDS = 1.28e-3
 _STAND_IN_SECONDS, _UNPACKING_SECONDS, _STAGING_SECONDS = 45e-6, 75e-6, 110e-6
 _COUNTING_SECONDS = 240e-6  # of a router's choices
 
@@ -80,7 +80,7 @@ def time_pass(shape: Shape, placed: Placed, platform: Platform, call: Call, comp
     from_disk = call.read_bytes(placed.on_disk)
     alone = [weight for weight in placed.packed_alone if call.rows(weight)]
     compute += machine.unpack_seconds(sum(weight.nbytes for weight in alone), len(alone))
-    host = _host_seconds(shape, placed, call)
+    host = _host_seconds(shape, placed, call) * platform.layer_seconds / USUAL_LAYER_SECONDS
     in_turn = compute if platform.has_gpu else compute + host  # a CPU runs its own kernels
     busy = {
         Bound.COMPUTE: compute,
@@ -105,7 +105,7 @@ def _true_use(shape: Shape, placed: Placed, block: int, call: Call) -> Use:
 
 def _host_seconds(shape: Shape, placed: Placed, call: Call) -> float:
     layers = shape.layers - (0 if call.has_prompt else shape.encoder_layers)
-    seconds = layers * _LAYER_SECONDS + shape.routed_layers * _ROUTING_SECONDS
+    seconds = layers * USUAL_LAYER_SECONDS + shape.routed_layers * _ROUTING_SECONDS
     if not placed.spills:
         return seconds
     for weight in filter(call.rows, shape.weights):

@@ -7,6 +7,7 @@ HERE = "this"
 """The name of the machine that we run on."""
 REACHED_SHARE = 0.82
 """Of a datasheet's bandwidth. An H200's copies reach that over the link and in its own memory."""
+USUAL_LAYER_SECONDS = 1.02e-3
 _REACHED_FLOPS = 0.48  # of the dense bf16 peak, over all of a long prompt on an H200
 
 
@@ -31,6 +32,8 @@ class Platform:
     has_gpu: bool = True
     disk_bytes: int | None = None
     """Without a GPU: what is free for the spill file."""
+    layer_seconds: float = USUAL_LAYER_SECONDS
+    """What the host takes to launch a layer's kernels from transformers."""
 
 
 def _rated(
