@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 from zoo import MIB, assert_same, assert_same_calls, nothing_is_offloaded
 
 import overspill
-from overspill.cli import app
+from overspill.cli import make_app
 from overspill.torch.packing import codec
 from overspill.torch.shelf import intake
 from overspill.torch.shelf.tensor import shelved_in
@@ -343,6 +343,6 @@ def test_generate_runs_from_disk(loaded, checkpoints, packing_device, tmp_path):
     command = ["generate", str(folder), "w5", "--max-new-tokens=3", f"--device={packing_device}"]
     command += ["--budget=24MiB", "--host-limit=24MiB"]
     for option in ("--pack", "--no-pack"):
-        result = json.loads(CliRunner().invoke(app, [*command, option, "--json"]).stdout)
+        result = json.loads(CliRunner().invoke(make_app(), [*command, option, "--json"]).stdout)
         assert result["token_ids"] == expected[0, 1:].tolist()
         assert (result["packed_bytes"] > 0, result["disk_bytes"] > 0) == (option == "--pack", True)

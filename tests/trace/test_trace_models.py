@@ -126,7 +126,7 @@ def test_training_is_named(finish, device):
 
 
 def test_generate_hands_each_option_to_its_child(monkeypatch):
-    command = typer.main.get_command(cli.app).commands["generate"]
+    command = typer.main.get_command(cli.make_app()).commands["generate"]
     given = ["--trace=t.json"]
     for option in command.params:
         if option.opts[0].startswith("--") and option.name != "trace":

@@ -1,48 +1,50 @@
 """The `overspill` command: argument parsing and rendering, nothing else."""
 
-import importlib.metadata
+import importlib
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import typer
 
 from overspill._errors import ArgumentError, BudgetError, OverspillError
-from overspill.cli.bench import bench
-from overspill.cli.checkpoint import checkpoint
-from overspill.cli.configure import configure
-from overspill.cli.daemon import daemon
-from overspill.cli.doctor import doctor
-from overspill.cli.generate import generate
-from overspill.cli.plan import plan
-from overspill.cli.report import report
-from overspill.cli.run import run
-from overspill.cli.select import select
-from overspill.cli.simulate import simulate
-from overspill.cli.tenants import resize, resume, status, suspend, top
 from overspill.cli.terminal import say
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(generate)
-app.command(context_settings={"allow_interspersed_args": False})(run)
-app.command()(doctor)
-app.command()(configure)
-app.command()(select)
-for explainer in (plan, report, simulate):
-    app.command(rich_help_panel="Explaining the cost")(explainer)
-for command in (daemon, status, top, suspend, resume, resize):
-    app.command(rich_help_panel="Sharing a GPU")(command)
-app.add_typer(checkpoint, name="checkpoint")
-app.add_typer(bench, name="bench")
+_EXPLAINING = {"rich_help_panel": "Explaining the cost"}
+_SHARING = {"rich_help_panel": "Sharing a GPU"}
+_COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": ("generate", {}),
+    "run": ("run", {"context_settings": {"allow_interspersed_args": False}}),
+    **{name: (name, {}) for name in ("doctor", "configure", "select", "checkpoint", "bench")},
+    **{name: (name, _EXPLAINING) for name in ("plan", "report", "simulate")},
+    "daemon": ("daemon", _SHARING),
+    **dict.fromkeys(("status", "top", "suspend", "resume", "resize"), ("tenants", _SHARING)),
+}
+"""Each one's module, and its options."""
+
+
+def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for name in names:
+        module, options = _COMMANDS[name]
+        command = getattr(importlib.import_module(f"overspill.cli.{module}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(**options)(command)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"overspill {importlib.metadata.version('overspill')}")
+        from importlib.metadata import version
+
+        print(f"overspill {version('overspill')}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -54,8 +56,9 @@ def _options(
 def main() -> None:
     """Exit with 2 for a wrong call, and 1 for any other failure."""
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    named = _COMMANDS.keys() & sys.argv[1:2]  # setting up the others takes a fifth of a start
     try:
-        app(prog_name="overspill")
+        make_app(named or _COMMANDS)(prog_name="overspill")
     except (OverspillError, OSError) as error:
         say(f"overspill: {error}")
         sys.exit(2 if isinstance(error, ArgumentError | BudgetError) else 1)

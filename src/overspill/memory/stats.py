@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from overspill.memory.space import Space, open_spaces
+if TYPE_CHECKING:
+    from overspill.memory.space import Space
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +55,8 @@ class Stats:
 
     @classmethod
     def of_process(cls) -> Stats:
+        from overspill.memory.space import open_spaces  # `import overspill` stays light
+
         return cls.of(open_spaces())
 
     @classmethod
