@@ -37,7 +37,7 @@ static bool fill(struct batch *batch, struct device *device, struct queue *queue
     for (struct spot spot; queue->next < queue->end; queue->next++) {
         if (!is_due(device, queue, &spot) || is_in(batch, &spot)) continue;
         uint64_t bytes = page_bytes(spot.area, spot.index);
-        if (batch->bytes + bytes > least(room, LARGEST_BATCH)) break;
+        if (batch->bytes + bytes > room || batch->count == BATCH_PAGES) break;
         batch->bytes += bytes;
         batch->spots[batch->count] = spot;
         batch->changes[batch->count++] = (ovs_change){spot.area->buffer, spot.index, queue->tier};
@@ -70,7 +70,7 @@ static uint64_t room_down(struct device *device) {
 
 static ovs_status exchange(struct device *device, struct queue up, struct queue down) {
     struct batch batch;
-    uint64_t most = has_any(up) && has_any(down) ? EXCHANGED_BATCH : LARGEST_BATCH;
+    uint64_t most = !has_any(down) ? LARGEST_REFILL : has_any(up) ? EXCHANGED_BATCH : LARGEST_BATCH;
     for (uint64_t room = fast_room(device, false);;) {
         uint64_t unused = excess(device->account->budget_bytes, device_counters(device).fast_bytes);
         if (fill(&batch, device, &up, least(least(room, unused), most))) room -= batch.bytes;

@@ -46,15 +46,16 @@ def exchange(
     down: Iterable[Change],
     may_move: Callable[[], bool] = lambda: True,
     spare_on_card: Callable[[], int] = lambda: UNLIMITED,
+    most_up: int = _LARGEST_BATCH,
 ) -> None:
     """Those that go `up` need room in the budget, and those that go `down` on the host."""
     up, down = deque(up), deque(down)
     while up or down:
         # Promoting first fills the pool with the host pages that demoting needs.
         counters = space.counters()
-        batch = _take(up, min(space.budget - counters.fast_bytes, spare_on_card())) or _take(
-            down, space.host_limit - counters.slow_bytes + counters.pool_bytes
-        )
+        room_up = min(space.budget - counters.fast_bytes, spare_on_card(), most_up)
+        room_down = space.host_limit - counters.slow_bytes + counters.pool_bytes
+        batch = _take(up, room_up) or _take(down, min(room_down, _LARGEST_BATCH))
         space.drain()  # the long wait, while other threads can still run
         if not batch or not may_move():
             break
@@ -62,7 +63,6 @@ def exchange(
 
 
 def _take(changes: deque[Change], room: int) -> list[Change]:
-    room = min(room, _LARGEST_BATCH)
     batch = []
     while changes and (needed := _needs(changes[0])) <= max(room, 0):
         room -= needed
