@@ -42,3 +42,17 @@ def test_stops_that_keep_overrunning_are_refused_with_what_they_took():
         assert policy.judge_round(1, 100, 0) is Verdict.STOP
         policy.overran(seconds)
     assert (policy.judge_round(1, 100, 0), policy.needed) == (Verdict.REFUSE, 2)
+
+
+def test_slow_scans_are_refused_after_three_rounds_even_if_nothing_changes():
+    verdict, policy = converge(0, 100, 0, 0, max_pause=1, fixed=2)
+    assert (verdict, policy.needed, len(policy.rounds)) == (Verdict.REFUSE, 2, 4)
+
+
+def test_a_rate_measured_on_a_few_bytes_refuses_nothing_larger():
+    policy = Precopy(1, [8], steps=[1 << 30] * 3)
+    assert policy.judge_steps(1000, sent=8) is Verdict.GO_ON
+    assert policy.judge_steps(1000, sent=16 << 20) is Verdict.REFUSE
+    for dirty, sent in [(8, 8), (8, 16), (1 << 20, 24)]:
+        assert policy.judge_round(dirty, 1, 0, sent) is Verdict.GO_ON
+    assert policy.judge_round(1 << 20, 1, 0, 24 + (1 << 20)) is Verdict.REFUSE

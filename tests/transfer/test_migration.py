@@ -22,7 +22,9 @@ from overspill import (
     PauseError,
 )
 from overspill.memory.hashing import PAGE
+from overspill.policy import precopy
 from overspill.transfer.migration import sender, source
+from overspill.transfer.migration.transport import Endpoint
 from overspill.transfer.migration.wire import Wire
 from overspill.transfer.state import reach
 from overspill.transfer.state.holders import Stateful
@@ -64,6 +66,7 @@ def noise(pages, seed=0):
 
 def test_a_space_moves_while_kernels_write_to_it(rig, path, receive, monkeypatch):
     monkeypatch.setattr(reach, "BATCH", PAGE)  # more batches than there are buffers
+    monkeypatch.setattr(precopy, "_MARGIN", 0)  # it stops only after three rounds, a step apart
 
     def step():
         rig.add(array[state["step"] % 24, :9], 1, stream)
@@ -118,7 +121,7 @@ def test_arrays_may_grow_shrink_come_and_go_meanwhile(path, receive, monkeypatch
 
     arrival = receive(path)
     with monkeypatch.context() as rounds:  # several, before it may stop
-        rounds.setattr("overspill.policy.precopy._MARGIN", 0)
+        rounds.setattr(precopy, "_MARGIN", 0)
         run(Migration(path, max_pause=60), state, step)
     np.testing.assert_equal(arrival.result(), state)
 
@@ -138,6 +141,7 @@ def test_a_job_that_cannot_converge_is_refused_early_and_may_stop_and_copy(
 ):
     monkeypatch.setattr(reach, "BATCH", PAGE)
     monkeypatch.setattr(sender.Sender, "bytes_per_second", property(lambda _: 16.0 * PAGE))
+    monkeypatch.setattr(precopy, "_ENOUGH_BYTES", 0)
     arrival, state = receive(path), {"a": noise(64)}
     with Migration(path, max_pause=1) as migration:
         for _ in range(3):
@@ -152,6 +156,26 @@ def test_a_job_that_cannot_converge_is_refused_early_and_may_stop_and_copy(
         assert not arrival.done()
         migration.stop_and_copy(state)
     assert (arrival.result()["a"] == noise(64) + np.uint8(3)).all()
+
+
+def test_a_tiny_first_round_is_no_reason_to_refuse(path, receive, monkeypatch):
+    def rate(sender):
+        return 1e9 if sender.sent_bytes > PAGE else 1.0
+
+    monkeypatch.setattr(sender.Sender, "bytes_per_second", property(rate))
+    arrival, state = receive(path, {"a": noise(4)}), {"a": noise(4), "tiny": np.ones(1)}
+    run(Migration(path, max_pause=60), state, lambda: np.add(state["a"], 1, out=state["a"]))
+    np.testing.assert_equal(arrival.result(), state)
+
+
+@pytest.mark.parametrize("failing", ["connect", "send"])
+def test_any_error_in_the_sending_thread_reaches_the_job(path, monkeypatch, failing):
+    monkeypatch.setattr(
+        {"connect": Endpoint, "send": Wire}[failing], failing, lambda *_, **__: 1 / 0
+    )
+    listener = socket.create_server(path, family=socket.AF_UNIX)
+    with listener, pytest.raises(MigrationError, match=r"ZeroDivisionError.*The job stays here"):
+        Migration(path).stop_and_copy({"a": 1})
 
 
 def test_a_stop_that_takes_too_long_is_given_up_and_the_job_goes_on(path, receive, monkeypatch):
@@ -319,6 +343,7 @@ def test_a_message_that_is_wrong_ends_it(path, receive, speak):
         ("127.0.0.1:9", {}, "TCP needs a secret"),
         ("127.0.0.1:9", {"secret": "short"}, "at least 16"),
         ("127.0.0.1:99999", {"secret": SECRET}, "no port"),
+        ("127.0.0..1:9", {"secret": SECRET}, "no host"),
         ("somewhere", {}, "no address"),
         ("http://127.0.0.1/x", {}, "no address"),
         (None, {}, "no address"),

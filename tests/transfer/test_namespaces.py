@@ -70,7 +70,7 @@ def test_a_job_moves_over_a_slow_link_while_it_runs(network):
     there = network.job(network.far, "arrive", ADDRESS, 60)
     here = ending(network.job(network.near, "leave", ADDRESS, 60, 80, 30, 0))
     assert (here["outcome"], here["is_whole"]) == ("moved", True)
-    assert here["steps"] > 2
+    assert here["steps"] >= 2  # one after the greeting, and one during the first round
     assert ending(there) == {"outcome": "runs", "steps": here["steps"], "is_whole": True}
 
 

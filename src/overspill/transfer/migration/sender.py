@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from overspill._errors import MigrationError
 from overspill.transfer.migration.transport import Endpoint
-from overspill.transfer.migration.wire import NOTHING, VERSION, PeerError, Wire
+from overspill.transfer.migration.wire import NOTHING, VERSION, Wire
 from overspill.transfer.state.outline import MalformedError, require
 from overspill.transfer.state.reach import Buffer
 
@@ -72,19 +74,29 @@ class Sender:
             self._thread.join()
 
     def _serve(self) -> None:
-        try:
+        with self._noting_failure():
             self._wire = Wire(self._endpoint.connect(self._is_closing), "destination")
-        except MigrationError as error:
-            self.failure = error
         while request := self._next():
             if self._wire and not (self.failure or self._is_closing.is_set()):
-                self._carry_out(self._wire, request)
+                with self._noting_failure():
+                    self._carry_out(self._wire, request)
             if not request.answer.done():
                 request.answer.set_exception(self.failure or MigrationError("It was closed."))
         if self._wire:
             if self._reason and not self.failure:
                 self._wire.give_up(self._reason)
             self._wire.close()
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """The thread must outlive any error, since the job waits for its answers."""
+        try:
+            yield
+        except MigrationError as error:
+            self.failure = error
+        except Exception as error:
+            self.failure = MigrationError(f"Sending failed: {error!r:.200}. The job stays here.")
+            self.failure.__cause__ = error
 
     def _next(self) -> _Request | None:
         try:
@@ -99,8 +111,6 @@ class Sender:
             wire.send(kind, payload, **fields)
             message, received = wire.receive(room)
             require(message["type"] == "done" and len(received) == len(room), "an answer")
-        except PeerError as error:
-            self.failure = error
         except (OSError, MalformedError) as error:
             self.failure = MigrationError(f"{wire.broken(error)}. The job stays here.")
         else:

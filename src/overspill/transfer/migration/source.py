@@ -159,7 +159,8 @@ class Migration:
             return
         if capture is None and len(policy.steps) < STEPS_SAMPLED:
             capture = self._scan(job).capture
-        if (rate := self._sender.bytes_per_second) and policy.judge_steps(rate) is Verdict.REFUSE:
+        sent, rate = self._sender.sent_bytes, self._sender.bytes_per_second
+        if rate and policy.judge_steps(rate, sent) is Verdict.REFUSE:
             raise self._refusal(f"each of its steps changes {format_size(min(policy.steps))}")
         ends_at = began + policy.max_pause / 2
         waits_until = began + policy.feeding_seconds(began - self._left_at)
@@ -208,8 +209,9 @@ class Migration:
         dirty = self._begin_round(scan := self._scan(job))
         scanning = time.monotonic() - began  # the destination does the same, to verify
         fixed = 2 * scanning + preparing + 3 * sender.round_trip
-        match policy.judge_round(dirty, sender.bytes_per_second or math.inf, fixed):
-            case Verdict.STOP if dirty and not sender.bytes_per_second:
+        sent, rate = sender.sent_bytes, sender.bytes_per_second
+        match policy.judge_round(dirty, rate or math.inf, fixed, sent):
+            case Verdict.STOP if dirty and not rate:
                 pass  # the link's speed is not known yet
             case Verdict.STOP:
                 self._stop(scan, began, began + policy.max_pause - sender.round_trip)

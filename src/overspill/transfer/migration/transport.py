@@ -44,6 +44,8 @@ class Endpoint:
             self._tcp = (match[1] or match[2], int(match[3]))
             if not 0 < self._tcp[1] < 65536:
                 raise ArgumentError(f"There is no port {self._tcp[1]}. {_FORMS}")
+            if not _is_host(self._tcp[0]):
+                raise ArgumentError(f"{self._tcp[0]!r:.80} is no host. {_FORMS}")
             self._secret = _secret(secret)
             require("cryptography", extra="tls")
             return
@@ -141,6 +143,13 @@ class Endpoint:
             if is_socket and probe.connect_ex(self._path) == errno.ECONNREFUSED:
                 Path(self._path).unlink()  # its process was killed
         return socket.create_server(self._path, family=socket.AF_UNIX)
+
+
+def _is_host(name: str) -> bool:
+    try:
+        return b"\0" not in name.encode("idna")
+    except UnicodeError:
+        return False
 
 
 def _require_speech(connection: socket.socket) -> None:
