@@ -224,12 +224,25 @@ def test_a_fatal_xid_takes_a_gpu_out(node):
     node.replace_plugin()
 
 
+def test_a_pod_whose_init_container_took_too_full_a_gpu_runs_when_it_is_replaced(node):
+    node.create("filler", container(2))
+    node.reaches("filler", "Running")
+    first = [container(1, 0, "once", name="first")]
+    node.create("split", container(3), initContainers=first)
+    assert "init container took" in node.reaches("split", "Failed")["message"]
+    node.offers(5)
+    node.create("again", container(3), initContainers=first)
+    node.reaches("again", "Running")
+    node.shows("again", quota=3072)
+    node.replace_plugin()
+
+
 def test_a_request_never_spans_two_gpus_and_its_replacement_waits(node):
     for name in ("left", "right"):
         node.create(name, container(2))
         node.reaches(name, "Running")
     node.create("split", container(2))
-    assert "No one GPU of this node has 2 GiB free" in node.reaches("split", "Failed")["message"]
+    assert "no one GPU has 2 GiB free" in node.reaches("split", "Failed")["message"]
     node.offers(5)
     node.create("again", container(2))
     assert f"Insufficient {RESOURCE}" in node.stays_pending("again")

@@ -40,6 +40,7 @@ def test_a_container_is_a_tenant_through_restarts_until_its_pod_ends(node):
     assert (registration.version, registration.resource) == ("v1beta1", RESOURCE)
     assert kubelet.inventory() == dict.fromkeys(units(0, 0, 1) + units(1, 0, 1), "Healthy")
 
+    kubelet.allocate(units(0, 0))  # an init container's, which goes when its pod's does
     supply = kubelet.allocate(units(0, 0), pod="job")
     assert all(mount.read_only for mount in supply.mounts)
     job = node.run(supply, PYTHONPATH="/of/the/image")
@@ -148,6 +149,38 @@ def test_an_init_container_has_its_own_quota_and_no_say_over_another(node):
         agent.sendall(protocol.encode(protocol.Resize("team/neighbour/main", "0")))
         assert agent.recv(1) == b""
     eventually(lambda: quotas() == settled)
+
+
+def test_all_of_a_pods_units_are_reserved_whichever_container_runs(node):
+    kubelet = node.start("--pool", "4GiB", "--device", "0").kubelet
+
+    def reserved():
+        return node.status()["devices"][0]["reserved_bytes"] // GIB
+
+    kubelet.allocate(units(0, 0))
+    kubelet.allocate(units(0, 0, 1))
+    kubelet.allocate(units(0, 1), pod="job")
+    assert reserved() == 2
+    for_init = kubelet.allocate(units(0, 2))
+    kubelet.allocate(units(0, 2, 3), pod="other")
+    node.run(for_init)("w.hold(4)")
+    assert {tenant["quota_bytes"] for tenant in node.tenants().values()} == {GIB}
+    assert reserved() == len(kubelet.healthy()) == 4
+
+
+def test_pods_that_are_never_listed_leave_little_and_a_refused_one_finds_the_emptiest_gpu(node):
+    kubelet = node.start("--pool", "3GiB").kubelet
+
+    def records():
+        return len(list(node.state.glob("tenants/*.json")))
+
+    kubelet.allocate(units(0, 0, 1), pod="filler")
+    for _ in range(20):
+        kubelet.allocate(units(0, 2))
+    assert records() <= 1 + 17  # a pod may have 16 init containers
+    assert "init container" in refusal(kubelet, units(0, 2) + units(1, 0, 1))
+    assert records() == 1
+    eventually(lambda: kubelet.healthy() == units(0, 0, 1) + units(1, 0, 1, 2))
 
 
 def version_1(limit, used, anonymous, shared=0):

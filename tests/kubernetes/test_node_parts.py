@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from backends import ROOT
@@ -12,12 +13,17 @@ from overspill import UnsupportedError
 from overspill.host.facts import Gpu
 from overspill.host.live.xids import trouble_of
 from overspill.memory import native
+from overspill.policy.lease import UNLIMITED, Usage
 from overspill.policy.pool import Card, Pool
 from overspill.policy.turns import Speeds
 from overspill.sharing import injection
+from overspill.sharing.daemon.config import Config
+from overspill.sharing.daemon.desk import Desk
+from overspill.sharing.daemon.devices import Device, Hardware
 from overspill.sharing.kubernetes import labels, units
 from overspill.sharing.kubernetes.kit import Kits
 from overspill.sharing.kubernetes.records import Allocation, Records
+from overspill.sharing.protocol import Rejoin, Resize
 
 
 def labels_of(facts):
@@ -70,10 +76,32 @@ def test_a_request_goes_to_the_fullest_gpu_where_it_fits():
     assert units.prefer(free, ["c_0"], 2) == units.prefer(free, [], 4) == []
 
 
-def test_scattered_room_is_not_offered_to_a_request_that_it_failed():
-    free = {"a": ["a_0", "a_1"], "b": ["b_0"]}
-    assert units.on_offer(free, refused=3) == {"a_0", "a_1"}
-    assert units.on_offer(free, refused=2) == {"a_0", "a_1", "b_0"}
+def test_the_emptiest_gpu_stays_so_while_a_pod_arrives():
+    free = {"a": ["a_0", "a_1"], "b": ["b_2"]}
+    assert units.emptiest(free, arriving=[]) == "a"
+    assert units.emptiest(free, arriving=["b_0", "b_1"]) == "b"
+
+
+def test_a_quota_that_was_cut_grows_back_unless_it_was_resized():
+    speeds = Speeds(1e12, 1e10)
+    device = Device(Hardware(CHIP, 0, "Fake", 8 * GIB, speeds), Pool(8 * GIB, "lend", speeds))
+    desk = Desk([device], Config(), 0.0, lambda _: None)
+
+    def ask(request):
+        desk.handle(Mock(pid=1, user=0), request, 0.0)
+
+    def quotas_with(booked):
+        device.pool.booked = booked * GIB
+        desk.decide(1.0)
+        return [tenant.quota // GIB for tenant in device.pool.tenants]
+
+    quotas_with(booked=7)
+    for name in ("resized", "cut"):
+        ask(Rejoin(name, CHIP, 3 * GIB, True, UNLIMITED, is_suspended=False, usage=Usage()))
+    assert quotas_with(booked=7) == [1, 0]
+    ask(Resize("resized", "1GiB"))
+    assert quotas_with(booked=5) == [1, 2]
+    assert quotas_with(booked=0) == [1, 3]
 
 
 def test_an_earlier_fault_is_seen_at_the_start():

@@ -31,13 +31,15 @@ class Pool:
         self.tenants: list[Tenant] = []
         self.others = 0
         """What is in use on the card besides tenants' pages: contexts, and other programs."""
+        self.booked = 0
+        """What is guaranteed to tenants that are yet to come. It is lent meanwhile."""
         self._policy = POLICIES[policy](speeds)
         self._sampled: dict[Tenant, tuple[int, int]] = {}
         self._last_bound = 0
 
     @property
     def reserved(self) -> int:
-        return sum(tenant.committed for tenant in self.tenants)
+        return self.booked + sum(tenant.committed for tenant in self.tenants)
 
     @property
     def most(self) -> int:

@@ -58,6 +58,7 @@ class Desk:
             self._host_limit = parse_size(config.host_limit, name="host limit", whole=whole)
         self._opens_at = now + REJOINING_SECONDS
         self._entries: dict[Caller, Entry] = {}
+        self._uncut_quotas: dict[Entry, int] = {}
         self._lobby = Lobby(self._admission)
         self._suspensions: dict[Caller, changes.Suspension] = {}
 
@@ -89,11 +90,13 @@ class Desk:
             case Resize():
                 entry = self._owned(caller, request.name)
                 caller.send(changes.resize(entry, request.quota, self._admission))
+                self._uncut_quotas.pop(entry, None)
 
     def leave(self, caller: Caller, now: float) -> None:
         self._lobby.discard(caller)
         self._suspensions.pop(caller, None)
         if entry := self._entries.pop(caller, None):
+            self._uncut_quotas.pop(entry, None)
             entry.device.pool.tenants.remove(entry.tenant)
             if entry.device.pool.card:
                 entry.device.left_at = now
@@ -110,6 +113,7 @@ class Desk:
     def decide(self, now: float) -> None:
         if now < self._opens_at:
             return
+        self._restore_quotas()
         for caller, join, device, quota in self._lobby.admit(now):
             name = self._free_name(join.name or join.program)
             tenant = Tenant(name, caller.user, quota, join.has_gate, now + _FIRST_REPORT_SECONDS)
@@ -157,13 +161,26 @@ class Desk:
         room = min(pool.size - pool.reserved, self._admission.left_of_cap(device, caller.user))
         quota = rejoin.quota if rejoin.is_suspended else max(0, min(rejoin.quota, room))
         name = self._free_name(protocol.check_name(rejoin.name))
-        if quota < rejoin.quota:
-            self._note(f"the pool and the caps leave {name!r} a quota of only {format_size(quota)}")
         tenant = Tenant(name, caller.user, quota, rejoin.has_gate, now, has_started=True)
         tenant.is_suspended, tenant.secured = rejoin.is_suspended, usage.fixed
         tenant.grant = Grant(usage.holding)
         tenant.hear(usage, pool.speeds, now)
         self._enter(caller, tenant, device, rejoin.host_limit)
+        if quota < rejoin.quota:
+            self._note(f"the pool and the caps leave {name!r} a quota of only {format_size(quota)}")
+            self._uncut_quotas[self._entries[caller]] = rejoin.quota
+
+    def _restore_quotas(self) -> None:
+        """Those that were cut grow back as room returns, before anyone else is given it."""
+        for entry, whole in list(self._uncut_quotas.items()):
+            tenant, device = entry.tenant, entry.device
+            if tenant.is_suspended:
+                continue
+            room = tenant.committed + device.pool.room()
+            allowed = tenant.reserved + self._admission.left_of_cap(device, tenant.user)
+            tenant.quota = max(tenant.quota, min(whole, room, allowed))
+            if tenant.quota == whole:
+                del self._uncut_quotas[entry]
 
     def _enter(self, caller: Caller, tenant: Tenant, device: Device, host_limit: int) -> None:
         tenant.host_limit = min(host_limit, self._host_limit)

@@ -39,12 +39,7 @@ def prefer(available: Iterable[str], required: Collection[str], size: int) -> li
     return sorted(best, key=lambda unit: unit not in required)[:size]
 
 
-def on_offer(free: Mapping[str, Sequence[str]], refused: int) -> set[str]:
-    """The scheduler sees only the node's sum, and would send a `refused` request here again.
-
-    So while no GPU could take one of that size, only the emptiest has anything on offer.
-    """
-    emptiest = max(free.values(), key=len, default=())
-    if len(emptiest) < refused:
-        return set(emptiest)
-    return {unit for units in free.values() for unit in units}
+def emptiest(free: Mapping[str, Sequence[str]], arriving: Iterable[str]) -> str:
+    """Units of a pod that is `arriving` count as free, so that its containers get one GPU."""
+    taken = by_gpu(arriving)
+    return max(free, key=lambda gpu: len(free[gpu]) + len(taken.get(gpu, ())))
