@@ -55,6 +55,8 @@ affinity:
             - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
         - matchExpressions:
             - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+        - matchExpressions:
+            - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 podAnnotations: {}
