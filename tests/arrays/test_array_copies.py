@@ -3,6 +3,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -49,6 +50,28 @@ def test_a_copy_between_gpus_with_no_peer_access_is_only_queued(fake_card, monke
         assert fake.count("host_waits") == waits
         assert (far.numpy() == data + np.uint8(1)).all()
         assert (back.numpy() == data + np.uint8(3)).all()
+
+
+@pytest.mark.parametrize("other", ["f8", "V8", [("x", "f4"), ("y", "f4")]])
+def test_a_structure_is_copied_only_to_its_like(fake_card, other):
+    pair = np.dtype([("a", "i4"), ("b", "i4")])
+    with fake_card.space(2) as space:
+        ours, theirs = space.array(4, pair), space.array(4, other)
+        foreign = SimpleNamespace(__cuda_array_interface__=ours.__cuda_array_interface__)
+        for ends in (ours, np.zeros(4, other)), (theirs, ours), (theirs, foreign):
+            with pytest.raises(ArgumentError, match="nothing is converted"):
+                overspill.copy(*ends)
+        overspill.copy(foreign, np.ones(4, pair))
+        assert ours.numpy().tolist() == [(1, 1)] * 4
+
+
+def test_bfloat16_is_copied_from_the_bare_bytes_of_cudas_interface(fake_card):
+    with fake_card.space(2) as space:
+        source, target = space.array(4, "bfloat16"), space.array(4, "bfloat16")
+        source.numpy()[:] = 3
+        interface = source.__cuda_array_interface__
+        overspill.copy(target, SimpleNamespace(__cuda_array_interface__=interface))
+        assert (target.numpy() == 3).all()
 
 
 def test_a_stream_of_neither_gpu_is_refused(fake_card):

@@ -97,6 +97,84 @@ def test_a_sweep_that_ends_early_keeps_what_was_written(rig, ends):
         assert (np.arange(40) + 100 * (np.arange(40) < 10) == array.numpy().T).all()
 
 
+def test_zipped_sweeps_end_together_though_their_iterators_are_kept(rig):
+    with rig.space(4) as space:
+        source, target = numbered(space, 60), numbered(space, 60)
+        target.prefetch("host")
+        olds, news = source.chunks(5, writes=False), target.chunks(5, reads=False)
+        for _, new in zip(olds, news, strict=False):
+            rig.add(new, 7)
+        rig.add(target, 1)
+        assert (target.numpy() == 8).all()
+        assert list(news) == []
+
+
+def test_an_inner_sweep_does_not_end_the_outer_one(fake_card):
+    with fake_card.space(4) as space:
+        outer, inner = numbered(space, 10), numbered(space, 10)
+        outer.prefetch("host")
+        for chunk in outer.chunks(5):
+            list(inner.chunks(5, writes=False))
+            fake_card.add(chunk, 1)
+        assert (np.arange(10) + 1 == outer.numpy().T).all()
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_synchronize_writes_the_present_piece_back_and_with_ends_the_sweep(card, debug):
+    with card.space(4, debug=debug) as space:
+        (array := numbered(space, 10)).prefetch("host")
+        with array.chunks(5) as chunks:
+            card.add(chunk := next(chunks), 10)
+            space.synchronize()
+            assert card.read(array)[4:6, -1].tolist() == [14, 5]
+            card.add(chunk, 10)
+        assert card.read(array)[4:6, -1].tolist() == [24, 5]
+
+
+def test_a_write_through_a_live_view_reaches_the_sweep(card):
+    with card.space(4) as space:
+        array = numbered(space, 10)
+        view, chunks = array.numpy(), array.chunks(5)
+        with pytest.warns(OverspillWarning, match="NumPy view holds"):
+            card.add(next(chunks), 1)
+        view[5] = 50
+        for chunk in chunks:
+            card.add(chunk, 1)
+        assert view[4:7, -1].tolist() == [5, 51, 7]
+
+
+def test_a_write_that_an_open_use_declares_reaches_the_sweep(card):
+    with card.space(4) as space:
+        (array := numbered(space, 10)).prefetch("host")
+        array.advise(accessed_by="device")
+        with space.use(writes=array):
+            for chunk in array.chunks(5):
+                card.add(chunk, 1)
+                card.add(array[9], 10)
+        assert array.numpy()[8:, -1].tolist() == [9, 30]
+
+
+@pytest.mark.parametrize("row", [0, 5])
+def test_debug_mode_catches_a_write_that_a_piece_would_overwrite(card, row):
+    with card.space(4, debug=True) as space:
+        (array := numbered(space, 10)).prefetch("host")
+        next(chunks := array.chunks(5))
+        card.add(array[row], 1)
+        with pytest.raises(OverspillError, match=f"its sweep, between bytes {row * ROW:,} and"):
+            list(chunks)
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_only_an_export_keeps_the_slots_of_a_finished_sweep(fake_card, is_exported):
+    with fake_card.space(4) as space:
+        (array := numbered(space, 10)).prefetch("host")
+        for chunk in array.chunks(5):
+            kept = chunk.__dlpack__() if is_exported else chunk
+        other = pages(space, 4)
+        assert other.resident_bytes == (4 - is_exported) * PAGE
+        del kept
+
+
 def test_a_chunk_expires_and_another_access_ends_its_sweep(rig):
     with rig.space(4) as space:
         array = numbered(space, 40)

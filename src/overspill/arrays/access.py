@@ -52,8 +52,7 @@ class use:  # noqa: N801 - it is called as a function is
             for window, claim in zip(windows, claims, strict=False):
                 window.region.claims.discard(claim)
             with pager.entered():
-                if any(map(_is_viewed, windows)) and not pager.device.is_capturing():
-                    pager.residency.drain()
+                finish_for_views(pager, windows)
                 if pager.audit.is_on:
                     pager.audit.check(page for window in windows for page in _pages(window))
         finally:
@@ -87,7 +86,7 @@ def prefetch(pager: Pager, window: Window, *, to_device: bool) -> None:
         pager.residency.bring(_pages(window), to_stay=True)
         region.claims.discard(claim)
         left = sum(page.size for page in _pages(window) if not page.is_resident)
-        if left and not _warn_of_views(window) and not pager.device.is_integrated:
+        if left and not warn_of_views(window) and not pager.device.is_integrated:
             region.warn_once(
                 "prefetch",
                 f"{format_size(left)} of {region.label} could not be prefetched within the budget "
@@ -101,15 +100,21 @@ def declare(pager: Pager, window: Window, hold: Hold) -> Claim:
     region, layout, pages, writes, _ = window
     if writes and region.read_mostly and (viewed := region.held(Hold.MIRROR).intersection(pages)):
         pager.wait_for_others(region, lambda: filter(region.is_resident, viewed))
-    for end, (swept, sweep_writes) in list(region.sweeps.items()):
-        if (writes or sweep_writes) and layout.overlaps(swept):
-            end()
+    for sweep in list(region.sweeps):
+        if (writes or sweep.window.writes) and layout.overlaps(sweep.window.layout):
+            sweep.end()
     if pager.audit.is_on:
         pager.audit.check(_pages(window))
         pager.audit.excuse(region, pages if writes else ())
     if writes and region.read_mostly:
         pager.residency.drop_copies(region, pages)
     return region.claim(pages, hold, writes=writes)
+
+
+def finish_for_views(pager: Pager, windows: Sequence[Window]) -> None:
+    """At the end of an access, wait for its work if the CPU is looking. It needs the lock."""
+    if any(map(_is_viewed, windows)) and not pager.device.is_capturing():
+        pager.residency.drain()
 
 
 def _page_in(pager: Pager, windows: Sequence[Window]) -> None:
@@ -129,7 +134,7 @@ def _page_in(pager: Pager, windows: Sequence[Window]) -> None:
     if wanted:
         _bring(pager, wanted, list(_forecast(trailed, lookahead_bytes(pager.space.budget))))
         for window in windows:
-            _warn_of_views(window)
+            warn_of_views(window)
     for region, pages in used:
         pager.residency.note_use(region, pages)
 
@@ -210,7 +215,7 @@ def _wait_to_send(pager: Pager, window: Window) -> None:
     pager.wait_for_others(window.region, lambda: filter(window.region.is_resident, window.pages))
 
 
-def _warn_of_views(window: Window) -> bool:
+def warn_of_views(window: Window) -> bool:
     region = window.region
     viewed = region.held(Hold.VIEW).intersection(window.pages)
     if is_held := not all(map(region.stays_on_host, viewed)):

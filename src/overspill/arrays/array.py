@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,7 +30,7 @@ class Array:
     which lives until the last of them is gone.
     """
 
-    __slots__ = ("__weakref__", "_layout", "_memory", "_name")
+    __slots__ = ("__weakref__", "_kept", "_layout", "_memory", "_name")
 
     def __init__(self, memory: Memory, layout: Layout, name: str | None = None) -> None:
         if not isinstance(memory, Memory):
@@ -120,7 +120,7 @@ class Array:
         """
         memory, layout = self._memory, self._layout
         if not isinstance(memory, Paged) and not isinstance(memory.device, Card):
-            return exports.as_numpy(memory.address, layout, memory, writable=writable)
+            return exports.as_numpy(memory.address, layout, memory.keeper(), writable=writable)
         window = self._window("numpy()", writes=writable)
         start, claim = access.view(self._paged("numpy()").pager, window)
         return exports.as_numpy(start, layout, (claim, memory), writable=writable)
@@ -155,7 +155,7 @@ class Array:
         writes: bool = True,
         halo: int = 0,
         stream: Any = None,
-    ) -> Iterator[Chunk]:
+    ) -> Chunks:
         """Sweep the first axis in pieces, each in fast memory, with the next ones on their way.
 
         Args:
@@ -180,7 +180,8 @@ class Array:
             rows = max(1, piece_bytes(self.nbytes) * len(self) // max(1, self.nbytes))
         pieces = Pieces(layout, _count("rows", rows, least=1), _count("halo", halo, least=0))
         lane = None if stream is None else stream_of(stream)
-        return self._chunks(Route(memory, pieces, pieces.largest, reads, writes, lane), pieces)
+        route = Route(memory, pieces, pieces.largest, reads, writes, lane)
+        return Chunks(self._chunks(route, pieces))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(writable=not copy), dtype=dtype, copy=copy)
@@ -190,6 +191,7 @@ class Array:
         if not isinstance(self._memory.device, Card):
             raise AttributeError("An array on the CPU has no CUDA interface. Use DLPack.")
         interface = exports.interface(self._memory.address, self._layout) | {"stream": None}
+        self._kept = self._memory.keeper()  # the consumer holds this array
         if self.dtype.names:
             interface["descr"] = self.dtype.descr
         return interface if self.size else interface | {"data": (0, False)}
@@ -215,9 +217,11 @@ class Array:
             )
         if stream != _NO_ORDERING:
             memory.admit(stream_of(stream or 0))
-        return exports.as_capsule(memory.address, self._layout, memory, device, max_version)
+        return exports.as_capsule(
+            memory.address, self._layout, memory.keeper(), device, max_version
+        )
 
-    def _chunks(self, route: Route, pieces: Pieces) -> Iterator[Chunk]:
+    def _chunks(self, route: Route, pieces: Pieces) -> Generator[Chunk, None, None]:
         passing = sweep(route, self._layout)
         try:
             for index, memory in enumerate(passing):
@@ -254,6 +258,26 @@ class Chunk(Array):
     @property
     def stop(self) -> int:
         return self._rows.stop
+
+
+class Chunks(Iterator[Chunk]):
+    """A sweep. It ends when it is exhausted, closed or dropped, or at the end of `with`."""
+
+    def __init__(self, chunks: Generator[Chunk, None, None]) -> None:
+        self._chunks = chunks
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    def close(self) -> None:
+        """What was written is kept."""
+        self._chunks.close()
+
+    def __enter__(self) -> Chunks:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _count(name: str, given: Any, *, least: int) -> int:

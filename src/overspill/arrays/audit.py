@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterable
 
 from overspill._errors import OverspillError
@@ -69,6 +70,12 @@ class Audit:
         for offset in range(0, size, _PIECE):
             digest.update(self._device.read(address + offset, min(_PIECE, size - offset)))
         return digest.digest()
+
+    def digests(self, region: Region, offset: int, size: int) -> list[bytes]:
+        """Of a range, page by page, since one copy cannot cross tiers."""
+        page, end = region.page_size, offset + size
+        cuts = [offset, *range(offset - offset % page + page, end, page), end]
+        return [self.digest(region.buffer.address + a, b - a) for a, b in itertools.pairwise(cuts)]
 
     def _mend_twin(self, page: Page) -> None:
         """So that the write is not lost when the page is evicted."""

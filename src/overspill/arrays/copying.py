@@ -17,6 +17,7 @@ from overspill._sizes import MIB
 from overspill.arrays import access
 from overspill.arrays.array import Array
 from overspill.arrays.devices import Card, driver, stream_of
+from overspill.arrays.dtypes import DType
 from overspill.arrays.layout import Layout
 from overspill.arrays.pager import Paged
 
@@ -142,13 +143,28 @@ def _end(given: Any, role: str) -> _End:
     (address, is_read_only), shape = interface["data"], tuple(interface["shape"])
     if is_read_only and role == "dst":
         raise ArgumentError("dst is read-only. Copy into an array that can be written to.")
-    layout = Layout.packed(shape, np.dtype(interface["typestr"]) if cuda else given.dtype)
+    layout = Layout.packed(shape, _dtype(given, interface))
     layout = layout._replace(strides=tuple(interface.get("strides") or layout.strides))
     if not cuda or not layout.nbytes:
         return _End(address, layout, None)
     ordinal = driver().ask("cuPointerGetAttribute", _DEVICE_ORDINAL, address)
     producer = interface.get("stream")
     return _End(address, layout, ordinal, None, producer and stream_of(producer))
+
+
+def _dtype(given: Any, interface: dict[str, Any]) -> DType:
+    if isinstance(own := getattr(given, "dtype", None), np.dtype):
+        return own
+    fields = interface.get("descr") or []
+    has_names = any(field[0] for field in fields)
+    return np.lib.format.descr_to_dtype(fields) if has_names else np.dtype(interface["typestr"])
+
+
+def _is_alike(one: DType, other: DType) -> bool:
+    """CUDA's interface gives bfloat16, and other types that NumPy lacks, as bare bytes."""
+    are_unnamed = all(each.kind == "V" and each.names is None for each in (one, other))
+    is_opaque = are_unnamed and np.void in (one.type, other.type)
+    return one == other or (is_opaque and one.itemsize == other.itemsize)
 
 
 def _check(to: _End, source: _End) -> None:
@@ -158,9 +174,7 @@ def _check(to: _End, source: _End) -> None:
         if layout.dtype.hasobject or (layout.nbytes and any(n > 1 and a != b for n, a, b in steps)):
             raise ArgumentError(f"{role} must be plain elements in rows with no gaps. Make it so.")
     ours, theirs = to.layout.dtype, source.layout.dtype
-    is_opaque = np.void in (ours.type, theirs.type)  # as CUDA's interface gives bfloat16
-    is_alike = ours == theirs or (is_opaque and ours.itemsize == theirs.itemsize)
-    if to.layout.shape != source.layout.shape or not is_alike:
+    if to.layout.shape != source.layout.shape or not _is_alike(ours, theirs):
         raise ArgumentError(
             f"Cannot copy {source.layout.shape} of {theirs} into {to.layout.shape} of {ours}: "
             "nothing is converted. Make them alike, with reshape() and view() if need be."

@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from overspill._errors import NoRoomError
+from overspill._errors import NoRoomError, OverspillError
 from overspill._sizes import format_enough, format_size, round_up
 from overspill.arrays.devices import Card
 from overspill.arrays.pager import Memory, Paged, Pager
 from overspill.arrays.region import Hold, Region
 from overspill.memory.gpu import Gpu, Stopwatch
 from overspill.memory.staging import Extent, Stager
-from overspill.memory.tracing import Happening
+from overspill.memory.tracing import Happening, Kind
 from overspill.policy.layout import ALIGNMENT, GRANULE, page_size
 
 _LEAST_FOR_OVERLAP = 2
@@ -46,6 +46,8 @@ class CpuCourier:
         self._stager = Stager(self._pager.space)
         if self._buffer.slow_bytes:
             self._join_ring(_PIECES_IN_RAM * (round_up(route.largest, GRANULE) + GRANULE))
+        # With no part of its own it still reads through another's, once its pages are evicted.
+        self._pager.readers.setdefault(self._stager.cancel, 0)
 
     def serve(self, index: int) -> tuple[int, Memory]:
         """Return the piece's address, and what keeps that valid."""
@@ -63,12 +65,17 @@ class CpuCourier:
     def admit(self, stream: int) -> None:
         pass
 
+    def write_back(self) -> None:
+        pass
+
     def take_back(self) -> None:
         self._stager.release()
 
     def close(self) -> None:
         self._stager.cancel()
-        if self._pager.readers.pop(self._stager.cancel, 0) and not self._pager.readers:
+        if self._pager.readers.pop(self._stager.cancel, 0) and not any(
+            self._pager.readers.values()
+        ):
             self._pager.fit_ring(0)
 
     def _join_ring(self, wanted: int) -> None:
@@ -94,7 +101,8 @@ class Slots:
 
 
 class GpuCourier:
-    """A piece that is resident is used at its home, and any other in a slot."""
+    """A piece is used at its home if it is resident, or if another access may write it there
+    meanwhile. Any other is used in a slot."""
 
     def __init__(self, route: Route, card: Card) -> None:
         self._route, self._card = route, card
@@ -107,7 +115,10 @@ class GpuCourier:
         self._piece = Piece(0, 0)
         self._fetched: deque[tuple[int, int]] = deque()
         """The index of each piece that is on its way, and its slot."""
-        self._away = (i for i, piece in enumerate(route.pieces) if not self._is_resident(piece))
+        self._digests: dict[int, list[bytes]] = {}
+        """In debug mode, of the home of each slot's piece, as it was when the two last agreed."""
+        self._shared = self._region.open_to_writes()
+        self._away = (i for i, piece in enumerate(route.pieces) if not self._is_at_home(piece))
         self._pitch = round_up(route.largest, ALIGNMENT) + ALIGNMENT
         self._slots = self._take_slots() if self._may_need_slots() else None
         if slots := self._slots:
@@ -142,10 +153,21 @@ class GpuCourier:
             self._order(stream, after=self._streams[0])
             self._streams.append(stream)
 
+    def write_back(self) -> None:
+        """Work in flight must have been drained. It is done on return."""
+        if self._route.writes and self._slot is not None and (slots := self._slots):
+            is_intact = self._is_home_intact(self._slot)
+            self._copy(slots, self._slot, self._piece, inward=False)
+            self._gpu.finish(slots.outward)
+            self._note_home(self._slot, self._piece)
+            if not is_intact:
+                raise self._overwritten()
+
     def take_back(self) -> None:
         slot, self._slot = self._slot, None
         if slot is None or (slots := self._slots) is None:
             return
+        is_intact = self._is_home_intact(slot)
         last, *others = self._streams
         for stream in others:
             self._order(last, after=stream)
@@ -154,6 +176,8 @@ class GpuCourier:
             self._copy(slots, slot, self._piece, inward=False)
         self._gpu.record(slots.emptied[slot], slots.outward if self._route.writes else last)
         self._fetch_next(slots, slot)
+        if not is_intact:
+            raise self._overwritten()
 
     def close(self) -> None:
         slots, self._slots = self._slots, None
@@ -170,13 +194,32 @@ class GpuCourier:
         self._gpu.record(self._handover, after)
         self._gpu.wait(stream, self._handover)
 
-    def _is_resident(self, piece: Piece) -> bool:
-        return all(is_resident for _, _, is_resident in self._region.runs(*piece))
+    def _is_at_home(self, piece: Piece) -> bool:
+        pages = self._region.pages_in(*piece)
+        return all(map(self._region.is_resident, pages)) or not self._shared.isdisjoint(pages)
 
     def _may_need_slots(self) -> bool:
         first, last = self._route.pieces[0], self._route.pieces[-1]
-        whole = Piece(first.offset, last.offset + last.size - first.offset)
-        return not (self._card.is_integrated or self._is_resident(whole))
+        pages = self._region.pages_in(first.offset, last.offset + last.size - first.offset)
+        return not self._card.is_integrated and not all(
+            page in self._shared or self._region.is_resident(page) for page in pages
+        )
+
+    def _note_home(self, slot: int, piece: Piece) -> None:
+        if self._pager.audit.is_on and self._route.writes:
+            self._digests[slot] = self._pager.audit.digests(self._region, *piece)
+
+    def _is_home_intact(self, slot: int) -> bool:
+        known = self._digests.pop(slot, None)
+        return known is None or known == self._pager.audit.digests(self._region, *self._piece)
+
+    def _overwritten(self) -> OverspillError:
+        offset, size = self._piece
+        return OverspillError(
+            f"An undeclared write changed {self._region.label} during its sweep, between bytes "
+            f"{offset:,} and {offset + size:,}, and is lost. Write to the chunks, or end the sweep "
+            "first, as `with a.chunks() as chunks:` does."
+        )
 
     def _address_in(self, slots: Slots, slot: int, piece: Piece) -> int:
         """Aligned as its home is, so that libraries choose the same kernels."""
@@ -185,6 +228,7 @@ class GpuCourier:
     def _fetch_next(self, slots: Slots, slot: int) -> None:
         if (index := next(self._away, None)) is None:
             return
+        self._note_home(slot, self._route.pieces[index])
         self._gpu.wait(slots.inward, slots.emptied[slot])
         if self._route.reads:
             self._copy(slots, slot, self._route.pieces[index], inward=True)
@@ -240,7 +284,9 @@ def _new(pager: Pager, card: Card, count: int, pitch: int) -> Slots | None:
     if not pager.residency.make_room(size):
         return None
     try:
-        memory = pager.allocate(size, page_size(size), "a sweep's slots", "slots")
+        memory = pager.allocate(
+            size, page_size(size), "a sweep's slots", "a sweep's slots", Kind.SCRATCH
+        )
     except NoRoomError:  # another process took the room meanwhile
         return None
     return Slots(memory, Gpu(card.gpu.driver, card.ordinal), count)

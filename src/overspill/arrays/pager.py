@@ -44,6 +44,10 @@ class Memory:
     def admit(self, stream: int) -> None:
         """Work on that stream is about to use it."""
 
+    def keeper(self) -> object:
+        """What an export must hold, for its address to stay mapped."""
+        return self
+
 
 class Paged(Memory):
     def __init__(self, pager: Pager, region: Region) -> None:
@@ -128,7 +132,9 @@ class Pager:
                 f"{_PATIENCE:.0f} s. End its use() or chunks() first."
             )
 
-    def allocate(self, nbytes: int, page: int, label: str, name: str) -> Paged:
+    def allocate(
+        self, nbytes: int, page: int, label: str, name: str, kind: tracing.Kind = tracing.Kind.ARRAY
+    ) -> Paged:
         """What fits in the free room is resident, spread evenly. The contents are undefined."""
         size = round_up(max(nbytes, 1), GRANULE)
         if size > self.residency.room():
@@ -144,7 +150,7 @@ class Pager:
                 f"There is no room for {label}: {error}. Free memory, or raise host_limit."
             ) from None
         self.residency.add(region := Region(buffer, page, label))
-        tracing.name(buffer.address, size, name)
+        tracing.name(buffer.address, size, name, kind)
         return Paged(self, region)
 
     def free(self, region: Region) -> None:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from overspill._errors import warn
 from overspill.arrays.layout import Layout
@@ -39,6 +39,15 @@ class Claim:
     thread: int = field(default_factory=threading.get_ident)
 
 
+class Sweep(Protocol):
+    window: Window
+
+    def write_back(self) -> None:
+        """Copy the present piece to its home. It stays in use."""
+
+    def end(self) -> None: ...
+
+
 @dataclass(slots=True)
 class Trail:
     """How a window moves from one use to the next."""
@@ -54,8 +63,8 @@ class Region:
         self.label = label
         self.pages = [Page(self, number) for number in range(len(buffer.tiers))]
         self.claims: weakref.WeakSet[Claim] = weakref.WeakSet()
-        self.sweeps: dict[Callable[[], None], tuple[Layout, bool]] = {}
-        """What ends each sweep that is under way, with what it covers and whether it writes."""
+        self.sweeps: dict[Sweep, None] = {}
+        """Those that are under way."""
         self.was_swept = False
 
         self.read_mostly: set[int] = set()
@@ -81,6 +90,10 @@ class Region:
     def written(self) -> set[int]:
         return self._claimed(lambda claim: claim.writes)
 
+    def open_to_writes(self) -> set[int]:
+        """The pages that a view or a use may write at their homes at any time."""
+        return self._claimed(lambda claim: claim.writes and claim.hold is not Hold.NONE)
+
     def used_elsewhere(self) -> set[int]:
         this = threading.get_ident()
         return self._claimed(lambda claim: claim.hold is Hold.USE and claim.thread != this)
@@ -92,12 +105,13 @@ class Region:
         """By advice, or because the CPU and the GPU take turns on it."""
         return page in self.prefers_host or page in self.read_in_place or page in self.guard.staying
 
+    def pages_in(self, offset: int, size: int) -> range:
+        return range(offset // self.page_size, -(-(offset + size) // self.page_size) if size else 0)
+
     def runs(self, offset: int, size: int) -> Iterator[tuple[int, int, bool]]:
         """A range in parts that each lie in one tier: offset, size, and whether it is resident."""
         page, end = self.page_size, offset + size
-        for is_resident, run in itertools.groupby(
-            range(offset // page, -(-end // page) if size else 0), self.is_resident
-        ):
+        for is_resident, run in itertools.groupby(self.pages_in(offset, size), self.is_resident):
             pages = list(run)
             start = max(offset, pages[0] * page)
             yield start, min(end, (pages[-1] + 1) * page) - start, is_resident

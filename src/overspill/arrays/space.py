@@ -120,10 +120,14 @@ class Space:
         return access.use(self._pager, windows)
 
     def synchronize(self) -> None:
-        """Wait for all the work that is queued on the device."""
+        """Wait for all the work that is queued on the device, and write back sweeps' pieces."""
         self._require_open()
         with self._pager.entered():
             self._pager.residency.drain()
+            for sweep in [
+                each for region in self._pager.residency.regions for each in region.sweeps
+            ]:
+                sweep.write_back()
             self._pager.audit.check_all()
 
     def checkpoint(

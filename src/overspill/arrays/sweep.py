@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Generator, Sequence
 from typing import Any
 
 from overspill._errors import OverspillError
-from overspill.arrays.access import declare
+from overspill.arrays.access import declare, finish_for_views, warn_of_views
 from overspill.arrays.couriers import CpuCourier, GpuCourier, Piece, Route
 from overspill.arrays.devices import Card
 from overspill.arrays.layout import Layout
@@ -15,6 +16,9 @@ from overspill.arrays.region import Claim, Hold, Window
 from overspill.memory import tracing
 from overspill.memory.tracing import Use
 from overspill.policy.prefetch import spread
+
+_on_last_piece: dict[_Sweep, tuple[int, int]] = {}
+"""In the order in which they got there, each with its thread and its number of pieces."""
 
 
 class Pieces(Sequence[Piece]):
@@ -55,6 +59,13 @@ class Passing(Memory):
     def admit(self, stream: int) -> None:
         self._present().admit(stream)
 
+    def keeper(self) -> object:
+        return self._owner
+
+    def expire(self) -> None:
+        """A loop's variable outlives the sweep, and must not keep its slots."""
+        self.courier = self._owner = None
+
     def _present(self) -> CpuCourier | GpuCourier:
         if self.courier is None:
             raise OverspillError(
@@ -74,15 +85,17 @@ def sweep(route: Route, layout: Layout) -> Generator[Passing, None, None]:
                     state.begin()
                 piece = state.advance(index)
             yield piece
+        for other in state.followers():
+            other.pager.soon(other.end, waits=True)
     finally:
         pager.soon(state.end, waits=True)
 
 
 class _Sweep:
     def __init__(self, route: Route, window: Window) -> None:
-        self._route, self._window = route, window
+        self._route, self.window = route, window
         self._memory: Paged = route.memory
-        self._pager, self._region = route.memory.pager, window.region
+        self.pager, self._region = route.memory.pager, window.region
         self._courier: CpuCourier | GpuCourier | None = None
         self._claim: Claim | None = None
         self._hold: Claim | None = None
@@ -90,14 +103,17 @@ class _Sweep:
         self._digest: tuple[int, int, bytes] | None = None
 
     def begin(self) -> None:
-        pager, region, window = self._pager, self._region, self._window
+        pager, region, window = self.pager, self._region, self.window
         self._claim = declare(pager, window, Hold.NONE)
         if region.was_swept:  # for a single pass, a move would cost more than it saves
             self._fill_free_room()
         region.was_swept = True
         route, card = self._route, pager.device
         self._courier = GpuCourier(route, card) if isinstance(card, Card) else CpuCourier(route)
-        region.sweeps[self.end] = (window.layout, window.writes)
+        region.sweeps[self] = None
+        if isinstance(card, Card) and not card.is_integrated:
+            shared = region.open_to_writes()
+            warn_of_views(window._replace(pages=[page for page in window.pages if page in shared]))
 
     def advance(self, index: int) -> Passing:
         if self._courier is None:
@@ -109,31 +125,46 @@ class _Sweep:
         region, (offset, size) = self._region, self._route.pieces[index]
         address, owner = self._courier.serve(index)
         if is_home := owner is self._memory:
-            pages = range(offset // region.page_size, -(-(offset + size) // region.page_size))
-            self._hold = region.claim(pages, Hold.USE)
+            self._hold = region.claim(region.pages_in(offset, size), Hold.USE)
         if tracing.is_on():
             how = Use.WRITTEN * self._route.writes | Use.STAGED * (not is_home or self._is_on_cpu)
             tracing.use(region.buffer.address + offset, size, Use(how))
-        if self._pager.audit.is_on and not self._route.writes:
-            self._digest = (address, size, self._pager.audit.digest(address, size))
+        if self.pager.audit.is_on and not self._route.writes:
+            self._digest = (address, size, self.pager.audit.digest(address, size))
         self._passing = Passing(address, owner, self._courier)
+        if index == len(self._route.pieces) - 1:
+            _on_last_piece[self] = (threading.get_ident(), index + 1)
         return self._passing
+
+    def followers(self) -> list[_Sweep]:
+        """Those that kept step with it to the end. Once it is exhausted, `zip` never asks them
+        again. An outer loop's sweep is not among them, since it reached its last piece earlier."""
+        waiting = _on_last_piece.copy()
+        order = list(waiting)
+        later = order[order.index(self) + 1 :] if self in waiting else []
+        return [other for other in later if waiting[other] == waiting[self]]
+
+    def write_back(self) -> None:
+        if self._courier is not None:
+            self._courier.write_back()
 
     def end(self) -> None:
         courier, self._courier = self._courier, None
-        self._region.sweeps.pop(self.end, None)
+        self._region.sweeps.pop(self, None)
+        _on_last_piece.pop(self, None)
         try:
             if courier is not None:
                 try:
                     self._take_back(courier)
                 finally:
                     courier.close()
+                    finish_for_views(self.pager, [self.window])
         finally:
             claim, self._claim = self._claim, None
             if claim is not None:
                 self._region.claims.discard(claim)
         if claim is not None:
-            self._pager.audit.check(self._region.pages[page] for page in claim.pages)
+            self.pager.audit.check(self._region.pages[page] for page in claim.pages)
 
     @property
     def _is_on_cpu(self) -> bool:
@@ -143,19 +174,20 @@ class _Sweep:
         passing, digest, self._passing, self._digest = self._passing, self._digest, None, None
         if passing is None:
             return
-        passing.courier = self._hold = None
-        was_written = digest and self._pager.audit.digest(*digest[:2]) != digest[2]
+        passing.expire()
+        self._hold = None
+        was_written = digest and self.pager.audit.digest(*digest[:2]) != digest[2]
         courier.take_back()
         if was_written:
-            self._pager.audit.excuse(self._region, self._window.pages)
+            self.pager.audit.excuse(self._region, self.window.pages)
             raise OverspillError(
                 f"An undeclared write changed a chunk of {self._region.label}, and may be lost. "
                 "Drop writes=False from chunks()."
             )
 
     def _fill_free_room(self) -> None:
-        region, residency = self._region, self._pager.residency
-        pages = [page for page in self._window.pages if not region.stays_on_host(page)]
+        region, residency = self._region, self.pager.residency
+        pages = [page for page in self.window.pages if not region.stays_on_host(page)]
         if not (away := [region.pages[page] for page in pages if not region.is_resident(page)]):
             return
         room = residency.room()
