@@ -13,6 +13,7 @@ from overspill.policy.platforms import Platform
 
 _STEPS = (0.25, 0.5)  # of the way to the most that is of use
 _LEAST_GAIN = 1.05
+_AS_FAST = 1.005  # it is shown as 1.00
 _MOST_SQUEEZED = 8  # training gives up all but that part of its budget, for working memory
 
 
@@ -29,9 +30,11 @@ def forecast(shape: Shape, job: Job, platform: Platform) -> Outcome | Refusal:
 
 
 def with_more_memory(shape: Shape, now: Outcome, platform: Platform) -> list[Outcome]:
-    """Larger budgets, up to all that the job needs or the GPU has. Then a larger host limit."""
-    job = now.job
-    most = min(now.whole_bytes, _room(shape, job, platform))
+    """Larger budgets, up to all that the job needs or the GPU has. Then a larger host limit.
+
+    One that is slower is left out, unless it ends an overflow.
+    """
+    job, most = now.job, most_budget(shape, now, platform)
     budgets = set()
     if (gap := most - job.budget) > 0:
         unit = min(GIB, max(GRANULE, 1 << max(0, gap.bit_length() - 4)))
@@ -42,7 +45,17 @@ def with_more_memory(shape: Shape, now: Outcome, platform: Platform) -> list[Out
         frees_the_gpu = roomy.overflow_bytes < now.overflow_bytes
         if frees_the_gpu or roomy.speed.seconds * _LEAST_GAIN < now.speed.seconds:
             answers.append(roomy)
-    return [answer for answer in answers if isinstance(answer, Outcome)]
+    return [more for more in answers if isinstance(more, Outcome) and _is_no_worse(more, now)]
+
+
+def most_budget(shape: Shape, now: Outcome, platform: Platform) -> int:
+    """All that the job needs, or all that the GPU has room for."""
+    return min(now.whole_bytes, _room(shape, now.job, platform))
+
+
+def overflow_of(shape: Shape, job: Job, platform: Platform) -> int:
+    answer = _attempt(shape, job, platform)
+    return answer.overflow_bytes if isinstance(answer, Outcome) else 0
 
 
 def gain_without_packing(shape: Shape, now: Outcome, platform: Platform) -> float | None:
@@ -50,6 +63,11 @@ def gain_without_packing(shape: Shape, now: Outcome, platform: Platform) -> floa
     raw = _attempt(shape, replace(now.job, pack=False), platform) if now.packed_bytes else None
     gain = now.speed.seconds / raw.speed.seconds if isinstance(raw, Outcome) else 0
     return gain if gain > _LEAST_GAIN else None
+
+
+def _is_no_worse(more: Outcome, now: Outcome) -> bool:
+    ends_overflow = now.overflow_bytes > 0 and not more.overflow_bytes
+    return ends_overflow or more.speed.seconds <= now.speed.seconds * _AS_FAST
 
 
 def _attempt(shape: Shape, job: Job, platform: Platform) -> Outcome | str:
@@ -95,10 +113,19 @@ def _remedies(shape: Shape, job: Job, platform: Platform) -> list[Job]:
     def runs(job: Job) -> bool:
         return isinstance(_attempt(shape, job, platform), Outcome)
 
+    def is_possible(job: Job) -> bool:
+        is_in_ram = job.host_limit <= max(near.host_limit, platform.ram_bytes or NO_LIMIT)
+        return is_in_ram and runs(job)
+
     def least(start: int, changed: Callable[[int], Job]) -> Job:
         sizes = range(start, start + 2 * placing.whole_size(shape), GRANULE)
         found = bisect_left(sizes, True, key=lambda n: placing.fits(shape, changed(n), platform))
-        return changed(start + found * GRANULE)
+        size = start + found * GRANULE
+        # The weights have a place now. What lies beside them needs one too, if it can be had.
+        roomy = size
+        while overflow := overflow_of(shape, changed(roomy), platform):
+            roomy += round_up(overflow, GRANULE)
+        return changed(roomy if roomy > size and is_possible(changed(roomy)) else size)
 
     near = replace(job, budget=max(GRANULE, min(job.budget, _room(shape, job, platform))))
     by_budget = least(near.budget - near.budget % GRANULE, lambda n: replace(near, budget=n))
@@ -106,7 +133,7 @@ def _remedies(shape: Shape, job: Job, platform: Platform) -> list[Job]:
     if not platform.has_gpu or (remedies and by_budget.budget <= near.budget):
         return remedies
     by_host = least(round_up(job.host_limit, GRANULE), lambda n: replace(near, host_limit=n))
-    if by_host.host_limit <= (platform.ram_bytes or NO_LIMIT) and runs(by_host):
+    if is_possible(by_host):
         return [*remedies, by_host]
     roomy = _with_more_host(shape, near, platform)
     return [*remedies, roomy.job] if roomy else remedies

@@ -1,6 +1,7 @@
 """A report as sentences and tables."""
 
 from overspill._sizes import format_enough, format_size
+from overspill.plan.forecast import most_budget, overflow_of
 from overspill.plan.job import LORA_RANK, NO_LIMIT, Bound, Job, Outcome, Refusal, Report, Work
 from overspill.plan.shape import Shape
 from overspill.policy.platforms import Platform
@@ -68,7 +69,7 @@ def _job(job: Job, shape: Shape) -> str:
 
 def _verdict(report: Report) -> str:
     if isinstance(answer := report.answer, Refusal):
-        ways = ", or ".join(_options(job, report.job) for job in answer.remedies)
+        ways = ", or ".join(_remedy(job, report) for job in answer.remedies)
         otherwise = "No limits work here: it needs a smaller batch, context or model, or more room."
         return f"No. {answer.reason} {f'It runs with {ways}.' if ways else otherwise}"
     if answer.whole_bytes <= answer.job.budget:
@@ -86,8 +87,20 @@ def _verdict(report: Report) -> str:
         packed = format_size(answer.packed_bytes)
         sentences.append(f"{packed} of weights are served packed, which can beat the floor.")
     if not any(more.job.budget > answer.job.budget for more in report.with_more_memory):
-        sentences.append("There is no room for a larger budget.")
+        has_room = most_budget(report.shape, answer, report.platform) > answer.job.budget
+        sentences.append(
+            "A larger budget would be no faster."
+            if has_room
+            else "There is no room for a larger budget."
+        )
     return " ".join(sentences)
+
+
+def _remedy(job: Job, report: Report) -> str:
+    options = _options(job, report.job)
+    if overflow := overflow_of(report.shape, job, report.platform):
+        return f"{options} if the GPU has {format_size(overflow)} to spare beyond the budget"
+    return options
 
 
 def _options(job: Job, before: Job) -> str:
