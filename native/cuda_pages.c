@@ -57,7 +57,7 @@ static ovs_status prepare(struct transfer *transfer) {
     CUevent copied;
     TRY(CU(cuda, cuEventCreate, &copied, CU_EVENT_DISABLE_TIMING));
     transfer->copied = copied;
-    if (transfer->destination.window) return OVS_OK;
+    if (transfer->is_early || transfer->destination.window) return OVS_OK;
     return open_window(cuda, &transfer->destination, &transfer->window);
 }
 
@@ -65,7 +65,9 @@ static ovs_status start(struct transfer *transfer) {
     const struct page *page = transfer->page;
     struct cuda_space *cuda = owner(page);
     uint64_t window = transfer->window ? transfer->window : transfer->destination.window;
-    TRY(CU(cuda, cuMemcpyAsync, window, page->address, page->frame.size, cuda->copies));
+    uint64_t to = transfer->is_early ? page->address : window;
+    uint64_t from = transfer->is_early ? window : page->address;
+    TRY(CU(cuda, cuMemcpyAsync, to, from, page->frame.size, cuda->copies));
     return CU(cuda, cuEventRecord, transfer->copied, cuda->copies);
 }
 

@@ -1,7 +1,8 @@
 /* The move: drain once, copy each page to a prepared destination, and swap each mapping.
  *
  * The driver's calls for a page cost about as much as copying it, so they overlap the other pages'
- * copies. No mapping is swapped until every destination is there.
+ * copies. A host page that keeps a window is swapped out first and read through that, which halves
+ * the calls, and is swapped back if the copy fails.
  */
 #include <stdlib.h>
 
@@ -10,8 +11,8 @@
 struct batch {
     ovs_space *space;
     struct transfer *transfers;
-    size_t count;   /* transfers that hold a destination */
-    size_t swapped; /* of those, how many are done with */
+    size_t count; /* transfers that hold a destination */
+    size_t done;  /* of those */
     bool copying;
     uint64_t drained_ns, traced_ns;
 };
@@ -62,6 +63,7 @@ static ovs_status prepare(struct batch *batch, const ovs_change *change) {
     }
     ovs_tier other = page->frame.tier == OVS_FAST ? OVS_SLOW : OVS_FAST;
     TRY(frame_take(space, page->frame.size, other, &transfer->destination));
+    transfer->is_early = page->frame.window != 0;
     batch->count++;
     return copier ? copier->prepare(transfer) : OVS_OK;
 }
@@ -80,7 +82,20 @@ static ovs_status swap(ovs_space *space, struct transfer *transfer) {
         return status;
     }
     transfer->destination = source;
+    transfer->is_swapped = true;
     return OVS_OK;
+}
+
+/* The old frame alone has the contents, so the page takes it back come what may. */
+static void swap_back(ovs_space *space, struct transfer *transfer) {
+    struct page *page = transfer->page;
+    struct frame unfilled = page->frame;
+    for (int attempt = 0; attempt < UNDO_ATTEMPTS; attempt++)
+        if (!space->backend->unmap(page)) break;
+    page->frame = transfer->destination;
+    page->mapped = false;
+    transfer->destination = unfilled;
+    remap(page);
 }
 
 /* After a swap, `destination` is the old frame. A twin that could not be swapped in stays one. */
@@ -93,9 +108,11 @@ static void let_go(ovs_space *space, struct transfer *transfer, bool stays_as_tw
 static ovs_status complete(struct batch *batch, struct transfer *transfer) {
     ovs_space *space = batch->space;
     struct page *page = transfer->page;
-    bool goes_up = page->frame.tier == OVS_SLOW, was_twin = transfer->was_twin;
+    bool goes_up = transfer->is_early || page->frame.tier == OVS_SLOW;
+    bool was_twin = transfer->was_twin;
     if (space->backend->copier && !was_twin) TRY(space->backend->copier->finish(transfer));
-    if (goes_up || transfer->wanted == OVS_SLOW) TRY(swap(space, transfer));
+    if (!transfer->is_swapped && (goes_up || transfer->wanted == OVS_SLOW))
+        TRY(swap(space, transfer));
     ovs_counters *counters = &space->counters;
     if (!was_twin)
         *(goes_up ? &counters->promoted_bytes : &counters->demoted_bytes) += page->frame.size;
@@ -114,20 +131,25 @@ static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size
             TRY(space->backend->drain(space));
             batch->drained_ns = batch->traced_ns = now_ns();
         }
-        if (!copier || batch->transfers[next].was_twin) continue;
+        struct transfer *transfer = &batch->transfers[next];
+        if (!copier || transfer->was_twin) continue;
+        if (transfer->is_early) TRY(swap(space, transfer));
         batch->copying = true;
-        TRY(copier->start(&batch->transfers[next]));
+        TRY(copier->start(transfer));
     }
-    for (; batch->swapped < batch->count; batch->swapped++)
-        TRY(complete(batch, &batch->transfers[batch->swapped]));
+    for (; batch->done < batch->count; batch->done++)
+        TRY(complete(batch, &batch->transfers[batch->done]));
     return OVS_OK;
 }
 
 static void clean_up(struct batch *batch) {
     ovs_space *space = batch->space;
-    if (batch->copying && batch->swapped < batch->count) space->backend->copier->settle(space);
-    for (size_t i = batch->swapped; i < batch->count; i++)
-        let_go(space, &batch->transfers[i], batch->transfers[i].was_twin);
+    if (batch->copying && batch->done < batch->count) space->backend->copier->settle(space);
+    for (size_t i = batch->done; i < batch->count; i++) {
+        struct transfer *transfer = &batch->transfers[i];
+        if (transfer->is_swapped) swap_back(space, transfer);
+        let_go(space, transfer, transfer->was_twin);
+    }
     if (batch->drained_ns)
         TRACE(space, OVS_PAUSED, .start_ns = batch->drained_ns, now_ns() - batch->drained_ns);
 }

@@ -23,10 +23,12 @@ HOST, HOST_NUMA = 1 << 2, 1 << 3
 class Ledger:
     """A space beside what it should hold: a stamp at each end of each page."""
 
-    def __init__(self, fake):
+    def __init__(self, fake, keeps_windows):
         self.fake = fake
         self.stream = fake.new_stream()
         self.space = fake.open(16 * MIB, 24 * MIB)
+        if keeps_windows:
+            self.space.keep_windows()
         self.result = self.space.allocate(PAGE, PAGE)
         self.stager = Stager(self.space)
         self.stamps = {}
@@ -104,7 +106,7 @@ def failing(fake, *arguments):
 @given(st.data(), st.integers(0, 2**31))
 def test_random_sequences_lose_no_byte_and_no_page(fake_driver, data, seed):
     fake = FakeBackend(fake_driver, seed)
-    ledger = Ledger(fake)
+    ledger = Ledger(fake, keeps_windows=seed % 2)
     failures = st.tuples(st.integers(0, 80), st.integers(1, 2), st.sampled_from([2, 999]))
     steps = st.sampled_from(["allocate", "write", "move", "move", "free", "ring", "stage", "read"])
     with contextlib.closing(fake), ledger.space:
@@ -138,11 +140,14 @@ def test_random_sequences_lose_no_byte_and_no_page(fake_driver, data, seed):
 
 
 @pytest.mark.parametrize("in_a_row", [1, 2])
-@pytest.mark.parametrize("step", ["allocate", "grow", "move", "free", "ring", "stage"])
-def test_a_failure_at_every_driver_call(fake_driver, step, in_a_row):
+@pytest.mark.parametrize(
+    ("step", "keeps_windows"),
+    [("move", True)] + [(s, False) for s in ("allocate", "grow", "move", "free", "ring", "stage")],
+)
+def test_a_failure_at_every_driver_call(fake_driver, step, keeps_windows, in_a_row):
     for call in itertools.count():
         fake = FakeBackend(fake_driver, seed=call)
-        ledger = Ledger(fake)
+        ledger = Ledger(fake, keeps_windows)
         with ledger.space:
             ledger.allocate(3, 1, contextlib.nullcontext())
             ledger.resize_ring(1, contextlib.nullcontext())
