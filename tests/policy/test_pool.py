@@ -281,6 +281,23 @@ def test_nothing_is_pledged_that_the_host_limit_could_not_take():
         assert [(job.resident, job.first.terms.held) for job in jobs] == [(50, 0), (50, 0)]
 
 
+def test_who_falls_idle_goes_on_pledging_until_it_wakes_or_fits():
+    world = World()
+    done, busy = (world.join(50, 70, active=True) for _ in range(2))
+    world.run(3)
+    done.first.is_active = False
+    world.run(3)
+    assert (done.resident, busy.resident) == (30, 70)
+    done.first.is_active = True
+    world.run(0.3)
+    assert done.resident == 70
+    done.first.is_active = False
+    world.run(3)
+    done.first.slow = set(list(done.first.slow)[:20])  # it frees some, and now fits its quota
+    world.run(1)
+    assert (done.resident, busy.resident) == (50, 50)
+
+
 def test_an_interactive_tenant_goes_first_and_starves_nobody():
     world = World()
     batch, other = (world.join(0, 70, active=True) for _ in range(2))

@@ -99,8 +99,14 @@ class Lend(Policy):
         for tenant in tenants:
             tenant.place.is_waiting &= tenant.place in needy
         needs = {place: _need(tenant, now) for place, tenant in needy.items()}
-        queue = self._turns.decide(needs, spare, now)
-        self._pledges = {needy[place]: pledge for place, pledge in queue.items()}
+        # Who falls idle while it takes turns goes on pledging, as if it waited.
+        resting = {
+            tenant: min(self._pledges[tenant], tenant.pledgeable(now))
+            for tenant in set(tenants).difference(busy).intersection(self._pledges)
+            if needy and tenant.usage.demand > tenant.reserved and not tenant.grant.is_stuck
+        }
+        queue = self._turns.decide(needs, spare + sum(resting.values()), now)
+        self._pledges = resting | {needy[place]: pledge for place, pledge in queue.items()}
         return [needy[place] for place in queue if place.is_waiting]
 
 
