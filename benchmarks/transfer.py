@@ -12,7 +12,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +56,14 @@ def decode(state: State) -> int:
     return int(token)
 
 
-def change_a_hundredth(state: State) -> None:
+def change_a_hundredth(weights: Iterable[torch.Tensor]) -> None:
     """One bit in each of pages chosen at random, which is the most scattered that it can be."""
-    for weight in state["model"].parameters():
+    for weight in weights:
         firsts = weight.data.view(-1).view(torch.uint8)[::PAGE]
         firsts ^= (torch.rand(len(firsts), device=weight.device) < 0.01).byte()
 
 
-def dirty(state: State, *_: object) -> None:
+def find_dirty(state: State, weights: list[torch.Tensor]) -> None:
     def find() -> None:
         items = Job(state).capture().items.values()
         runs = ledger.renew([item.spec for item in items], digests := reach.digests(items))
@@ -75,7 +75,7 @@ def dirty(state: State, *_: object) -> None:
         for _ in range(1 + ROUNDS):
             times.append(seconds_of(find))
             ledger.compare(found[-1][1])
-            change_a_hundredth(state)
+            change_a_hundredth(weights)
         items = Job(state).capture().items.values()
         listing, hashing = (
             statistics.median(seconds_of(part) for _ in range(ROUNDS))
@@ -88,6 +88,17 @@ def dirty(state: State, *_: object) -> None:
     )
     speed = size / seconds / 1e9
     judge("Finding dirty pages, GB/s", speed, "at least 1,000", speed >= 1000)
+
+
+def dirty(state: State, *_: object) -> None:
+    weights = list(state["model"].parameters())
+    print("The model and its cache")
+    find_dirty(state, weights)
+    print("One array of the weights' size")
+    size = sum(weight.nbytes for weight in weights)
+    with overspill.Space(size + (1 << 30)) as space:
+        array = torch.from_dlpack(space.array(size, "uint8", name="array"))
+        find_dirty({"space": space}, [array])
 
 
 def checkpoint(state: State, folder: Path, _: bool) -> None:
@@ -104,7 +115,7 @@ def checkpoint(state: State, folder: Path, _: bool) -> None:
     infos, times = [], []
     for _ in range(1 + ROUNDS):
         times.append(seconds_of(lambda: infos.append(overspill.checkpoint(folder / "c", state))))
-        change_a_hundredth(state)
+        change_a_hundredth(state["model"].parameters())
     later, share = statistics.median(times[1:]), infos[-1].written_bytes / infos[-1].total_bytes
     print(f"checkpoint, on the disk: {times[0]:.2f} s, then {later:.3f} s for {share:.2%}")
     print(f"restore: {seconds_of(lambda: overspill.restore(folder / 'c', state)):.2f} s")
