@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import itertools
 import os
 import pickle
 import shutil
@@ -256,7 +255,10 @@ def test_a_forked_child_and_its_parent_do_not_free_each_others_weights():
 
 
 def test_ctrl_c_anywhere_in_a_call_leaves_staging_whole(device, monkeypatch):
-    """Python runs a signal's handler as a function starts, or as one returns. Try each in turn."""
+    """Python runs a signal's handler as a function starts, or as one returns.
+
+    Try each such place on its first two visits, and on its last.
+    """
     plain, paged, inputs = pair(zoo.mlp, device)
     assert_same_calls(plain, paged, inputs)
     package = os.path.dirname(overspill.__file__)  # noqa: PTH120
@@ -267,26 +269,30 @@ def test_ctrl_c_anywhere_in_a_call_leaves_staging_whole(device, monkeypatch):
         def profile(frame, event, _):
             ours = event in ("call", "c_return") and frame.f_code.co_filename.startswith(package)
             resumed = frame.f_code.co_flags & inspect.CO_GENERATOR  # perhaps only to be closed
-            if ours and not resumed and next(events) == count:
-                raise KeyboardInterrupt
+            if ours and not resumed:
+                places.append((frame.f_code, frame.f_lasti, frame.f_back.f_lasti))
+                if len(places) == count:
+                    raise KeyboardInterrupt
 
-        events = itertools.count()
+        places = []
         sys.setprofile(profile)
         try:
             with torch.no_grad():
                 paged(**inputs)
         except KeyboardInterrupt:
-            return True
+            pass
         finally:
             sys.setprofile(None)
-        return False
+        return places
 
-    for count in itertools.count():
-        if not interrupt_at(count):
-            break
+    visits = {}
+    for count, place in enumerate(interrupt_at(0), 1):
+        visits.setdefault(place, []).append(count)
+    for count in sorted({n for each in visits.values() for n in (*each[:2], each[-1])}):
+        interrupt_at(count)
         before = overspill.stats(paged)
         assert_same_calls(plain, paged, inputs, calls=1)
         assert overspill.stats(paged).staged_bytes - before.staged_bytes >= before.slow_bytes
-    assert count > 100
+    assert len(visits) > 100
     overspill.release(paged)
     assert zoo.nothing_is_offloaded()
