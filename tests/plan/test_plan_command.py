@@ -26,7 +26,7 @@ CARD = ("--platform", "pcie5")
 def run(monkeypatch, capsys, tmp_path):
     app = typer.Typer()
     app.command()(plan)
-    monkeypatch.setattr(cli, "app", app)
+    monkeypatch.setattr(cli, "make_app", lambda _: app)
     monkeypatch.setattr(cli.warnings, "showwarning", cli.warnings.showwarning)
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.chdir(tmp_path)

@@ -28,7 +28,7 @@ CLEAN = "7\n8\n7\n9\n8\n7\n"
 def simulate(tmp_path, monkeypatch, capsys):
     app = typer.Typer()  # the whole one takes longer to build than these runs do
     app.command()(command)
-    monkeypatch.setattr(cli, "app", app)
+    monkeypatch.setattr(cli, "make_app", lambda _: app)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     Path("pages").write_text(CLEAN)
