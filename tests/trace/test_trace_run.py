@@ -16,7 +16,7 @@ from running import HERE, OVERSPILL, script_of
 from overspill import cli
 from overspill.simulate.uses import workloads
 from overspill.trace.file import read
-from overspill.trace.model import How, Tier
+from overspill.trace.model import How, Kind, Tier
 from overspill.trace.recording import nvtx_library
 from overspill.trace.report.advice import Remedy, findings
 from overspill.trace.report.costs import account_for
@@ -107,6 +107,7 @@ def check_arrays(runner, device, listener):
     runner.environment |= listener
     done, trace = traced(runner, [*ARRAYS, device])
     assert done.returncode == 0, done.stderr
+    assert device == "cpu" or "run itself spilled nothing" in done.stderr
     (space,) = trace.spaces
     assert space.title.startswith(f"arrays on {device}")
     assert [use.name for use in space.uses] == ["left", "right"] * 3 + ["swept"] * 12 + ["<large>"]
@@ -131,6 +132,7 @@ def test_arrays_on_the_cpu(here, listener):
 
 def test_arrays_on_a_gpu(on_cuda, listener):
     space, _ = check_arrays(on_cuda, "cuda:0", listener)
+    assert space.kinds["a sweep's slots"] is Kind.SCRATCH
     assert sum(send.crossed for send in space.sends) == sum(f.crossed for f in space.fetches) > 0
 
 

@@ -151,7 +151,8 @@ def summary(report: Report) -> str:
     if spilled:
         parts = [f"{format_size(spilled)} of {format_size(allocated)} spilled to host RAM"]
     elif allocated:
-        parts = [f"nothing spilled, of {format_size(allocated)}"]
+        # What the program's own spaces spill is never GPU memory, so it is not seen from here.
+        parts = [f"run itself spilled nothing, of {format_size(allocated)}"]
     else:
         parts = ["nothing spilled: no GPU memory was paged"]
     if allocated and len(report.processes) > 1:
