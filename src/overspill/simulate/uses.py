@@ -47,9 +47,13 @@ def _steps(space: Space, uses: list[Use], page_bytes: int) -> list[int]:
         while frees and frees[-1][0] < use.time_ns:
             steps.extend(~page for page in touched.pop(frees.pop()[1], ()))
         start = starts[use.buffer] + use.offset
-        pages = range(start // page_bytes, (start + use.size - 1) // page_bytes + 1)
-        steps.extend(pages)
-        touched[use.buffer].update(pages)
+        first, last = start // page_bytes, (start + use.size - 1) // page_bytes
+        if first == last:
+            steps.append(first)
+        else:
+            steps.extend(range(first, last + 1))
+        if frees:
+            touched[use.buffer].update(range(first, last + 1))
     return steps
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -33,6 +34,9 @@ _MARK = "overspill_trace"
 _HEAD_BYTES = 1024
 _AGAIN = "Record one with `overspill run --trace FILE` or `overspill generate --trace FILE`."
 _BEYOND = 1 << 64
+_BEYOND_AS_FLOAT = float(_BEYOND)  # comparing a float with so large an integer is slow
+_NUMBERS = (float, int)
+_NOT_WHOLE = "a count is negative, too large or no whole number"
 _LANES_PER_TRACK = 1000
 _HOW_TO_TEXT = {
     how: "+".join(str(flag.name).lower() for flag in how) or "read" for how in EVERY_HOW
@@ -198,7 +202,9 @@ class _Reader:
             return
         args, name = event["args"], event["name"]
         name = self._names.get(name) or self._names.setdefault(name, _text(name))
-        buffer, offset, size = _whole(args["buffer"]), _whole(args["offset"]), _whole(args["size"])
+        buffer, offset, size = args["buffer"], args["offset"], args["size"]
+        if not type(buffer) is type(offset) is type(size) is int or (buffer | offset | size) < 0:
+            raise ValueError(_NOT_WHOLE)
         if offset + size > space.buffers[buffer].size:
             raise ValueError("its range lies outside its buffer")
         if kind == "use":
@@ -217,7 +223,7 @@ class _Reader:
 
 def _whole(value: object) -> int:
     if type(value) is not int or not 0 <= value < _BEYOND:
-        raise ValueError("a count is negative, too large or no whole number")
+        raise ValueError(_NOT_WHOLE)
     return value
 
 
@@ -225,10 +231,10 @@ def _whole_or_none(value: object) -> int | None:
     return None if value is None else _whole(value)
 
 
-def _nanoseconds(microseconds: Any) -> int:
-    if type(microseconds) not in (float, int) or not 0 <= microseconds < _BEYOND:
+def _nanoseconds(microseconds: float) -> int:
+    if type(microseconds) not in _NUMBERS or not 0.0 <= microseconds < _BEYOND_AS_FLOAT:
         raise ValueError("a time is negative, too large or no number")
-    return int(microseconds * 1000 + 0.5)
+    return math.floor(microseconds * 1000.0 + 0.5)
 
 
 def _text(value: object) -> str:
