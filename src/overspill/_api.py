@@ -217,7 +217,11 @@ def import_memory(fd: int, size: Size, device: Any, *, dedicated: bool = False) 
 
 
 def checkpoint(
-    path: str | os.PathLike[str], state: Mapping[str, Any], *, keep: int | None = None
+    path: str | os.PathLike[str],
+    state: Mapping[str, Any],
+    *,
+    keep: int | None = None,
+    full: bool = False,
 ) -> CheckpointInfo:
     """Add a checkpoint to a folder. Only pages that changed since its last one are written.
 
@@ -226,6 +230,7 @@ def checkpoint(
             and `load_state_dict`, and plain values, tensors and arrays. The random state of Python,
             NumPy and PyTorch is kept too.
         keep: Afterwards, prune all but the last so many.
+        full: Whether to write every page, and so build on no earlier file.
 
     Raises:
         OverspillError: With the cause and the remedy. Earlier checkpoints are then as they were.
@@ -233,7 +238,7 @@ def checkpoint(
     from overspill.transfer.checkpoints.saving import save
     from overspill.transfer.state.job import Job
 
-    return save(path, Job(state), keep)
+    return save(path, Job(state), keep, full=full)
 
 
 def restore(
@@ -261,7 +266,7 @@ def checkpoint_space(path: Any, space: Space, keep: int | None) -> CheckpointInf
     from overspill.transfer.checkpoints.saving import save
     from overspill.transfer.state.job import Job
 
-    return save(path, Job({"": space}, with_random=False), keep)
+    return save(path, Job({"space": space}, with_random=False), keep)
 
 
 def restore_space(path: Any, space: Space, number: int | None) -> None:

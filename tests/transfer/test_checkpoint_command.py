@@ -80,7 +80,34 @@ def test_export_writes_what_safetensors_reads(command, state, tmp_path):
         assert "Cannot write" in command("export", target, code=2)
 
 
+def test_a_model_alone_is_exported_as_its_state_dict(command, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    model(torch.ones(2)).sum().backward()
+    overspill.checkpoint(tmp_path / "saved", {"model": model})
+    command("export", "model.safetensors", "--only", "model")
+    weights = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(weights, dict(model.state_dict()), rtol=0, atol=0)
+
+
 def test_prune_leaves_the_last(command):
     assert "removed 1 checkpoint\n" in command("prune", "--keep", "1")
     assert "Its first is 2" in command("verify", "--number", "1", code=1)
     assert "is whole" in command("verify")
+
+
+def test_prune_removes_nothing_if_what_would_stay_is_damaged(command, tmp_path):
+    overspill.checkpoint(tmp_path / "saved", {"a": np.ones(1)})
+    (tmp_path / "saved/000003.pages").write_bytes(bytes(4096))
+    assert "Nothing was pruned" in command("prune", "--keep", "1", code=1)
+    assert "is whole" in command("verify", "--number", "1")
+
+
+def test_info_falls_back_on_the_last_that_opens(command, tmp_path):
+    os.truncate(tmp_path / "saved/000002.manifest", 100)
+    printed = command("info")
+    assert "Checkpoint 2 of saved is damaged" in printed
+    assert "Checkpoint 1 holds" in printed
+    assert "holds" not in command("info", "--number", "2", code=1)
+    os.truncate(tmp_path / "saved/000001.manifest", 100)
+    assert command("info", code=1).count("is damaged") == 2

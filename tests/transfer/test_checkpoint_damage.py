@@ -5,6 +5,7 @@ import os
 import signal
 import struct
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,11 +76,21 @@ def test_a_kill_at_any_moment_leaves_the_last_checkpoint_whole(folder):
 
 def test_a_full_disk_leaves_the_folder_as_it_was(folder, monkeypatch):
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    for name in ("000003.pages", "000003.unfinished"):
-        (folder / name).symlink_to("/dev/full")
+    open_, full = Path.open, None
+
+    def open_on_a_full_disk(path, mode="r", **options):
+        if path.name != full:
+            return open_(path, mode, **options)
+        path.touch()
+        return open_(Path("/dev/full"), "wb")
+
+    monkeypatch.setattr(Path, "open", open_on_a_full_disk)
+    for full in ("000003.pages", "000003.unfinished"):  # noqa: B007
         with pytest.raises(NoRoomError, match=r"No space left.*Earlier ones are whole"):
             overspill.checkpoint(folder, state_of(3), keep=1)
         assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+    full = None
 
     def refuse(_):  # as a network file system does, which learns of it late
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
@@ -117,7 +128,9 @@ def test_a_damaged_space_is_refused_and_leaves_nothing(rig, tmp_path):
         space.checkpoint(tmp_path)
     with (tmp_path / "000001.pages").open("r+b") as file:
         os.pwrite(file.fileno(), b"x", PAGE + 5)
-    with pytest.raises(CheckpointError, match=r"byte 262,144 of .*000001.pages.* part of 'grid'"):
+    with pytest.raises(
+        CheckpointError, match=r"byte 262,144 of .*000001.pages.* part of 'space.grid'"
+    ):
         Space.restore(tmp_path, "2MiB", device=rig.device)
 
 
@@ -129,8 +142,49 @@ def test_the_next_checkpoint_does_not_build_on_a_cut_file(folder, name):
     assert generation_in(folder) == 2
 
 
+def spoil(path, place):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), b"x", place)
+
+
+def test_rot_that_was_found_is_not_built_on(folder):
+    spoil(folder / "000002.pages", 9)
+    with pytest.raises(CheckpointError, match="Try number 1"):
+        overspill.restore(folder)
+    with pytest.warns(OverspillWarning, match="000002.pages is damaged"):
+        assert overspill.checkpoint(folder, state_of(2), keep=2).written_bytes == 3 * PAGE
+    assert overspill.checkpoint(folder, state_of(2), keep=2).written_bytes == 0
+    assert generation_in(folder) == 2
+    assert not list(folder.glob("000002.*"))
+
+
+def test_a_full_checkpoint_needs_no_earlier_file(folder):
+    spoil(folder / "000001.pages", 9)
+    assert overspill.checkpoint(folder, state_of(2), full=True).written_bytes == 3 * PAGE
+    assert generation_in(folder) == 2
+
+
+def test_a_number_that_is_used_again_spares_a_linked_copy(folder, tmp_path_factory):
+    copy = tmp_path_factory.mktemp("copy")
+    for path in folder.iterdir():
+        (copy / path.name).hardlink_to(path)
+    (folder / "000002.manifest").rename(folder / "000002.unfinished")
+    overspill.checkpoint(folder, state_of(7))
+    assert (generation_in(folder), generation_in(copy)) == (7, 2)
+
+
+def test_a_damaged_version_is_not_taken_for_a_newer_one(folder):
+    spoil(folder / "000002.manifest", 9)
+    with pytest.raises(CheckpointError, match="does not match its checksum"):
+        overspill.restore(folder)
+    with pytest.warns(OverspillWarning, match="000002.manifest is damaged"):
+        overspill.checkpoint(folder, state_of(3))
+    assert generation_in(folder) == 3
+
+
 def test_a_newer_version_is_neither_read_nor_built_on(folder):
-    (folder / "000003.manifest").write_bytes(b"OVSPCKPT" + struct.pack("<I", 2) + bytes(99))
+    body = b"OVSPCKPT" + struct.pack("<I", 2) + bytes(PAGE)
+    (folder / "000003.manifest").write_bytes(body + hashlib.sha256(body).digest())
     for attempt in (overspill.restore, lambda path: overspill.checkpoint(path, {}, keep=1)):
         with pytest.raises(CheckpointError, match=r"000003.manifest has format version 2.*Upgrade"):
             attempt(folder)

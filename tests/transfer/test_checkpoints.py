@@ -3,7 +3,7 @@ import math
 import random
 import subprocess
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, namedtuple
 from pathlib import Path
 
 import ml_dtypes
@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import overspill
 from overspill import ArgumentError, CheckpointError, Space
 from overspill.memory.hashing import PAGE
-from overspill.transfer.state import reach, values
+from overspill.transfer.state import items, reach, values
 
 RECORD = np.dtype([("id", "i8"), ("where", "f4", (3,)), ("tag", "S2")], align=True)
 
@@ -49,6 +49,7 @@ def test_a_space_is_restored_under_another_budget_and_on_the_other_back_end(rig,
             restored.checkpoint(tmp_path / device)
     with Space.restore(tmp_path / "cpu", "4MiB", device=rig.device) as back:
         assert contents(back) == expected
+        assert overspill.restore(tmp_path / "cpu", {"space": back}) == {"space": back}
     del nameless
 
 
@@ -140,6 +141,7 @@ def test_arrays_scalars_and_random_state_come_back(tmp_path):
 
     arrays = [np.arange(12).reshape(3, 4).T, np.array(["é", "bc"]), np.array(2, ">i2")]
     plain = {"arrays": arrays, "others": (np.float32(0.1), Counter("aab"), {1}, -math.inf)}
+    plain["defaults"] = [defaultdict(int, a=1), defaultdict(list)]
     draw(state := generators())
     overspill.checkpoint(tmp_path, state | plain)
     expected = draw(state)
@@ -155,6 +157,63 @@ def test_an_array_of_the_right_shape_is_filled_in_place(tmp_path):
     restored = overspill.restore(tmp_path, state)
     assert [restored[name] is state[name] for name in "abc"] == [True, False, False]
     assert all((restored[name] == np.arange(6)).all() for name in "abc")
+
+
+def test_an_integer_of_any_length_comes_back(tmp_path):
+    overspill.checkpoint(tmp_path, state := {"n": 3**20000, "list": [-(3**20000)]})
+    assert (overspill.restore(tmp_path) == state) is True
+
+
+@pytest.mark.parametrize("kind", ["MT19937", "PCG64", "Philox", "SFC64"])
+def test_numpy_gets_its_bit_generator_back(tmp_path, kind):
+    def state():
+        make = getattr(np.random, kind)
+        return {"new": np.random.Generator(make()), "old": np.random.RandomState(make())}
+
+    def draw(state):
+        return [np.random.standard_normal(), *(each.random() for each in state.values())]
+
+    original = np.random.get_bit_generator()
+    try:
+        np.random.set_bit_generator(getattr(np.random, kind)())
+        draw(first := state())
+        overspill.checkpoint(tmp_path, first)
+        expected = draw(first)
+        np.random.set_bit_generator(np.random.PCG64DXSM())
+        assert draw(overspill.restore(tmp_path, state())) == expected
+        with pytest.raises(ArgumentError, match=f"PCG64DXSM.*and was .*{kind}"):
+            overspill.restore(tmp_path, {"new": np.random.Generator(np.random.PCG64DXSM())})
+    finally:
+        np.random.set_bit_generator(original)
+
+
+def test_arrays_that_share_memory_each_get_their_own_contents(tmp_path):
+    kept = {name: np.arange(4.0) + 10 * n for n, name in enumerate("abcdefg")}
+    overspill.checkpoint(tmp_path, kept)
+    line, grid, default = np.zeros(6), np.zeros((4, 2)), np.zeros(4)
+    state = {"a": line[:4], "b": line[:4], "c": line[:1:-1], "d": grid[:, 0], "e": grid[:, 1]}
+    repeating = np.lib.stride_tricks.as_strided(np.zeros(1), (4,), (0,))
+    state |= {"f": default, "g": repeating, "default": default}
+    restored = overspill.restore(tmp_path, state)
+    np.testing.assert_equal(restored, kept | {"default": np.zeros(4)})
+    assert [name for name in kept if restored[name] is state[name]] == ["a", "d", "e"]
+
+
+@pytest.mark.parametrize("shape", [(1031, 1021), (1, 2, 513, 1021)])
+def test_a_strided_array_is_copied_only_where_a_batch_needs_it(tmp_path, monkeypatch, shape):
+    def counting(spec, stretch):
+        index, offset = covering(spec, stretch)
+        copied.append(array[index].nbytes)
+        return index, offset
+
+    covering, copied = items.covering, []
+    monkeypatch.setattr(items, "covering", counting)
+    monkeypatch.setattr(reach, "BATCH", PAGE)
+    array = np.asfortranarray(np.arange(math.prod(shape), dtype=np.int32).reshape(shape))
+    overspill.checkpoint(tmp_path, {"a": array})
+    overspill.restore(tmp_path, {"a": (mine := np.zeros_like(array))})
+    assert (mine == array).all()
+    assert sum(copied) < 9 * array.nbytes  # each way hashes twice, and copies once
 
 
 def test_a_space_in_a_state_keeps_the_arrays_that_fit(rig, tmp_path):
@@ -181,6 +240,10 @@ def _endless():
         ({1: 2}, {}, "is a dictionary"),
         ({"a": {"b": print}}, {}, "'a.b', which is a builtin.*nothing is pickled"),
         ({"a": np.array([None])}, {}, "do not say all"),
+        ({"a": namedtuple("Point", "x")(1)}, {}, "which is a Point"),
+        ({"a": defaultdict(lambda: 1)}, {}, "which is a defaultdict"),
+        ({"a": random.SystemRandom()}, {}, "which is a SystemRandom"),
+        ({"a": np.ones(1, "i1,i1").view(np.recarray)}, {}, "do not say all"),
         ({"a": _endless()}, {}, "nested without end"),
         ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, {}, "Two things would be named 'a.b'"),
         ({}, {"keep": 0}, "from 1 up"),
@@ -207,6 +270,10 @@ def test_a_wrong_restore_is_refused(tmp_path):
         (lambda: overspill.restore(tmp_path, number="1"), "number="),
         (lambda: overspill.restore(tmp_path, {"rgn": random.Random()}), "but only 'rng'"),
         (lambda: overspill.restore(tmp_path, {"rng": 4}), "was kept as 'generator'"),
+        (
+            lambda: overspill.restore(tmp_path, {"rng": np.random.default_rng()}),
+            "was random.Random",
+        ),
         (lambda: Space.restore(tmp_path, device="cpu"), "holds 0 spaces"),
     ]:
         with pytest.raises(overspill.OverspillError, match=message):

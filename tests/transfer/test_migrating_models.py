@@ -1,5 +1,6 @@
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -35,3 +36,13 @@ def test_a_job_that_moves_goes_on_as_if_it_had_not(device, tmp_path, kind, budge
     with torch.random.fork_rng():
         expected = [here.step() for _ in range(3)]
     assert [there.take(arrived[0]).step()] + [there.step() for _ in range(2)] == expected
+
+
+def test_untied_weights_do_not_move_into_tied_ones(tmp_path):
+    address = f"{tmp_path.parent}/tied{threading.get_native_id()}.sock"
+    here, there = (torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in "ab")) for _ in "ab")
+    there[1].weight = there[0].weight
+    with ThreadPoolExecutor(1) as pool, overspill.Migration(address) as migration:
+        pool.submit(overspill.receive, address, {"model": there})
+        with pytest.raises(overspill.MigrationError, match="share memory here"):
+            migration.stop_and_copy({"model": here})

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -8,6 +11,7 @@ import overspill
 from overspill import ArgumentError
 from overspill.memory.hashing import PAGE
 from overspill.torch import internals
+from overspill.transfer.state import reach
 
 pytestmark = pytest.mark.usefixtures("isolated")
 
@@ -85,6 +89,71 @@ def test_tensors_of_any_layout_come_back(device, tmp_path):
     torch.testing.assert_close(state["tensors"], tensors, rtol=0, atol=0)
     assert torch.equal(torch.rand(2, generator=generator, device=device), expected)
     assert state["dtype"] is torch.half
+
+
+def test_a_strided_tensor_comes_back_batch_by_batch(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(reach, "BATCH", PAGE)
+    tensor = torch.randint(999, (1021, 515), dtype=torch.int16, device=device).T
+    overspill.checkpoint(tmp_path, {"a": tensor})
+    overspill.restore(tmp_path, {"a": (mine := torch.zeros_like(tensor))})
+    assert torch.equal(mine, tensor)
+
+
+def test_a_tensor_that_is_made_anew_is_of_the_same_kind(tmp_path):
+    kept = [torch.ones(1, requires_grad=True), torch.Size([2])]
+    kept += [nn.Parameter(torch.ones(1), requires_grad) for requires_grad in (False, True)]
+    overspill.checkpoint(tmp_path, {"a": kept})
+    assert repr(overspill.restore(tmp_path)["a"]) == repr(kept)
+
+
+def test_a_value_that_shares_memory_with_a_model_gets_its_own(device, tmp_path):
+    first, second = (nn.Linear(2, 2, device=device) for _ in range(2))
+    best = nn.Linear(2, 2, device=device).state_dict()
+    overspill.checkpoint(tmp_path, {"best": best, "model": first})
+    restored = overspill.restore(tmp_path, {"best": second.state_dict(), "model": second})
+    torch.testing.assert_close(restored["best"], best, rtol=0, atol=0)
+    torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tie", [lambda w: w, lambda w: nn.Parameter(w.detach().T)])
+@pytest.mark.parametrize("as_state", [lambda m: {"m": m}, lambda m: {"a": m[0], "b": m[1]}])
+def test_tied_weights_take_only_contents_that_agree(device, tmp_path, tie, as_state):
+    untied, tied = (nn.Sequential(*(nn.Linear(3, 3, device=device) for _ in "ab")) for _ in "ab")
+    tied[1].weight = tie(tied[0].weight)
+    before = {name: tensor.clone() for name, tensor in tied.state_dict().items()}
+    overspill.checkpoint(tmp_path, as_state(untied))
+    with pytest.raises(ArgumentError, match=r"weight' and '.*weight' share memory here"):
+        overspill.restore(tmp_path, as_state(tied))
+    torch.testing.assert_close(dict(tied.state_dict()), before, rtol=0, atol=0)
+    untied[1].weight = nn.Parameter(tie(untied[0].weight).detach().clone())
+    overspill.checkpoint(tmp_path, as_state(untied))
+    overspill.restore(tmp_path, as_state(tied))
+    torch.testing.assert_close(tied.state_dict(), untied.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_the_gpus_random_state_comes_back_before_cuda_has_started(tmp_path):
+    overspill.checkpoint(tmp_path, {"a": torch.rand(3, device="cuda")})
+    script = f"""if True:
+        import overspill, torch
+        torch.manual_seed(99)
+        assert not torch.cuda.is_initialized()
+        overspill.restore({str(tmp_path)!r})
+        assert torch.rand(3, device="cuda").tolist() == {torch.rand(3, device="cuda").tolist()}"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_optimizer_or_cache_that_was_made_otherwise_is_refused(tmp_path):
+    def state(width=3, window=10):
+        config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=window)
+        optimizer = torch.optim.Adam([nn.Parameter(torch.ones(width))])
+        return {"optimizer": optimizer, "cache": transformers.DynamicCache(config=config)}
+
+    overspill.checkpoint(tmp_path, state())
+    with pytest.raises(ArgumentError, match=r"parameter 0 has the shape \[4\], and had \[3\]"):
+        overspill.restore(tmp_path, state(width=4))
+    with pytest.raises(ArgumentError, match="layer 0 has sliding_window=20, and had 10"):
+        overspill.restore(tmp_path, state(window=20))
 
 
 def test_only_a_write_tells_the_pager_that_a_weight_changed(tmp_path):

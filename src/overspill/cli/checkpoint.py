@@ -54,6 +54,7 @@ def info(path: Where, number: Number = None, as_json: Json = False) -> None:
 
     described = describe(_folder(path), number)
     stream(json.dumps(described, indent=2) + "\n" if as_json else _rendered(described))
+    raise typer.Exit(1 if described["number"] is None else 0)
 
 
 @checkpoint.command()
@@ -79,7 +80,7 @@ def export(
 def prune(
     path: Where, keep: Annotated[int, typer.Option(metavar="N", min=1, help="How many to keep.")]
 ) -> None:
-    """Remove all but the last checkpoints, and the pages that those do not use."""
+    """Verify the last checkpoints, and remove the others and the pages that only those use."""
     from overspill.transfer.checkpoints import pruning
 
     say(f"overspill: removed {counted(len(pruning.prune(_folder(path), keep)), 'checkpoint')}")
@@ -100,7 +101,8 @@ def _rendered(described: dict[str, Any]) -> str:
         taken = datetime.datetime.fromtimestamp(each["time"])
         total, written = format_size(each["total_bytes"]), format_size(each["written_bytes"])
         lines.append(f"{each['number']:6}  {taken}  {total:>10}  {written:>10}")
-    lines += ["", f"Checkpoint {described['number']} holds:"]
+    if described["number"] is not None:
+        lines += ["", f"Checkpoint {described['number']} holds:"]
     for key, entry in described["state"].items():
         items = entry["items"]
         if entry["kind"] == "space":

@@ -10,12 +10,15 @@ from overspill.transfer.state.outline import PLAIN, Entry, specs_in
 
 
 def describe(folder: Folder, number: int | None) -> dict[str, Any]:
+    """What it holds is told of that checkpoint, or else of the last that opens, if any does."""
+    summaries = [_summary(folder, each) for each in folder.existing()]
+    if number is None and folder.named is None:
+        number = max((each["number"] for each in summaries if not each["problem"]), default=None)
+        if number is None:
+            return {"checkpoints": summaries, "number": None, "state": {}}
     manifest = folder.open(number)
-    return {
-        "checkpoints": [_summary(folder, each) for each in folder.existing()],
-        "number": manifest.number,
-        "state": {key: _contents(entry) for key, entry in manifest.outline.items()},
-    }
+    state = {key: _contents(entry) for key, entry in manifest.outline.items()}
+    return {"checkpoints": summaries, "number": manifest.number, "state": state}
 
 
 def _summary(folder: Folder, number: int) -> dict[str, Any]:

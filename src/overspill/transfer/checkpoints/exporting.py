@@ -13,7 +13,7 @@ import numpy as np
 from overspill._errors import ArgumentError
 from overspill.transfer.checkpoints.folder import Folder
 from overspill.transfer.checkpoints.manifest import Manifest
-from overspill.transfer.state.outline import RANDOM, Spec, specs_in
+from overspill.transfer.state.outline import RANDOM, Spec
 from overspill.transfer.state.reach import Buffer
 
 _DTYPES = {
@@ -29,19 +29,27 @@ _DTYPES = {
 
 
 def export(folder: Folder, manifest: Manifest, to: Path, only: str | None) -> list[Spec]:
-    """With `only`, that key's items alone, named without it. Return those that were written."""
+    """With `only`, that key's items alone, named without it. Return those that were written.
+
+    A tied weight is written under each of its names, and a model alone without its gradients, so
+    that the file is the model's `state_dict`.
+    """
     keys = [key for key, entry in manifest.outline.items() if entry.kind != RANDOM]
     if only is not None and only not in keys:
         raise ArgumentError(f"It holds no {only!r}, but only {', '.join(map(repr, keys))}.")
     if to.is_dir() or Folder(to).named is not None:
         raise ArgumentError(f"Cannot write to {to}. Name a file such as state.safetensors.")
-    specs = specs_in(manifest.outline[key] for key in keys if only in (None, key))
-    specs.sort(key=lambda spec: -spec.itemsize if _has_dtype(spec) else -1)  # keeps each aligned
+    specs: list[tuple[str, Spec]] = []
+    for kind, parts in (manifest.outline[key] for key in keys if only in (None, key)):
+        for part in parts[:1] if only is not None and kind == "model" else parts:
+            named = {spec.name: spec for spec in part.specs}
+            specs += [*named.items(), *((alias, named[n]) for alias, n in part.aliases.items())]
+    specs.sort(key=lambda each: -each[1].itemsize if _has_dtype(each[1]) else -1)  # for alignment
     unfinished = to.with_name(f".{to.name[:100]}.{os.getpid()}")
     try:
         with unfinished.open("wb") as file:
             file.write(_header(specs, f"{only}." if only else ""))
-            for spec in specs:
+            for _, spec in specs:
                 file.writelines(piece.data for piece in _natural(folder, manifest, spec))
         unfinished.replace(to)
     except OSError as error:
@@ -49,19 +57,19 @@ def export(folder: Folder, manifest: Manifest, to: Path, only: str | None) -> li
     finally:
         if os.path.lexists(unfinished):
             unfinished.unlink()
-    return specs
+    return [spec for _, spec in specs]
 
 
 def _has_dtype(spec: Spec) -> bool:
     return isinstance(spec.dtype, str) and spec.dtype in _DTYPES
 
 
-def _header(specs: list[Spec], prefix: str) -> bytes:
+def _header(specs: list[tuple[str, Spec]], prefix: str) -> bytes:
     """A dtype that safetensors lacks is written as bytes, along one more axis."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
-    for spec in specs:
-        if (name := spec.name.removeprefix(prefix)) in header:
+    for full_name, spec in specs:
+        if (name := full_name.removeprefix(prefix)) in header:
             raise ArgumentError(f"Safetensors cannot hold a tensor named {name!r}. Rename it.")
         dtype, shape = "U8", (*spec.natural_shape, spec.itemsize)
         if _has_dtype(spec):
@@ -78,9 +86,8 @@ def _header(specs: list[Spec], prefix: str) -> bytes:
 
 
 def _natural(folder: Folder, manifest: Manifest, spec: Spec) -> Iterator[Buffer]:
-    pieces = folder.verified(manifest, [spec])
     if not (spec.axes and spec.nbytes):
-        yield from pieces
+        yield from folder.verified(manifest, [spec])
         return
-    whole = np.concatenate([piece.copy() for piece in pieces]).view(f"V{spec.itemsize}")
+    whole = folder.contents(manifest, spec).view(f"V{spec.itemsize}")
     yield whole.reshape(spec.shape).transpose(np.argsort(spec.axes)).ravel().view(np.uint8)

@@ -21,7 +21,7 @@ from overspill.transfer.checkpoints.manifest import DIGEST, FILE, OFFSET, Manife
 from overspill.transfer.state.outline import MalformedError, Spec, is_count
 from overspill.transfer.state.reach import BATCH, Buffer, Run, batches, by_run, offsets_of
 
-MANIFEST, PAGES, UNFINISHED = "manifest", "pages", "unfinished"
+MANIFEST, PAGES, UNFINISHED, DAMAGED = "manifest", "pages", "unfinished", "damaged"
 
 _NAME = re.compile(r"([0-9]{6}|[1-9][0-9]{6,17})\.([a-z]+)")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -99,12 +99,19 @@ class Folder:
             cuts = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(rows)]
             for first, end in itertools.pairwise(cuts):
                 to = buffer[start + first * PAGE : start + min(run.size, end * PAGE)]
-                path = self.file(int(files[first]), PAGES)
-                with self.reading(manifest.number), path.open("rb") as file:
-                    file.seek(int(offsets[first]))
-                    if file.readinto(to.data) != len(to):
-                        raise self.damage(manifest.number, f"{path} is cut off")
+                self._read_into(to, manifest.number, int(files[first]), int(offsets[first]))
         return starts
+
+    def _read_into(self, to: Buffer, number: int, pages: int, offset: int) -> None:
+        path = self.file(pages, PAGES)
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                count = file.readinto(to.data)
+        except OSError as error:
+            raise self.damage(number, f"{path}: {error.strerror}", pages) from None
+        if count != len(to):
+            raise self.damage(number, f"{path} is cut off", pages)
 
     def verified(self, manifest: Manifest, specs: Sequence[Spec]) -> Iterator[Buffer]:
         """The items' bytes, end to end, in pieces that last until the next."""
@@ -116,6 +123,10 @@ class Folder:
             for run, digests in zip(batch, by_run(hasher.digests(spans), batch), strict=True):
                 self.require_same(manifest, run, digests)
             yield buffer[: starts[-1]]
+
+    def contents(self, manifest: Manifest, spec: Spec) -> Buffer:
+        """Of an item that is not empty."""
+        return np.concatenate([piece.copy() for piece in self.verified(manifest, [spec])])
 
     def verify(self, manifest: Manifest, specs: Sequence[Spec]) -> None:
         for _ in self.verified(manifest, specs):
@@ -129,16 +140,22 @@ class Folder:
                 f"the page at byte {rows[index, OFFSET]:,} of "
                 f"{self.file(int(rows[index, FILE]), PAGES)}, which is part of {run.name!r}, does "
                 "not match its digest",
+                int(rows[index, FILE]),
             )
 
-    def damage(self, number: int, what: str) -> CheckpointError:
+    def damage(self, number: int, what: str, pages: int | None = None) -> CheckpointError:
+        """If it is in a file of `pages`, that is marked, so that no checkpoint builds on it."""
         if number not in (numbers := self.existing()):
             return CheckpointError(f"Checkpoint {number} of {self.path} was pruned. Take another.")
         earlier = [each for each in numbers if each < number]
         remedy = f"Try number {earlier[-1]}, or a copy" if earlier else "Use a copy"
-        return CheckpointError(
-            f"Checkpoint {number} of {self.path} is damaged: {what}. {remedy} of the whole folder."
-        )
+        remedy += " of the whole folder."
+        if pages is not None:
+            try:
+                self.file(pages, DAMAGED).touch()
+            except OSError:
+                remedy += " Take the next checkpoint here with full=True."
+        return CheckpointError(f"Checkpoint {number} of {self.path} is damaged: {what}. {remedy}")
 
     @contextlib.contextmanager
     def reading(self, number: int) -> Iterator[None]:

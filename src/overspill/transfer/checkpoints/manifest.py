@@ -9,6 +9,7 @@ import struct
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +95,8 @@ def read(path: Path, number: int) -> Manifest:
         if len(head) < _HEAD.size:
             raise MalformedError(f"it is cut off after {size} bytes")
         _, version, text_bytes, pages = _HEAD.unpack(head)
+        if version != VERSION and not _matches_checksum(file, size):
+            raise MalformedError("it does not match its checksum")
         if version > VERSION:
             raise NewerError(
                 f"{path} has format version {version}, and this Overspill reads up to {VERSION}. "
@@ -107,6 +110,15 @@ def read(path: Path, number: int) -> Manifest:
         if hashlib.sha256(head + text + table).digest() != file.read():
             raise MalformedError("it does not match its checksum")
     return _decode(text, np.frombuffer(table, np.uint64).reshape(pages, COLUMNS), number)
+
+
+def _matches_checksum(file: BinaryIO, size: int) -> bool:
+    """Every version ends in one, so that damage is not taken for a newer version."""
+    digest, body = hashlib.sha256(), size - _CHECKSUM_BYTES
+    file.seek(0)
+    for start in range(0, body, PAGE):
+        digest.update(file.read(min(PAGE, body - start)))
+    return digest.digest() == file.read(_CHECKSUM_BYTES)
 
 
 def _decode(text: bytes, table: Rows, number: int) -> Manifest:

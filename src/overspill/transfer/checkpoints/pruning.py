@@ -9,8 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from overspill._errors import ArgumentError
-from overspill.transfer.checkpoints.folder import MANIFEST, PAGES, UNFINISHED, Folder, sync_folder
+from overspill._errors import ArgumentError, CheckpointError
+from overspill.transfer.checkpoints.folder import (
+    DAMAGED,
+    MANIFEST,
+    PAGES,
+    UNFINISHED,
+    Folder,
+    sync_folder,
+)
 from overspill.transfer.checkpoints.manifest import FILE, OFFSET
 from overspill.transfer.state.outline import is_count
 
@@ -23,10 +30,15 @@ def check_keep(keep: Any) -> None:
 
 
 def prune(folder: Folder, keep: int) -> list[int]:
-    """Return the numbers of those that went."""
+    """Return the numbers of those that went. None goes unless all that stay are whole."""
     check_keep(keep)
     folder.existing()
     with folder.locked():
+        try:
+            for manifest in map(folder.open, folder.existing()[-keep:]):
+                folder.verify(manifest, manifest.specs)
+        except CheckpointError as error:
+            raise CheckpointError(f"Nothing was pruned. {error}") from None
         return prune_locked(folder, keep)
 
 
@@ -46,6 +58,8 @@ def prune_locked(folder: Folder, keep: int) -> list[int]:
             folder.file(number, PAGES).unlink()
         elif number not in numbers[-keep:]:
             _free_all_but(folder.file(number, PAGES), starts[is_used], ends[is_used])
+    for number in set(folder.numbers(DAMAGED)) - set(folder.numbers(PAGES)):
+        folder.file(number, DAMAGED).unlink()
     return numbers[:-keep]
 
 

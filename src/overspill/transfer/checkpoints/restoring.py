@@ -22,6 +22,11 @@ def restore_job(path: Any, job: Job, number: int | None) -> dict[str, Any]:
     manifest = folder.open(number)
     with folder.reading(manifest.number):
         wanted = landing.check(manifest.outline)
+    landing.require_agreement(
+        wanted,
+        digest=lambda spec: manifest.rows[spec.name][:, DIGEST].tobytes(),
+        read=lambda spec: folder.contents(manifest, spec),
+    )
     folder.verify(manifest, specs_in(wanted.values()))
     return _land(folder, manifest, landing, wanted)
 

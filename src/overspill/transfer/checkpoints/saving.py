@@ -18,7 +18,14 @@ from overspill._errors import ArgumentError, CheckpointError, NoRoomError, warn
 from overspill._results import CheckpointInfo
 from overspill.memory.hashing import PAGE, page_count
 from overspill.transfer.checkpoints import pruning
-from overspill.transfer.checkpoints.folder import MANIFEST, PAGES, UNFINISHED, Folder, sync_folder
+from overspill.transfer.checkpoints.folder import (
+    DAMAGED,
+    MANIFEST,
+    PAGES,
+    UNFINISHED,
+    Folder,
+    sync_folder,
+)
 from overspill.transfer.checkpoints.manifest import (
     ALIGNMENT,
     COLUMNS,
@@ -35,14 +42,14 @@ from overspill.transfer.state.reach import Buffer, Reach, Run, batches, offsets_
 _BUFFERS = 2
 
 
-def save(path: Any, job: Job, keep: int | None) -> CheckpointInfo:
+def save(path: Any, job: Job, keep: int | None, *, full: bool = False) -> CheckpointInfo:
     folder, capture = Folder(path), job.capture()
     if keep is not None:
         pruning.check_keep(keep)
     try:
         _make(folder.path.absolute())
         with folder.locked():
-            manifest = _add(folder, capture)
+            manifest = _add(folder, capture, full)
             if keep is not None:
                 _prune(folder, keep)
     except OSError as error:
@@ -73,10 +80,12 @@ def _prune(folder: Folder, keep: int) -> None:
         warn(f"The checkpoint was written, but old ones were not pruned: {error}")
 
 
-def _add(folder: Folder, capture: Capture) -> Manifest:
+def _add(folder: Folder, capture: Capture, full: bool) -> Manifest:
     number = max(folder.numbers(), default=0) + 1
-    base = _base(folder, number - 1)
+    base = _base(folder, number - 1, full)
     pages, unfinished = folder.file(number, PAGES), folder.file(number, UNFINISHED)
+    for leftover in (pages, unfinished, folder.file(number, DAMAGED)):
+        leftover.unlink(missing_ok=True)  # it may have another name, in a copy of the folder
     try:
         with Reach(base.seed if base else None) as reach:
             rows = sum(item.spec.pages for item in capture.items.values())
@@ -85,11 +94,11 @@ def _add(folder: Folder, capture: Capture) -> Manifest:
             for name, digests in reach.digests(capture.items.values()).items():
                 manifest.rows[name][:, DIGEST] = digests
             runs = _inherit(folder, manifest, base)
-            with pages.open("wb") as file:
+            with pages.open("xb") as file:
                 _write_pages(file, manifest, runs, capture, reach)
                 _sync(file)
             _require_unchanged(manifest, runs, capture, reach)
-        with unfinished.open("wb") as file:
+        with unfinished.open("xb") as file:
             file.write(manifest.encode())
             _sync(file)
         sync_folder(folder.path)
@@ -103,14 +112,23 @@ def _add(folder: Folder, capture: Capture) -> Manifest:
     return manifest
 
 
-def _base(folder: Folder, number: int) -> Manifest | None:
+def _base(folder: Folder, number: int, full: bool) -> Manifest | None:
+    """Where one page has rotted others may have, so nothing is taken from a damaged one."""
+    if not number:
+        return None
     try:
-        return folder.manifest(number) if number else None
+        base = folder.manifest(number)
     except NewerError:
         raise
     except CheckpointError:
-        warn(f"{folder.file(number, MANIFEST)} is damaged, so the next checkpoint is a full one.")
-        return None
+        damaged = folder.file(number, MANIFEST)
+    else:
+        marked = [each for each in folder.numbers(DAMAGED) if each in base.table[:, FILE]]
+        if not marked:
+            return None if full else base
+        damaged = folder.file(marked[0], PAGES)
+    warn(f"{damaged} is damaged, so the next checkpoint is a full one.")
+    return None
 
 
 def _inherit(folder: Folder, manifest: Manifest, base: Manifest | None) -> list[Run]:

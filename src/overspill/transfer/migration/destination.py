@@ -17,7 +17,7 @@ from overspill.transfer.state import outline
 from overspill.transfer.state.job import Job
 from overspill.transfer.state.landing import Landing
 from overspill.transfer.state.ledger import joined
-from overspill.transfer.state.outline import MalformedError, is_count, require
+from overspill.transfer.state.outline import MalformedError, Outline, is_count, require
 from overspill.transfer.state.reach import Buffer, Reach, Run, offsets_of
 
 _STAYS = "The job stays with the source."
@@ -54,7 +54,7 @@ class _Destination:
         """The state, from when it is whole until the source sends more."""
 
     def serve(self) -> dict[str, Any]:
-        wire, buffer, has_layout = self._wire, None, False
+        wire, buffer, layout = self._wire, None, None
         with Reach(self._greet()) as reach:
             while True:
                 message, payload = wire.receive() if buffer is None else wire.receive(buffer)
@@ -64,18 +64,18 @@ class _Destination:
                     case {"type": "ping" | "stay"}:
                         wire.send("done")
                     case {"type": "layout", "state": state}:
-                        self._landing.prepare(self._landing.check(outline.from_json(state)), reach)
-                        has_layout = True
+                        layout = self._landing.check(outline.from_json(state))
+                        self._landing.prepare(layout, reach)
                         wire.send("done")
-                    case {"type": "digests"} if has_layout:
+                    case {"type": "digests"} if layout is not None:
                         table = joined(reach.digests(self._landing.items.values()))
                         wire.send("done", table.reshape(-1).view(np.uint8))
                         buffer = reach.buffer()
                     case {"type": "pages", "runs": list(runs)}:
                         self._write(runs, payload, reach)
                         wire.send("done")
-                    case {"type": "finish", "sums": dict(sums)} if has_layout:
-                        self._verify(sums, reach)
+                    case {"type": "finish", "sums": dict(sums)} if layout is not None:
+                        self._verify(layout, sums, reach)
                         self.verified = self._landing.finish()
                         wire.send("done")
                     case {"type": "commit"} if self.verified is not None:
@@ -111,7 +111,8 @@ class _Destination:
         require((starts := offsets_of(runs))[-1] == len(payload), "the pages' length")
         reach.carry([(items[run.name], run) for run in runs], payload, starts, into=True)
 
-    def _verify(self, sums: Mapping[str, Any], reach: Reach) -> None:
+    def _verify(self, layout: Outline, sums: Mapping[str, Any], reach: Reach) -> None:
+        self._landing.require_agreement(layout, lambda spec: sums.get(spec.name), read=None)
         for name, digests in reach.digests(self._landing.items.values()).items():
             if sum_of(digests) != sums.get(name):
                 raise MigrationError(

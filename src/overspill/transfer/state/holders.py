@@ -14,6 +14,10 @@ from overspill.arrays.space import Space
 from overspill.transfer.state.items import dtype_in
 from overspill.transfer.state.outline import PLAIN, RANDOM, Spec, require
 
+CLASS = "(class)"
+
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
 
 class Holder:
     """A plain value. Others divide theirs into parts, so that one at a time can be loaded."""
@@ -41,6 +45,10 @@ class Holder:
     def check(self, parts: Sequence[Any]) -> None:
         """Raise unless it can load these values, in which specs stand for items."""
 
+    def is_fixed(self, part: int) -> bool:
+        """Whether loading may write to the part's own tensors, so that no others will do."""
+        return False
+
     def extend(self, count: int) -> None:
         """Come to have so many parts."""
 
@@ -65,6 +73,9 @@ class Stateful(Holder):
     def values(self, part: int) -> Any:
         return self.held.state_dict()
 
+    def is_fixed(self, part: int) -> bool:
+        return not self.adopts
+
     def load(self, part: int, values: Any) -> None:
         self.held.load_state_dict(values)
 
@@ -80,6 +91,9 @@ class Arrays(Holder):
     def values(self, part: int) -> Any:
         self.held._require_open()
         return {name: self.held[name] for name in self.held}
+
+    def is_fixed(self, part: int) -> bool:
+        return True
 
     def make(self, spec: Spec) -> Any:
         name = spec.name.removeprefix(f"{self.key}." if self.key else "")
@@ -99,29 +113,38 @@ class Generator(Holder):
     kind = "generator"
 
     def values(self, part: int) -> Any:
-        if isinstance(self.held, np.random.Generator):
-            return self.held.bit_generator.state
-        return (
-            self.held.getstate() if isinstance(self.held, random.Random) else self.held.get_state()
-        )
+        held = self.held
+        if isinstance(held, random.Random):
+            return {CLASS: "random.Random", "state": held.getstate()}
+        if isinstance(held, np.random.Generator):
+            kind, state = "numpy.random.Generator", dict(held.bit_generator.state)
+        elif isinstance(held, np.random.RandomState):
+            kind, state = "numpy.random.RandomState", dict(held.get_state(legacy=False))
+        else:
+            return {CLASS: f"torch.Generator({held.device.type})", "state": held.get_state()}
+        return {CLASS: f"{kind}({state['bit_generator']})", "state": _packed(state)}
+
+    def check(self, parts: Sequence[Any]) -> None:
+        if (ours := self.values(0)[CLASS]) != (theirs := parts[0][CLASS]):
+            raise self.refuse(f"it is {ours}, and was {theirs}")
 
     def load(self, part: int, values: Any) -> None:
+        state = _unpacked(values["state"])
         if isinstance(self.held, np.random.Generator):
-            self.held.bit_generator.state = values
+            self.held.bit_generator.state = state
         elif isinstance(self.held, random.Random):
-            self.held.setstate(values)
+            self.held.setstate(state)
         else:
-            self.held.set_state(values)
+            self.held.set_state(state)
 
 
 class Random(Holder):
-    """The process's own generators. It holds the job's GPU, if PyTorch has one."""
+    """The process's own generators. It holds the job's GPU, if PyTorch has started on one."""
 
     kind = RANDOM
 
     def values(self, part: int) -> Any:
-        _, words, *rest = np.random.get_state()
-        states = {"python": random.getstate(), "numpy": (np.asarray(words).tobytes(), *rest)}
+        states = {"python": random.getstate(), "numpy": _packed(np.random.get_state(legacy=False))}
         if torch := sys.modules.get("torch"):
             states["torch"] = torch.get_rng_state().numpy().tobytes()
             if self.held is not None:
@@ -130,21 +153,50 @@ class Random(Holder):
 
     def check(self, parts: Sequence[Any]) -> None:
         require({"python", "numpy"} <= parts[0].keys(), "the random state")
+        if (kind := parts[0]["numpy"]["bit_generator"]) not in (*_BIT_GENERATORS, _bit_generator()):
+            raise ArgumentError(
+                f"NumPy's random state was kept from a {kind!r:.80}. Give "
+                "numpy.random.set_bit_generator one of those first."
+            )
 
     def load(self, part: int, values: Any) -> None:
-        words, place, has_gauss, gauss = values["numpy"]
         random.setstate(values["python"])
-        np.random.set_state(("MT19937", np.frombuffer(words, np.uint32), place, has_gauss, gauss))
+        if (kind := values["numpy"]["bit_generator"]) != _bit_generator():
+            np.random.set_bit_generator(getattr(np.random, kind)())  # type: ignore[attr-defined]
+        np.random.set_state(_unpacked(values["numpy"]))
         if (torch := sys.modules.get("torch")) and "torch" in values:
             torch.set_rng_state(torch.ByteTensor(list(values["torch"])))
-            if self.held is not None and "cuda" in values:
-                torch.cuda.set_rng_state(torch.ByteTensor(list(values["cuda"])), self.held)
+            if "cuda" in values and torch.cuda.is_available():
+                torch.cuda.init()  # else an earlier `manual_seed` would be applied after this
+                gpu = torch.cuda.current_device() if self.held is None else self.held
+                torch.cuda.set_rng_state(torch.ByteTensor(list(values["cuda"])), gpu)
+
+
+def _bit_generator() -> str:
+    return str(np.random.get_state(legacy=False)["bit_generator"])
+
+
+def _packed(state: Any) -> Any:
+    """A state of NumPy's, with a dtype and bytes in place of each array, which would be an item."""
+    if isinstance(state, dict):
+        return {name: _packed(each) for name, each in state.items()}
+    return (state.dtype.name, state.tobytes()) if isinstance(state, np.ndarray) else state
+
+
+def _unpacked(state: Any) -> Any:
+    match state:
+        case dict():
+            return {name: _unpacked(each) for name, each in state.items()}
+        case (str(dtype), bytes(data)):
+            return np.frombuffer(data, dtype).copy()
+    return state
 
 
 def holder_of(value: Any, key: str) -> Holder:
     if isinstance(value, Space):
         return Arrays(value, key)
-    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+    is_generator = isinstance(value, random.Random | np.random.Generator | np.random.RandomState)
+    if is_generator and not isinstance(value, random.SystemRandom):  # which has no state
         return Generator(value, key)
     is_stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return Stateful(value, key) if is_stateful else Holder(value, key)

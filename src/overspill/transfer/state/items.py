@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,10 @@ from overspill.arrays.pager import Paged
 from overspill.memory.hashing import ALIGNMENT
 from overspill.transfer.state import values
 from overspill.transfer.state.outline import ARRAY, NUMPY, Spec, require
+from overspill.transfer.state.overlap import Footprint
+
+Stretch = tuple[int, int]
+"""Where some of an item's bytes start and end."""
 
 
 class Item(ABC):
@@ -31,34 +37,58 @@ class Item(ABC):
     """Whether `opened` makes one."""
 
     @abstractmethod
-    def opened(self, *, writes: bool) -> contextlib.AbstractContextManager[int]:
-        """Give the address of its bytes. Work that is queued on the GPU may still write them."""
+    def opened(self, stretch: Stretch | None, *, writes: bool) -> AbstractContextManager[int]:
+        """Give the address of its first byte. With a stretch, only those bytes need be there.
+
+        Work that is queued on the GPU may still write them.
+        """
+
+    @abstractmethod
+    def footprint(self) -> Footprint: ...
+
+    def in_full(self) -> Spec:
+        """With what only matters where the item is made anew and handed to the caller."""
+        return self.spec
 
     def identity(self) -> object:
         """The same for two views of the very same elements."""
         return id(self.value)
 
     def can_be_written(self) -> bool:
-        return True
+        return not (self.needs_copy and self.spec.nbytes and self.footprint().may_repeat())
 
 
 class HostItem(Item):
     def __init__(self, array: NDArray[Any], name: str) -> None:
-        if array.dtype.hasobject or not array.itemsize or isinstance(array, np.ma.MaskedArray):
-            raise ArgumentError(f"Cannot keep {name!r}: its bytes do not say all. Make it a list.")
+        if (
+            array.dtype.hasobject
+            or not array.itemsize
+            or type(array) not in (np.ndarray, np.memmap)
+        ):
+            raise ArgumentError(
+                f"Cannot keep {name!r}: its bytes do not say all. Make it a plain array or a list."
+            )
         self.value = array
         self.spec = Spec(name, NUMPY, _encoded(array.dtype), array.itemsize, array.shape, False)
         self.needs_copy = not array.flags.c_contiguous
 
     @contextlib.contextmanager
-    def opened(self, *, writes: bool) -> Iterator[int]:
-        plain = self.value.copy() if self.needs_copy else self.value
-        yield plain.ctypes.data
-        if writes and self.needs_copy:
-            self.value[...] = plain
+    def opened(self, stretch: Stretch | None, *, writes: bool) -> Iterator[int]:
+        if not self.needs_copy:
+            yield self.value.ctypes.data
+            return
+        index, offset = covering(self.spec, stretch)
+        plain = self.value[index].copy()
+        yield plain.ctypes.data - offset
+        if writes:
+            self.value[index] = plain
+
+    def footprint(self) -> Footprint:
+        array = self.value
+        return Footprint(array.ctypes.data, array.itemsize, array.shape, array.strides)
 
     def can_be_written(self) -> bool:
-        return bool(self.value.flags.writeable)
+        return bool(self.value.flags.writeable) and super().can_be_written()
 
 
 class ArrayItem(Item):
@@ -72,12 +102,34 @@ class ArrayItem(Item):
         self.spec = Spec(name, ARRAY, *shape, self.ordinal is not None, (), page_size)
 
     @contextlib.contextmanager
-    def opened(self, *, writes: bool) -> Iterator[int]:
+    def opened(self, stretch: Stretch | None, *, writes: bool) -> Iterator[int]:
         with contextlib.ExitStack() as declared:
             if isinstance(memory := self.value._memory, Paged):
                 window = memory.window(self.value._layout, writes=writes)
                 declared.enter_context(access.use(memory.pager, [window], brings=False))
             yield self.value.address
+
+    def footprint(self) -> Footprint:
+        itemsize, shape = self.spec.itemsize, self.spec.shape
+        return Footprint(self.value.address, itemsize, shape, _row_major(shape, itemsize))
+
+
+def covering(spec: Spec, stretch: Stretch | None) -> tuple[tuple[slice, ...], int]:
+    """The index of a block of the item that holds the stretch, and the byte at which it starts."""
+    index: list[slice] = []
+    offset = 0
+    if stretch and 0 < stretch[1] - stretch[0] < spec.nbytes:
+        for step in _row_major(spec.shape, spec.itemsize):
+            first, last = (stretch[0] - offset) // step, (stretch[1] - 1 - offset) // step
+            index.append(slice(first, last + 1))
+            offset += first * step
+            if first != last:
+                break
+    return tuple(index), offset
+
+
+def _row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def dtype_in(spec: Spec) -> DType:

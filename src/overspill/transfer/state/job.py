@@ -14,7 +14,7 @@ from overspill._api import require
 from overspill._errors import ArgumentError
 from overspill.arrays.array import Array
 from overspill.transfer.state import holders, values
-from overspill.transfer.state.holders import Holder, Random
+from overspill.transfer.state.holders import Holder, Random, Stateful
 from overspill.transfer.state.items import ArrayItem, HostItem, Item, dtype_in
 from overspill.transfer.state.outline import RANDOM_KEY, TORCH, Entry, Outline, Part, Spec
 
@@ -49,6 +49,7 @@ class Job:
     def capture_part(self, holder: Holder, part: int, items: dict[str, Item]) -> Part:
         """It adds to `items`. A tensor that the part has twice is one item."""
         found: dict[object, Item] = {}
+        aliases: dict[str, str] = {}
 
         def foreign(value: Any, name: str) -> Any:
             if (item := self.item(holder, value, name)) is None:
@@ -57,10 +58,24 @@ class Job:
                 if name in items:
                     raise ArgumentError(f"Two things would be named {name!r}. Rename one of them.")
                 items[name] = item
+            else:
+                aliases[name] = first.spec.name
             return {"item": first.spec.name}
 
         encoded = values.encode(holder.values(part), holder.name(part), foreign)
-        return Part(encoded, [item.spec for item in found.values()])
+        if holder.kind in (Holder.kind, Stateful.kind):
+            return Part(encoded, [item.in_full() for item in found.values()], aliases)
+        return Part(encoded, [item.spec for item in found.values()], aliases)
+
+    def items_in(self, holder: Holder, part: int) -> tuple[dict[str, Item], dict[str, str]]:
+        """Those that might be filled in, and their aliases."""
+        items: dict[str, Item] = {}
+        try:
+            return items, self.capture_part(holder, part, items).aliases
+        except ArgumentError:
+            if holder.is_fixed(part):  # others are only replaced
+                raise
+            return items, {}
 
     def item(self, holder: Holder, value: Any, name: str) -> Item | None:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
@@ -87,6 +102,7 @@ class Job:
             {
                 "item": item,
                 "dtype": lambda name: _module("tensors").dtype_named(name),
+                "size": lambda lengths: _module("tensors").size_of(lengths),
                 "device": lambda kind: self._device_for(kind, holder),
             },
         )
@@ -131,4 +147,6 @@ def _torch_atom(value: Any) -> Any:
         return None
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.Size):
+        return {"size": list(value)}
     return {"device": value.type} if isinstance(value, torch.device) else None

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from overspill._errors import ArgumentError
 from overspill.transfer.state.holders import Holder
 from overspill.transfer.state.items import Item
 from overspill.transfer.state.job import Job
-from overspill.transfer.state.outline import PLAIN, RANDOM, MalformedError, Outline, Part, require
-from overspill.transfer.state.reach import Reach
+from overspill.transfer.state.outline import (
+    PLAIN,
+    RANDOM,
+    MalformedError,
+    Outline,
+    Part,
+    Spec,
+    require,
+    specs_in,
+)
+from overspill.transfer.state.overlap import Claim, clusters, latecomers
+from overspill.transfer.state.reach import Buffer, Reach
 
 
 class Landing:
@@ -18,6 +31,10 @@ class Landing:
         self._job, self._may_skip = job, may_skip
         self._outline: Outline = {}
         self._holders = job.holders
+        self._fixed: list[Claim] | None = None
+        """The job's tensors that cannot be replaced, and may share memory."""
+        self._displaced: set[str] = set()
+        """The names of those that can be, and do."""
         self.items: dict[str, Item] = {}
         """In the outline's order."""
 
@@ -43,10 +60,38 @@ class Landing:
             parts = [self._with_specs(holder, part) for part in entry.parts]
             try:
                 holder.check(parts)
-            except (AttributeError, KeyError, TypeError):
+            except (AttributeError, LookupError, TypeError):
                 raise MalformedError(f"the values of {key!r:.80} cannot be right") from None
             wanted[key] = entry
+        if self._fixed is None:
+            self._survey(outline)
         return wanted
+
+    def require_agreement(
+        self,
+        outline: Outline,
+        digest: Callable[[Spec], object],
+        read: Callable[[Spec], Buffer] | None,
+    ) -> None:
+        """Raise if the job has one place for two things that differ.
+
+        Without `read`, tensors that overlap only in part are the caller's to check.
+        """
+        if not self._fixed:
+            return
+        specs = {spec.name: spec for spec in specs_in(outline.values())}
+        for entry in outline.values():
+            for part in entry.parts:
+                specs |= {alias: specs[name] for alias, name in part.aliases.items()}
+        claims = (claim for claim in self._fixed if _fits(claim, specs.get(claim.name)))
+        for group in clusters(claims):
+            places: dict[object, Claim] = {}
+            for claim in group:
+                first = places.setdefault(claim.footprint, claim)
+                if digest(specs[first.name]) != digest(specs[claim.name]):
+                    raise _disagreement(first, claim)
+            if read and len(places) > 1:
+                _rehearse(list(places.values()), lambda name: read(specs[name]))
 
     def prepare(self, outline: Outline, reach: Reach) -> None:
         """For what `check` returned. An item that has landed before keeps its first bytes."""
@@ -73,7 +118,7 @@ class Landing:
         own, has_new = {} if is_known else self._own(holder, index), False
         for spec in part.specs:
             before = earlier.pop(spec.name, None)
-            item = before or own.get(spec.name)
+            item = before or (None if spec.name in self._displaced else own.get(spec.name))
             if item is None or not (item.spec.is_like(spec) and item.can_be_written()):
                 item, has_new = self._job.make(holder, spec), True
                 require(item.spec.is_like(spec), f"the axes of {spec.name!r:.80}")
@@ -87,16 +132,54 @@ class Landing:
                     self.items[name] = item
 
     def _own(self, holder: Holder, index: int) -> dict[str, Item]:
-        items: dict[str, Item] = {}
-        try:
-            self._job.capture_part(holder, index, items)
-        except ArgumentError:
-            if holder.kind != PLAIN:  # which is only replaced
-                raise
-        return items
+        return self._job.items_in(holder, index)[0]
+
+    def _survey(self, outline: Outline) -> None:
+        """Of tensors that share memory, the one that is worst to replace keeps it."""
+        ranked: list[tuple[tuple[bool, ...], Claim, Item]] = []  # an item keeps its memory in use
+        for key, holder in self._job.holders.items():
+            for index in range(holder.count()):
+                items, aliases = self._job.items_in(holder, index)
+                if is_fixed := holder.is_fixed(index):
+                    items |= {alias: items[name] for alias, name in aliases.items()}
+                for name, item in items.items():
+                    is_trained = getattr(item.value, "requires_grad", False)
+                    rank = (not is_fixed, not is_trained, holder.kind == PLAIN, key in outline)
+                    if item.spec.nbytes:
+                        ranked.append((rank, Claim(name, item.footprint()), item))
+        ranked.sort(key=lambda each: each[0])
+        fixed = [claim for rank, claim, _ in ranked if not rank[0]]
+        self._fixed = [claim for group in clusters(fixed) for claim in group]
+        self._displaced = set(latecomers(claim for _, claim, _ in ranked))
+        self._displaced -= {claim.name for claim in fixed}
 
     def _load(self, holder: Holder, index: int, part: Part) -> None:
         holder.load(index, self._job.decode(holder, part.values, lambda n: self.items[n].value))
 
     def _with_specs(self, holder: Holder, part: Part) -> Any:
         return self._job.decode(holder, part.values, {s.name: s for s in part.specs}.__getitem__)
+
+
+def _fits(claim: Claim, spec: Spec | None) -> bool:
+    ours = claim.footprint
+    return spec is not None and (ours.itemsize, ours.shape) == (spec.itemsize, spec.shape)
+
+
+def _rehearse(group: list[Claim], read: Callable[[str], Buffer]) -> None:
+    """Write them all to a stand-in for their memory, and see that each is still there."""
+    origin = min(claim.footprint.start for claim in group)
+    memory = np.empty(max(claim.footprint.end for claim in group) - origin, np.uint8)
+    views = [claim.footprint.within(memory, origin) for claim in group]
+    for claim, view in zip(group, views, strict=True):
+        view[...] = read(claim.name).view(view.dtype).reshape(view.shape)
+    for claim, view in zip(group, views, strict=True):
+        if not np.array_equal(view.ravel().view(np.uint8), read(claim.name)):
+            others = (each for each in reversed(group) if each.footprint.meets(claim.footprint))
+            raise _disagreement(claim, next(others))
+
+
+def _disagreement(one: Claim, other: Claim) -> ArgumentError:
+    return ArgumentError(
+        f"{one.name!r} and {other.name!r} share memory here, and were kept with different "
+        "contents. Give each its own, as it had then."
+    )

@@ -33,6 +33,9 @@ class Spec(NamedTuple):
     """If there are any, the item is the tensor permuted by them."""
     page_size: int = 0
     """Of an array of a space."""
+    requires_grad: bool = False
+    is_parameter: bool = False
+    """These two are set only where no model or optimizer knows them."""
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +64,8 @@ class Part(NamedTuple):
     values: Any
     """As `values.encode` gives them."""
     specs: list[Spec]
+    aliases: dict[str, str]
+    """Further names under which the part has an item, such as a tied weight, with the item's."""
 
 
 class Entry(NamedTuple):
@@ -76,8 +81,8 @@ def specs_in(entries: Iterable[Entry]) -> list[Spec]:
 
 
 def to_json(outline: Outline) -> Any:
-    def part(values: Any, specs: list[Spec]) -> Any:
-        return {"values": values, "items": [spec._asdict() for spec in specs]}
+    def part(values: Any, specs: list[Spec], aliases: dict[str, str]) -> Any:
+        return {"values": values, "items": [spec._asdict() for spec in specs], "aliases": aliases}
 
     return {
         key: {"kind": kind, "parts": [part(*each) for each in parts]}
@@ -87,7 +92,9 @@ def to_json(outline: Outline) -> Any:
 
 def from_json(given: Any) -> Outline:
     try:
-        outline = {key: Entry(each["kind"], _parts(each["parts"])) for key, each in given.items()}
+        outline = {
+            key: Entry(each["kind"], [*map(_part, each["parts"])]) for key, each in given.items()
+        }
     except (AttributeError, KeyError, TypeError):
         raise MalformedError("its outline lacks a field") from None
     names = [spec.name for spec in specs_in(outline.values())]
@@ -105,8 +112,10 @@ def is_count(value: object, most: int = _LARGEST) -> bool:
     return type(value) is int and 0 <= value <= most
 
 
-def _parts(given: Any) -> list[Part]:
-    return [Part(each["values"], [_spec(Spec(**item)) for item in each["items"]]) for each in given]
+def _part(given: Any) -> Part:
+    specs, aliases = [_spec(Spec(**item)) for item in given["items"]], given["aliases"]
+    require(set(aliases.values()) <= {spec.name for spec in specs}, "an item's other name")
+    return Part(given["values"], specs, aliases)
 
 
 def _spec(given: Spec) -> Spec:

@@ -17,7 +17,7 @@ from overspill.arrays import devices
 from overspill.memory.gpu import Gpu
 from overspill.memory.hashing import PAGE, Digests, Hasher, page_count, spans_of
 from overspill.policy.layout import GRANULE
-from overspill.transfer.state.items import Item
+from overspill.transfer.state.items import Item, Stretch
 
 Buffer = NDArray[np.uint8]
 
@@ -109,7 +109,7 @@ class Reach:
         found: dict[int, Digests] = {}
         for group in _groups(runs):
             chosen = [runs[index] for index in group]
-            with self._opened([item for item, _ in chosen], writes=False) as addresses:
+            with self._opened(chosen, writes=False) as addresses:
                 ranges = [(addresses[item] + run.first * PAGE, run.size) for item, run in chosen]
                 digests = self.hasher.digests(spans_of(ranges), self._gpu(chosen[0][0]))
             found |= zip(group, by_run(digests, (run for _, run in chosen)), strict=True)
@@ -125,7 +125,7 @@ class Reach:
     ) -> None:
         """Copy the runs to those places in a buffer, or from there `into` the items."""
         for group in _groups(runs):
-            with self._opened([runs[index][0] for index in group], writes=into) as addresses:
+            with self._opened([runs[index] for index in group], writes=into) as addresses:
                 for index in group:
                     (item, run), staged = runs[index], buffer.ctypes.data + offsets[index]
                     home = addresses[item] + run.first * PAGE
@@ -134,20 +134,27 @@ class Reach:
 
     def copy_start(self, to: Item, source: Item) -> None:
         """As many bytes as both have."""
-        with self._opened([source], writes=False) as a, self._opened([to], writes=True) as b:
-            size, gpu = min(to.spec.nbytes, source.spec.nbytes), self._gpu(to) or self._gpu(source)
+        size, gpu = min(to.spec.nbytes, source.spec.nbytes), self._gpu(to) or self._gpu(source)
+        run = Run(to.spec.name, 0, size)
+        with (
+            self._opened([(source, run)], writes=False) as a,
+            self._opened([(to, run)], writes=True) as b,
+        ):
             _copy(gpu, b[to], a[source], size, [b[to], a[source]])
             if gpu is not None:
                 gpu.finish(0)
 
     @contextlib.contextmanager
-    def _opened(self, items: Sequence[Item], *, writes: bool) -> Iterator[dict[Item, int]]:
-        gpu = self._gpu(items[0])
+    def _opened(
+        self, runs: Sequence[tuple[Item, Run]], *, writes: bool
+    ) -> Iterator[dict[Item, int]]:
+        gpu, copied = self._gpu(runs[0][0]), _stretches_to_copy(runs)
         with contextlib.ExitStack() as stack:
-            if gpu is not None and any(item.needs_copy for item in items):
+            if gpu is not None and copied:
                 gpu.call("cuCtxSynchronize")  # the copies follow only one stream
             addresses = {
-                i: stack.enter_context(i.opened(writes=writes)) for i in dict.fromkeys(items)
+                item: stack.enter_context(item.opened(copied.get(item), writes=writes))
+                for item in dict(runs)
             }
             if gpu is not None:
                 gpu.call("cuCtxSynchronize")
@@ -158,6 +165,17 @@ class Reach:
         if item.ordinal is not None and item.ordinal not in self._gpus:
             self._gpus[item.ordinal] = Gpu(devices.driver(), item.ordinal)
         return None if item.ordinal is None else self._gpus[item.ordinal]
+
+
+def _stretches_to_copy(runs: Iterable[tuple[Item, Run]]) -> dict[Item, Stretch]:
+    """Copying all of an item for each batch would take quadratic time."""
+    stretches: dict[Item, Stretch] = {}
+    for item, run in runs:
+        if item.needs_copy:
+            start, end = run.first * PAGE, run.first * PAGE + run.size
+            earlier = stretches.get(item, (start, end))
+            stretches[item] = min(start, earlier[0]), max(end, earlier[1])
+    return stretches
 
 
 def _groups(runs: Sequence[tuple[Item, Run]]) -> Iterator[list[int]]:

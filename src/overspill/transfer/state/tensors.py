@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from overspill.memory.hashing import ALIGNMENT
 from overspill.torch import internals
 from overspill.torch.shelf.tensor import Shelved
 from overspill.torch.storage import is_plain
-from overspill.transfer.state.items import Item
+from overspill.transfer.state.items import Item, Stretch, covering
 from overspill.transfer.state.outline import TORCH, Spec, require
+from overspill.transfer.state.overlap import Footprint
 
 
 class TensorItem(Item):
@@ -42,18 +44,23 @@ class TensorItem(Item):
         """It is not kept, since a tensor with a view cannot be paged."""
         return self.value.detach().permute(self._axes) if self._axes else self.value.detach()
 
-    def opened(self, *, writes: bool) -> contextlib.AbstractContextManager[int]:
+    def opened(self, stretch: Stretch | None, *, writes: bool) -> AbstractContextManager[int]:
         if self.needs_copy:
-            return self._copied(writes)
+            return self._copied(stretch, writes)
         tensor = self.value  # a write lowers the copy-on-write flag, which may move the tensor
         address = tensor.data_ptr() if writes else internals.address_for_reading(tensor)
         return contextlib.nullcontext(address)
 
     @contextlib.contextmanager
-    def _copied(self, writes: bool) -> Iterator[int]:
-        view = self._view
-        plain = view.clone(memory_format=torch.contiguous_format)
-        yield plain.data_ptr()
+    def _copied(self, stretch: Stretch | None, writes: bool) -> Iterator[int]:
+        index, offset = covering(self.spec, stretch)
+        view = self._view[index] if index else self._view
+        if padding := offset % ALIGNMENT // view.itemsize:  # so that each page is aligned
+            memory = torch.empty(padding + view.numel(), dtype=view.dtype, device=view.device)
+            plain = memory[padding:].view(view.shape).copy_(view)
+        else:
+            plain = view.clone(memory_format=torch.contiguous_format)
+        yield plain.data_ptr() - offset
         if writes:
             with torch.inference_mode(view.is_inference()):
                 view.copy_(plain)
@@ -65,19 +72,35 @@ class TensorItem(Item):
             return id(tensor.contents), tensor.storage_offset(), layout
         return self._address or id(self), layout
 
-    def can_be_written(self) -> bool:
-        steps = zip(self.value.stride(), self.value.shape, strict=True)
-        return self.spec.nbytes == 0 or all(step or length < 2 for step, length in steps)
+    def footprint(self) -> Footprint:
+        view, address = self._view, self._address
+        if isinstance(view, Shelved):  # it has no address, so its contents get a range beyond all
+            address = (id(view.contents) << 64) + int(view.storage_offset()) * view.itemsize
+        strides = tuple(step * view.itemsize for step in view.stride())
+        return Footprint(address, view.itemsize, self.spec.shape, strides)
+
+    def in_full(self) -> Spec:
+        is_parameter = isinstance(self.value, torch.nn.Parameter)
+        return self.spec._replace(requires_grad=self.value.requires_grad, is_parameter=is_parameter)
 
 
 def new_tensor(spec: Spec, device: torch.device | str) -> torch.Tensor:
     dtype = dtype_named(spec.dtype)
     require(dtype.itemsize == spec.itemsize, f"the dtype of {spec.name!r:.80}")
+    is_real = dtype.is_floating_point or dtype.is_complex
+    require(is_real or not spec.requires_grad, f"the dtype of {spec.name!r:.80}")
     with torch.inference_mode(False):
-        return torch.empty(spec.natural_shape, dtype=dtype, device=device)
+        tensor = torch.empty(spec.natural_shape, dtype=dtype, device=device)
+        if spec.is_parameter:
+            tensor = torch.nn.Parameter(tensor, requires_grad=False)
+        return tensor.requires_grad_(bool(spec.requires_grad))
 
 
 def dtype_named(name: Any) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(str(name)), torch.dtype):
         raise UnsupportedError(f"This PyTorch has no dtype {name!r:.80}. Upgrade it.")
     return dtype
+
+
+def size_of(lengths: Any) -> torch.Size:
+    return torch.Size(lengths)

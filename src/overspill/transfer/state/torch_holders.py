@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,11 +13,12 @@ from torch import nn
 
 from overspill._errors import ArgumentError
 from overspill.torch.shelf.tensor import Shelved
-from overspill.transfer.state.holders import Generator, Holder, Stateful
+from overspill.transfer.state.holders import CLASS, Generator, Holder, Stateful
 from overspill.transfer.state.outline import Spec
 from overspill.transfer.state.tensors import new_tensor
 
 _TOKENS_FIRST = (2, 0, 1, 3)
+_SHAPES = "(shapes)"
 
 
 class Model(Holder):
@@ -50,6 +52,9 @@ class Model(Holder):
                 if here != spec.describe():
                     raise self.refuse(f"{name!r} is {here}, and was {spec.describe()}")
 
+    def is_fixed(self, part: int) -> bool:
+        return not part
+
     def load(self, part: int, values: Any) -> None:
         if part:
             for name, parameter in self.held.named_parameters():
@@ -67,10 +72,10 @@ class Optimizer(Stateful):
     held: torch.optim.Optimizer
 
     def values(self, part: int) -> Any:
-        return {**self.held.state_dict(), "(class)": type(self.held).__name__}
+        return {**self.held.state_dict(), CLASS: type(self.held).__name__, _SHAPES: self._shapes()}
 
     def check(self, parts: Sequence[Any]) -> None:
-        if (kind := parts[0]["(class)"]) != type(self.held).__name__:
+        if (kind := parts[0][CLASS]) != type(self.held).__name__:
             raise self.refuse(f"it is {type(self.held).__name__}, and was {kind}")
         ours, theirs = (
             [len(group["params"]) for group in groups]
@@ -78,6 +83,9 @@ class Optimizer(Stateful):
         )
         if ours != theirs:
             raise self.refuse(f"its groups have {ours} parameters, and had {theirs}")
+        for index, here in enumerate(self._shapes()):
+            if here != (there := parts[0][_SHAPES][index]):
+                raise self.refuse(f"its parameter {index} has the shape {here}, and had {there}")
 
     def make(self, spec: Spec) -> Any:
         """Loading pages one at a time, and till then it takes no memory."""
@@ -85,7 +93,9 @@ class Optimizer(Stateful):
 
     def load(self, part: int, values: Any) -> None:
         """PyTorch casts state to its parameter's dtype, and leaves its strides. Both are undone."""
-        self.held.load_state_dict({k: each for k, each in values.items() if k != "(class)"})
+        self.held.load_state_dict(
+            {k: each for k, each in values.items() if k not in (CLASS, _SHAPES)}
+        )
         groups = zip(self.held.param_groups, values["param_groups"], strict=True)
         for ours, theirs in groups:
             for parameter, index in zip(ours["params"], theirs["params"], strict=True):
@@ -94,6 +104,10 @@ class Optimizer(Stateful):
                     if torch.is_tensor(kept) and torch.is_tensor(loaded := state.get(name)):
                         loaded = loaded if loaded.dtype == kept.dtype else kept.to(loaded.device)
                         state[name] = _laid_out_like(parameter, loaded)
+
+    def _shapes(self) -> list[str]:
+        """As text, which is the quickest to encode."""
+        return [str([*p.shape]) for group in self.held.param_groups for p in group["params"]]
 
 
 class Cache(Holder):
@@ -122,6 +136,12 @@ class Cache(Holder):
             ours += [kind.__name__] * (len(theirs) - len(ours))
         if ours != theirs:
             raise self.refuse(f"it has {_layers(ours)}, and had {_layers(theirs)}")
+        settings = {each: _settings(each) for each in set(map(type, self.held.layers))}
+        for index, (layer, kept) in enumerate(zip(self.held.layers, parts[1:], strict=False)):
+            for name in sorted(settings[type(layer)] & vars(layer).keys() & kept.keys()):
+                here, there = vars(layer)[name], kept[name]
+                if isinstance(here, int | float | str) and here != there:
+                    raise self.refuse(f"layer {index} has {name}={here!r}, and had {there!r}")
 
     def extend(self, count: int) -> None:
         while self.count() < count:
@@ -161,6 +181,12 @@ def device_of(holders: Iterable[Holder]) -> torch.device | None:
                     devices, key=lambda device: (device.type == "cuda", -(device.index or 0))
                 )
     return None
+
+
+def _settings(kind: type) -> set[str]:
+    """What a layer is made with, as against what it comes to hold."""
+    makers = (vars(base).get("__init__") for base in kind.__mro__)
+    return {name for each in makers if each for name in inspect.signature(each).parameters}
 
 
 def _layers(classes: list[str]) -> str:

@@ -18,44 +18,55 @@ Foreign = Callable[[Any, str], Any]
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
-_ATOMS = frozenset({type(None), bool, int, str})
-_LISTED = (list, *_SEQUENCES.values())
+_DEFAULTS = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_CONTAINERS = frozenset({list, defaultdict, *_TAGS})  # a subclass would come back as its base
+_ATOMS = frozenset({type(None), bool, str})
+_LONGEST_INT = 64  # in bits; Python refuses to write very long ones in decimal
 _DEEPEST = 64
 
 
 def encode(value: Any, name: str, foreign: Foreign, depth: int = 0) -> Any:
-    if type(value) in _ATOMS:
+    if (kind := type(value)) in _ATOMS:
         return value
-    if type(value) is float:
+    if kind is int:
+        return value if value.bit_length() <= _LONGEST_INT else {"int": hex(value)}
+    if kind is float:
         return value if math.isfinite(value) else {"float": repr(value)}
-    if type(value) is bytes:
+    if kind is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, np.generic) and value.dtype.kind in "biufc":
         return {"scalar": [value.dtype.name, value.tobytes().hex()]}
+    if kind in _CONTAINERS:
+        encoded = _container(value, name, foreign, depth)
+    else:
+        encoded = foreign(value, name)
+    if encoded is None:
+        raise ArgumentError(
+            f"Cannot keep {name!r}, which is a {kind.__name__}: nothing is pickled. Use numbers, "
+            "text, tensors, arrays, and plain lists, tuples, sets and dictionaries of those. A "
+            "model, an optimizer or a cache needs a key of its own in the state."
+        )
+    return encoded
+
+
+def _container(value: Any, name: str, foreign: Foreign, depth: int) -> Any:
     if depth > _DEEPEST:
         raise ArgumentError(f"{name!r:.80} is nested without end, or too deeply. Flatten it.")
 
     def inner(key: object, each: Any) -> Any:
-        if type(each) in _ATOMS:
+        if (kind := type(each)) in _ATOMS or (kind is int and each.bit_length() <= _LONGEST_INT):
             return each
         return encode(each, f"{name}.{key}" if name else str(key), foreign, depth + 1)
 
-    if isinstance(value, _LISTED):
+    if not isinstance(value, dict):
         members = [inner(index, each) for index, each in enumerate(value)]
-        tags = (tag for tag, kind in _SEQUENCES.items() if isinstance(value, kind))
-        return next(({tag: members} for tag in tags), members)
-    if isinstance(value, Mapping):
-        tag = next((tag for tag, kind in _MAPPINGS.items() if type(value) is kind), "dict")
-        is_of_lists = isinstance(value, defaultdict) and value.default_factory is list
-        pairs = [[inner("(key)", key), inner(key, each)] for key, each in value.items()]
-        return {"lists" if is_of_lists else tag: pairs}
-    if (encoded := foreign(value, name)) is None:
-        raise ArgumentError(
-            f"Cannot keep {name!r}, which is a {type(value).__name__}: nothing is pickled. Use "
-            "numbers, text, tensors, arrays and containers of those. A model, an optimizer or a "
-            "cache needs a key of its own in the state."
-        )
-    return encoded
+        return members if type(value) is list else {_TAGS[type(value)]: members}
+    pairs = [[inner("(key)", key), inner(key, each)] for key, each in value.items()]
+    if not isinstance(value, defaultdict):
+        return {_TAGS[type(value)]: pairs}
+    defaults = (tag for tag, kind in _DEFAULTS.items() if value.default_factory is kind)
+    return next(({"defaultdict": [tag, pairs]} for tag in defaults), None)
 
 
 def decode(encoded: Any, foreign: Mapping[str, Callable[[Any], Any]]) -> Any:
@@ -77,8 +88,10 @@ def _decode(encoded: Any, foreign: Mapping[str, Callable[[Any], Any]]) -> Any:
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(_decode(body, foreign)))
     match tag:
-        case "lists":
-            return defaultdict(list, _decode(body, foreign))
+        case "defaultdict":
+            return defaultdict(_DEFAULTS[body[0]], _decode(body[1], foreign))
+        case "int":
+            return int(body, 16)
         case "float":
             return float(body)
         case "bytes":
