@@ -262,11 +262,11 @@ def restore(
     return restore_job(path, Job({} if state is None else state), number)
 
 
-def checkpoint_space(path: Any, space: Space, keep: int | None) -> CheckpointInfo:
+def checkpoint_space(path: Any, space: Space, keep: int | None, full: bool) -> CheckpointInfo:
     from overspill.transfer.checkpoints.saving import save
     from overspill.transfer.state.job import Job
 
-    return save(path, Job({"space": space}, with_random=False), keep)
+    return save(path, Job({"space": space}, with_random=False), keep, full=full)
 
 
 def restore_space(path: Any, space: Space, number: int | None) -> None:

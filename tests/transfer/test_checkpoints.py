@@ -302,3 +302,10 @@ def test_a_space_needs_no_pytorch(tmp_path):
         assert list(overspill.Space.restore({str(tmp_path)!r}, device="cpu")) == ["a"]
         assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_space_writes_every_page_when_told_to(tmp_path):
+    with overspill.Space("4MiB", device="cpu") as space:
+        space.array(100, "uint8", name="a")
+        written = [space.checkpoint(tmp_path, full=full).written_bytes for full in (0, 0, 1)]
+    assert written == [100, 0, 100]

@@ -131,10 +131,10 @@ class Space:
             self._pager.audit.check_all()
 
     def checkpoint(
-        self, path: str | os.PathLike[str], *, keep: int | None = None
+        self, path: str | os.PathLike[str], *, keep: int | None = None, full: bool = False
     ) -> CheckpointInfo:
         """Add a checkpoint of the named arrays to a folder, as `overspill.checkpoint` does."""
-        return _api.checkpoint_space(path, self, keep)
+        return _api.checkpoint_space(path, self, keep, full)
 
     @classmethod
     def restore(
