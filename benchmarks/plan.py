@@ -22,7 +22,6 @@ from overspill._sizes import format_size
 from overspill.plan.here import Here
 from overspill.plan.job import Outcome, Work
 from overspill.plan.request import Request, report_on
-from overspill.policy.platforms import Platform
 
 SHARES = (0.4, 0.65, 0.9)  # of the weights
 SETTLING_TOKENS, PROMPTS, TOKENS_EACH = 20, 3, 8
@@ -63,7 +62,9 @@ def measure(model: Any, context: int) -> dict[str, float]:
     }
 
 
-def compare(model: Any, budget: int, context: int, platform: Platform, name: str) -> Outcome:
+def compare(model: Any, budget: int, context: int, machine: Here, name: str) -> Outcome:
+    """A shared host's speed drifts, so the machine is measured for each plan, as `plan` does."""
+    platform = machine.platform("bfloat16", even_if_busy=True)
     config = model.config.to_dict() | {"dtype": "bfloat16"}
     request = Request(str(budget), None, context, 1, Work.GENERATE, checkpointing=False, pack=True)
     planned = report_on(config, request, platform).answer
@@ -75,6 +76,9 @@ def compare(model: Any, budget: int, context: int, platform: Platform, name: str
         ratio = expected.seconds / seconds
         is_near = abs(ratio - 1) <= TOLERANCE
         judge(f"{label} ({expected.bound})", ratio, f"within {TOLERANCE:.0%}", is_near)
+    hosts = platform, machine.platform("bfloat16", even_if_busy=True)
+    before, after = (each.layer_seconds * 1e3 for each in hosts)
+    print(f"  the host took {before:.2f} ms for a layer before, and {after:.2f} after")
     return planned
 
 
@@ -91,8 +95,7 @@ def main() -> None:
         f"{platform.description} ({platform.source}), random weights: "
         f"link {platform.link_bytes_per_second / 1e9:.1f} GB/s, "
         f"memory {platform.fast_bytes_per_second / 1e9:.0f} GB/s, "
-        f"{platform.flops_per_second / 1e12:.3g} TFLOP/s, "
-        f"{platform.layer_seconds * 1e3:.2f} ms of the host's for a layer",
+        f"{platform.flops_per_second / 1e12:.3g} TFLOP/s",
         *machine.notes,
         sep="\n",
     )
@@ -106,10 +109,10 @@ def main() -> None:
         model = build(is_small)
         weights = sum(weight.nbytes for weight in model.parameters())
         if share == SHARES[0]:  # a miss here is the host's speed, or the processor's
-            compare(model, weights + GIB, context, platform, "Resident")
+            compare(model, weights + GIB, context, machine, "Resident")
         budget = int(share * weights)
         overspill.offload(model, budget)
-        planned = compare(model, budget, context, platform, format_size(budget))
+        planned = compare(model, budget, context, machine, format_size(budget))
         packed = (planned.packed_bytes, overspill.stats(model).packed_bytes)
         print("  packed:", " / ".join(map(format_size, packed)), flush=True)
         del model
