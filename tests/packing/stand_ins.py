@@ -6,6 +6,7 @@ for the copy-on-write flag, and dropping low bytes for the kernels, which interp
 
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from overspill.torch import internals, operators
@@ -30,7 +31,8 @@ def stand_in(patch, synchronize):
         return then is not None and torch.equal(then.view(torch.int64), now.view(torch.int64))
 
     def survey(raw, form):
-        return SimpleNamespace(packed_bytes=raw.numel() * (2 if raw[::2].any() else 1) // 2)
+        has_low_bytes = np.bitwise_or.reduce(raw.numpy().view(np.uint16)) & 0xFF
+        return SimpleNamespace(packed_bytes=raw.numel() // (1 if has_low_bytes else 2))
 
     def pack(raw, surveyed, packed):
         packed[: raw.numel() // 2] = raw[1::2]
