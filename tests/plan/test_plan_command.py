@@ -9,12 +9,10 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-import typer
 from machines import NVML_STATION, Nvml, nvml_gpu
 from plan_models import GIB, MIB, SMALL, TINY
 
 from overspill import cli
-from overspill.cli.plan import plan
 from overspill.plan import here
 from overspill.plan.config import read_config
 from overspill.policy.platforms import PLATFORMS, REACHED_SHARE
@@ -24,9 +22,6 @@ CARD = ("--platform", "pcie5")
 
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
-    app = typer.Typer()
-    app.command()(plan)
-    monkeypatch.setattr(cli, "make_app", lambda _: app)
     monkeypatch.setattr(cli.warnings, "showwarning", cli.warnings.showwarning)
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.chdir(tmp_path)
@@ -35,7 +30,7 @@ def run(monkeypatch, capsys, tmp_path):
         data = config if isinstance(config, bytes) else json.dumps(config).encode()
         (tmp_path / "config.json").write_bytes(data)
         budget = () if "--budget" in options else ("--budget", "100MiB")
-        monkeypatch.setattr(sys, "argv", ["overspill", model, *budget, *options])
+        monkeypatch.setattr(sys, "argv", ["overspill", "plan", model, *budget, *options])
         with pytest.raises(SystemExit) as end:
             cli.main()
         out, err = capsys.readouterr()

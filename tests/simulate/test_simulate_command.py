@@ -10,12 +10,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import typer
 from backends import ROOT
 
 from overspill import cli
 from overspill._sizes import KIB, MIB
-from overspill.cli.simulate import simulate as command
 from overspill.simulate import reading, text
 from overspill.trace.file import write
 from overspill.trace.model import Buffer, How, Space, Trace, Use
@@ -26,15 +24,12 @@ CLEAN = "7\n8\n7\n9\n8\n7\n"
 
 @pytest.fixture
 def simulate(tmp_path, monkeypatch, capsys):
-    app = typer.Typer()  # the whole one takes longer to build than these runs do
-    app.command()(command)
-    monkeypatch.setattr(cli, "make_app", lambda _: app)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     Path("pages").write_text(CLEAN)
 
     def run(line, *more):
-        monkeypatch.setattr(sys, "argv", ["overspill", *line.split(), *more])
+        monkeypatch.setattr(sys, "argv", ["overspill", "simulate", *line.split(), *more])
         with pytest.raises(SystemExit) as stop:
             cli.main()
         out, err = capsys.readouterr()
