@@ -110,6 +110,7 @@ struct ovs_space {
     uint64_t drain_timeout_ms;
     uint64_t stray_limit;
     uint64_t keeps_windows;
+    void (*watcher)(uint64_t fast_bytes);
     ovs_counters counters;
     ovs_buffer *buffers;
     struct pooled *pool;

@@ -118,6 +118,7 @@ static ovs_status complete(struct batch *batch, struct transfer *transfer) {
         *(goes_up ? &counters->promoted_bytes : &counters->demoted_bytes) += page->frame.size;
     let_go(space, transfer, transfer->wanted == OVS_BOTH);
     note(batch, was_twin ? OVS_FLIPPED : OVS_MOVED, page);
+    if (space->watcher) space->watcher(counters->fast_bytes);
     return OVS_OK;
 }
 

@@ -16,6 +16,7 @@
 #define MILLISECOND_NS 1000000u
 #define POLL_US 100
 #define LARGEST_BATCH (512 * MIB)
+#define LARGEST_REPAYMENT (8 * LARGEST_BATCH) /* if its host pages are ready */
 #define LARGEST_REFILL (2 * LARGEST_BATCH) /* nobody waits for the room that it takes */
 /* The launcher makes this name a link to the real driver. */
 #define REAL_DRIVER "libcuda_real.so"

@@ -49,8 +49,21 @@ static uint64_t fixed_bytes(void) {
 
 /* --- Messages. --- */
 
+static struct usage sent;
+
+/* In mid-move, so that a neighbour's pages come while the rest of ours go. */
+static void report_progress(uint64_t fast) {
+    if (agent < 0 || fast >= sent.resident || sent.holding <= terms.budget) return;
+    struct usage usage = sent;
+    usage.spilled += sent.resident - fast;
+    usage.resident = fast;
+    usage.holding = terms.budget + excess(fast, terms.budget);
+    if (usage.serial == terms.serial &&
+        send(agent, &usage, sizeof usage, MSG_NOSIGNAL | MSG_DONTWAIT) >= 0)
+        sent = usage;
+}
+
 void lease_report(void) {
-    static struct usage sent;
     static uint64_t sent_at, working, spillable, measured_at;
     if (agent < 0) return;
     const struct account *account = leased->account;
@@ -276,6 +289,7 @@ void lease_open(struct device *device) {
     leased = device;
     most = device->account->budget_bytes;
     ovs_keep_windows(device->space);
+    ovs_watch_moves(device->space, report_progress);
     adopt(terms);
     hold_watch();
     await_hosted_agent();

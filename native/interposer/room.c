@@ -80,7 +80,8 @@ static ovs_status move_chosen(struct device *device, struct choice choice) {
         if (choice.is_eviction) prefer_pooled(device, list, most);
         for (const struct candidate *each = list; each < list + most && choice.bytes; each++) {
             if (choice.tier == OVS_FAST && each->bytes > choice.bytes) continue;
-            if (choice.is_eviction && (chosen += each->bytes) > LARGEST_BATCH) break;
+            uint64_t limit = each->rank < most ? LARGEST_REPAYMENT : LARGEST_BATCH;
+            if (choice.is_eviction && (chosen += each->bytes) > limit) break;
             moves[count++] = (struct move){each->address, choice.tier};
             choice.bytes = excess(choice.bytes, each->bytes);
             if (choice.tier == OVS_SLOW) each->page->was_evicted = choice.is_eviction;
