@@ -87,6 +87,7 @@ struct copier {
     ovs_status (*prepare)(struct transfer *);
     ovs_status (*start)(struct transfer *);
     ovs_status (*finish)(struct transfer *);
+    bool (*hold_back)(struct transfer *); /* all later work waits for this copy, if it can */
     void (*settle)(ovs_space *); /* waits for every started copy */
     void (*dispose)(struct transfer *);
 };
@@ -110,6 +111,7 @@ struct ovs_space {
     uint64_t drain_timeout_ms;
     uint64_t stray_limit;
     uint64_t keeps_windows;
+    bool has_queued_copies; /* perhaps: they read frames that their pages have given up */
     void (*watcher)(uint64_t fast_bytes);
     ovs_counters counters;
     ovs_buffer *buffers;
@@ -154,6 +156,9 @@ void pool_clear(ovs_space *space);
 
 /* buffer.c */
 void buffer_destroy(ovs_buffer *buffer);
+
+/* move.c */
+void await_queued_copies(ovs_space *space);
 
 /* twins.c */
 ovs_tier page_state(const struct page *page);

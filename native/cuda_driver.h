@@ -83,6 +83,8 @@ typedef struct {
     X(cuEventElapsedTime, (float *, CUevent, CUevent))
 
 /* From CUDA 12.5. */
-#define CUDA_OPTIONAL_CALLS(X) X(cuCtxRecordEvent, (CUcontext, CUevent))
+#define CUDA_OPTIONAL_CALLS(X)                \
+    X(cuCtxRecordEvent, (CUcontext, CUevent)) \
+    X(cuCtxWaitEvent, (CUcontext, CUevent))
 
 #endif

@@ -75,6 +75,12 @@ static ovs_status finish(struct transfer *transfer) {
     return CU(owner(transfer->page), cuEventSynchronize, transfer->copied);
 }
 
+static bool hold_back(struct transfer *transfer) {
+    struct cuda_space *cuda = owner(transfer->page);
+    return cuda->driver.cuCtxWaitEvent &&
+           !cuda->driver.cuCtxWaitEvent(cuda->context, transfer->copied);
+}
+
 static void settle(ovs_space *space) {
     struct cuda_space *cuda = cuda_of(space);
     CU_UNDO(cuda, cuStreamSynchronize, cuda->copies);
@@ -87,4 +93,4 @@ static void dispose(struct transfer *transfer) {
     close_window(cuda, transfer->window, transfer->destination.size);
 }
 
-const struct copier cuda_copier = {prepare, start, finish, settle, dispose};
+const struct copier cuda_copier = {prepare, start, finish, hold_back, settle, dispose};

@@ -121,6 +121,7 @@ void ovs_view_note_unmapped(ovs_buffer *buffer, uint64_t address) {
 static ovs_status admit_peer(struct cuda_space *cuda, int device) {
     struct view peer = {.writers = (uint64_t)1 << device};
     if (cuda->writers & peer.writers) return OVS_OK;
+    await_queued_copies(&cuda->base);
     for (ovs_buffer *buffer = cuda->base.buffers; buffer; buffer = buffer->next)
         TRY(set_access(cuda, buffer->address, buffer->size, &peer));
     cuda->writers |= peer.writers;

@@ -46,6 +46,7 @@ void frame_destroy(ovs_space *space, const struct frame *frame) {
 }
 
 static struct frame pool_remove(ovs_space *space, struct pooled **link) {
+    await_queued_copies(space);
     struct pooled *node = *link;
     struct frame frame = node->frame;
     *link = node->next;
@@ -74,6 +75,7 @@ ovs_status frame_take(ovs_space *space, size_t size, ovs_tier tier, struct frame
 void frame_recycle(ovs_space *space, const struct frame *frame) {
     struct pooled *node = frame->tier == OVS_SLOW ? malloc(sizeof *node) : NULL;
     if (!node) {
+        if (frame->window) await_queued_copies(space);
         frame_destroy(space, frame);
         return;
     }

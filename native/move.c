@@ -13,7 +13,8 @@ struct batch {
     struct transfer *transfers;
     size_t count; /* transfers that hold a destination */
     size_t done;  /* of those */
-    bool copying;
+    struct transfer *last_copied;
+    bool may_queue, is_queued;
     uint64_t drained_ns, traced_ns;
 };
 
@@ -110,7 +111,8 @@ static ovs_status complete(struct batch *batch, struct transfer *transfer) {
     struct page *page = transfer->page;
     bool goes_up = transfer->is_early || page->frame.tier == OVS_SLOW;
     bool was_twin = transfer->was_twin;
-    if (space->backend->copier && !was_twin) TRY(space->backend->copier->finish(transfer));
+    bool must_wait = !was_twin && !(batch->is_queued && transfer->is_early);
+    if (space->backend->copier && must_wait) TRY(space->backend->copier->finish(transfer));
     if (!transfer->is_swapped && (goes_up || transfer->wanted == OVS_SLOW))
         TRY(swap(space, transfer));
     ovs_counters *counters = &space->counters;
@@ -135,9 +137,10 @@ static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size
         struct transfer *transfer = &batch->transfers[next];
         if (!copier || transfer->was_twin) continue;
         if (transfer->is_early) TRY(swap(space, transfer));
-        batch->copying = true;
-        TRY(copier->start(transfer));
+        TRY(copier->start(batch->last_copied = transfer));
     }
+    if (batch->may_queue && batch->last_copied && copier->hold_back(batch->last_copied))
+        batch->is_queued = space->has_queued_copies = true;
     for (; batch->done < batch->count; batch->done++)
         TRY(complete(batch, &batch->transfers[batch->done]));
     return OVS_OK;
@@ -145,7 +148,7 @@ static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size
 
 static void clean_up(struct batch *batch) {
     ovs_space *space = batch->space;
-    if (batch->copying && batch->done < batch->count) space->backend->copier->settle(space);
+    if (batch->last_copied && batch->done < batch->count) space->backend->copier->settle(space);
     for (size_t i = batch->done; i < batch->count; i++) {
         struct transfer *transfer = &batch->transfers[i];
         if (transfer->is_swapped) swap_back(space, transfer);
@@ -155,14 +158,28 @@ static void clean_up(struct batch *batch) {
         TRACE(space, OVS_PAUSED, .start_ns = batch->drained_ns, now_ns() - batch->drained_ns);
 }
 
-ovs_status ovs_move(ovs_space *space, const ovs_change *changes, size_t count) {
+void await_queued_copies(ovs_space *space) {
+    if (space->has_queued_copies) space->backend->copier->settle(space);
+    space->has_queued_copies = false;
+}
+
+static ovs_status move(ovs_space *space, const ovs_change *changes, size_t count, bool may_queue) {
     if (!count) return OVS_OK;
     TRY(space_enter(space));
     ovs_range_push("overspill: move");
-    struct batch batch = {.space = space, .transfers = calloc(count, sizeof(struct transfer))};
+    struct batch batch = {space, calloc(count, sizeof(struct transfer)), .may_queue = may_queue};
     ovs_status status = batch.transfers ? carry_out(&batch, changes, count) : out_of_heap();
     clean_up(&batch);
     free(batch.transfers);
     ovs_range_pop();
     return space_leave(space, status);
+}
+
+ovs_status ovs_move(ovs_space *space, const ovs_change *changes, size_t count) {
+    return move(space, changes, count, false);
+}
+
+/* A trace gives each move the time of its copy. */
+ovs_status ovs_queue_move(ovs_space *space, const ovs_change *changes, size_t count) {
+    return move(space, changes, count, !ovs_is_tracing());
 }

@@ -104,6 +104,10 @@ OVS_API int32_t ovs_page_tier(ovs_buffer *buffer, uint64_t page);
  * No other thread may start work on these pages meanwhile. */
 OVS_API ovs_status ovs_move(ovs_space *space, const ovs_change *changes, size_t count);
 
+/* The same, but pages that come in from a window may still be on their way when it returns. All
+ * later work in the space's context waits for them. */
+OVS_API ovs_status ovs_queue_move(ovs_space *space, const ovs_change *changes, size_t count);
+
 /* Lets the CPU reach a host page, until that leaves the host. `in_mirror` is for reading a twin
  * too, in a second range of addresses. `start` receives where the buffer then starts. */
 OVS_API ovs_status ovs_expose(ovs_buffer *buffer, uint64_t page, bool in_mirror, uint64_t *start);

@@ -1,6 +1,7 @@
 """Other libraries use an array with no copy."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -147,3 +148,48 @@ def test_a_kernel_walks_a_tree_of_pointers_that_the_cpu_built(gpu_space, cupy):
     }"""
     cupy.RawKernel(source, "walk")((2048,), (256,), (np.uint64(nodes.address), total))
     assert int(total[0]) == sum(range(count // 2, count))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reader", ["stream", "new stream", "graph", "new graph", "copy", "thread"])
+def test_whatever_follows_a_prefetch_sees_its_last_bytes(reader, cupy):
+    """A gibibyte takes the link far longer than a launch takes the host."""
+    with overspill.Space("2GiB", device="cuda") as space:
+        array = space.array(1 << 28, "int32")
+        tail, side = torch.from_dlpack(array)[-1024:], torch.cuda.Stream()
+        seen, pinned = torch.zeros_like(tail), torch.zeros_like(tail, device="cpu").pin_memory()
+
+        def read(stream=side):
+            with torch.cuda.stream(stream):
+                torch.add(tail, 0, out=seen)
+
+        def capture():
+            with torch.cuda.stream(side):  # torch.cuda.graph would wait for the GPU
+                (graph := torch.cuda.CUDAGraph()).capture_begin()
+                read()
+                graph.capture_end()
+            return graph
+
+        read()
+        earlier = capture()
+        for value in range(1, 4):
+            array[-1024:].numpy()[:] = value
+            array.prefetch("host")
+            array.prefetch()
+            if reader == "new stream":
+                read(torch.cuda.ExternalStream((own := cupy.cuda.Stream(non_blocking=True)).ptr))
+                own.synchronize()
+            elif reader.endswith("graph"):
+                graph = earlier if reader == "graph" else capture()
+                with torch.cuda.stream(side):
+                    graph.replay()
+            elif reader == "copy":
+                with torch.cuda.stream(side):
+                    seen.copy_(pinned.copy_(tail, non_blocking=True), non_blocking=True)
+            elif reader == "thread":
+                with ThreadPoolExecutor() as pool:
+                    pool.submit(read).result()
+            else:
+                read()
+            torch.cuda.synchronize()
+            assert seen.unique().tolist() == [value]

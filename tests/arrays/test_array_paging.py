@@ -35,6 +35,58 @@ def test_a_prefetch_moves_a_slice_and_waits_for_queued_work(rig):
         assert (rig.read(array) == 1).all()
 
 
+def away(rig, space, count):
+    """On the host, and all ones."""
+    rig.add(array := pages(space, count), 1)
+    array.prefetch("host")
+    return array
+
+
+def test_a_prefetch_only_queues_its_copies_and_every_stream_waits_for_them(fake_card):
+    fake = fake_card.backend
+    with fake_card.space(6) as space:
+        array, older = away(fake_card, space, 6), fake.new_stream()
+        waits = fake.count("host_waits")
+        array.prefetch()
+        assert (fake.count("host_waits"), resident(array)) == (waits, list(range(6)))
+        for stream, rows in ((older, array[5]), (fake.new_stream(), array[4]), (0, array[:4])):
+            fake_card.add(rows, 1, stream)
+        assert (fake_card.read(array) == 2).all()
+
+
+@pytest.mark.parametrize("then", ["allocate", "free", "view", "evict"])
+def test_the_host_pages_of_a_prefetch_last_until_it_has_read_them(card, then):
+    with card.space(4) as space:
+        other = pages(space, 1)
+        other.prefetch("host")
+        array = away(card, space, 4)
+        array.prefetch()
+        if then == "allocate":
+            card.add(pages(space, 4), 7)
+        elif then == "free":
+            del other
+        elif then == "view":
+            assert (array[3].numpy() == 1).all()
+        else:
+            other.prefetch()
+        assert (card.read(array) == 1).all()
+
+
+@pytest.mark.parametrize("beside", ["another GPU", "another context"])
+def test_a_prefetch_waits_where_later_work_might_not(fake_card, beside):
+    fake, context = fake_card.backend, c_void_p()
+    with fake_card.space(2) as space, contextlib.ExitStack() as stack:
+        array = away(fake_card, space, 2)
+        if beside == "another GPU":
+            stack.enter_context(fake_card.space(1, device="cuda:1"))
+        else:
+            assert fake.cuda.cuCtxCreate_v2(byref(context), 0, 0) == 0
+            stack.callback(fake.cuda.cuCtxDestroy_v2, context)
+        waits = fake.count("host_waits")
+        array.prefetch()
+        assert fake.count("host_waits") == waits + 2
+
+
 def test_a_prefetch_beyond_the_budget_warns_once(rig):
     with rig.space(2) as space:
         array = pages(space, 3, "grid")

@@ -76,6 +76,7 @@ struct CUctx_st {
     int device, references;
     CUstream default_stream;
     CUevent events;
+    struct moment *barrier; /* what its later streams wait for too */
 };
 
 /* calls.c */

@@ -59,6 +59,7 @@ CUstream stream_new(CUcontext context) {
     require(stream_count < MOST, "too many streams");
     CUstream stream = streams[stream_count++] = calloc(1, sizeof *stream);
     *stream = (struct CUstream_st){.context = context, .id = ++made};
+    if (context->barrier) queue(stream, (struct work){.wait = context->barrier});
     return stream;
 }
 
@@ -112,6 +113,8 @@ void destroy_streams_and_events(CUcontext context) {
     for (size_t i = stream_count; i--;)
         if (streams[i]->context == context) destroy_stream(i);
     while (context->events) destroy_event(&context->events);
+    let_go(context->barrier);
+    context->barrier = NULL;
 }
 
 static struct moment *record_anew(CUevent event) {
@@ -143,6 +146,16 @@ CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
     struct moment *moment = record_anew(event);
     for (size_t i = 0; i < stream_count; i++)
         if (belongs(streams[i], context)) queue(streams[i], (struct work){.signal = moment});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxWaitEvent(CUcontext context, CUevent event) {
+    CALL();
+    event->moment->references++;
+    let_go(context->barrier);
+    context->barrier = event->moment;
+    for (size_t i = 0; i < stream_count; i++)
+        if (belongs(streams[i], context)) queue(streams[i], (struct work){.wait = event->moment});
     return CUDA_SUCCESS;
 }
 #endif

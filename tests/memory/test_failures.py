@@ -54,9 +54,9 @@ class Ledger:
                 self.stamps[buffer][offset] = self.chance.randbytes(STAMP)
                 self.fake.write(buffer.address + offset, self.stamps[buffer][offset], self.stream)
 
-    def move(self, changes, failure):
+    def move(self, changes, waits, failure):
         with failure:
-            self.space.move(changes)
+            self.space.move(changes, waits=waits)
             assert all(buffer.tiers[page] == tier for buffer, page, tier in changes)
 
     def free(self, buffer, failure):
@@ -126,7 +126,8 @@ def test_random_sequences_lose_no_byte_and_no_page(fake_driver, data, seed):
                     for b in dict.fromkeys([buffer, buffers[0]])
                     for page in range(len(b.tiers))
                 ]
-                ledger.move([Change(*page, data.draw(tiers)) for page in pages], failure)
+                changes = [Change(*page, data.draw(tiers)) for page in pages]
+                ledger.move(changes, data.draw(st.booleans()), failure)
             elif step == "free":
                 ledger.free(buffer, failure)
             elif step == "ring":
@@ -142,7 +143,8 @@ def test_random_sequences_lose_no_byte_and_no_page(fake_driver, data, seed):
 @pytest.mark.parametrize("in_a_row", [1, 2])
 @pytest.mark.parametrize(
     ("step", "keeps_windows"),
-    [("move", True)] + [(s, False) for s in ("allocate", "grow", "move", "free", "ring", "stage")],
+    [("move", True), ("queue", True)]
+    + [(step, False) for step in ("allocate", "grow", "move", "free", "ring", "stage")],
 )
 def test_a_failure_at_every_driver_call(fake_driver, step, keeps_windows, in_a_row):
     for call in itertools.count():
@@ -156,7 +158,8 @@ def test_a_failure_at_every_driver_call(fake_driver, step, keeps_windows, in_a_r
             action, *arguments = {
                 "allocate": (ledger.allocate, 2, 1),
                 "grow": (ledger.grow, 3, 1),
-                "move": (ledger.move, exchange),
+                "move": (ledger.move, exchange, True),
+                "queue": (ledger.move, exchange, False),
                 "free": (ledger.free, buffer),
                 "ring": (ledger.resize_ring, 2),
                 "stage": (ledger.stage, buffer),

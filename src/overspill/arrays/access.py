@@ -83,7 +83,7 @@ def prefetch(pager: Pager, window: Window, *, to_device: bool) -> None:
             pager.residency.send(region, window.pages)
             return
         claim = region.claim(window.pages, Hold.USE)
-        pager.residency.bring(_pages(window), to_stay=True)
+        pager.residency.bring(_pages(window), is_prefetch=True)
         region.claims.discard(claim)
         left = sum(page.size for page in _pages(window) if not page.is_resident)
         if left and not warn_of_views(window) and not pager.device.is_integrated:

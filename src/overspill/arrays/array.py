@@ -126,7 +126,10 @@ class Array:
         return exports.as_numpy(start, layout, (claim, memory), writable=writable)
 
     def prefetch(self, where: Any = "device") -> None:
-        """Wait for the GPU, and move the pages to `"device"` or `"host"`, evicting others."""
+        """Wait for the GPU, and move the pages to `"device"` or `"host"`, evicting others.
+
+        It may return while they are on their way in. Later work waits for them, on every stream.
+        """
         pager = self._paged("prefetch()").pager
         to_device = advice.is_device(where, pager.device)
         access.prefetch(pager, self._window("prefetch()"), to_device=to_device)

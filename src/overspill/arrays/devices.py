@@ -44,6 +44,10 @@ class Device:
     def is_capturing(self) -> bool:
         return False
 
+    def has_one_context(self) -> bool:
+        """Whether the program, as far as can be seen, queues all its work in the space's."""
+        return False
+
     def drain_peers(self) -> None:
         pass
 
@@ -74,6 +78,11 @@ class Card(Device):
         except OverspillError:  # as the default stream answers while another one captures
             return True
         return bool(status.value)
+
+    def has_one_context(self) -> bool:
+        others = set(range(driver().ask("cuDeviceGetCount"))) - {self.ordinal}
+        is_current = driver().make("cuCtxGetCurrent") in (0, self.gpu.context)
+        return is_current and not any(map(_has_context, others))
 
     def drain_peers(self) -> None:
         for peer in self.peers.values():
@@ -137,6 +146,12 @@ def ordinal_of(given: object) -> int | None:
         return ordinal
     known = ", ".join(f"cuda:{n} ({uuid})" for n, uuid in enumerate(driver().uuids()))
     raise ArgumentError(f"There is no GPU {given!r:.80}. CUDA sees {known}.")
+
+
+def _has_context(ordinal: int) -> bool:
+    handle, flags, is_active = driver().ask("cuDeviceGet", ordinal), ctypes.c_uint(), ctypes.c_int()
+    driver().call("cuDevicePrimaryCtxGetState", handle, *map(ctypes.byref, (flags, is_active)))
+    return bool(is_active.value)
 
 
 def _has_gpu() -> bool:

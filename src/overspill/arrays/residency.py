@@ -66,10 +66,11 @@ class Residency:
             self._move([], victims)
         return self.room() >= nbytes
 
-    def bring(self, wanted: Iterable[Page], *, to_stay: bool = False) -> list[Page]:
+    def bring(self, wanted: Iterable[Page], *, is_prefetch: bool = False) -> list[Page]:
         """Make pages resident, in that order, as far as room can be made. Return those that came.
 
-        Without `to_stay`, one that displaces another must be used again soon to keep its place.
+        One that displaces another must be used again soon to keep its place, unless this is a
+        prefetch. That also returns as soon as its last copies are queued.
         """
         fixed, shared = functools.cache(_fixed), functools.cache(_shared)
         missing = [page for page in dict.fromkeys(wanted) if not page.is_resident]
@@ -82,14 +83,14 @@ class Residency:
         coming = [missing[index] for index in displaces]
         try:
             up = [page.to(BOTH if page.number in shared(page.region) else FAST) for page in coming]
-            self._move(up, victims)
+            self._move(up, victims, waits=not (is_prefetch and self._device.has_one_context()))
             cause = "the host limit leaves no room to evict to"
         except NoRoomError as error:
             cause = str(error)
         finally:
             for page, displaced in zip(coming, displaces.values(), strict=True):
                 if page.is_resident:
-                    self._eviction.admit(page, displaced and not to_stay)
+                    self._eviction.admit(page, displaced and not is_prefetch)
         for region in {page.region for page in coming if not page.is_resident}:
             region.warn_once(
                 "room",
@@ -164,7 +165,14 @@ class Residency:
                     yield page
         yield from sorted(spared, key=lambda page: page.number in page.region.prefers_device)
 
-    def _move(self, up: list[Change], leaving: list[Page], copies: Sequence[Change] = ()) -> None:
+    def _move(
+        self,
+        up: list[Change],
+        leaving: list[Page],
+        copies: Sequence[Change] = (),
+        *,
+        waits: bool = True,
+    ) -> None:
         if not (up or leaving or copies):
             return
         self.drain()
@@ -172,9 +180,8 @@ class Residency:
         began = time.monotonic()
         try:
             down = [*(page.to(SLOW) for page in leaving), *copies]
-            exchange(
-                self._space, up, down, spare_on_card=self._device.spare_bytes, most_up=_MOST_UP
-            )
+            spare = self._device.spare_bytes
+            exchange(self._space, up, down, spare_on_card=spare, most_up=_MOST_UP, waits=waits)
         finally:
             self.moving_seconds += time.monotonic() - began
             for page in leaving:

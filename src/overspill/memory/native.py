@@ -73,6 +73,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_address": (c_uint64, _HANDLE),
     "ovs_page_tier": (c_int32, _HANDLE, c_uint64),
     "ovs_move": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t),
+    "ovs_queue_move": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t),
     "ovs_pool_add": (STATUS, _HANDLE, c_uint64),
     "ovs_pool_trim": (STATUS, _HANDLE, c_uint64),
     "ovs_keep_windows": (None, _HANDLE),

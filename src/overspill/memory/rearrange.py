@@ -47,6 +47,7 @@ def exchange(
     may_move: Callable[[], bool] = lambda: True,
     spare_on_card: Callable[[], int] = lambda: UNLIMITED,
     most_up: int = _LARGEST_BATCH,
+    waits: bool = True,
 ) -> None:
     """Those that go `up` need room in the budget, and those that go `down` on the host."""
     up, down = deque(up), deque(down)
@@ -59,7 +60,7 @@ def exchange(
         space.drain()  # the long wait, while other threads can still run
         if not batch or not may_move():
             break
-        space.move(batch)
+        space.move(batch, waits=waits)
 
 
 def _take(changes: deque[Change], room: int) -> list[Change]:

@@ -192,13 +192,17 @@ class Space:
     def drain(self) -> None:
         core().ovs_drain(self.handle)
 
-    def move(self, changes: Sequence[Change]) -> None:
-        """Move pages as one batch. There is no gate, so other Python threads stand still."""
+    def move(self, changes: Sequence[Change], *, waits: bool = True) -> None:
+        """Move pages as one batch. There is no gate, so other Python threads stand still.
+
+        Unless it `waits`, it is later work on the GPU that waits for pages on their way in.
+        """
+        exclusive = native.exclusive_core()
+        move = exclusive.ovs_move if waits else exclusive.ovs_queue_move
         with self.lock:
             batch = [native.Change(buffer.handle, page, tier) for buffer, page, tier in changes]
             try:
-                array = (native.Change * len(batch))(*batch)
-                native.exclusive_core().ovs_move(self.handle, array, len(batch))
+                move(self.handle, (native.Change * len(batch))(*batch), len(batch))
             finally:
                 for buffer, page, _ in changes:
                     buffer.refresh_page(page)
