@@ -109,13 +109,14 @@ def run(
 ) -> None:
     """Run an unmodified CUDA program, which then slows down instead of running out of memory."""
     from overspill.sharing.child import exit_like
+    from overspill.sharing.helpers import Forked
     from overspill.sharing.launcher import StartError, launch
     from overspill.sharing.settings import Settings
     from overspill.sharing.tenancy import Application
 
     settings = Settings.of(budget, host_limit, staging, pack)
     application = Application(
-        quota, name, gpu, wait, socket, lambda note: say(f"overspill: {note}")
+        quota, name, gpu, wait, socket, lambda note: say(f"overspill: {note}"), Forked
     )
     if not daemon and application.needs_daemon:
         raise ArgumentError("A tenant's options need the daemon. Drop them, or --no-daemon.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import types
 import typing
@@ -135,10 +136,8 @@ Reply = Admitted | Queued | Offer | Done | Overview | Error
 _REQUESTS, _REPLIES = (
     {kind.__name__.lower(): kind for kind in typing.get_args(union)} for union in (Request, Reply)
 )
-_FIELDS = {
-    kind: typing.get_type_hints(kind)
-    for kind in (*_REQUESTS.values(), *_REPLIES.values(), Usage, Terms)
-}
+_RECORDS = {*_REQUESTS.values(), *_REPLIES.values(), Usage, Terms}
+_fields_of = functools.cache(typing.get_type_hints)
 
 
 def encode(message: Request | Reply) -> bytes:
@@ -181,14 +180,13 @@ def _checked(value: object, kind: Any, path: str) -> Any:
         return None if value is None else _checked(value, arguments[0], path)
     if origin is list and isinstance(value, list):
         return [_checked(item, arguments[0], path) for item in value]
-    if kind in _FIELDS and isinstance(value, dict):
-        known = {
-            n: _checked(value[n], k, f"{path}.{n}") for n, k in _FIELDS[kind].items() if n in value
-        }
+    if kind in _RECORDS and isinstance(value, dict):
+        fields = _fields_of(kind)
+        known = {n: _checked(value[n], k, f"{path}.{n}") for n, k in fields.items() if n in value}
         try:
             return kind(**known)
         except TypeError:
-            missing = ", ".join(name for name in _FIELDS[kind] if name not in known)
+            missing = ", ".join(name for name in fields if name not in known)
             raise ProtocolError(f"The message {path} lacks {missing}.") from None
     if type(value) is (origin or kind) and (type(value) is not int or 0 <= value <= UNLIMITED):
         return value

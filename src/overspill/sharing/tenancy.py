@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 import socket
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from subprocess import DEVNULL
-from typing import Any
 
-import overspill
 from overspill._errors import ArgumentError, OverspillError, UnsupportedError, warn
 from overspill._sizes import Size, parse_size
 from overspill.host import live
@@ -25,19 +20,15 @@ from overspill.host.selection.choice import VISIBLE
 from overspill.memory.lease import CPU_AGENT, Lease
 from overspill.sharing import protocol
 from overspill.sharing.client import Client, NoDaemonError
+from overspill.sharing.helpers import Helper, Spawned
 from overspill.sharing.protocol import CPU, Admitted, Join, ProtocolError, Queued
 from overspill.sharing.settings import PREFIX, Settings
+from overspill.sharing.uuids import gpu_uuids
 
 _GPU_AGENT = PREFIX + "GPU_AGENT"
 _LIKELY_BUDGET_IN_QUOTAS = 8
-_NVML_PATIENCE = 10.0
 _FAREWELL_SECONDS = 5.0
 _RETRY_SECONDS = 0.2
-_START_AGENT = "from overspill.sharing.agent import main; main(json.loads(sys.argv[2]))"
-_LIST_GPUS = (
-    "from pynvml import *; nvmlInit(); indices = range(nvmlDeviceGetCount()); "
-    "print(*(nvmlDeviceGetUUID(nvmlDeviceGetHandleByIndex(index)) for index in indices))"
-)
 
 
 def is_tenant(*, on_cpu: bool) -> bool:
@@ -61,6 +52,7 @@ class Application:
     waits: bool = False
     socket: str | os.PathLike[str] | None = None
     note: Callable[[str], None] = warn
+    helper: Helper = Spawned
 
     def __post_init__(self) -> None:
         if self.quota is not None:
@@ -83,7 +75,7 @@ class Application:
             request = self._request(program, self._devices(environment, has_driver))
             if settings.host_limit is not None:
                 request = replace(request, host_limit=settings.host_limit)
-            tenancy = Tenancy(client, request, self.note)
+            tenancy = Tenancy(client, request, self.note, self.helper)
         except NoDaemonError:
             if self.needs_daemon:
                 raise
@@ -112,7 +104,7 @@ class Application:
                 "name=."
             )
         request = replace(self._request(sys.argv[0], [device]), has_gate=device == CPU)
-        with Tenancy(Client(self.socket), request, self.note) as tenancy:
+        with Tenancy(Client(self.socket), request, self.note, self.helper) as tenancy:
             return Lease(tenancy.agent, has_gate=request.has_gate)
 
     def _request(self, program: str, devices: list[str] | None) -> Join:
@@ -133,7 +125,7 @@ class Application:
             return [CPU]
         if told is None and not live.is_container(live.ROOT):
             return None
-        uuids = {str(index): uuid for index, uuid in enumerate(_gpu_uuids())}
+        uuids = {str(index): uuid for index, uuid in enumerate(gpu_uuids(self.helper))}
         if told is None:
             return [*uuids.values(), CPU] if uuids else None
         words = [word.strip() for word in told.split(",")]
@@ -143,7 +135,9 @@ class Application:
 class Tenancy:
     """It lasts while this is open, and for as long after as a process of it holds memory."""
 
-    def __init__(self, client: Client, request: Join, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, client: Client, request: Join, note: Callable[[str], None], helper: Helper
+    ) -> None:
         client, self._admitted = _be_admitted(client, request, note)
         self.name, self.is_on_gpu = self._admitted.name, self._admitted.device != CPU
         self.agent = f"overspill-{secrets.token_hex(12)}"
@@ -151,9 +145,8 @@ class Tenancy:
         with client, far_end, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             listener.bind("\0" + self.agent)
             listener.listen(socket.SOMAXCONN)
-            fds = [client.connection.fileno(), listener.fileno(), far_end.fileno()]
             brief = {
-                "fds": fds,
+                "fds": [client.connection.fileno(), listener.fileno(), far_end.fileno()],
                 "path": str(client.path),
                 "pid": os.getpid(),
                 "standing": {
@@ -164,7 +157,12 @@ class Tenancy:
                     "host_limit": request.host_limit,
                 },
             }
-            self._process = _start_agent(brief, fds)
+            try:  # no thread, since a held thread of ours might have the GIL
+                self._process = helper("overspill.sharing.agent:main", brief)
+            except OSError as error:
+                raise OverspillError(
+                    f"Cannot start the tenant's agent: {error.strerror}."
+                ) from None
         os.register_at_fork(after_in_child=self._lifeline.close)
 
     def __enter__(self) -> Tenancy:
@@ -211,35 +209,3 @@ def _be_admitted(
             time.sleep(_RETRY_SECONDS)
             with contextlib.suppress(NoDaemonError):
                 client = Client(client.path)
-
-
-def _start_agent(brief: Mapping[str, object], fds: list[int]) -> subprocess.Popen[bytes]:
-    """A process of its own, since a held thread of ours might have the GIL."""
-    try:
-        return _start_python(_START_AGENT, json.dumps(brief), stdout=DEVNULL, pass_fds=fds)
-    except OSError as error:
-        raise OverspillError(f"Cannot start the tenant's agent: {error.strerror}.") from None
-
-
-def _gpu_uuids() -> list[str]:
-    """In another process, since NVML may load the CUDA driver, and `enable` must be first to."""
-    process = _start_python(_LIST_GPUS, stdout=subprocess.PIPE)
-    try:
-        return process.communicate(timeout=_NVML_PATIENCE)[0].decode().split()
-    except subprocess.TimeoutExpired:
-        process.kill()
-        return []
-
-
-def _start_python(code: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
-    """With our import path, and with neither the interposer nor the terminal's signals."""
-    path = [*(entry for entry in sys.path if entry), str(Path(overspill.__file__).parents[1])]
-    code = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); {code}"
-    return subprocess.Popen(
-        [sys.executable, "-P", "-c", code, json.dumps(path, default=str), *arguments],
-        stdin=DEVNULL,
-        stderr=DEVNULL,
-        env={k: v for k, v in os.environ.items() if k not in ("LD_PRELOAD", "PYTHONPATH")},
-        start_new_session=True,
-        **options,
-    )

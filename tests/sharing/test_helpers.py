@@ -1,0 +1,96 @@
+"""The processes that serve a tenant: its agent, and the one that asks NVML."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from daemons import HERE, Tenant
+from driver_api import MIB
+from running import OVERSPILL
+
+from overspill.memory.lease import TERMS, USAGE
+from overspill.policy.lease import Terms, Usage
+from overspill.sharing.protocol import Resume, Suspend
+from overspill.sharing.tenancy import gpu_environment
+
+NVML = {
+    "lists two": "def nvmlInit(): pass",
+    "fails": "def nvmlInit(): raise RuntimeError",
+    "hangs": "import time\ndef nvmlInit(): time.sleep(600)",
+}
+
+
+@pytest.mark.parametrize("helper", ["Spawned", "Forked"])
+@pytest.mark.parametrize("nvml", NVML)
+def test_the_gpus_are_listed_or_not_whatever_nvml_does(tmp_path, helper, nvml):
+    (tmp_path / "pynvml.py").write_text(
+        f"{NVML[nvml]}\nnvmlDeviceGetCount = lambda: 2\nnvmlDeviceGetHandleByIndex = int\n"
+        "nvmlDeviceGetUUID = 'GPU-{}'.format"
+    )
+    script = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+from overspill.sharing import helpers, uuids
+uuids._PATIENCE = {0.2 if nvml == "hangs" else 60}
+print(uuids.gpu_uuids(helpers.{helper}), "pynvml" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    listed = ["GPU-0", "GPU-1"] if nvml == "lists two" else []
+    assert (done.stdout, done.stderr) == (f"{listed} False\n", "")
+
+
+def test_the_agent_keeps_no_file_of_the_launcher_and_outlasts_its_signals(on_cpu):
+    on_cpu.start()
+    job = on_cpu.tenant("job", 16, holds=8, works=True)
+    pid = job.process.pid
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    (agent,) = (Path("/proc", child) for child in children if os.getsid(int(child)) != pid)
+    assert (agent / "comm").read_text() == "overspill-agent\n"
+    kinds = {str(file.readlink()).split(":")[0] for file in (agent / "fd").iterdir()}
+    assert kinds == {os.devnull, "socket", "anon_inode"}
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+        os.kill(int(agent.name), number)
+    on_cpu.change(Suspend("job"))
+    on_cpu.change(Resume("job"))
+    job.goes_on()
+    job.end()
+    assert on_cpu.tenants() == {}
+
+
+def test_a_process_tells_its_agent_of_each_page_that_it_repays(on_fake):
+    """So a neighbour's pages can come while the rest go."""
+    name, size, page = f"overspill-test-{os.getpid()}", 16 * MIB, 2 * MIB
+    leased = gpu_environment("GPU-" + "bb" * 16, name, pool=size, quota=0)
+    worker = ["env", *map("=".join, leased.items()), sys.executable, HERE / "worker.py"]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind("\0" + name)
+        listener.listen()
+        listener.settimeout(30)
+        job = Tenant(on_fake.spawn([*OVERSPILL, "run", "--no-daemon", "--", *worker]))
+        job.tell("w.hold(16)")
+        connection, _ = listener.accept()
+
+    def offer(serial, budget):
+        connection.send(TERMS.pack(*Terms(serial, 1 << 20, budget, budget)))
+
+    def reports():
+        while True:
+            yield Usage._make(USAGE.unpack(connection.recv(USAGE.size)))
+
+    with connection:
+        connection.settimeout(30)
+        offer(1, size)
+        job.answer()
+        offer(2, 0)
+        seen = set()
+        for usage in reports():
+            if usage.serial == 2:
+                seen.add((usage.holding, usage.resident, usage.spilled))
+            if usage.serial == 2 and not usage.holding:
+                break
+        assert seen == {(left, left, size - left) for left in range(0, size + 1, page)}
+        job.end()
