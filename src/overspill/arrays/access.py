@@ -33,7 +33,7 @@ class use:  # noqa: N801 - it is called as a function is
         ranges = contextlib.ExitStack() if tracing.is_on() else None
         self._blocks.append((claims, ranges))
         try:
-            with pager.entered():
+            with pager:
                 for window in windows:
                     claims.append(declare(pager, window, Hold.USE))
                 if self._brings:
@@ -51,7 +51,7 @@ class use:  # noqa: N801 - it is called as a function is
         try:
             for window, claim in zip(windows, claims, strict=False):
                 window.region.claims.discard(claim)
-            with pager.entered():
+            with pager:
                 finish_for_views(pager, windows)
                 if pager.audit.is_on:
                     pager.audit.check(page for window in windows for page in _pages(window))
@@ -64,7 +64,7 @@ def view(pager: Pager, window: Window) -> tuple[int, Claim]:
     """For the CPU. Return where the region starts for it, and the claim that keeps that so."""
     region, pages = window.region, window.pages
     has_card = isinstance(pager.device, Card)
-    with _traced(window, Use.BY_CPU if has_card else Use.READ), pager.entered():
+    with _traced(window, Use.BY_CPU if has_card else Use.READ), pager:
         if has_card:
             start, claim = _view_on_host(pager, window)
         else:
@@ -77,7 +77,7 @@ def view(pager: Pager, window: Window) -> tuple[int, Claim]:
 
 def prefetch(pager: Pager, window: Window, *, to_device: bool) -> None:
     region = window.region
-    with pager.entered():
+    with pager:
         if not to_device:
             _wait_to_send(pager, window)
             pager.residency.send(region, window.pages)

@@ -50,7 +50,7 @@ def advise(
     users = [accessed_by] if accessed_by is not None and not is_list else accessed_by
     places = {place_of(user, device) for user in users} if isinstance(users, Iterable) else None
     peers = [_peer(device, place) for place in places or () if isinstance(place, int)]
-    with pager.entered():
+    with pager:
         if places is not None:
             _admit(pager, window, peers, places)
         if read_mostly is False:

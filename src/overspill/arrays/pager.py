@@ -87,9 +87,6 @@ class Pager:
         if lease:
             lease.attach(space, self._close_ring)
 
-    def entered(self) -> contextlib.AbstractContextManager[None]:
-        return self
-
     def __enter__(self) -> None:
         if os.getpid() != self._process:
             raise OverspillError("A space cannot be used after a fork. Make one in this process.")

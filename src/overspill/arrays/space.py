@@ -93,7 +93,7 @@ class Space:
         page = layout_policy.page_size(min(layout.nbytes, pager.most_budget))
         page = page if page_size is None else _page_size(page_size)
         self._require_open()
-        with pager.entered():
+        with pager:
             self._check_name(name)
             memory = pager.allocate(layout.nbytes, page, label, name or f"array{layout.shape}")
             region = memory.region
@@ -122,7 +122,7 @@ class Space:
     def synchronize(self) -> None:
         """Wait for all the work that is queued on the device, and write back sweeps' pieces."""
         self._require_open()
-        with self._pager.entered():
+        with self._pager:
             self._pager.residency.drain()
             for sweep in [
                 each for region in self._pager.residency.regions for each in region.sweeps

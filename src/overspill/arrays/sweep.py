@@ -80,7 +80,7 @@ def sweep(route: Route, layout: Layout) -> Generator[Passing, None, None]:
     state = _Sweep(route, route.memory.window(layout, writes=route.writes))
     try:
         for index in range(len(route.pieces)):
-            with pager.entered():
+            with pager:
                 if not index:
                     state.begin()
                 piece = state.advance(index)
