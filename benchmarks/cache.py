@@ -1,9 +1,12 @@
 """One token of Llama 3 8B's shape over a cache of 4 x 16,000 tokens, with the weights resident.
 
-Usage: python benchmarks/cache.py
+Usage: python benchmarks/cache.py [host]
+
+`host` measures only what paging a layer costs the host, where the link is no limit.
 """
 
 import statistics
+import sys
 from typing import Any
 
 import torch
@@ -14,6 +17,10 @@ import overspill
 
 BATCH, TOKENS, ROUNDS = 4, 16000, 16
 SLACK = 8 << 20  # weights take whole pages
+
+
+class Unpaged(DynamicCache):
+    """Overspill leaves a subclass as it is."""
 
 
 def decode(name: str, model: Any, cache: Any, expected: Any = None) -> tuple[float, torch.Tensor]:
@@ -33,6 +40,20 @@ def decode(name: str, model: Any, cache: Any, expected: Any = None) -> tuple[flo
     return seconds, logits
 
 
+def host_cost(model: Any, weights: int) -> None:
+    """The two caches take turns, since a shared host's speed drifts."""
+    overspill.offload(model, weights + SLACK)
+    caches = Unpaged(config=model.config), overspill.KVCache(model)
+    prompt = torch.ones(1, 1024, dtype=torch.long, device="cuda")
+    pairs = [
+        [timed(lambda c=c, ids=ids: model(ids, None, None, c, logits_to_keep=1))[0] for c in caches]
+        for ids in (prompt, *[prompt[:, :1]] * 64)
+    ][16:]
+    layer = statistics.median(plain for plain, _ in pairs) / model.config.num_hidden_layers
+    more = statistics.median(paged / plain - 1 for plain, paged in pairs)
+    print(f"Launching a layer takes {layer * 1e3:.2f} ms, and paging adds a share of {more:.2f}")
+
+
 def main() -> None:
     set_up()
     link, model = link_speed(), llama_8b()
@@ -40,6 +61,9 @@ def main() -> None:
     size = config.num_hidden_layers * 4 * BATCH * TOKENS * config.num_key_value_heads
     size *= config.head_dim
     print(f"{torch.cuda.get_device_name()}, link {link / 1e9:.1f} GB/s, random weights")
+    if sys.argv[1:] == ["host"]:
+        host_cost(model, weights)
+        return
     _, expected = decode("All resident", model, DynamicCache(config=config))
     offloaded = DynamicCache(config=config, offloading=True)
     peer, _ = decode("transformers' offloaded cache", model, offloaded, expected)

@@ -24,7 +24,7 @@ from overspill.plan.job import Outcome, Work
 from overspill.plan.request import Request, report_on
 
 SHARES = (0.4, 0.65, 0.9)  # of the weights
-SETTLING_TOKENS, PROMPTS, TOKENS_EACH = 20, 3, 8
+SETTLING_TOKENS, PROMPTS, TOKENS_EACH = 20, 5, 16
 TOLERANCE = 0.15
 
 
@@ -33,6 +33,10 @@ def build(is_small: bool) -> Any:
     config.vocab_size = 8192 if is_small else config.vocab_size
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def weight_bytes(model: Any) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
 
 
 def clocked(work: Callable[[], Any]) -> float:
@@ -62,24 +66,34 @@ def measure(model: Any, context: int) -> dict[str, float]:
     }
 
 
-def compare(model: Any, budget: int, context: int, machine: Here, name: str) -> Outcome:
-    """A shared host's speed drifts, so the machine is measured for each plan, as `plan` does."""
+def compare(model: Any, budget: int | None, context: int, machine: Here) -> None:
+    """As with `plan`, the machine is measured each time, and while nothing is offloaded."""
     platform = machine.platform("bfloat16", even_if_busy=True)
+    name = format_size(budget) if budget else "Resident"
     config = model.config.to_dict() | {"dtype": "bfloat16"}
-    request = Request(str(budget), None, context, 1, Work.GENERATE, checkpointing=False, pack=True)
+    request = Request(
+        str(budget or weight_bytes(model) + GIB),
+        None,
+        context,
+        1,
+        Work.GENERATE,
+        checkpointing=False,
+        pack=True,
+    )
     planned = report_on(config, request, platform).answer
     if not isinstance(planned, Outcome):
         raise SystemExit(planned.reason)
+    if budget:
+        overspill.offload(model, budget)
     for work, seconds in measure(model, context).items():
         expected = planned.speeds[work]
         label = f"{name}, {work}: {expected.seconds * 1e3:.1f} / {seconds * 1e3:.1f} ms"
         ratio = expected.seconds / seconds
         is_near = abs(ratio - 1) <= TOLERANCE
         judge(f"{label} ({expected.bound})", ratio, f"within {TOLERANCE:.0%}", is_near)
-    hosts = platform, machine.platform("bfloat16", even_if_busy=True)
-    before, after = (each.layer_seconds * 1e3 for each in hosts)
-    print(f"  the host took {before:.2f} ms for a layer before, and {after:.2f} after")
-    return planned
+    packed = (planned.packed_bytes, overspill.stats(model).packed_bytes if budget else 0)
+    print(f"  the host took {platform.layer_seconds * 1e3:.2f} ms for a layer; packed:", end=" ")
+    print(" / ".join(map(format_size, packed)), flush=True)
 
 
 def main() -> None:
@@ -105,16 +119,11 @@ def main() -> None:
 
     print("Planned / measured, and what the plan is bound by")
     context = 32 if is_small else 4096
-    for share in SHARES:
+    for share in (None, *SHARES):  # a miss when resident is the host's speed, or the processor's
         model = build(is_small)
-        weights = sum(weight.nbytes for weight in model.parameters())
-        if share == SHARES[0]:  # a miss here is the host's speed, or the processor's
-            compare(model, weights + GIB, context, machine, "Resident")
-        budget = int(share * weights)
-        overspill.offload(model, budget)
-        planned = compare(model, budget, context, machine, format_size(budget))
-        packed = (planned.packed_bytes, overspill.stats(model).packed_bytes)
-        print("  packed:", " / ".join(map(format_size, packed)), flush=True)
+        compare(model, share and int(share * weight_bytes(model)), context, machine)
+        if share:
+            overspill.release(model)
         del model
         free_memory()
     print(f"This took {time.perf_counter() - start:.0f} s")

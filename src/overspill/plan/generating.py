@@ -9,7 +9,7 @@ from overspill.policy.division import even_shares
 from overspill.policy.layout import GRANULE
 from overspill.policy.platforms import Platform
 
-_TAPE_SECONDS = 0.2e-3
+_PAGING_SHARE = 0.6  # of the host's time for a layer, by `benchmarks/cache.py host`
 _CACHE_PASSES = 3  # a token copies the cache, and then reads it
 _LAYERS_IN_FLIGHT = 3
 _COPIES_OF_THE_WIDEST = 3
@@ -52,7 +52,9 @@ def predict(shape: Shape, job: Job, platform: Platform) -> Outcome | None:
             timed = timing.time_pass(shape, placed, platform, call, compute + spilled / link)
         else:  # it is fetched a layer ahead
             timed = timing.time_pass(shape, placed, platform, call, compute)
-            timed = timed.with_traffic(spilled / link, tapes * _TAPE_SECONDS)
+            timed = timed.with_traffic(
+                spilled / link, tapes * _PAGING_SHARE * platform.layer_seconds
+            )
         floor = link_floor_seconds(int(touched) + sum(shares) + spilled, job.budget, link)
         if placed.on_disk:
             in_memory, disk = job.budget + job.host_limit, timing.DISK_BYTES_PER_SECOND

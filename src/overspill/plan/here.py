@@ -15,9 +15,10 @@ from overspill._errors import OverspillError, UnsupportedError
 from overspill._sizes import MIB
 from overspill.host import live, pcie, wiring
 from overspill.host.facts import Facts, Gpu
+from overspill.host.glance import VISIBLE
 from overspill.host.live.deadline import Deadline
 from overspill.host.ram import read_ram
-from overspill.host.selection.choice import VISIBLE, is_ats
+from overspill.host.selection.choice import is_ats
 from overspill.memory import spill
 from overspill.policy.platforms import HERE, PLATFORMS, REACHED_SHARE, Platform, Source
 from overspill.torch.settings import Settings
@@ -30,6 +31,7 @@ _GPU_PRODUCTS, _CPU_PRODUCTS = (8192, 4096, 8), (4096, 64, 1)
 _PRODUCTS_SHARE = 2 / 3  # of a long call's time
 _TINY = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 _TINY_LAYERS, _TINY_TOKENS = 16, 15
+_SECONDS_ON_A_GPU_HOST = 2  # its speed drifts from one second to the next
 _ATTENTION_WITH_NO_PLANNING = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 _GIVE_A_PLATFORM = f"Give --platform, with one of {', '.join(PLATFORMS)}"
 
@@ -131,18 +133,19 @@ def _measured(base: Platform, target: Target, dtype: torch.dtype) -> Platform:
         link_bytes_per_second=link,
         fast_bytes_per_second=weight.nbytes / seconds(1),
         flops_per_second=2 * rows * weight.numel() / seconds(rows) * _PRODUCTS_SHARE,
-        layer_seconds=_layer_seconds(target, dtype),
+        layer_seconds=_layer_seconds(target, dtype, _SECONDS_ON_A_GPU_HOST * base.has_gpu),
     )
 
 
-def _layer_seconds(target: Target, dtype: torch.dtype) -> float:
+def _layer_seconds(target: Target, dtype: torch.dtype, least_seconds: float) -> float:
     """A model too small to keep a processor busy decodes as fast as the host can launch."""
     config = transformers.AutoConfig.for_model("llama", **_TINY, num_hidden_layers=_TINY_LAYERS)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(target.device)
-    token, times = torch.zeros(1, 1, dtype=torch.long, device=target.device), []
+    token = torch.zeros(1, 1, dtype=torch.long, device=target.device)
+    times: list[float] = []
     cache = transformers.DynamicCache(config=config)
     with torch.no_grad(), sdpa_kernel(_ATTENTION_WITH_NO_PLANNING):
-        for _ in range(_TINY_TOKENS):
+        while len(times) < _TINY_TOKENS or sum(times[1:]) < least_seconds:
             start = time.perf_counter()
             model(token, None, None, cache)  # the cache's keyword differs between releases
             target.waiter()()

@@ -44,7 +44,7 @@ def _can_be_paged(pair: Pair) -> bool:
 class Paging:
     """Whoever replaces a layer's tensors is obeyed: they are found to be off the tape.
 
-    A tape costs the host about 0.2 ms a layer for each token, which only the link hides.
+    A tape costs the host 0.6 of what its layer does, for each token, which only the link hides.
     """
 
     def __init__(self, source: Tapes, layers: list[Any]) -> None:
