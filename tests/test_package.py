@@ -20,6 +20,14 @@ def test_importing_loads_neither_pytorch_nor_the_driver():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+def test_the_launcher_starts_without_what_it_seldom_needs():
+    script = (
+        "import sys, overspill.cli.run, overspill.sharing.launcher\n"
+        "assert not {'numpy', 'pynvml', 'rich', 'overspill.host.facts'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 @pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_imports_point_one_way(layer):
     imported = {

@@ -29,7 +29,8 @@ from machines import (
 from overspill import ArgumentError
 from overspill.host.edits import write_all
 from overspill.host.selection import workbench
-from overspill.host.selection.choice import choose, default_choice
+from overspill.host.selection.choice import choose
+from overspill.host.selection.default import default_choice
 from overspill.host.selection.explain import explain
 
 BOTH = f"{CHIP},{CARD}"
@@ -205,6 +206,13 @@ def test_run_and_offload_choose_only_where_nobody_has(tmp_path, monkeypatch):
         default_choice({}, "app", write(tmp_path / "b", {f"etc/nvidia/{RC}": rule("app", 2)}))
         is None
     )
+    for second, chooses in (("GB300", False), ("RTX PRO 6000", True)):
+        gpus = {"0008:01:00.0": "GB300", "0009:01:00.0": second}
+        files = {
+            f"proc/driver/nvidia/gpus/{address}/information": f"Model: \t\t {model}\nBus: {address}"
+            for address, model in gpus.items()
+        }
+        assert bool(default_choice({}, "app", write(tmp_path / second, files))) == chooses
     Nvml(monkeypatch, nvml_gpu(), nvml_gpu("NVIDIA L4", CHIP, "09"))
     assert default_choice({}, "app", tmp_path) is None
 
@@ -217,7 +225,7 @@ def test_offload_finds_the_coherent_gpu_by_its_uuid(monkeypatch, ordinals):
 
     Nvml(monkeypatch, *NVML_STATION)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("overspill.host.live.gpu_models", lambda _: set())
+    monkeypatch.setattr("overspill.host.glance.has_one_gpu_model", lambda _: False)
     for name, function in {
         "is_available": lambda: True,
         "device_count": lambda: 2,
@@ -239,9 +247,9 @@ def test_offload_finds_the_coherent_gpu_by_its_uuid(monkeypatch, ordinals):
 )
 def test_an_unmodified_program_gets_the_choice(fake_driver, tmp_path, start):
     script = (
-        "import os, sys, pytest, machines, overspill.cli, overspill.host.live as live\n"
+        "import os, sys, pytest, machines, overspill.cli, overspill.host.glance as glance\n"
         "machines.Nvml(pytest.MonkeyPatch(), *machines.NVML_STATION)\n"
-        "live.gpu_models = lambda _: ()\n"
+        "glance.has_one_gpu_model = lambda _: False\n"
     )
     environment = os.environ | {"LD_LIBRARY_PATH": str(Path(fake_driver).parent)}
     environment |= {"XDG_CACHE_HOME": str(tmp_path)}

@@ -12,7 +12,7 @@ from typing import Any
 
 from overspill._errors import ArgumentError, OverspillError, UnsupportedError, warn
 from overspill.host.ram import read_ram
-from overspill.host.selection.choice import default_choice
+from overspill.host.selection.default import default_choice
 from overspill.memory.driver import INTEGRATED, NO_DEVICE, Driver
 from overspill.memory.gpu import Gpu
 from overspill.memory.space import UNLIMITED

@@ -46,7 +46,7 @@ def link(
     from overspill.host import live, pcie
     from overspill.host.facts import Gpu
     from overspill.host.live.deadline import Deadline
-    from overspill.host.selection.choice import default_choice
+    from overspill.host.selection.default import default_choice
     from overspill.memory import link_bench
     from overspill.memory.driver import Driver
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from overspill._errors import OverspillError, warn
-from overspill.host.selection.choice import default_choice
+from overspill.host.selection.default import default_choice
 from overspill.memory.space import DRIVER
 from overspill.sharing import autostart, injection
 from overspill.sharing.server import Server

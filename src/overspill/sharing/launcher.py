@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from overspill.host.selection.choice import default_choice
+from overspill.host.selection.default import default_choice
 from overspill.policy.heat import HeatPolicy
 from overspill.sharing import injection
 from overspill.sharing.child import Child, original_environment

@@ -15,8 +15,7 @@ from pathlib import Path
 
 from overspill._errors import ArgumentError, OverspillError, UnsupportedError, warn
 from overspill._sizes import Size, parse_size
-from overspill.host import live
-from overspill.host.selection.choice import VISIBLE
+from overspill.host.glance import ROOT, VISIBLE, is_container
 from overspill.memory.lease import CPU_AGENT, Lease
 from overspill.sharing import protocol
 from overspill.sharing.client import Client, NoDaemonError
@@ -123,7 +122,7 @@ class Application:
         told = environment.get(VISIBLE) if self.gpu is None else self.gpu
         if self.gpu is None and (not has_driver or told in ("", "-1")):
             return [CPU]
-        if told is None and not live.is_container(live.ROOT):
+        if told is None and not is_container(ROOT):
             return None
         uuids = {str(index): uuid for index, uuid in enumerate(gpu_uuids(self.helper))}
         if told is None:

@@ -14,7 +14,7 @@ from torch import nn
 
 from overspill._errors import ArgumentError
 from overspill._sizes import Size, parse_size
-from overspill.host.selection.choice import default_choice
+from overspill.host.selection.default import default_choice
 from overspill.memory.lease import Lease
 from overspill.torch.sources import Source
 

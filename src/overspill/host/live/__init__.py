@@ -6,14 +6,13 @@ import resource
 from pathlib import Path
 
 from overspill.host.facts import Facts
+from overspill.host.glance import ROOT, is_container
 from overspill.host.live import linux, nvml
 from overspill.host.live.deadline import Deadline
 from overspill.host.live.devices import read_devices
 from overspill.host.live.log import read_kernel_log
 from overspill.host.live.tree import Tree
 from overspill.host.merge import merge
-
-ROOT = Path("/")
 
 
 def read_machine(deadline: Deadline, root: Path = ROOT) -> Facts:
@@ -43,15 +42,5 @@ def read_gpus(deadline: Deadline) -> Facts:
     return merge([nvml.Survey(deadline).result()])
 
 
-def gpu_models(root: Path = ROOT) -> set[str | None]:
-    """This takes no time, and wakes no GPU."""
-    return {gpu.name for gpu in linux.read_gpus(Tree(root))}
-
-
 def _read_tree(tree: Tree) -> Facts:
     return merge([linux.read_linux(tree), read_devices(tree), Facts(unread=tree.unread)])
-
-
-def is_container(root: Path) -> bool:
-    marks = (root / ".dockerenv", root / "run/.containerenv")
-    return any(map(Path.exists, marks)) or "NVIDIA_VISIBLE_DEVICES" in os.environ

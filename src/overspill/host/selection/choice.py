@@ -8,11 +8,10 @@ from pathlib import Path
 from overspill._errors import UnsupportedError
 from overspill.host import live, wiring
 from overspill.host.facts import Facts, Gpu, release_of
+from overspill.host.glance import MODALITY, VISIBLE
 from overspill.host.live.deadline import Deadline
-from overspill.host.selection import station
 from overspill.host.selection.profiles import read_profiles
 
-VISIBLE, MODALITY = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MODALITY"
 _PATIENCE = 10.0  # seconds: NVML is slow to start without the persistence daemon
 
 
@@ -79,14 +78,8 @@ def choose(facts: Facts, prefers_ats: bool = True, only: bool = False) -> Choice
     return Choice(preferred + others, prefers_ats, False, notes)
 
 
-def default_choice(
-    environment: Mapping[str, str], program: str, root: Path = live.ROOT
-) -> Choice | None:
-    """For `run` and `offload`: None unless the kinds are mixed and nobody else has chosen."""
-    if VISIBLE in environment or MODALITY in environment or len(live.gpu_models(root)) == 1:
-        return None
-    if station.has_station_service(root):
-        return None
+def choose_if_mixed(environment: Mapping[str, str], program: str, root: Path) -> Choice | None:
+    """Unless an application profile chooses for the program."""
     facts = live.read_gpus(Deadline(_PATIENCE))
     if not wiring.is_mixed(facts) or not all(gpu.uuid for gpu in facts.gpus):
         return None

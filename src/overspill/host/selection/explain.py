@@ -7,8 +7,9 @@ from pathlib import Path
 
 from overspill.host import wiring
 from overspill.host.facts import Facts, Gpu, release_of
+from overspill.host.glance import MODALITY, VISIBLE
 from overspill.host.selection import station
-from overspill.host.selection.choice import MODALITY, VISIBLE, Choice, home_in, is_ats
+from overspill.host.selection.choice import Choice, home_in, is_ats
 from overspill.host.selection.profiles import Rule, read_profiles
 
 _ORDER, _CONTAINER = "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES"

@@ -12,7 +12,8 @@ import yaml
 
 from overspill._errors import ArgumentError
 from overspill.host.edits import Edit, read_text
-from overspill.host.selection.choice import MODALITY, VISIBLE, Choice
+from overspill.host.glance import MODALITY, VISIBLE
+from overspill.host.selection.choice import Choice
 
 _PLACE = ("execution", "resources", "gpu", "requested")
 _MOST_GPUS = 8

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from overspill.host import ram
-from overspill.host.selection.choice import VISIBLE
+from overspill.host.glance import VISIBLE
 from overspill.sharing import injection
 from overspill.sharing.kubernetes import kit
 from overspill.sharing.kubernetes.files import publish
