@@ -221,15 +221,22 @@ def test_a_cache_folder_that_cannot_be_used_is_passed_over(run_on_fake, tmp_path
     assert preloaded.startswith(f"{tmp_path}/overspill-{os.geteuid()}/")
 
 
-def test_without_a_driver_the_program_runs_as_it_is(tmp_path):
+with_and_without_sigchld = pytest.mark.parametrize(
+    "start", [RUN, ["bash", "-c", "trap '' CHLD; exec \"$@\"", "-", *RUN]], ids=["with", "without"]
+)
+
+
+@with_and_without_sigchld
+def test_without_a_driver_the_program_runs_as_it_is(tmp_path, start):
     (tmp_path / "libcuda.so.1").write_text("not a library")
-    done = Runner(tmp_path, tmp_path / "libcuda.so.1").plain([*RUN, "printenv", "LD_PRELOAD"])
+    done = Runner(tmp_path, tmp_path / "libcuda.so.1").plain([*start, "printenv", "LD_PRELOAD"])
     assert (done.returncode, done.stdout) == (1, "")
     assert "no NVIDIA driver" in done.stderr
 
 
-def test_an_old_driver_is_refused(tmp_path, old_fake_driver):
-    done = Runner(tmp_path, old_fake_driver).plain([*RUN, "true"])
+@with_and_without_sigchld
+def test_an_old_driver_is_refused(tmp_path, old_fake_driver, start):
+    done = Runner(tmp_path, old_fake_driver).plain([*start, "true"])
     assert done.returncode == 1
     assert "driver 555 or newer" in done.stderr
 

@@ -31,16 +31,16 @@ GROW_AS_NEEDED = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_
 """JAX and TensorFlow would take most of the card at once, and it would all be pinned."""
 
 _LINKS = PREFIX + "LINKS"
-_OLD_DRIVER = 3
-# In a process of its own, so that asking does not load the driver here.
+# In a process of its own, so that asking does not load the driver here. It prints its whole answer,
+# since an exit status is lost where SIGCHLD is ignored.
 _FIND_DRIVER = f"""
-import ctypes, os, sys
+import ctypes, os
 class Found(ctypes.Structure):
     _fields_ = [("path", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3)]
 driver, found = ctypes.CDLL({DRIVER!r}), Found()
 ctypes.CDLL(None).dladdr(driver.cuInit, ctypes.byref(found))
-os.write(1, b"\\0" + os.path.abspath(found.path))
-sys.exit(0 if hasattr(driver, "cuCtxRecordEvent") else {_OLD_DRIVER})
+age = b"new" if hasattr(driver, "cuCtxRecordEvent") else b"old"
+os.write(1, b"\\0%b %b\\0" % (age, os.path.abspath(found.path)))
 """
 
 
@@ -55,12 +55,13 @@ def find_driver(environment: Mapping[str, str]) -> Path | None:
     found = subprocess.run(
         command, env=_without_us(environment), stdin=subprocess.DEVNULL, capture_output=True
     )
-    if found.returncode == _OLD_DRIVER:
+    answer = re.search(rb"\0(new|old) ([^\0]+)\0", found.stdout)
+    if answer and answer[1] == b"old":
         raise UnsupportedError(
             "This NVIDIA driver is older than CUDA 12.5, and cannot wait for a program's work with "
             "a time limit. Use driver 555 or newer, or overspill.offload, which works from 535."
         )
-    return None if found.returncode else Path(os.fsdecode(found.stdout.rpartition(b"\0")[2]))
+    return Path(os.fsdecode(answer[2])) if answer else None
 
 
 def make_links(driver: Path, libraries: Path | None = None) -> Path:
