@@ -43,6 +43,25 @@ print(uuids.gpu_uuids(helpers.{helper}), "pynvml" in sys.modules)
     assert (done.stdout, done.stderr) == (f"{listed} False\n", "")
 
 
+@pytest.mark.parametrize("helper", ["Spawned", "Forked"])
+def test_a_hung_helper_ends_though_its_parent_was_killed(tmp_path, helper):
+    os.mkfifo(fifo := tmp_path / "alive")
+    (tmp_path / "pynvml.py").write_text(
+        f"import os, time\nalive = open({str(fifo)!r}, 'w')\n"
+        "os.kill(os.getppid(), 9)\ntime.sleep(60)\nalive.write('still here')\nalive.close()"
+    )
+    script = f"""
+import socket, sys
+sys.path.insert(0, {str(tmp_path)!r})
+from overspill.sharing import helpers, uuids
+uuids._PATIENCE, socket.socket.settimeout = 1, lambda *_: None
+uuids.gpu_uuids(helpers.{helper})
+"""
+    with subprocess.Popen([sys.executable, "-c", script]) as parent:
+        assert fifo.read_text() == ""
+    assert parent.returncode == -signal.SIGKILL
+
+
 def test_the_agent_keeps_no_file_of_the_launcher_and_outlasts_its_signals(on_cpu):
     on_cpu.start()
     job = on_cpu.tenant("job", 16, holds=8, works=True)

@@ -1,6 +1,7 @@
 """The GPUs' UUIDs, asked in a helper: NVML may hang, or load the CUDA driver before `enable`."""
 
 import os
+import signal
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,7 @@ def gpu_uuids(helper: Helper) -> list[str]:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs:
-            process = helper(f"{__name__}:tell", {"fds": [theirs.fileno()]})
+            process = helper(f"{__name__}:tell", {"fds": [theirs.fileno()], "seconds": _PATIENCE})
         ours.settimeout(_PATIENCE)
         try:
             uuids = ours.recv(1 << 16).decode().split()
@@ -28,6 +29,10 @@ def gpu_uuids(helper: Helper) -> list[str]:
 
 
 def tell(brief: Mapping[str, Any]) -> None:
+    """It ends itself in time, in case whoever asked has been killed."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.setitimer(signal.ITIMER_REAL, brief["seconds"])
     import pynvml
 
     pynvml.nvmlInit()
