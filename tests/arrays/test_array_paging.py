@@ -54,7 +54,7 @@ def test_a_prefetch_only_queues_its_copies_and_every_stream_waits_for_them(fake_
         assert (fake_card.read(array) == 2).all()
 
 
-@pytest.mark.parametrize("then", ["allocate", "free", "view", "evict"])
+@pytest.mark.parametrize("then", ["allocate", "free", "trim", "view", "evict"])
 def test_the_host_pages_of_a_prefetch_last_until_it_has_read_them(card, then):
     with card.space(4) as space:
         other = pages(space, 1)
@@ -65,6 +65,8 @@ def test_the_host_pages_of_a_prefetch_last_until_it_has_read_them(card, then):
             card.add(pages(space, 4), 7)
         elif then == "free":
             del other
+        elif then == "trim":
+            space._pager.space.clear_pool()
         elif then == "view":
             assert (array[3].numpy() == 1).all()
         else:
@@ -85,6 +87,22 @@ def test_a_prefetch_waits_where_later_work_might_not(fake_card, beside):
         waits = fake.count("host_waits")
         array.prefetch()
         assert fake.count("host_waits") == waits + 2
+
+
+def test_a_context_that_was_not_current_sees_a_prefetch_after_synchronize(fake_card):
+    cuda, primary, context = fake_card.backend.cuda, c_void_p(), c_void_p()
+    with fake_card.space(2) as space, contextlib.ExitStack() as stack:
+        cuda.cuCtxGetCurrent(byref(primary))
+        assert cuda.cuCtxCreate_v2(byref(context), 0, 0) == 0
+        stack.callback(cuda.cuCtxDestroy_v2, context)
+        cuda.cuCtxSetCurrent(primary)
+        array, seen = away(fake_card, space, 2), np.zeros(4, np.uint8)
+        array.prefetch()
+        space.synchronize()
+        cuda.cuCtxSetCurrent(context)
+        cuda.cuMemcpyAsync(c_void_p(seen.ctypes.data), c_uint64(array.address), c_size_t(4), None)
+        cuda.cuStreamSynchronize(None)
+        assert seen.tolist() == [1] * 4
 
 
 def test_a_prefetch_beyond_the_budget_warns_once(rig):

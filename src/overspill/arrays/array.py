@@ -128,7 +128,8 @@ class Array:
     def prefetch(self, where: Any = "device") -> None:
         """Wait for the GPU, and move the pages to `"device"` or `"host"`, evicting others.
 
-        It may return while they are on their way in. Later work waits for them, on every stream.
+        It may return while they are on their way in. Later work waits for them, on every stream of
+        the primary context. Before any other context uses them, call `Space.synchronize()`.
         """
         pager = self._paged("prefetch()").pager
         to_device = advice.is_device(where, pager.device)
