@@ -100,12 +100,23 @@ def _mkl_is_ready():
 @pytest.fixture
 def collects_quickly():
     """Collecting looks only at what the test made. Garbage, once frozen, would stay for good."""
+    for name in ("last_exc", "last_traceback", "last_value"):  # these hold a failed test's models
+        vars(sys).pop(name, None)
     gc.collect()
     gc.freeze()
 
 
 @pytest.fixture
-def isolated(_mkl_is_ready, collects_quickly):
+def _steady_disk(monkeypatch):
+    """Placement follows the measured link, and a disk as fast as RAM makes no move worthwhile."""
+    from overspill.policy.cost import Machine
+
+    steady = Machine.cpu(2e9)
+    monkeypatch.setattr(Machine, "cpu", lambda _measured: steady)
+
+
+@pytest.fixture
+def isolated(_mkl_is_ready, _steady_disk, collects_quickly):
     """One test's models must not count in the next one's statistics."""
     import torch
 
