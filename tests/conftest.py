@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import gc
 import os
@@ -109,10 +110,14 @@ def collects_quickly():
 @pytest.fixture
 def _steady_disk(monkeypatch):
     """Placement follows the measured link, and a disk as fast as RAM makes no move worthwhile."""
-    from overspill.policy.cost import Machine
+    from overspill.torch.targets import Cpu
 
-    steady = Machine.cpu(2e9)
-    monkeypatch.setattr(Machine, "cpu", lambda _measured: steady)
+    measure = Cpu.machine  # the statistics still need the probe
+
+    def machine(target, space):
+        return dataclasses.replace(measure(target, space), link_bytes_per_second=2e9)
+
+    monkeypatch.setattr(Cpu, "machine", machine)
 
 
 @pytest.fixture
