@@ -314,6 +314,38 @@ def test_an_interactive_tenant_goes_first_and_starves_nobody():
     assert min(ran[batch], ran[other]) / 75 > 0.08
 
 
+def servers_asked_in_turn():
+    """The second still works. The first has stopped, but is not yet idle. The third is next."""
+    world = World()
+    servers = [world.join(0, 70) for _ in range(3)]
+    for asked in servers[:2]:
+        for server in servers:
+            server.first.is_active = server is asked
+        world.run(0.14)
+    return world, servers
+
+
+def test_a_switch_never_offers_room_back_to_who_is_leaving():
+    """In mid-move it could not use that room, and the newcomer would have to wait for it."""
+    world, (older, newer, asked) = servers_asked_in_turn()
+    newer.first.is_active, asked.first.is_active = False, True
+    budgets = []
+    for _ in range(50):
+        world.run(0.01)
+        budgets.append([job.tenant.grant.budget for job in (older, newer)])
+    for each in zip(*budgets, strict=True):
+        assert list(each) == sorted(each, reverse=True)
+    assert [job.resident for job in (older, newer, asked)] == [0, 30, 70]
+
+
+def test_who_waits_for_a_turn_takes_the_room_of_who_rests_meanwhile():
+    world, (resting, running, asked) = servers_asked_in_turn()
+    asked.first.is_active = True
+    world.run(0.15)
+    assert asked.tenant.place.is_waiting
+    assert [job.resident for job in (resting, running, asked)] == [0, 70, 30]
+
+
 def test_a_lender_takes_from_a_live_borrower_what_a_stopped_one_keeps():
     world = World()
     lender, stopped, live = world.join(40), world.join(0, 50), world.join(0, 50, active=True)

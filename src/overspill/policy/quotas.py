@@ -71,7 +71,9 @@ class Lend(Policy):
         spare = capacity - sum(tenant.own for tenant in tenants) - sum(kept_by_stuck.values())
         waiting = self._take_turns(tenants, busy, max(0, spare), now)
         running = [tenant for tenant in busy if not tenant.place.is_waiting]
-        idle = sorted(set(tenants) - set(busy), key=lambda tenant: (-tenant.worked_at, tenant.name))
+        # Those without work keep one order, or who is leaving in mid-move would be offered room.
+        eager = [tenant for tenant in waiting if tenant.usage.active]
+        quiet = sorted(set(tenants) - {*running, *eager}, key=lambda t: (-t.worked_at, t.name))
 
         def lend(kept: Targets) -> Targets:
             least = {t: t.own - self._pledges.get(t, 0) + kept.get(t, 0) for t in tenants}
@@ -79,8 +81,9 @@ class Lend(Policy):
             division.evenly(running, _working)
             division.in_order(running, _resident)
             division.evenly(running, lambda tenant: tenant.most)
-            division.in_order([*waiting, *idle], _resident)
-            division.in_order([*waiting, *idle], lambda tenant: tenant.most)
+            for group in (eager, quiet):
+                division.in_order(group, _resident)
+                division.in_order(group, lambda tenant: tenant.most)
             division.in_order(tenants, lambda tenant: tenant.reserved)
             return division.targets
 
