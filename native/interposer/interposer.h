@@ -17,6 +17,7 @@
 #define POLL_US 100
 #define LARGEST_BATCH (512 * MIB)
 #define LARGEST_REPAYMENT (8 * LARGEST_BATCH) /* if its host pages are ready */
+#define LARGEST_REFILL (4 * LARGEST_BATCH)    /* the link idles between two */
 /* The launcher makes this name a link to the real driver. */
 #define REAL_DRIVER "libcuda_real.so"
 

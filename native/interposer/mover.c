@@ -70,7 +70,7 @@ static uint64_t room_down(struct device *device) {
 
 static ovs_status exchange(struct device *device, struct queue up, struct queue down) {
     struct batch batch;
-    uint64_t most = has_any(down) ? EXCHANGED_BATCH : LARGEST_BATCH;
+    uint64_t most = has_any(down) ? EXCHANGED_BATCH : LARGEST_REFILL;
     if (!has_any(up)) most = LARGEST_REPAYMENT;
     for (uint64_t room = fast_room(device, false);;) {
         uint64_t unused = excess(device->account->budget_bytes, device_counters(device).fast_bytes);

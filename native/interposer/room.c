@@ -109,7 +109,7 @@ ovs_status repay(struct device *device, uint64_t bytes) {
 ovs_status refill(struct device *device) {
     uint64_t room = fast_room(device, false);
     bool all_fits = device->account->spilled_bytes <= room;
-    room = least(room, LARGEST_BATCH);
+    room = least(room, LARGEST_REFILL);
     return move_chosen(device, (struct choice){OVS_FAST, room, all_fits, false});
 }
 
