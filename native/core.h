@@ -44,6 +44,7 @@ struct transfer {
     ovs_tier wanted;
     bool was_twin;   /* then the destination needs no copy */
     bool is_early;   /* it is swapped in before it is filled, from the old frame's window */
+    bool may_queue;  /* then the host is unlikely to wait for it, and it records no event */
     bool is_swapped; /* then `destination` is the old frame */
     uint64_t window; /* where the destination is mapped for this copy alone */
     void *copied;    /* an event */

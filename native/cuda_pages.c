@@ -68,16 +68,19 @@ static ovs_status start(struct transfer *transfer) {
     uint64_t to = transfer->is_early ? page->address : window;
     uint64_t from = transfer->is_early ? window : page->address;
     TRY(CU(cuda, cuMemcpyAsync, to, from, page->frame.size, cuda->copies));
-    return CU(cuda, cuEventRecord, transfer->copied, cuda->copies);
+    return transfer->may_queue ? OVS_OK : CU(cuda, cuEventRecord, transfer->copied, cuda->copies);
 }
 
 static ovs_status finish(struct transfer *transfer) {
-    return CU(owner(transfer->page), cuEventSynchronize, transfer->copied);
+    struct cuda_space *cuda = owner(transfer->page);
+    if (transfer->may_queue) return CU(cuda, cuStreamSynchronize, cuda->copies);
+    return CU(cuda, cuEventSynchronize, transfer->copied);
 }
 
 static bool hold_back(struct transfer *transfer) {
     struct cuda_space *cuda = owner(transfer->page);
     return cuda->driver.cuCtxWaitEvent &&
+           !cuda->driver.cuEventRecord(transfer->copied, cuda->copies) &&
            !cuda->driver.cuCtxWaitEvent(cuda->context, transfer->copied);
 }
 

@@ -65,6 +65,7 @@ static ovs_status prepare(struct batch *batch, const ovs_change *change) {
     ovs_tier other = page->frame.tier == OVS_FAST ? OVS_SLOW : OVS_FAST;
     TRY(frame_take(space, page->frame.size, other, &transfer->destination));
     transfer->is_early = page->frame.window != 0;
+    transfer->may_queue = batch->may_queue && transfer->is_early;
     batch->count++;
     return copier ? copier->prepare(transfer) : OVS_OK;
 }
@@ -111,7 +112,7 @@ static ovs_status complete(struct batch *batch, struct transfer *transfer) {
     struct page *page = transfer->page;
     bool goes_up = transfer->is_early || page->frame.tier == OVS_SLOW;
     bool was_twin = transfer->was_twin;
-    bool must_wait = !was_twin && !(batch->is_queued && transfer->is_early);
+    bool must_wait = !was_twin && !(batch->is_queued && transfer->may_queue);
     if (space->backend->copier && must_wait) TRY(space->backend->copier->finish(transfer));
     if (!transfer->is_swapped && (goes_up || transfer->wanted == OVS_SLOW))
         TRY(swap(space, transfer));
