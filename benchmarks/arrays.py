@@ -7,6 +7,7 @@ A job that fits starts with its data on the host, so its time includes bringing 
 the budget, the time is that of a pass in the steady state. "No hints" is use() alone.
 """
 
+import contextlib
 import functools
 import statistics
 import sys
@@ -21,18 +22,25 @@ from shared import GIB, free_memory, judge, link_speed, timed
 import overspill
 
 MATRIX_BYTES, PIECE_BYTES, VERTICES = 4 * GIB, 32 << 20, 1 << 25
-PASSES, ROUNDS, SLOTS = 10, 5, 3
-Tensor, tensor = torch.Tensor, torch.from_dlpack
+PASSES, ROUNDS, CLOSE_ROUNDS, SLOTS = 10, 5, 15, 3
+Tensor, tensor, Work = torch.Tensor, torch.from_dlpack, Callable[[], Any]
 
 
-def measure(label: str, work: Callable[[], Any], prepare: Callable[[], Any] = tuple) -> float:
-    """The median of some rounds, after two to settle."""
-    times = []
-    for _ in range(2 + ROUNDS):
-        prepare()
-        times.append(timed(lambda: (work(), torch.cuda.synchronize()))[0])
-    print(f"  {label:50}{statistics.median(times[2:]) * 1e3:9.2f} ms", flush=True)
-    return statistics.median(times[2:])
+def in_turn(works: dict[str, Work], prepare: Work, rounds: int = CLOSE_ROUNDS) -> list[float]:
+    """The medians, after two rounds to settle. They alternate, since the link's speed drifts."""
+    times: dict[str, list[float]] = {label: [] for label in works}
+    for _ in range(2 + rounds):
+        for label, work in works.items():
+            prepare()
+            times[label].append(timed(lambda work=work: (work(), torch.cuda.synchronize()))[0])
+    medians = {label: statistics.median(seconds[2:]) for label, seconds in times.items()}
+    for label, median in medians.items():
+        print(f"  {label:50}{median * 1e3:9.2f} ms", flush=True)
+    return list(medians.values())
+
+
+def measure(label: str, work: Work, prepare: Work = tuple) -> float:
+    return in_turn({label: work}, prepare, ROUNDS)[0]
 
 
 def pinned(data: Tensor) -> Tensor:
@@ -99,22 +107,18 @@ class Dense:
 
     def fitting(self, name: str) -> None:
         host, result = pinned(self.data), torch.empty_like(self.data)
-        explicit = measure(
-            f"Fits: explicit copy, then {PASSES} passes",
-            lambda: self.sweep(self.data.copy_(host, non_blocking=True), result, PASSES),
-        )
         with overspill.Space(3 * MATRIX_BYTES) as space:
             source, target = filled(space, self.data), filled(space, result.zero_())
             away = functools.partial(source.prefetch, "host")
             measure("Fits: no hints", lambda: self.with_use(space, source, target, PASSES), away)
             measure("Fits: the prefetch alone", source.prefetch, away)
-            hinted = measure(
-                "Fits: prefetch",
+            judge_fitting(
+                name,
+                lambda: self.sweep(self.data.copy_(host, non_blocking=True), result, PASSES),
                 lambda: (source.prefetch(), self.sweep(tensor(source), tensor(target), PASSES)),
                 away,
             )
             require_same(tensor(target), self.expected)
-        judge_fitting(name, explicit / hinted)
 
     def at_twice(self, name: str, link: float) -> None:
         host, result = pinned(self.data), pinned(self.data)
@@ -138,7 +142,9 @@ def dense(kind: type, link: float) -> None:
     benchmark.at_twice(kind.__name__, link)
 
 
-def judge_fitting(name: str, speed: float) -> None:
+def judge_fitting(name: str, explicit: Work, hinted: Work, away: Work) -> None:
+    by_hand, ours = in_turn({"Fits: explicit copy": explicit, "Fits: prefetch": hinted}, away)
+    speed = by_hand / ours
     judge(f"{name}: speed with prefetch / explicit", speed, "at least 0.98", speed >= 0.98)
 
 
@@ -170,34 +176,37 @@ def search(_: float) -> None:
     host, depths, plain = pinned(edges), torch.empty_like(expected), torch.no_grad
     size = starts.nbytes + edges.nbytes + depths.nbytes
     measure("Resident", lambda: search_in(starts, edges, expected, plain))
-    explicit = measure(
-        "Fits: explicit copy", lambda: search_in(starts, edges.copy_(host, True), depths, plain)
-    )
     slot = edges[: len(edges) // 4].clone()
     measure("Twice: explicit copies", lambda: search_with_copies(starts, host, depths, slot))
     require_same(depths, expected)
     by_hand = measure("Twice: pinned, by hand", lambda: search_in(starts, host, depths, plain))
     require_same(depths, expected)
 
-    def ours(label: str, budget: int, hint: Callable[[Any], Any], starts_away: bool) -> float:
+    @contextlib.contextmanager
+    def paged(budget: int) -> Iterator[tuple[overspill.Array, Work]]:
+        """The edges, and our search."""
         with overspill.Space(budget) as space:
             small = filled(space, starts), filled(space, depths.zero_())
             large = filled(space, edges)
             views = tensor(small[0]), tensor(large), tensor(small[1])
             declare = functools.partial(space.use, reads=[small[0], large], writes=small[1])
-            away = functools.partial(large.prefetch, "host") if starts_away else tuple
-            seconds = measure(label, lambda: (hint(large), search_in(*views, declare)), away)
+            yield large, lambda: search_in(*views, declare)
             require_same(views[2], expected)
-        return seconds
 
-    ours("Fits: no hints", 2 * size, id, True)
-    judge_fitting(
-        "Search", explicit / ours("Fits: prefetch", 2 * size, lambda a: a.prefetch(), True)
-    )
-    ours("Twice: no hints", size // 2, id, False)
-    in_place = ours(
-        "Twice: accessed_by", size // 2, lambda a: a.advise(accessed_by="device"), False
-    )
+    with paged(2 * size) as (large, ours):
+        measure("Fits: no hints", ours, functools.partial(large.prefetch, "host"))
+    with paged(2 * size) as (large, ours):
+        judge_fitting(
+            "Search",
+            lambda: search_in(starts, edges.copy_(host, True), depths, plain),
+            lambda: (large.prefetch(), ours()),
+            functools.partial(large.prefetch, "host"),
+        )
+    with paged(size // 2) as (_, ours):
+        measure("Twice: no hints", ours)
+    with paged(size // 2) as (large, ours):
+        large.advise(accessed_by="device")
+        in_place = measure("Twice: accessed_by", ours)
     ratio = in_place / by_hand
     judge("Search: with advice / pinned, by hand", ratio, "at most 1", ratio <= 1)
 
