@@ -108,6 +108,7 @@ static void adopt(struct terms new) {
     new.budget = least(new.budget, most);
     new.promised = least(new.promised, most);
     may_refill |= new.budget > terms.budget;
+    if (new.budget < device_counters(leased).fast_bytes) may_refill = false;
     if (new.held) hold_set(true);
     terms = new;
     is_mute = false;

@@ -105,11 +105,13 @@ def test_a_process_tells_its_agent_of_each_page_that_it_repays(on_fake):
         offer(1, size)
         job.answer()
         offer(2, 0)
-        seen = set()
+        seen, was_filling = set(), False
         for usage in reports():
             if usage.serial == 2:
                 seen.add((usage.holding, usage.resident, usage.spilled))
-            if usage.serial == 2 and not usage.holding:
+                was_filling |= usage.filling
+            if usage.traffic >= size:
                 break
         assert seen == {(left, left, size - left) for left in range(0, size + 1, page)}
+        assert not was_filling  # or the daemon would let it read in place beside that neighbour
         job.end()
