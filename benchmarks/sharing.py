@@ -5,6 +5,7 @@ Usage: python benchmarks/sharing.py [neighbours] [link] [lender] [servers] [trai
 `servers` pins 64 GB of RAM.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -177,13 +178,22 @@ def servers(_: float, both_ways: float) -> None:
     end(*jobs)
 
 
+def print_steps(marks: list[float]) -> None:
+    """The first makes the model and pins host pages. A long one waited for a turn."""
+    first, *others = (end - start for start, end in itertools.pairwise(marks))
+    usual = statistics.median(others)
+    long = [f"{seconds:.1f}" for seconds in others if seconds > 3 * usual]
+    print(f"  first step {first:.1f} s; median {usual * 1e3:.1f} ms; long ones, in s:", *long)
+
+
 def training(*_: float) -> None:
     plain = Job()
     plain("prepare")
     alone = plain("train", TRAINING_STEPS)
     end(plain)
-    pool, seconds = int(alone["need"] / 0.7), alone["end"] - alone["start"]
+    pool, seconds = int(alone["need"] / 0.7), alone["marks"][-1] - alone["marks"][0]
     print(f"one job alone, without Overspill: {seconds:.1f} s, in {alone['need'] / 1e9:.1f} GB")
+    print_steps(alone["marks"])
     with daemon(pool):
         jobs = [Job(name, pool // 2) for name in "ab"]
         together(jobs, "prepare")
@@ -191,7 +201,10 @@ def training(*_: float) -> None:
         stalls = [f"{job.figure('stall_seconds'):.1f}" for job in jobs]
         print(f"  moved {traffic() / 1e9:.1f} GB; waited {' and '.join(stalls)} s")
         end(*jobs)
-    both = max(result["end"] for result in results) - min(result["start"] for result in results)
+    marks = [mark for result in results for mark in result["marks"]]
+    both = max(marks) - min(marks)
+    for result in results:
+        print_steps(result["marks"])
     same = all(result["losses"] == alone["losses"] for result in results)
     print(f"  both, with half of the pool as each one's quota: {both:.1f} s; same losses: {same}")
     ratio = both / (2 * seconds)

@@ -86,7 +86,7 @@ class Job:
         return time.monotonic() - start, hashlib.sha256(logits.float().numpy()).hexdigest()[:12]
 
     def train(self, steps: int) -> dict[str, Any]:
-        """Llama's shape at 1.5B. The time includes making the model."""
+        """Llama's shape at 1.5B. The marks are its start, and the end of each step."""
         start = time.monotonic()
         torch.use_deterministic_algorithms(True)
         torch.manual_seed(0)
@@ -94,6 +94,7 @@ class Job:
             model = self.models(self.shared.llama_config(16, 2048)).bfloat16()
         torch.cuda.empty_cache()
         optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
+        marks = [start]
         for _ in range(steps):
             tokens = torch.randint(1000, (4, 512), device="cuda")
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
@@ -101,8 +102,8 @@ class Job:
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
-        end = time.monotonic()
-        return {"start": start, "end": end, "losses": losses, "need": torch.cuda.memory_reserved()}
+            marks.append(time.monotonic())
+        return {"marks": marks, "losses": losses, "need": torch.cuda.memory_reserved()}
 
 
 if __name__ == "__main__":
