@@ -195,5 +195,4 @@ def test_pytorch_s_weights_are_named_and_their_fetches_timed(here):
     assert any(How.GUESSED in use.flags for use in space.uses)
     assert 1e9 < account_for(space).speed < 1e12
     assert account_for(space).is_speed_measured
-    remedies = {finding.remedy for finding in findings(account_for(space), 10)}
-    assert remedies & {Remedy.STAGED, Remedy.HIDDEN}  # which, depends on how busy the card is
+    assert Remedy.STAGED in {finding.remedy for finding in findings(account_for(space), 10)}
