@@ -20,7 +20,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from running import OVERSPILL
 
 from overspill.sharing import protocol
-from overspill.sharing.protocol import Admitted, Error, Join, ProtocolError, Queued, Resize
+from overspill.sharing.protocol import (
+    Admitted,
+    Error,
+    Join,
+    ProtocolError,
+    Queued,
+    Resize,
+    Resume,
+    Suspend,
+)
 
 ODD_NAME = '[bold]a"b\\\n\x1b[2J\u202e{x} é'
 
@@ -123,6 +132,21 @@ def test_the_file_sets_the_default_the_caps_and_the_host_limit(on_cpu):
     assert on_cpu.tenants()["tenant-2"]["host_limit_bytes"] == 1 << 30
 
 
+@pytest.mark.parametrize(
+    ("giving_up", "taking_back"),
+    [(Suspend("a"), Resume("a")), (Resize("a", "0"), Resize("a", "24MiB"))],
+)
+def test_pages_yet_to_be_given_up_are_no_way_past_a_cap(on_cpu, giving_up, taking_back):
+    (on_cpu.folder / "daemon.toml").write_text('user_cap = "24MiB"')
+    on_cpu.start("--config", "daemon.toml")
+    a, _ = join(on_cpu, "24MiB", name="a", has_gate=False)
+    assert a.reply().terms.budget == 24 * MIB
+    on_cpu.change(giving_up)
+    _b, admitted = join(on_cpu, "16MiB")
+    assert admitted.quota == 16 * MIB
+    assert re.search("cap for .* is 24 MiB.*have 16 MiB", Peer(on_cpu, taking_back).reply().message)
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as other users")
 def test_only_the_owner_or_root_changes_a_tenant(on_cpu):
     on_cpu.start()
@@ -137,7 +161,7 @@ def test_only_the_owner_or_root_changes_a_tenant(on_cpu):
 
     owner = as_user(1234, Join(name="job"))
     owner.reply()
-    for request in (Resize("job", "8MiB"), protocol.Suspend("job"), protocol.Resume("job")):
+    for request in (Resize("job", "8MiB"), Suspend("job"), Resume("job")):
         assert "Only that user or root" in as_user(4321, request).reply().message
     for user in (1234, 0):
         assert "has 8 MiB" in as_user(user, Resize("job", "8MiB")).reply().message

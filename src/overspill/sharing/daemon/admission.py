@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from overspill._errors import NoRoomError, UnsupportedError
 from overspill._sizes import format_size, parse_size
 from overspill.policy.lease import UNLIMITED
+from overspill.policy.tenant import Tenant
 from overspill.sharing.daemon.config import Config, check_size
 from overspill.sharing.daemon.devices import Device
 from overspill.sharing.protocol import CPU, Join
@@ -62,29 +63,34 @@ class Admission:
         for device in sorted(candidates, key=_crowding):
             quota = self.quota_on(device, join.quota)
             try:
-                self.require(device, user, quota, newcomers=1)
+                self.require(device, user, quota)
                 return device, quota
             except RefusedError as refusal:
                 refusals.append(refusal)
         raise min(refusals, key=lambda refusal: isinstance(refusal, NeverFitsError))
 
-    def require(
-        self, device: Device, user: int, quota: int, *, has: int = 0, newcomers: int = 0
-    ) -> None:
-        """Raise unless a tenant that `has` so much reserved can have that quota."""
-        pool, label, asked = device.pool, device.hardware.label, f"A quota of {format_size(quota)}"
-        cap, left = self._cap(device, user), self.left_of_cap(device, user)
-        if quota > min(pool.most, cap):
-            limit = f"{label}'s pool" if pool.most <= cap else f"the cap for {user_name(user)}"
+    def require_possible(self, device: Device, user: int, quota: int) -> None:
+        """Raise unless that quota would fit if it were the only one."""
+        most, cap, label = device.pool.most, self._cap(device, user), device.hardware.label
+        if quota > min(most, cap):
+            limit = f"{label}'s pool" if most <= cap else f"the cap for {user_name(user)}"
             raise NeverFitsError(
-                f"{asked} is more than {limit}, which is {format_size(min(cap, pool.most))}.",
+                f"A quota of {format_size(quota)} is more than {limit}, which is "
+                f"{format_size(min(cap, most))}.",
                 "Ask for less: what does not fit a quota is borrowed, or spills.",
             )
-        if quota - has > left:
+
+    def require(self, device: Device, user: int, quota: int, tenant: Tenant | None = None) -> None:
+        """Raise unless that tenant, or else a new one, can have that quota now."""
+        self.require_possible(device, user, quota)
+        pool, label, asked = device.pool, device.hardware.label, f"A quota of {format_size(quota)}"
+        reserved, has, newcomers = (tenant.reserved, tenant.committed, 0) if tenant else (0, 0, 1)
+        if quota > (left := self.left_of_cap(device, user) + reserved):
+            cap = self._cap(device, user)
             raise OwnProblemError(
                 f"{asked} does not fit: the cap for {user_name(user)} is {format_size(cap)}, and "
-                f"that user's other tenants have {format_size(cap - left - has)}.",
-                f"Ask for at most {format_size(left + has)}, or wait until one ends.",
+                f"that user's other tenants have {format_size(cap - left)}.",
+                f"Ask for at most {format_size(left)}, or wait until one ends.",
             )
         if (room := pool.room(newcomers) + has) < quota and (newcomers or quota > has):
             taken = pool.size - pool.capacity(newcomers)

@@ -50,7 +50,7 @@ def resume(entry: Entry, admission: Admission) -> Done:
     if not tenant.is_suspended:
         return Done(f"{tenant.name!r} was not suspended.")
     try:
-        admission.require(entry.device, tenant.user, tenant.quota, has=tenant.committed)
+        admission.require(entry.device, tenant.user, tenant.quota, tenant)
     except RefusedError as refusal:
         remedy = f"{tenant.name!r} stays suspended. Try again later, or resize it first."
         raise NoRoomError(f"{refusal.cause} {remedy}") from None
@@ -60,8 +60,10 @@ def resume(entry: Entry, admission: Admission) -> Done:
 
 def resize(entry: Entry, size: str, admission: Admission) -> Done:
     tenant, quota = entry.tenant, admission.quota_on(entry.device, size)
-    has = quota if tenant.is_suspended else tenant.committed
-    admission.require(entry.device, tenant.user, quota, has=has)
+    if tenant.is_suspended:
+        admission.require_possible(entry.device, tenant.user, quota)
+    else:
+        admission.require(entry.device, tenant.user, quota, tenant)
     if quota < tenant.quota:
         _require_host_room(entry, quota, f"shrink to {format_size(quota)}")
     before, tenant.quota = tenant.quota, quota
