@@ -28,3 +28,14 @@ def test_a_space_follows_its_quota_and_keeps_its_bytes(machine, request, monkeyp
             eventually(lambda q=quota: space["a"].resident_bytes == q * PAGE, turn)
         assert space["a"].numpy()[-1, 7] == len(turns) % 256
     eventually(lambda: not machine.tenants())
+
+
+def test_a_space_takes_its_lent_quota_back_for_its_first_use(on_cpu, monkeypatch):
+    monkeypatch.setenv("OVERSPILL_SOCKET", str(on_cpu.start().socket))
+    borrower = on_cpu.tenant("borrower", 0, holds=64)
+    with rig_on(CpuBackend()) as rig, rig.space(16, quota=16 * PAGE, name="space") as space:
+        on_cpu.shows("borrower", resident=64)
+        array = space.array((12, PAGE), "uint8")
+        array.prefetch("device")
+        assert array.resident_bytes == 12 * PAGE
+    borrower.end()

@@ -61,7 +61,7 @@ class Lease:
         self._terms = Terms()
         self._space: Space | None = None
         self._evicted: list[Change] = []
-        self._asks = self._most = self._wanted = self._budget = self._planned = 0
+        self._asks = self._asked_for = self._most = self._wanted = self._budget = self._planned = 0
         self._waiters = self._stall_ns = self._moving_ns = 0
         self._is_active, self._is_open = False, True
         self._sent, self._sent_at = Usage(), 0.0
@@ -113,12 +113,20 @@ class Lease:
         space = self._space
         if space is None or os.getpid() != self._process:
             return
-        if self._terms.held or self._evicted or self._planned != self._allowed():
+        is_outdated = self._evicted or self._planned != self._allowed()
+        if self._terms.held or is_outdated or self._has_grown_into_lent_quota(space):
             self._wait_for_turn(may_move)
             with self._stepping:
                 if self._planned != space.budget and may_move():
                     self._planned, self._evicted = space.budget, []
                     replan()
+
+    def _has_grown_into_lent_quota(self, space: Space) -> bool:
+        """Since it last asked, so that a neighbour who does not pay delays only one call."""
+        budget = self._terms.budget
+        return budget < self._terms.guaranteed and (
+            min(self._most, self._figures(space).demand) > max(budget, self._asked_for)
+        )
 
     def _wait_for_turn(self, may_move: Callable[[], bool]) -> None:
         start = time.monotonic_ns()
@@ -150,6 +158,7 @@ class Lease:
         self._is_active = True
         self._report()
         with self._news:
+            self._asked_for = self._sent.demand
             self._news.wait_for(has_come, patience)
 
     def _keep(self) -> None:
@@ -204,6 +213,7 @@ class Lease:
             usage = self._figures(self._space) if self._space else Usage(demand=self._wanted)
             with self._news:
                 demand = min(self._most, max(usage.demand, usage.resident))
+                self._asked_for = min(self._asked_for, demand)
                 usage = usage._replace(
                     serial=self._terms.serial,
                     asks=self._asks,
