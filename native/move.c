@@ -15,6 +15,7 @@ struct batch {
     size_t done;  /* of those */
     struct transfer *last_copied;
     bool may_queue, is_queued;
+    uint64_t arriving; /* bytes of fast destinations that are not yet done */
     uint64_t drained_ns, traced_ns;
 };
 
@@ -34,6 +35,11 @@ static void note(struct batch *batch, ovs_happening what, const struct page *pag
     uint64_t now = now_ns(), start = batch->traced_ns ? batch->traced_ns : now;
     TRACE(batch->space, what, page->address, page->frame.size, page_state(page), start, now - start);
     batch->traced_ns = now;
+}
+
+static void tell_watcher(const struct batch *batch) {
+    const ovs_space *space = batch->space;
+    if (space->watcher) space->watcher(space->counters.fast_bytes - batch->arriving);
 }
 
 static ovs_status prepare(struct batch *batch, const ovs_change *change) {
@@ -64,6 +70,7 @@ static ovs_status prepare(struct batch *batch, const ovs_change *change) {
     }
     ovs_tier other = page->frame.tier == OVS_FAST ? OVS_SLOW : OVS_FAST;
     TRY(frame_take(space, page->frame.size, other, &transfer->destination));
+    if (other == OVS_FAST) batch->arriving += page->frame.size;
     transfer->is_early = page->frame.window != 0;
     transfer->may_queue = batch->may_queue && transfer->is_early;
     batch->count++;
@@ -119,9 +126,10 @@ static ovs_status complete(struct batch *batch, struct transfer *transfer) {
     ovs_counters *counters = &space->counters;
     if (!was_twin)
         *(goes_up ? &counters->promoted_bytes : &counters->demoted_bytes) += page->frame.size;
+    if (!was_twin && goes_up) batch->arriving -= page->frame.size;
     let_go(space, transfer, transfer->wanted == OVS_BOTH);
     note(batch, was_twin ? OVS_FLIPPED : OVS_MOVED, page);
-    if (space->watcher) space->watcher(counters->fast_bytes);
+    tell_watcher(batch);
     return OVS_OK;
 }
 
@@ -139,6 +147,7 @@ static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size
         if (!copier || transfer->was_twin) continue;
         if (transfer->is_early) TRY(swap(space, transfer));
         TRY(copier->start(batch->last_copied = transfer));
+        tell_watcher(batch);
     }
     if (batch->may_queue && batch->last_copied && copier->hold_back(batch->last_copied))
         batch->is_queued = space->has_queued_copies = true;

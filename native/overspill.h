@@ -122,7 +122,8 @@ OVS_API ovs_status ovs_pool_trim(ovs_space *space, uint64_t kept);
  * demotions copy to, which halves their cost for a space whose pages leave again and again. */
 OVS_API void ovs_keep_windows(ovs_space *space);
 
-/* A move calls `watcher` after each page. It holds the space's lock, so that must not call back. */
+/* A move calls `watcher` as each page starts and ends, with the fast bytes less those that are yet
+ * to be filled. It holds the space's lock, so that must not call back. */
 OVS_API void ovs_watch_moves(ovs_space *space, void (*watcher)(uint64_t fast_bytes));
 
 /* On the CPU, touching a spilled page brings it into RAM. The core sweeps such pages out whenever

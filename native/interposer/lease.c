@@ -50,21 +50,29 @@ static uint64_t fixed_bytes(void) {
 /* --- Messages. --- */
 
 static struct usage sent;
+static uint64_t sent_at;
 
-/* In mid-move, so that a neighbour's pages come while the rest of ours go. */
+static void send_usage(const struct usage *usage) {
+    if (send(agent, usage, sizeof *usage, MSG_NOSIGNAL | MSG_DONTWAIT) < 0) return;
+    sent = *usage;
+    sent_at = now_ns();
+}
+
+/* In mid-move, so that a neighbour's pages come while the rest of ours go, and so that a long move
+ * is not taken for silence. */
 static void report_progress(uint64_t fast) {
-    if (agent < 0 || fast >= sent.resident || sent.holding <= terms.budget) return;
+    bool has_paid = fast < sent.resident && sent.holding > terms.budget;
+    bool is_due = has_paid || now_ns() - sent_at >= FIGURES_NS;
+    if (agent < 0 || !is_due || sent.serial != terms.serial) return;
     struct usage usage = sent;
-    usage.spilled += sent.resident - fast;
+    usage.spilled = excess(sent.spilled + sent.resident, fast);
     usage.resident = fast;
     usage.holding = terms.budget + excess(fast, terms.budget);
-    if (usage.serial == terms.serial &&
-        send(agent, &usage, sizeof usage, MSG_NOSIGNAL | MSG_DONTWAIT) >= 0)
-        sent = usage;
+    send_usage(&usage);
 }
 
 void lease_report(void) {
-    static uint64_t sent_at, working, spillable, measured_at;
+    static uint64_t working, spillable, measured_at;
     if (agent < 0) return;
     const struct account *account = leased->account;
     ovs_counters counters = device_counters(leased);
@@ -98,10 +106,7 @@ void lease_report(void) {
     bool has_news = memcmp(&usage, &sent, offsetof(struct usage, spillable));
     bool has_figures = memcmp(&usage.traffic, &sent.traffic, 3 * sizeof usage.traffic) &&
                        now - sent_at >= FIGURES_NS;
-    if (!has_news && !has_figures && now - sent_at < HEARTBEAT_NS) return;
-    if (send(agent, &usage, sizeof usage, MSG_NOSIGNAL | MSG_DONTWAIT) < 0) return;
-    sent = usage;
-    sent_at = now;
+    if (has_news || has_figures || now - sent_at >= HEARTBEAT_NS) send_usage(&usage);
 }
 
 static void adopt(struct terms new) {

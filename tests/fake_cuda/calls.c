@@ -8,7 +8,7 @@ long fake_calls, fake_fail_from = -1, fake_fail_count = 1;
 int fake_fail_code = UNKNOWN, fake_refused_locations, fake_stuck;
 CUdeviceptr fake_unmappable;
 unsigned fake_seed;
-long fake_card_bytes = 1L << 36, fake_stack_bytes, fake_loading_us;
+long fake_card_bytes = 1L << 36, fake_stack_bytes, fake_loading_us, fake_copying_us;
 long fake_live_objects, fake_live_bytes[2], fake_memory_calls, fake_host_waits;
 
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;

@@ -36,6 +36,7 @@ extern unsigned fake_seed;
 extern long fake_card_bytes;        /* of each GPU */
 extern long fake_stack_bytes;       /* what the next launch takes of it */
 extern long fake_loading_us;        /* how long a module takes before it needs memory */
+extern long fake_copying_us;        /* how long a copy takes */
 extern long fake_live_objects;      /* handles, reservations, mappings, streams, events, contexts */
 extern long fake_live_bytes[2];     /* on the devices, on the host */
 extern long fake_memory_calls;      /* virtual memory calls and event creations */

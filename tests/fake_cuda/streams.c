@@ -26,6 +26,7 @@ static void let_go(struct moment *moment) {
 static void run(const struct work *work) {
     unsigned char *to = (unsigned char *)work->to;
     if (work->kind == COPY) memcpy(to, (void *)work->from, work->size);
+    if (work->kind == COPY && fake_copying_us) usleep((useconds_t)fake_copying_us);
     if (work->kind == FILL) memset(to, (int)work->value, work->size);
     for (size_t i = 0; work->kind == ADD && i < work->size; i++) to[i] += work->value;
 }
