@@ -121,6 +121,34 @@ def test_a_restart_on_a_full_card_cuts_no_quota(on_fake):
     job.end()
 
 
+def test_a_quota_that_one_daemon_cut_is_whole_under_the_next(on_cpu):
+    job = on_cpu.start().tenant("job", 40, holds=40)
+    for pool, quota in ((16, 16), (64, 40)):
+        on_cpu.daemon.kill()
+        on_cpu.daemon.wait()
+        on_cpu.start(pool=f"{pool}MiB").shows("job", quota=quota, resident=quota)
+    job.end()
+
+
+def test_a_tenant_on_a_slow_link_is_not_stuck_while_its_pages_return(on_fake):
+    job = on_fake.start().tenant("job", 64, holds=64)
+    on_fake.change(Suspend("job"))
+    delay = "setattr(w.cuda.fake('copying_us', __import__('ctypes').c_long), 'value', {})"
+    job(delay.format(120_000))
+    on_fake.change(Resume("job"))
+    states = set()
+
+    def is_back():
+        tenant = on_fake.tenants()["job"]
+        states.add(tenant["state"])
+        return not tenant["spilled_bytes"]
+
+    eventually(is_back)
+    assert "stuck" not in states
+    job(delay.format(0))
+    job.end()
+
+
 def test_a_suspended_tenant_that_the_next_daemon_will_not_have_goes_on(on_fake):
     on_fake.start()
     job = on_fake.tenant("job", 8, holds=8, works=True)

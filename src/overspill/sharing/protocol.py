@@ -95,6 +95,7 @@ class Queued:
 class Offer:
     terms: Terms
     quota: int
+    """To rejoin with: all of it, even if this daemon has cut it."""
     is_suspended: bool
 
 

@@ -128,7 +128,8 @@ class Desk:
         for entry in list(self._entries.values()):
             entry.sample(now)
             tenant = entry.tenant
-            offer = Offer(terms[tenant], tenant.quota, tenant.is_suspended)
+            quota = self._uncut_quotas.get(entry, tenant.quota)
+            offer = Offer(terms[tenant], quota, tenant.is_suspended)
             waits = offer.terms.held or offer.terms.promised > offer.terms.budget
             is_due = offer != entry.offered or (waits and now - entry.offered_at >= _REPEAT_SECONDS)
             if is_due and not entry.caller.is_congested():
