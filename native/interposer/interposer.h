@@ -200,12 +200,15 @@ void lease_ask(struct device *device, uint64_t bytes);
 uint64_t lease_secure(struct device *device, uint64_t bytes);
 /* The host pages that the pool must hold to repay the loan, were `more` resident. */
 uint64_t lease_owed(const struct device *device, uint64_t more);
+/* What it may have to give up: the loan, and what is resident of its pledge. */
+uint64_t lease_at_stake(const struct device *device);
 /* How much more could be born resident, by the host pages in the pool. */
 uint64_t lease_room(const struct device *device);
 uint64_t lease_host_limit(void);
 uint64_t lease_pinned_by_others(void);
 bool lease_lets_it_run(void);
 bool lease_samples(void);
+bool lease_pledges(void);
 
 /* --- devices.c --- */
 
@@ -349,6 +352,8 @@ bool relieve_driver(int attempt);
 /* One batch toward a tenant's budget, from above or below. They leave the program held. */
 ovs_status repay(struct device *device, uint64_t bytes);
 ovs_status refill(struct device *device);
+/* Pins some of the host pages that giving up `bytes` would lack. Returns whether it pinned any. */
+bool pin_ahead(struct device *device, uint64_t bytes, uint64_t deadline_ns);
 
 /* --- heat.c --- */
 

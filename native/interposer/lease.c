@@ -31,16 +31,21 @@ bool lease_samples(void) { return terms.contested; }
 bool lease_lets_it_run(void) { return !leased || (is_active && !is_held()); }
 uint64_t lease_host_limit(void) { return terms.host_limit; }
 uint64_t lease_pinned_by_others(void) { return terms.pinned_by_others; }
+bool lease_pledges(void) { return terms.pledged; }
 
 uint64_t lease_owed(const struct device *device, uint64_t more) {
     if (device != leased) return 0;
-    return excess(device_counters(device).fast_bytes + more, terms.guaranteed);
+    return excess(device_counters(device).fast_bytes + more, terms.guaranteed + terms.pledged);
+}
+
+uint64_t lease_at_stake(const struct device *device) {
+    return device == leased ? excess(device_counters(device).fast_bytes, terms.guaranteed) : 0;
 }
 
 uint64_t lease_room(const struct device *device) {
     if (device != leased) return UINT64_MAX;
     ovs_counters counters = device_counters(device);
-    return excess(terms.guaranteed + counters.pool_bytes, counters.fast_bytes);
+    return excess(terms.guaranteed + terms.pledged + counters.pool_bytes, counters.fast_bytes);
 }
 
 static uint64_t fixed_bytes(void) {

@@ -68,6 +68,14 @@ static void prefer_pooled(struct device *device, struct candidate *list, size_t 
     qsort(list, count, sizeof *list, by_rank);
 }
 
+/* In an eviction, the pages whose host pages are ready have ranks below the count. */
+static size_t rank_candidates(struct device *device, struct choice choice, struct candidate *list) {
+    size_t count = list_candidates(device, choice, list);
+    qsort(list, count, sizeof *list, by_rank);
+    if (choice.is_eviction) prefer_pooled(device, list, count);
+    return count;
+}
+
 static ovs_status move_chosen(struct device *device, struct choice choice) {
     size_t most = device->mapped_bytes / OVS_GRANULE + 1, count = 0;
     struct candidate *list = calloc(most, sizeof *list);
@@ -75,9 +83,7 @@ static ovs_status move_chosen(struct device *device, struct choice choice) {
     ovs_status status = OVS_FAILED;
     uint64_t chosen = 0;
     if (list && moves) {
-        most = list_candidates(device, choice, list);
-        qsort(list, most, sizeof *list, by_rank);
-        if (choice.is_eviction) prefer_pooled(device, list, most);
+        most = rank_candidates(device, choice, list);
         for (const struct candidate *each = list; each < list + most && choice.bytes; each++) {
             if (choice.tier == OVS_FAST && each->bytes > choice.bytes) continue;
             uint64_t limit = each->rank < most ? LARGEST_REPAYMENT : LARGEST_BATCH;
@@ -104,6 +110,22 @@ ovs_status repay(struct device *device, uint64_t bytes) {
     if (cached_fast_bytes(device) && cache_clear(device)) return OVS_OK;
     if (!host_room(device)) return OVS_NO_SLOW;
     return move_chosen(device, (struct choice){OVS_SLOW, bytes, true, true});
+}
+
+bool pin_ahead(struct device *device, uint64_t bytes, uint64_t deadline_ns) {
+    uint64_t before = device_counters(device).pool_bytes, ready = before;
+    if (ready >= bytes || bytes > host_room(device)) return false;
+    struct candidate *list = calloc(device->mapped_bytes / OVS_GRANULE + 1, sizeof *list);
+    if (!list) return false;
+    size_t count = rank_candidates(device, (struct choice){OVS_SLOW, bytes, true, true}, list);
+    for (const struct candidate *each = list; each < list + count && ready < bytes; each++) {
+        if (each->rank < count) continue;
+        if (ovs_pool_add(device->space, each->bytes)) break;
+        ready += each->bytes;
+        if (now_ns() > deadline_ns) break;
+    }
+    free(list);
+    return ready > before;
 }
 
 ovs_status refill(struct device *device) {

@@ -81,7 +81,7 @@ struct usage {
 
 struct terms {
     uint64_t serial, answered;
-    uint64_t budget, promised, guaranteed, host_limit;
+    uint64_t budget, promised, guaranteed, pledged, host_limit;
     uint64_t held, contested, pinned_by_others;
 };
 

@@ -12,6 +12,7 @@
 #include "interposer.h"
 
 #define IDLE_PAUSE_US 100000
+#define PINNING_PAUSE_US 20000
 #define CACHE_LIFE_NS (1000 * MILLISECOND_NS)
 #define LONGEST_TIDYING_NS (10 * MILLISECOND_NS) /* the lock is held meanwhile */
 #define MOST_MOVES (1 << 20)
@@ -135,7 +136,7 @@ static bool follow_orders(struct device *device, struct orders *orders) {
 }
 
 /* Host pages that moves left in the pool go once a second has passed without a move, unless a
- * tenant owes them. */
+ * tenant may need them. */
 static void tidy(struct device *device, uint64_t now) {
     static uint64_t moved_pages[OVS_MOST_DEVICES], moved_at[OVS_MOST_DEVICES];
     int ordinal = device->ordinal;
@@ -143,11 +144,17 @@ static void tidy(struct device *device, uint64_t now) {
     moved_pages[ordinal] = device->account->moved_pages;
     cache_expire(device, excess(now, CACHE_LIFE_NS));
     if (now - moved_at[ordinal] <= CACHE_LIFE_NS) return;
-    uint64_t owed = lease_owed(device, 0), left = device_counters(device).pool_bytes;
-    while (left > owed && now_ns() - now < LONGEST_TIDYING_NS) {
-        left = owed + excess(left - owed, device->page_size);
+    uint64_t kept = lease_at_stake(device), left = device_counters(device).pool_bytes;
+    while (left > kept && now_ns() - now < LONGEST_TIDYING_NS) {
+        left = kept + excess(left - kept, device->page_size);
         ovs_pool_trim(device->space, left);
     }
+}
+
+/* While the tenant works, so that neither it nor the next in turn waits for the pinning. */
+static bool back_pledge(struct device *device) {
+    if (!lease_pledges()) return false;
+    return pin_ahead(device, lease_at_stake(device), now_ns() + LONGEST_TIDYING_NS);
 }
 
 static void *serve(void *unused) {
@@ -155,10 +162,11 @@ static void *serve(void *unused) {
     while (enter_unless_exiting()) {
         struct device *due[OVS_MOST_DEVICES];
         size_t due_count = 0;
-        bool spills = false;
+        bool spills = false, pins = false;
         frees_collect();
         FOR_EACH_DEVICE(device) {
             tidy(device, now_ns());
+            pins |= back_pledge(device);
             spills |= device->loose_bytes > 0;
             if (orders.eager || (device->loose_bytes && device->has_news && !is_held()))
                 due[due_count++] = device;
@@ -171,6 +179,7 @@ static void *serve(void *unused) {
             if (!send_survey(due[i]) || !follow_orders(due[i], &orders)) service_forget();
         bool busy = launcher >= 0 && orders.pause_us && (spills || orders.eager);
         uint32_t pause = busy ? orders.pause_us : IDLE_PAUSE_US;
+        if (pins && pause > PINNING_PAUSE_US) pause = PINNING_PAUSE_US;
         nanosleep(&(struct timespec){pause / 1000000, pause % 1000000 * 1000}, NULL);
     }
     return unused;

@@ -209,6 +209,8 @@ class Sharing(RuleBasedStateMachine):
                 assert terms.budget <= tenant.reserved
             if self.policy != "lru" and tenant.usage.demand <= tenant.reserved:
                 assert terms.guaranteed == tenant.reserved
+            if self.policy != "lru":
+                assert terms.guaranteed + terms.pledged == tenant.reserved
 
     @rule()
     def catch_up(self):
@@ -269,6 +271,13 @@ def test_a_quota_that_holds_nearly_all_is_not_pledged():
     for _ in range(50):
         world.run(0.1)
         assert holder.resident >= 80
+
+
+def test_a_process_is_told_how_much_of_its_quota_is_pledged():
+    world = World()
+    jobs = [world.join(50, 70, active=True) for _ in range(2)]
+    world.run(1)
+    assert [(job.first.terms.guaranteed, job.first.terms.pledged) for job in jobs] == [(30, 20)] * 2
 
 
 def test_nothing_is_pledged_that_the_host_limit_could_not_take():

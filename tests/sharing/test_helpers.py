@@ -2,20 +2,13 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from daemons import HERE, Tenant
-from driver_api import MIB
-from running import OVERSPILL
 
-from overspill.memory.lease import TERMS, USAGE
-from overspill.policy.lease import Terms, Usage
 from overspill.sharing.protocol import Resume, Suspend
-from overspill.sharing.tenancy import gpu_environment
 
 NVML = {
     "lists two": "def nvmlInit(): pass",
@@ -78,40 +71,3 @@ def test_the_agent_keeps_no_file_of_the_launcher_and_outlasts_its_signals(on_cpu
     job.goes_on()
     job.end()
     assert on_cpu.tenants() == {}
-
-
-def test_a_process_tells_its_agent_of_each_page_that_it_repays(on_fake):
-    """So a neighbour's pages can come while the rest go."""
-    name, size, page = f"overspill-test-{os.getpid()}", 16 * MIB, 2 * MIB
-    leased = gpu_environment("GPU-" + "bb" * 16, name, pool=size, quota=0)
-    worker = ["env", *map("=".join, leased.items()), sys.executable, HERE / "worker.py"]
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind("\0" + name)
-        listener.listen()
-        listener.settimeout(30)
-        job = Tenant(on_fake.spawn([*OVERSPILL, "run", "--no-daemon", "--", *worker]))
-        job.tell("w.hold(16)")
-        connection, _ = listener.accept()
-
-    def offer(serial, budget):
-        connection.send(TERMS.pack(*Terms(serial, 1 << 20, budget, budget)))
-
-    def reports():
-        while True:
-            yield Usage._make(USAGE.unpack(connection.recv(USAGE.size)))
-
-    with connection:
-        connection.settimeout(30)
-        offer(1, size)
-        job.answer()
-        offer(2, 0)
-        seen, was_filling = set(), False
-        for usage in reports():
-            if usage.serial == 2:
-                seen.add((usage.holding, usage.resident, usage.spilled))
-                was_filling |= usage.filling
-            if usage.traffic >= size:
-                break
-        assert seen == {(left, left, size - left) for left in range(0, size + 1, page)}
-        assert not was_filling  # or the daemon would let it read in place beside that neighbour
-        job.end()

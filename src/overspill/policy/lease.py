@@ -48,7 +48,9 @@ class Terms(NamedTuple):
     promised: int = 0
     """What the budget will be, once others have given back what they were told to."""
     guaranteed: int = 0
-    """What is resident beyond this is a loan, and only a loan is ever given up."""
+    """Only what is resident beyond this is ever given up."""
+    pledged: int = 0
+    """How much more is its own, but lent while it waits. Beyond both, memory is a loan."""
     host_limit: int = UNLIMITED
     held: int = 0
     """Whether it must start no work."""

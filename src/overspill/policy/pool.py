@@ -90,4 +90,5 @@ class Pool:
         fund(capacity, {tenant.grant: target for tenant, target in targets.items()})
         contested = sum(tenant.most for tenant in self.tenants) > capacity
         taken = any(tenant.is_filling(now) for tenant in self.tenants)
-        return {t: t.terms(self._policy.guarantee(t), contested, taken) for t in self.tenants}
+        guarantee, pledge = self._policy.guarantee, self._policy.pledge
+        return {t: t.terms(guarantee(t), pledge(t), contested, taken) for t in self.tenants}

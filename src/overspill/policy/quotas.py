@@ -20,7 +20,10 @@ class Policy(ABC):
     def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets: ...
 
     def guarantee(self, tenant: Tenant) -> int:
-        return tenant.reserved
+        return tenant.reserved - self.pledge(tenant)
+
+    def pledge(self, tenant: Tenant) -> int:
+        return 0
 
 
 class Strict(Policy):
@@ -60,8 +63,8 @@ class Lend(Policy):
         self._turns = Turns(speeds)
         self._pledges: Targets = {}
 
-    def guarantee(self, tenant: Tenant) -> int:
-        return tenant.reserved - self._pledges.get(tenant, 0)
+    def pledge(self, tenant: Tenant) -> int:
+        return self._pledges.get(tenant, 0)
 
     def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
         # Who lacks some of its own is funded first.
@@ -76,7 +79,7 @@ class Lend(Policy):
         quiet = sorted(set(tenants) - {*running, *eager}, key=lambda t: (-t.worked_at, t.name))
 
         def lend(kept: Targets) -> Targets:
-            least = {t: t.own - self._pledges.get(t, 0) + kept.get(t, 0) for t in tenants}
+            least = {t: t.own - self.pledge(t) + kept.get(t, 0) for t in tenants}
             division = _Division(capacity, least)
             division.evenly(running, _working)
             division.in_order(running, _resident)

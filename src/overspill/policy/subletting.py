@@ -62,8 +62,10 @@ class Household:
         )
         fund(terms.budget, targets)
         coming, pinned = terms.promised - terms.budget, sum(m.usage.pinned for m in members)
+        guarantees = _shares(members, terms.guaranteed)
+        quotas = _shares(members, terms.guaranteed + terms.pledged) if terms.pledged else guarantees
         result = {}
-        for member, guaranteed in zip(members, _shares(members, terms.guaranteed), strict=True):
+        for member, guaranteed, quota in zip(members, guarantees, quotas, strict=True):
             grant, by_others = member.grant, min(UNLIMITED, pinned - member.usage.pinned)
             result[member] = terms._replace(
                 serial=grant.serial,
@@ -71,6 +73,7 @@ class Household:
                 budget=grant.budget,
                 promised=min(targets[grant], grant.promised + coming),
                 guaranteed=guaranteed,
+                pledged=max(0, quota - guaranteed),
                 host_limit=max(0, terms.host_limit - by_others),
                 pinned_by_others=by_others,
             )

@@ -112,7 +112,7 @@ class Tenant:
         if now - self._paid_at > PATIENCE:
             self._stuck_at = now
 
-    def terms(self, guaranteed: int, contested: bool, link_is_taken: bool) -> Terms:
+    def terms(self, guaranteed: int, pledged: int, contested: bool, link_is_taken: bool) -> Terms:
         """An unmapping takes 50 ms, and not 1, while any kernel reads in place at full speed."""
         grant, spills = self.grant, self.usage.demand > self.grant.promised
         gives_way = link_is_taken and spills and not self.usage.filling
@@ -123,6 +123,7 @@ class Tenant:
             budget=grant.budget,
             promised=grant.promised,
             guaranteed=guaranteed,
+            pledged=pledged,
             host_limit=self.host_limit,
             held=int(held),
             contested=int(contested and self.most > self.own),
