@@ -81,8 +81,8 @@ struct usage {
 
 struct terms {
     uint64_t serial, answered;
-    uint64_t budget, promised, guaranteed, pledged, host_limit;
-    uint64_t held, contested, pinned_by_others;
+    uint64_t budget, promised, guaranteed, host_limit;
+    uint64_t held, contested, pinned_by_others, pledged;
 };
 
 /* --- For a planner in the process. The launcher leaves the pages that it claims alone. --- */

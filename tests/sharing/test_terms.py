@@ -52,6 +52,11 @@ def agent(on_fake):
         yield Agent(job, connection)
 
 
+def test_the_terms_keep_the_order_that_a_running_pod_reads_them_in():
+    order = "serial answered budget promised guaranteed host_limit held contested pinned_by_others"
+    assert " ".join(Terms._fields).startswith(f"{order} pledged")
+
+
 def test_a_process_tells_its_agent_of_each_page_that_it_repays(agent):
     """So a neighbour's pages can come while the rest go."""
     agent.offer(1, SIZE)

@@ -2,6 +2,7 @@
 
 They pass between a process and its tenant's agent, and between the agent and the daemon.
 `native/interposer/run.h` mirrors both. Every field is a whole number, and sizes are in bytes.
+A new field goes last, since a running pod keeps its interposer when its agent is upgraded.
 """
 
 from typing import NamedTuple
@@ -49,8 +50,6 @@ class Terms(NamedTuple):
     """What the budget will be, once others have given back what they were told to."""
     guaranteed: int = 0
     """Only what is resident beyond this is ever given up."""
-    pledged: int = 0
-    """How much more is its own, but lent while it waits. Beyond both, memory is a loan."""
     host_limit: int = UNLIMITED
     held: int = 0
     """Whether it must start no work."""
@@ -58,3 +57,5 @@ class Terms(NamedTuple):
     """Whether memory is short, so that its working set is worth measuring."""
     pinned_by_others: int = 0
     """For a process: what its tenant's other processes have pinned."""
+    pledged: int = 0
+    """Its own beyond the guarantee, but lent while it waits. Memory beyond both is a loan."""
