@@ -178,8 +178,7 @@ static void *serve(void *unused) {
         for (size_t i = 0; i < due_count && launcher >= 0; i++)
             if (!send_survey(due[i]) || !follow_orders(due[i], &orders)) service_forget();
         bool busy = launcher >= 0 && orders.pause_us && (spills || orders.eager);
-        uint32_t pause = busy ? orders.pause_us : IDLE_PAUSE_US;
-        if (pins && pause > PINNING_PAUSE_US) pause = PINNING_PAUSE_US;
+        uint32_t pause = busy ? orders.pause_us : pins ? PINNING_PAUSE_US : IDLE_PAUSE_US;
         nanosleep(&(struct timespec){pause / 1000000, pause % 1000000 * 1000}, NULL);
     }
     return unused;

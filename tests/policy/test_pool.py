@@ -36,8 +36,9 @@ class Process:
 
     def allocate(self, count):
         born = {next(self._numbers) for _ in range(count)}
+        own = self.terms.guaranteed + self.terms.pledged
         for byte in born:
-            fits = len(self.fast) < min(self.terms.budget, self.terms.guaranteed)
+            fits = len(self.fast) < min(self.terms.budget, own)
             (self.fast if fits else self.slow).add(byte)
         return born
 
