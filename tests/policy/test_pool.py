@@ -281,6 +281,14 @@ def test_a_process_is_told_how_much_of_its_quota_is_pledged():
     assert [(job.first.terms.guaranteed, job.first.terms.pledged) for job in jobs] == [(30, 20)] * 2
 
 
+@pytest.mark.parametrize(("spilled", "pinned"), [(0, 0), (0, 12), (5, 12), (12, 12)])
+def test_the_host_pages_that_its_processes_pin_leave_a_tenant_as_much_to_spill(spilled, pinned):
+    household, room = Household(), 28 - 2 * pinned
+    usage = Usage(spilled=spilled, pinned=pinned, spillable=pinned + room)
+    household.members += [Member(0.0, usage), Member(0.0, usage)]
+    assert household.usage().spillable == 28
+
+
 def test_nothing_is_pledged_that_the_host_limit_could_not_take():
     world = World()
     jobs = [world.join(50, 70, active=True) for _ in range(2)]

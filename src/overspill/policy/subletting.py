@@ -47,7 +47,7 @@ class Household:
             asks=self.asks,
             active=min(1, total.active),
             filling=min(1, total.filling),
-            spillable=total.spilled + max(usage.spillable - usage.spilled for usage in usages),
+            spillable=sum(map(_provided, usages)) + max(u.spillable - _provided(u) for u in usages),
             holding=max(self.terms.budget, charges),
         )
 
@@ -78,6 +78,11 @@ class Household:
                 pinned_by_others=by_others,
             )
         return result
+
+
+def _provided(usage: Usage) -> int:
+    """What a process can spill into its own host pages. The room for more is common to all."""
+    return max(usage.spilled, min(usage.pinned, usage.spillable))
 
 
 def _shares(members: Sequence[Member], room: int) -> list[int]:
