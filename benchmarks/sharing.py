@@ -178,36 +178,44 @@ def servers(_: float, both_ways: float) -> None:
     end(*jobs)
 
 
-def print_steps(marks: list[float]) -> None:
-    """The first makes the model and pins host pages. A long one waited for a turn."""
+def print_steps(marks: list[float]) -> float:
+    """The first makes the model, and a long one waited for a turn. Returns the sum of the rest."""
     first, *others = (end - start for start, end in itertools.pairwise(marks))
     usual = statistics.median(others)
-    long = [f"{seconds:.1f}" for seconds in others if seconds > 3 * usual]
-    print(f"  first step {first:.1f} s; median {usual * 1e3:.1f} ms; long ones, in s:", *long)
+    long = [seconds for seconds in others if seconds > 3 * usual]
+    print(f"  first step {first:.1f} s; median {usual * 1e3:.1f} ms; long ones, in s:", end="")
+    print("", *(f"{seconds:.1f}" for seconds in long))
+    return sum(others) - sum(long)
+
+
+def train_alone() -> dict[str, Any]:
+    plain = Job()
+    plain("prepare")
+    result = plain("train", TRAINING_STEPS)
+    end(plain)
+    seconds = result["marks"][-1] - result["marks"][0]
+    print(f"one job alone, without Overspill: {seconds:.1f} s, in {result['need'] / 1e9:.1f} GB")
+    print_steps(result["marks"])
+    return result | {"seconds": seconds}
 
 
 def training(*_: float) -> None:
-    plain = Job()
-    plain("prepare")
-    alone = plain("train", TRAINING_STEPS)
-    end(plain)
-    pool, seconds = int(alone["need"] / 0.7), alone["marks"][-1] - alone["marks"][0]
-    print(f"one job alone, without Overspill: {seconds:.1f} s, in {alone['need'] / 1e9:.1f} GB")
-    print_steps(alone["marks"])
+    """A step's time follows the host's load, so one job runs alone before, and one after."""
+    before = train_alone()
+    pool = int(before["need"] / 0.7)
     with daemon(pool):
         jobs = [Job(name, pool // 2) for name in "ab"]
         together(jobs, "prepare")
         results = together(jobs, "train", TRAINING_STEPS)
-        stalls = [f"{job.figure('stall_seconds'):.1f}" for job in jobs]
-        print(f"  moved {traffic() / 1e9:.1f} GB; waited {' and '.join(stalls)} s")
+        moved = traffic()
         end(*jobs)
     marks = [mark for result in results for mark in result["marks"]]
     both = max(marks) - min(marks)
-    for result in results:
-        print_steps(result["marks"])
-    same = all(result["losses"] == alone["losses"] for result in results)
-    print(f"  both, with half of the pool as each one's quota: {both:.1f} s; same losses: {same}")
-    ratio = both / (2 * seconds)
+    same = all(result["losses"] == before["losses"] for result in results)
+    print(f"both, with half of the pool as each one's quota: {both:.1f} s; same losses: {same}")
+    stepping = sum(print_steps(result["marks"]) for result in results)
+    print(f"  moved {moved / 1e9:.1f} GB; {both - stepping:.1f} s were outside the usual steps")
+    ratio = both / (before["seconds"] + train_alone()["seconds"])
     judge("Together / one after the other", ratio, "at most 1.15", ratio <= 1.15 and same)
 
 
