@@ -29,9 +29,9 @@ static bool needs_routing(const struct call *call, CUcontext ends[2]) {
 
 static CUresult copy(const struct call *call, void *routed, CUstream stream) {
     CUcontext ends[2];
-    if (!needs_routing(call, ends)) return gated(call);
+    if (!needs_routing(call, ends)) return writes_8(call);
     const word *w = call->words;
-    return gated(&(struct call){
+    return writes_peer(&(struct call){
         routed, {w[0], (word)ends[0], w[1], (word)ends[1], w[2], (word)stream}});
 }
 

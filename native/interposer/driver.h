@@ -118,11 +118,13 @@ typedef struct {
     X(cuEventQuery, (CUevent))                                                                \
     X(cuEventRecord, (CUevent, CUstream))                                                     \
     X(cuEventSynchronize, (CUevent))                                                          \
+    X(cuFuncGetName, (const char **, CUfunction))                                             \
     X(cuFuncGetParamInfo, (CUfunction, size_t, size_t *, size_t *))                           \
     X(cuGraphChildGraphNodeGetGraph, (CUgraphNode, CUgraph *))                                \
     X(cuGraphGetNodes, (CUgraph, CUgraphNode *, size_t *))                                    \
     X(cuGraphKernelNodeGetParams_v2, (CUgraphNode, CUDA_KERNEL_NODE_PARAMS *))                \
     X(cuGraphNodeGetType, (CUgraphNode, CUgraphNodeType *))                                   \
+    X(cuKernelGetName, (const char **, CUkernel))                                             \
     X(cuKernelGetParamInfo, (CUkernel, size_t, size_t *, size_t *))                           \
     X(cuMemcpyPeer, (CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t))                 \
     X(cuMemcpyPeerAsync, (CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t, CUstream))  \

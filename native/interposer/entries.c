@@ -1,6 +1,5 @@
 /* Finding the real driver's functions, and handing out wrappers from cuGetProcAddress. */
 #include <dlfcn.h>
-#include <string.h>
 
 #include "interposer.h"
 
@@ -38,7 +37,7 @@ static atomic_bool out_of_spares;
 #define DEFINE_SPARE(n)                                                   \
     static CUresult spare_##n(WORDS) {                                    \
         struct call call = {spare_targets[n], {PASS_WORDS}};              \
-        return interposing() ? gated(&call) : call_driver(&call);         \
+        return interposing() ? writes_anywhere(&call) : call_driver(&call); \
     }
 #define NAME_SPARE(n) spare_##n,
 SPARES(DEFINE_SPARE)
@@ -50,10 +49,9 @@ static bool starts_work(const char *name) {
     static const char *const families[] = {
         "cuLaunch",          "cuGraphLaunch",      "cuMemcpy",           "cuMemset",
         "cuStreamWaitValue", "cuStreamWriteValue", "cuStreamBatchMemOp", "cuTensorMap",
+        NULL,
     };
-    for (size_t i = 0; i < sizeof families / sizeof *families; i++)
-        if (!strncmp(name, families[i], strlen(families[i]))) return true;
-    return false;
+    return starts_with_any(name, families);
 }
 
 static void *spare_for(void *function) {

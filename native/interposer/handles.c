@@ -78,7 +78,9 @@ static CUresult map(struct area *area, uint64_t address) {
         range_remove(address);
         return CUDA_ERROR_INVALID_VALUE;
     }
-    area->handle.views++;
+    /* Which weights a second mapping shows is not worth finding out. */
+    if (area->handle.views++) forget_watches(0, UINT64_MAX);
+    note_write(address, area->size);
     area->shown = address;
     return CUDA_SUCCESS;
 }

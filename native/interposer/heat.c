@@ -69,19 +69,23 @@ static void scan_parameters(CUfunction function, void **parameters, struct point
     signature->count = index;
 }
 
-static void scan_buffer(void **extra, struct pointers *into) {
+struct parameter_buffer parameter_buffer(void **extra) {
     const void *bytes = NULL;
     const size_t *size = NULL;
     for (; extra[0]; extra += 2) {
         if ((uintptr_t)extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT) bytes = extra[1];
         if ((uintptr_t)extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT) size = extra[1];
     }
-    if (bytes && size) scan(bytes, *size, into);
+    return (struct parameter_buffer){bytes, bytes && size ? *size : 0};
 }
 
 void find_pointers(CUfunction function, void **parameters, void **extra, struct pointers *into) {
-    if (parameters) scan_parameters(function, parameters, into);
-    else if (extra) scan_buffer(extra, into);
+    if (parameters) {
+        scan_parameters(function, parameters, into);
+    } else if (extra) {
+        struct parameter_buffer buffer = parameter_buffer(extra);
+        scan(buffer.bytes, buffer.size, into);
+    }
 }
 
 /* An array is taken to reach the end of its allocation, or the next page where one has started. */

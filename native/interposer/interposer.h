@@ -7,6 +7,7 @@
 #define OVS_INTERPOSER_H
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "../clock.h"
 #include "run.h"
@@ -24,6 +25,16 @@
 static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static inline uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 static inline uint64_t round_up(uint64_t n, uint64_t unit) { return (n + unit - 1) / unit * unit; }
+
+static inline bool starts_with(const char *text, const char *start) {
+    return !strncmp(text, start, strlen(start));
+}
+
+/* The list ends with NULL. */
+static inline bool starts_with_any(const char *text, const char *const *starts) {
+    while (*starts && !starts_with(text, *starts)) starts++;
+    return *starts;
+}
 
 static inline void note_peak(uint64_t *peak, uint64_t now) {
     if (now > *peak) *peak = now;
@@ -319,6 +330,27 @@ void frees_forget(struct context *context);
 
 /* Without the lock: whether a library that shares its buffers with other processes is calling. */
 bool called_for_communication(void);
+/* Without the lock: whose code is making this launch. A library is one of NVIDIA's, like cuBLAS. */
+enum origin { FROM_ELSEWHERE, FROM_PYTORCH, FROM_LIBRARY, FROM_LIBRARY_FOR_PYTORCH };
+enum origin launch_origin(void);
+
+/* --- writes.c and kernels.c: none needs the lock. Each is called once the work is queued. --- */
+
+bool is_watching(void);
+void note_write(uint64_t address, uint64_t size);
+/* Takes every word of a kernel's argument for an address that the kernel writes at. */
+void note_pointers(const void *bytes, size_t size);
+void note_unknown_write(void);
+void note_launch(CUfunction function, void **parameters, void **extra);
+/* Afterwards nothing is known of the writes to the weights in that range. */
+void forget_watches(uint64_t address, uint64_t size);
+/* These make the call through the gate. The sized ones take an address, a source or a value, and a
+ * count of elements with so many bits. */
+CUresult writes_anywhere(const struct call *call);
+CUresult writes_8(const struct call *call);
+CUresult writes_16(const struct call *call);
+CUresult writes_32(const struct call *call);
+CUresult writes_peer(const struct call *call);
 
 /* --- unpaged.c --- */
 
@@ -362,7 +394,13 @@ struct pointers {
     size_t count, capacity;
 };
 
-/* Needs no lock. */
+struct parameter_buffer {
+    const void *bytes;
+    size_t size;
+};
+
+/* These two need no lock. The first reads a launch's `extra` list. */
+struct parameter_buffer parameter_buffer(void **extra);
 bool is_sampling(void);
 void resume_sampling(void);
 void stop_sampling(void);

@@ -5,11 +5,14 @@
 /* `at` is the position of the list of parameters. A launch never waits to be sampled. */
 static CUresult launch(const struct call *call, word function, size_t at, bool has_extra) {
     static struct pointers pointers;
+    void **parameters = (void **)call->words[at];
+    void **extra = has_extra ? (void **)call->words[at + 1] : NULL;
     CUresult result = gated(call);
-    if (result || !is_sampling() || !try_lock()) return result;
+    if (result) return result;
+    note_launch((CUfunction)function, parameters, extra);
+    if (!is_sampling() || !try_lock()) return result;
     pointers.count = 0;
-    find_pointers((CUfunction)function, (void **)call->words[at],
-                  has_extra ? (void **)call->words[at + 1] : NULL, &pointers);
+    find_pointers((CUfunction)function, parameters, extra, &pointers);
     count_hits(&pointers);
     unlock();
     return result;
@@ -22,7 +25,7 @@ static CUresult cooperative(const struct call *call) {
     return launch(call, call->words[0], 9, false);
 }
 
-/* Nothing is sampled while the lanes are open. */
+/* Nothing is sampled or watched while the lanes are open. */
 #define BY_LANE(symbol)                                        \
     if (lane_enter()) {                                        \
         CUresult result = real_##symbol(PASS_WORDS);           \

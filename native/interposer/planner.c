@@ -126,7 +126,8 @@ ovs_status ovs_run_ring_begin(int ordinal, void *stream, bool every_stream) {
     struct device *device = find(ordinal);
     if (!device) return OVS_OK;
     enter();
-    return leave_with(ovs_ring_begin(device->space, stream, every_stream && !any_capture()));
+    if (every_stream && any_capture()) return leave_with(OVS_BUSY);
+    return leave_with(ovs_ring_begin(device->space, stream, every_stream));
 }
 
 /* What was forecast may have been freed since, and then there is no slot. */

@@ -101,7 +101,18 @@ OVS_API ovs_status ovs_run_rearrange(int device, const struct move *moves, size_
                                      uint64_t ring_bytes, uint64_t *arena);
 /* For the core's counters, and for acquiring and releasing slots. */
 OVS_API ovs_space *ovs_run_space(int device);
+/* Waiting for `every_stream` would spoil a capture, so during one that gives OVS_BUSY. */
 OVS_API ovs_status ovs_run_ring_begin(int device, void *stream, bool every_stream);
 OVS_API ovs_status ovs_run_ring_fetch(int device, uint64_t address, uint64_t size, ovs_slot **out);
+
+/* --- When weights were last written, by a clock that counts the calls that may have. --- */
+
+OVS_API void ovs_run_watch(uint64_t address, uint64_t size);
+OVS_API void ovs_run_unwatch(uint64_t address);
+OVS_API uint64_t ovs_run_write_clock(void);
+/* UINT64_MAX unless exactly that range is watched. */
+OVS_API uint64_t ovs_run_last_write(uint64_t address, uint64_t size);
+/* The time of the last call that could have written anywhere. */
+OVS_API uint64_t ovs_run_last_unknown_write(void);
 
 #endif

@@ -72,8 +72,21 @@ static CUresult queue_hash(unsigned blocks, CUstream stream, CUdeviceptr **param
 
 #define HASH_KERNEL ((CUfunction) & fake_seed)
 
+/* Every other kernel adds, and its handle is its name. */
+static char *intern(const char *name) {
+    static char names[16][64];
+    size_t i = 0;
+    while (*names[i] && strcmp(names[i], name)) require(++i < 16, "too many kernels");
+    return strcpy(names[i], name);
+}
+
 CUresult cuModuleGetFunction(CUfunction *function, void *module, const char *name) {
-    *function = strcmp(name, "hash_pages") ? module : HASH_KERNEL;
+    *function = strcmp(name, "hash_pages") ? (CUfunction)intern(name) : HASH_KERNEL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetName(const char **name, CUfunction function) {
+    *name = function == HASH_KERNEL ? "hash_pages" : (const char *)function;
     return CUDA_SUCCESS;
 }
 

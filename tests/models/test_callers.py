@@ -232,7 +232,10 @@ def test_a_dispatch_mode_sees_what_it_saw_before(device):
 
 def test_copies_are_ordinary_models(device):
     plain, paged, inputs = pair(zoo.mlp, device)
-    for twin in (copy.deepcopy(paged), pickle.loads(pickle.dumps(paged))):
+    with pytest.warns(overspill.OverspillWarning, match="putting 32.* MiB of offloaded") as warned:
+        twins = copy.deepcopy(paged), pickle.loads(pickle.dumps(paged))
+    assert len(warned) == 1
+    for twin in twins:
         assert overspill.stats(twin).budget_bytes == 0
         assert_same(twin(**inputs), plain(**inputs))
     assert_same_calls(plain, paged, inputs)

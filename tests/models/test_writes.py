@@ -47,7 +47,6 @@ def test_a_write_within_a_call_after_the_fetch(device, layers):
 
 @pytest.mark.gpu
 def test_a_write_by_a_replayed_graph():
-    """PyTorch cannot see this one, which is why no copy outlives a call."""
     plain, paged, inputs = pair(zoo.mlp, "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -114,7 +113,9 @@ def test_a_replaced_weight_is_used_and_reported(device):
     plain, paged, inputs = pair(zoo.mlp, device)
     assert_same_calls(plain, paged, inputs)
     plain[4].weight.data = plain[4].weight.data * 2
-    with pytest.warns(overspill.OverspillWarning, match=r"'4.weight' was replaced.*offload"):
+    with pytest.warns(
+        overspill.OverspillWarning, match=r"'4.weight' \(4 MiB\) was replaced.*offload"
+    ):
         paged[4].weight.data = paged[4].weight.data * 2
     assert_same_calls(plain, paged, inputs)
 

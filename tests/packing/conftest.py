@@ -1,26 +1,34 @@
 import gc
 
 import pytest
-from stand_ins import stand_in
+from stand_ins import build_lender, stand_in
 
 from overspill.policy.cost import Machine
 from overspill.torch import targets
 
 
+@pytest.fixture(scope="session")
+def cpu_lender(tmp_path_factory):
+    return build_lender(tmp_path_factory.mktemp("lender"))
+
+
 @pytest.fixture(params=["fake", pytest.param("cuda", marks=pytest.mark.gpu)])
 def packing_device(request, monkeypatch, isolated):
     if request.param == "fake":
-        _use_the_fake(request.getfixturevalue("fake"), monkeypatch)
+        _use_the_fake(*map(request.getfixturevalue, ("fake", "cpu_lender")), monkeypatch)
     yield "cpu" if request.param == "fake" else "cuda"
     gc.collect()
 
 
-def _use_the_fake(fake, monkeypatch):
+def _use_the_fake(fake, lend, monkeypatch):
     class FakeGpu(targets.Cpu):
         can_pack = pins = True
 
         def open(self, budget, host_limit):
             return fake.open(budget, host_limit)
+
+        def home(self, address, nbytes):
+            return lend(address, nbytes)
 
         def machine(self, space):
             return Machine.gpu(10e9)

@@ -1,17 +1,36 @@
 """What lets the logic of packing run on the fake driver.
 
-The fake's pages are ordinary memory, so CPU tensors stand in for CUDA ones. A comparison stands in
-for the copy-on-write flag, and dropping low bytes for the kernels, which interpret too slowly.
+The fake's pages are ordinary memory, so CPU tensors stand in for CUDA ones, with PyTorch's own
+copy-on-write flag. Dropping low bytes stands in for the kernels, which interpret too slowly.
 """
 
+import ctypes
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from overspill.torch import internals, operators
+from overspill.torch import operators
 from overspill.torch.packing import codec
 from overspill.torch.storage import bytes_of
+
+
+def build_lender(folder):
+    """Return a function like `internals.Lender.bytes_at`, for the CPU."""
+    root, library = Path(torch.__file__).parent, folder / "copy_on_write.so"
+    source = Path(__file__).with_name("copy_on_write.cpp")
+    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
+    subprocess.run(["g++", *flags, source, "-lc10", "-o", library], check=True)
+    point_storage_at = ctypes.CDLL(library).point_storage_at
+
+    def bytes_at(address, nbytes):
+        storage = torch.UntypedStorage(0)
+        point_storage_at(*map(ctypes.c_void_p, (storage._cdata, address, nbytes)))
+        return bytes_of(storage)
+
+    return bytes_at
 
 
 def make_packable(weight):
@@ -20,16 +39,6 @@ def make_packable(weight):
 
 
 def stand_in(patch, synchronize):
-    marked = {}
-
-    def mark(tensor):
-        marked[tensor.untyped_storage().data_ptr()] = bytes_of(tensor.untyped_storage()).clone()
-
-    def is_unwritten(tensor):
-        then = marked.get(tensor.untyped_storage().data_ptr())
-        now = bytes_of(tensor.untyped_storage())
-        return then is not None and torch.equal(then.view(torch.int64), now.view(torch.int64))
-
     def survey(raw, form):
         has_low_bytes = np.bitwise_or.reduce(raw.numpy().view(np.uint16)) & 0xFF
         return SimpleNamespace(packed_bytes=raw.numel() // (1 if has_low_bytes else 2))
@@ -46,8 +55,6 @@ def stand_in(patch, synchronize):
         synchronize()
         return original(*arguments)
 
-    patch(internals, "mark_unwritten", mark)
-    patch(internals, "is_unwritten", is_unwritten)
     patch(operators, "_with", run_kernel)
     for function in (survey, pack, unpack):
         patch(codec, function.__name__, function)

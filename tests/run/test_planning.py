@@ -1,7 +1,7 @@
 """The planner for a PyTorch program's own weights, on the fake driver.
 
-The fake's pages are ordinary memory, so CPU tensors stand in for CUDA ones, and nothing notices
-writes. `test_programs.py` runs the real thing.
+The fake's pages are ordinary memory, so CPU tensors stand in for CUDA ones.
+`test_programs.py` runs the real thing.
 """
 
 import sys

@@ -105,6 +105,16 @@ def test_packing_spares_the_link(run_on_gpu):
     assert packed.gpu["staged_bytes"] < 0.75 * raw.gpu["staged_bytes"]
 
 
+@pytest.mark.parametrize("way", ["alias", "copy", "table", "graph"])
+def test_a_write_past_pytorch_is_seen_between_calls_and_within_one(run_on_gpu, way):
+    pytest.importorskip("cupy")
+    command = [sys.executable, PROGRAMS / "with_kept_pointers.py", way]
+    outcome = run_on_gpu(command, "--budget", "512MiB")
+    assert outcome.stdout == natively(run_on_gpu, command)
+    assert outcome.gpu["staged_bytes"] > 0
+    assert outcome.gpu["peak_allocated_bytes"] > 900 << 20, "nothing was packed"
+
+
 def test_offload_works_under_run(run_on_gpu):
     script = (
         "import torch, overspill; torch.manual_seed(0)\n"

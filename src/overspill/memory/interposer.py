@@ -74,6 +74,11 @@ _SIGNATURES = {
     "ovs_run_claim": (None, c_uint64, c_bool),
     "ovs_run_rearrange": (STATUS, c_int, POINTER(Move), c_size_t, c_uint64, POINTER(c_uint64)),
     "ovs_run_space": (c_void_p, c_int),
+    "ovs_run_watch": (None, c_uint64, c_uint64),
+    "ovs_run_unwatch": (None, c_uint64),
+    "ovs_run_write_clock": (c_uint64,),
+    "ovs_run_last_write": (c_uint64, c_uint64, c_uint64),
+    "ovs_run_last_unknown_write": (c_uint64,),
     "ovs_run_ring_begin": (STATUS, c_int, c_void_p, c_bool),
     "ovs_run_ring_fetch": (STATUS, c_int, c_uint64, c_uint64, POINTER(c_void_p)),
 }

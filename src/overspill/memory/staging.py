@@ -1,7 +1,7 @@
 """Driving the ring: fetch what is expected as far ahead as there is room."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from ctypes import c_uint64, c_void_p
 from typing import NamedTuple, Protocol
 
@@ -38,8 +38,10 @@ class Extent(NamedTuple):
 class Stager:
     """For one thread at a time. Streams are raw CUDA handles, which the CPU back end ignores."""
 
-    def __init__(self, space: Ring) -> None:
+    def __init__(self, space: Ring, not_prefetched: Container[Extent] = ()) -> None:
+        """Fetching ahead stops at an extent in `not_prefetched`, until that is acquired."""
         self._space = space
+        self._not_prefetched = not_prefetched
         self._core = core()
         self._expected: deque[Extent] = deque()
         self._fetched: deque[tuple[Extent, c_void_p]] = deque()
@@ -59,6 +61,12 @@ class Stager:
         self._space.begin_staging(stream, every_stream)
         self.expect(expected)
         self._fetch_ahead()
+
+    def refetch(self, stream: int, *, every_stream: bool = False) -> None:
+        """Drop every copy. The next `acquire` fetches again, after what is now on the stream."""
+        if self._fetched:
+            self._expected.extend(self.cancel())
+        self._space.begin_staging(stream, every_stream)
 
     def expect(self, extents: Iterable[Extent]) -> None:
         if self._space.ring_bytes:
@@ -97,14 +105,16 @@ class Stager:
         if any(fetched == extent for fetched, _ in self._fetched):
             while self._fetched[0][0] != extent:
                 self._release_first()
-        else:
+        elif self._fetched or not self._expected or self._expected[0] != extent:
             rest = self.cancel()
             self._expected.extend(rest[rest.index(extent) :] if extent in rest else [extent, *rest])
-        self._fetch_ahead()
+        self._fetch_ahead(needed=extent)
 
-    def _fetch_ahead(self) -> None:
+    def _fetch_ahead(self, needed: Extent | None = None) -> None:
         while self._expected:
             buffer, offset, size = extent = self._expected[0]
+            if extent in self._not_prefetched and (self._fetched or extent != needed):
+                return
             if buffer.slow_bytes:  # else it was freed since
                 # Listed before it exists, so that Ctrl-C cannot lose a slot.
                 self._fetched.append((extent, slot := c_void_p()))

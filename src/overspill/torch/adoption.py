@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,19 +14,18 @@ from torch import nn
 from overspill.memory.guest import GuestSpace
 from overspill.torch import calls, internals, operators
 from overspill.torch.guest_pager import GuestPager
+from overspill.torch.live_objects import live_objects
 from overspill.torch.packing.guest_pager import PackingGuest
 from overspill.torch.sources import Source, find_sources
 from overspill.torch.targets import Gpu, Target
 from overspill.torch.weights import ADOPTED, WEIGHTS
 
 _LEAST_REST = 4  # between two searches, in the time that one takes
-_record_stream_guard: list[torch.library.Library] = []
 
 
 def start(on_stop: Callable[[], None]) -> None:
-    """Plan and stage until nothing spills any more."""
-    if not _record_stream_guard:  # marks outlast a planner, so this stays
-        _record_stream_guard.append(operators.install({"record_stream": _record_stream}, "CUDA"))
+    """Plan and stage until nothing spills any more. If this raises, nothing was changed."""
+    Gpu(torch.device("cuda", torch.cuda.current_device())).check_staging()
     Finder("cuda", Gpu, on_stop)
 
 
@@ -100,7 +97,7 @@ class Finder:
 def _unknown_weights(device: torch.device) -> Iterator[Source]:
     """A module may be half built, or be changing in another thread, and its class may do anything.
     None of that may raise into the program."""
-    modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
+    modules = [thing for thing in live_objects() if issubclass(type(thing), nn.Module)]
     children = set()
     for module in modules:
         with contextlib.suppress(Exception):
@@ -112,9 +109,3 @@ def _unknown_weights(device: torch.device) -> Iterator[Source]:
         yield from (
             s for s in sources if not (id(s.storage) in WEIGHTS or id(s.storage) in ADOPTED)
         )
-
-
-def _record_stream(run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """The allocator ignores this call for a storage marked as unwritten, so lower the mark."""
-    args[0].untyped_storage().data_ptr()
-    return run(*args)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,10 +21,10 @@ from overspill.policy.order import Order
 from overspill.policy.usage import guess_use
 from overspill.torch import calls
 from overspill.torch.reader import Reader
-from overspill.torch.slots import Slots
 from overspill.torch.sources import Source
 from overspill.torch.targets import Target
 from overspill.torch.weights import ADOPTED, Watched
+from overspill.torch.write_tracking import LaunchTracker
 
 # Measuring would take memory that the program has. Only the proportions matter to the plan.
 MACHINE = Machine.gpu(50e9)
@@ -39,23 +38,11 @@ class Adopted(Watched):
     buffer: Span
 
 
-class _GuestSlots(Slots):
-    """A weight that stays unmarked is read in place."""
-
-    def _mark(self, weights: Iterable[Watched], expected: list[Extent], stream: int) -> None:
-        # If another thread asks for a weight's address just then, PyTorch moves the weight and
-        # frees its memory, which a graph may still point into.
-        super()._mark(weights if calls.others_are_idle() else (), expected, stream)
-
-    def _mark_one(self, weight: Watched) -> None:
-        with contextlib.suppress(RuntimeError):  # it is not from PyTorch's allocator
-            super()._mark_one(weight)
-
-
 class GuestPager(Reader):
     def __init__(self, space: GuestSpace, target: Target, on_calm: Callable[[], None]) -> None:
         """`on_calm` is called between operators, once a review has found that nothing spills."""
-        super().__init__(target, _GuestSlots(space, target, lambda: list(self._weights)))
+        self._launches = LaunchTracker()
+        super().__init__(target, space, self._launches)
         self._on_calm = on_calm
         self._is_calm = False
         self._tolerated_waste = _FIRST_TOLERATED_WASTE
@@ -119,6 +106,7 @@ class GuestPager(Reader):
         tracing.name(span.address, span.size, name, tracing.Kind.ADOPTED)
         ADOPTED[id(storage)] = weight
         self._weights.add(weight)
+        self._launches.watch(weight)
         weakref.finalize(storage, self._note_death, id(storage), weight).atexit = False
         return weight
 
@@ -148,6 +136,7 @@ class GuestPager(Reader):
         """The garbage collector calls this, in any thread and at any moment."""
         if ADOPTED.get(key) is weight:
             del ADOPTED[key]
+            self._launches.unwatch(weight)
             tracing.name(weight.address, weight.nbytes, "")
         self._weights.discard(weight)
         weight.buffer.slow_bytes = 0
@@ -157,6 +146,8 @@ class GuestPager(Reader):
         dead = [self._dead.pop() for _ in range(len(self._dead))]
         if not dead:
             return
+        gone = {weight.buffer for weight in dead}
+        self._slots.not_prefetched -= {e for e in self._slots.not_prefetched if e.buffer in gone}
         self.space.forget(weight.buffer for weight in dead)
         self._products = [span for span in self._products if span.pages]
         for block in self._pages.keys() - {weight.block for weight in list(self._weights)}:
@@ -255,4 +246,3 @@ class GuestPager(Reader):
             self.space.rearrange(self._pages_for(plan), plan.ring_bytes)
         except OverspillError:  # the ledger has it, and the next review tries again
             self._reviewed = {}
-        self._slots.mark_all(self.target.stream())

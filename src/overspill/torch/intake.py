@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from overspill._errors import NoRoomError, warn
+from overspill import _interrupts
+from overspill._errors import NoRoomError
 from overspill._sizes import MIB, format_size
 from overspill.host.ram import read_ram
 from overspill.memory.native import FastTierFullError
@@ -18,7 +19,7 @@ from overspill.memory.space import Buffer
 from overspill.policy import experts, layout, placement
 from overspill.policy.cost import Access, Profile
 from overspill.policy.usage import guess_use
-from overspill.torch import doors, groups, homes
+from overspill.torch import doors, groups, homes, outside_budget
 from overspill.torch.limits import Limits
 from overspill.torch.packing.pager import PackingPager
 from overspill.torch.pager import Pager
@@ -28,7 +29,6 @@ from overspill.torch.sources import (
     Source,
     find_sources,
     move_the_rest,
-    unpaged_names,
 )
 from overspill.torch.storage import storage_key
 from overspill.torch.targets import Gpu, return_freed_memory, return_freed_ram, target_for
@@ -112,6 +112,7 @@ class Intake:
 
     def take(self, source: Source) -> None:
         """Copy a source to its home, and point its tensors there."""
+        _interrupts.deliver()
         skew = source.skew_on(self._target.device)
         place = self._place_for(source, source.nbytes + skew)
         buffer, offset = self._buffer(place.block), place.offset + skew
@@ -135,6 +136,7 @@ class Intake:
                 if nbytes >= layout.SMALL_WEIGHT:
                     buffer.trim()
                 self._copied(nbytes)
+            self._pager.track_writes(weight, home)
         if previous:
             previous.owner = None
         else:
@@ -143,20 +145,18 @@ class Intake:
         weight.owner = weakref.ref(source.owner)
         self._taken.add((place.block, place.offset))
 
-    def finish(self, model: nn.Module) -> None:
-        """Take whatever the model holds that is not taken yet, and start paging."""
+    def finish(self, model: nn.Module, sources: list[Source] | None = None) -> None:
+        """Take the sources, by default all that are not taken yet, and start paging."""
         device = self._target.device
         if device.type == "cuda":  # a write may be queued on any stream
             torch.cuda.synchronize(device)
-        waiting = [s for s in find_sources(model, device) if not self.holds(s.tensors[0])]
-        for source in sorted(waiting, key=self._needs_more_memory):
+        if sources is None:
+            sources = [s for s in find_sources(model, device) if not self.holds(s.tensors[0])]
+        for source in sorted(sources, key=self._needs_more_memory):
             self.take(source)
         move_the_rest(model, device)
-        if names := unpaged_names(model, self.holds):
-            warn(
-                f"{names[0]!r}{f' and {len(names) - 1} more' if names[1:] else ''} will stay in "
-                "ordinary memory, outside the budget. Only dense parameters and buffers are paged."
-            )
+        outside_budget.warn_of_unpaged(model, self.holds)
+        _interrupts.deliver()
 
         sources = [s for s in find_sources(model, device) if self.holds(s.tensors[0])]
         weights = [WEIGHTS[storage_key(source.tensors[0])] for source in sources]
@@ -184,6 +184,7 @@ class Intake:
             self._since_progress = 0
             return_freed_ram()
             self._on_progress()
+            _interrupts.deliver()
 
     def _prepare(self) -> None:
         self._plan = self._pager.plan(self._profile)
@@ -192,6 +193,7 @@ class Intake:
         # Where RAM is tight, the remaining pages are made as the model gives up its own memory.
         ahead = read_ram().available // 2
         for number, block in enumerate(self._blocks):
+            _interrupts.deliver()
             ahead -= block.size - self._plan.fast_bytes[number]
             if ahead >= 0:
                 self._pager.space.create_ahead(

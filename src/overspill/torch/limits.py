@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from overspill import _interrupts
 from overspill._errors import BudgetError, NoRoomError
 from overspill._sizes import MIB, format_enough, format_size, parse_size
 from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
@@ -48,7 +49,8 @@ class Limits:
             host_limit = parse_size(settings.host_limit, name="host limit", whole=ram.total)
         if lease := settings.lease:
             weights = sum(source.nbytes for source in sources)
-            budget = lease.begin(budget, weights + weights // 16 + _FOR_WHOLE_PAGES)
+            with _interrupts.allowed():
+                budget = lease.begin(budget, weights + weights // 16 + _FOR_WHOLE_PAGES)
             host_limit = min(host_limit, lease.host_limit)
         was_given = settings.host_limit is not None
         return cls(target, budget, host_limit, was_given, free, freed_ram, lease is not None)

@@ -15,6 +15,7 @@ import transformers
 from torch import nn
 from torch.nn.modules import module as registry
 
+from overspill import _interrupts
 from overspill._errors import ArgumentError, CheckpointError
 from overspill.memory.mappings import mappings_of
 from overspill.torch.checkpoint import Checkpoint
@@ -68,7 +69,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | 
         mappings.spare_written()
         offload_model(model, settings, mappings.drop)
         return model
-    with ExitStack() as stack:
+    with _interrupts.deferred(), ExitStack() as stack:
         receiver = _Receiver(checkpoint, settings, stack)
         with receiver.listening():
             model = read()
@@ -145,6 +146,7 @@ class _Receiver:
     def _on_parameter(self, module: nn.Module, name: str, value: nn.Parameter | None) -> None:
         if threading.get_ident() != self._thread or self._model is None or value is None:
             return
+        _interrupts.deliver()
         placeholder = getattr(module, name, None)
         arrives = (
             isinstance(placeholder, torch.Tensor) and placeholder.is_meta and not value.is_meta

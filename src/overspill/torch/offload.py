@@ -5,15 +5,18 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from overspill import _interrupts
 from overspill._errors import UnsupportedError, warn
 from overspill.torch.intake import Intake
 from overspill.torch.release import restore
 from overspill.torch.settings import Settings
 from overspill.torch.shelf.tensor import shelved_in
 from overspill.torch.sources import find_sources, require_data
+from overspill.torch.views import add_outside_views
 from overspill.torch.weights import give_up_copies
 
 
+@_interrupts.deferred()
 def offload_model(
     model: nn.Module, settings: Settings, on_progress: Callable[[], None] = lambda: None
 ) -> None:
@@ -28,9 +31,12 @@ def offload_model(
         return
     give_up_copies(model)
     _quantize_pending(model, settings.device)
-    with Intake(find_sources(model, settings.device), settings, on_progress) as intake:
+    sources = find_sources(model, settings.device)
+    staying = add_outside_views([s for s in sources if s.device == settings.device])
+    sources = [source for source in sources if source not in staying]
+    with Intake(sources, settings, on_progress) as intake:
         try:
-            intake.finish(model)
+            intake.finish(model, sources)
         except BaseException:
             restore(model, only=intake.newly_paged)
             raise

@@ -7,7 +7,7 @@ calls the original kernel. So the model's code, its parameters and its gradients
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -80,19 +80,40 @@ def unwatch(device_type: str, *, experts: bool = False) -> None:
 
 def install(kernels: dict[str, Callable[..., Any]], dispatch_key: str) -> torch.library.Library:
     """Each kernel is given the original and its arguments. They last as long as the library."""
+
+    def wrap(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        stand_in = _stand_in(kernels[name], original, _LINEAR.get(name))
+        return _traced(name, stand_in) if tracing.is_on() else stand_in
+
+    return override(list(kernels), wrap, dispatch_key)
+
+
+def override(
+    names: Iterable[str],
+    wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]],
+    dispatch_key: str,
+) -> torch.library.Library:
+    """Replace each ATen kernel by `wrap(name, original)`, for as long as the library lives."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, kernel in kernels.items():
+        for name in names:
             original = torch.library.get_kernel(f"aten::{name}", dispatch_key).call_boxed
-            stand_in = _stand_in(kernel, original, _LINEAR.get(name))
-            if tracing.is_on():
-                stand_in = _traced(name, stand_in)
-            library.impl(name, stand_in, dispatch_key, with_keyset=True)
+            kernel = internals.untraced(wrap(name, original))
+            library.impl(name, kernel, dispatch_key, with_keyset=True)
             _kept_alive[name, dispatch_key] = torch.library.get_kernel(
                 f"aten::{name}", dispatch_key
             )
     return library
+
+
+def check_overrides() -> None:
+    """Raise unless a kernel can be overridden, and the override can call the original."""
+    library = install({"frac": lambda run, args: run(*args) + 1}, "CPU")
+    result = torch.full((), 2.5, dtype=torch.float32, device="cpu").frac().item()
+    del library
+    if result != 1.5:
+        raise RuntimeError("kernels cannot be overridden")
 
 
 def _stand_in(

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 import torch
 
 from overspill._errors import OverspillError, warn
-from overspill._sizes import MIB, round_up
+from overspill._sizes import MIB, format_size, round_up
 from overspill.memory import tracing
 from overspill.memory.native import FastTierFullError
 from overspill.memory.rearrange import rearrange
@@ -18,19 +19,19 @@ from overspill.policy import placement
 from overspill.policy.cost import Access, Machine, Plan, Profile, Use
 from overspill.policy.layout import GRANULE
 from overspill.policy.order import Order
-from overspill.torch import calls, homes, operators
+from overspill.torch import calls, homes, operators, outside_budget, write_overrides
 from overspill.torch.experts import Bank, hottest_pages
 from overspill.torch.reader import Reader
-from overspill.torch.slots import Slots
 from overspill.torch.targets import Target, return_freed_memory
 from overspill.torch.weights import WEIGHTS, Weight
+from overspill.torch.write_tracking import ANY_TIME, FlagTracker
 
 
 class Pager(Reader):
     """It refers to neither the model nor its tensors, and closes when its last weight dies."""
 
     def __init__(self, space: Space, target: Target) -> None:
-        super().__init__(target, Slots(space, target, lambda: list(self._weights)))
+        super().__init__(target, space, FlagTracker())
         self.space = space
         self.share = space.budget
         """The weights' part of the budget."""
@@ -38,7 +39,14 @@ class Pager(Reader):
         self._weights: set[Weight] = set()
         self._guess: Profile = {}
         self._process = os.getpid()
-        self._warned_of_replacement = self._lost_ring = self._is_traced = False
+        self.replaced_bytes = 0
+        """The size of the replaced weight that a warning has named."""
+        self._lost_ring = self._is_traced = False
+        self._tracks_writes = target.stages_copies
+        self._patches = ExitStack()
+        self._patches.enter_context(outside_budget.HOOKS)
+        if self._tracks_writes:
+            self._patches.enter_context(write_overrides.overrides_on(target.device.type))
 
     def machine(self) -> Machine:
         return self.target.machine(self.space)
@@ -57,6 +65,16 @@ class Pager(Reader):
         tracing.name(weight.address, weight.nbytes, weight.name, tracing.Kind.WEIGHT)
         self.homes.hold(weight.block)
         weakref.finalize(storage, self._remove, id(storage), weight).atexit = False
+
+    def track_writes(self, weight: Weight, contents: torch.Tensor) -> None:
+        """Call this once a new weight is filled, and before anything else can see it."""
+        if self._tracks_writes:
+            FlagTracker.note_write(weight, contents, kept_no_pointer=True)
+
+    def exposed_weights(self) -> dict[str, int]:
+        """Return the size of each weight whose address has left PyTorch, if that costs time."""
+        weights = list(self._weights) if self._tracks_writes and self.spills else ()
+        return {w.name: w.nbytes for w in weights if self.writes.last_write(w) == ANY_TIME}
 
     def add_bank(self, block: int, count: int, expert_bytes: int) -> None:
         self.banks[block] = Bank(self.homes.buffers[block], count, expert_bytes, self.target.device)
@@ -188,7 +206,6 @@ class Pager(Reader):
         finally:
             spilled = (w.nbytes for w in list(self._weights) if w.buffer.slow_bytes)
             self.space.set_stray_limit(round_up(max(spilled, default=0), GRANULE) + GRANULE)
-        self._slots.mark_all(self.target.stream())
 
     def _remove(self, key: int, weight: Weight) -> None:
         if os.getpid() != self._process:
@@ -197,11 +214,13 @@ class Pager(Reader):
         self._weights.discard(weight)
         self.homes.let_go(weight.block)
         replaced = weight.owner is not None and weight.owner() is not None
-        if replaced and weight.nbytes >= MIB and not self._warned_of_replacement:
-            self._warned_of_replacement = True
+        outside_budget.note_change(weight.nbytes * replaced)
+        if replaced and weight.nbytes >= MIB and not self.replaced_bytes:
+            self.replaced_bytes = weight.nbytes
             warn(
-                f"The weight {weight.name!r} was replaced by a new tensor, which is outside the "
-                "budget. Call overspill.offload on the model again to page it."
+                f"The weight {weight.name!r} ({format_size(weight.nbytes)}) was replaced by a new "
+                "tensor, which is outside the budget. Call overspill.offload on the model again to "
+                "page it."
             )
 
     def _set_spills(self, spills: bool) -> None:
@@ -225,3 +244,4 @@ class Pager(Reader):
         self._set_spills(False)
         self._set_traced(False)
         self.space.close()
+        self._patches.close()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from overspill.memory.staging import Extent
+from overspill.memory.staging import Extent, Ring
 from overspill.policy.cost import Profile
 from overspill.policy.order import Order
 from overspill.policy.usage import Usage
@@ -19,18 +19,20 @@ from overspill.torch.slots import Slots
 from overspill.torch.storage import span
 from overspill.torch.targets import Target
 from overspill.torch.weights import Watched
+from overspill.torch.write_tracking import WriteTracker
 
 
 class Reader(ABC):
     """What a planner needs, whoever owns the memory. It calls `_review` between calls."""
 
-    def __init__(self, target: Target, slots: Slots) -> None:
+    def __init__(self, target: Target, ring: Ring, writes: WriteTracker) -> None:
         self.target = target
+        self.writes = writes
         self.spills = False
         self.banks: dict[int, Bank] = {}
         """By block."""
         self._lock = threading.Lock()
-        self._slots = slots
+        self._slots = Slots(ring, target, writes)
         self._usage = Usage()
         self._reviewed: Profile = {}
         self._order: Order[Extent] = Order([])

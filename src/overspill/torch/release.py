@@ -6,18 +6,21 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from overspill._errors import NoRoomError
+from overspill import _interrupts
+from overspill._errors import NoRoomError, warn
 from overspill._sizes import format_size
 from overspill.torch import doors, homes
 from overspill.torch.shelf.tensor import replace_parameters, shelved_in
 from overspill.torch.sources import CPU_ALIGNMENT, Source, find_sources, move_the_rest
 from overspill.torch.storage import bytes_of, storage_key
 from overspill.torch.targets import Gpu, require_ram
+from overspill.torch.views import add_outside_views
 from overspill.torch.weights import WEIGHTS, Weight, give_up_copies, weights_of
 
 _PIECE = 1 << 28
 
 
+@_interrupts.deferred()
 def release_model(model: nn.Module) -> None:
     give_up_copies(model)
     shelved = shelved_in(model)
@@ -28,26 +31,49 @@ def release_model(model: nn.Module) -> None:
     with torch.inference_mode(False):
         replace_parameters(model, {id(weight): weight.read().cpu() for weight in shelved})
     del shelved
-    restore(model)
+    restore(model, on_progress=_interrupts.deliver)
 
 
-def restore(model: nn.Module, only: Callable[[torch.Tensor], bool] = lambda _: True) -> None:
+def restore(
+    model: nn.Module,
+    only: Callable[[torch.Tensor], bool] = lambda _: True,
+    on_progress: Callable[[], None] = lambda: None,
+) -> None:
     """Copy paged weights back to ordinary memory. Each home is freed as its storage dies."""
     pagers = {weight.pager for weight in weights_of(model)}
     origins = set()
     for device in {pager.target.device for pager in pagers}:
         if device.type == "cuda":  # a write may be queued on any stream
             torch.cuda.synchronize(device)
-        for source in find_sources(model, device):
-            weight = WEIGHTS.get(storage_key(source.tensors[0]))
-            if weight is not None and source.device == device and only(source.tensors[0]):
-                origins.add(weight.origin)
-                _restore(source, weight)
+        for source, weight in _movable(model, device, only):
+            on_progress()
+            origins.add(weight.origin)
+            _restore(source, weight)
     if len(origins) == 1 and not weights_of(model):
         move_the_rest(model, origins.pop())
     for pager in pagers:
         pager.forget_call()
     homes.collect_all()
+
+
+def _movable(
+    model: nn.Module, device: torch.device, only: Callable[[torch.Tensor], bool]
+) -> list[tuple[Source, Weight]]:
+    paged = [
+        (source, weight)
+        for source in find_sources(model, device)
+        if (weight := WEIGHTS.get(storage_key(source.tensors[0])))
+        and source.device == device
+        and only(source.tensors[0])
+    ]
+    staying = add_outside_views([source for source, weight in paged if weight.origin == device])
+    if staying:
+        warn(
+            f"{format_size(sum(source.nbytes for source in staying))} of weights stay paged, such "
+            f"as {staying[0].names[0]!r}, since another library has a view of them. Delete that "
+            "view, and release the model again."
+        )
+    return [(source, weight) for source, weight in paged if source not in staying]
 
 
 def _restore(source: Source, weight: Weight) -> None:

@@ -1,4 +1,4 @@
-"""Handing a kernel a slot in place of a weight, and never a stale one."""
+"""Handing a kernel a staged copy in place of a weight, and only a copy that is current."""
 
 from __future__ import annotations
 
@@ -7,40 +7,55 @@ from typing import Any
 
 import torch
 
+from overspill.memory.native import BusyError
 from overspill.memory.staging import Extent, Ring, Stager
-from overspill.torch import internals
-from overspill.torch.storage import bytes_at, bytes_of
+from overspill.torch.storage import bytes_at
 from overspill.torch.targets import Target
 from overspill.torch.weights import Watched
-
-_WRITES_BEFORE_GIVING_UP = 3
+from overspill.torch.write_tracking import ANY_TIME, WriteTracker
 
 
 class Slots:
-    """A copy is good if its weight was marked before it was fetched, and is still marked at use.
+    """A prefetched copy is used only if its weight was last written before the copy stream last
+    waited for all streams. Any other weight is copied at its use, in the order of its user's
+    stream, which shows the kernel what the weight itself would.
 
-    On the CPU a slot is the home itself, so there is nothing to mark.
+    On the CPU a slot is the weight's own memory, so there is nothing to check.
     """
 
-    def __init__(
-        self, space: Ring, target: Target, weights: Callable[[], Iterable[Watched]]
-    ) -> None:
-        self.stager = Stager(space)
+    def __init__(self, space: Ring, target: Target, writes: WriteTracker) -> None:
+        self.not_prefetched: set[Extent] = set()
+        """What could have been written during the call that last read it."""
+        self.stager = Stager(space, self.not_prefetched)
         self._space = space
         self._target = target
-        self._weights = weights
+        self._writes = writes
         self._arenas: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
-        self._writes = 0
+        self._waited_at = self._call_began_at = -1
 
     def begin(self, expected: Iterable[Extent]) -> None:
-        self._writes = 0
+        self._call_began_at = self._writes.now()
         self.stager.begin(expected, self._target.stream())
 
     def run(
         self, weight: Watched, tensor: torch.Tensor, extent: Extent, kernel: Callable[..., Any]
     ) -> Any:
-        if self._space.arena and not self._can_copy(weight, tensor, self._target.stream()):
+        if not self._space.arena:
+            return self.read(extent, tensor, kernel)
+        written_at = self._writes.last_write(weight, tensor)
+        if (
+            tensor.is_conj()
+            or tensor.is_neg()
+            or (written_at == ANY_TIME and not weight.is_at_home)
+        ):
             return kernel(tensor)
+        if written_at > self._call_began_at:
+            self.not_prefetched.add(extent)
+            self.stager.refetch(self._target.stream())
+        else:
+            self.not_prefetched.discard(extent)
+            if written_at > self._waited_at:
+                self._wait_for_all_streams()
         return self.read(extent, tensor, kernel)
 
     def read(self, extent: Extent, tensor: torch.Tensor, kernel: Callable[..., Any]) -> Any:
@@ -56,44 +71,13 @@ class Slots:
         finally:
             self.stager.release()
 
-    def mark_all(self, stream: int) -> None:
-        """Trust every spilled weight as it will be once the work now queued anywhere is done."""
-        if self._space.arena:
-            self._mark(self._weights(), self.stager.cancel(), stream)
-
-    def mark(self, weights: Iterable[Watched]) -> None:
-        """Between calls, for copies that do not come from the ring."""
-        for weight in weights:
-            self._mark_one(weight)
-
-    def _can_copy(self, weight: Watched, tensor: torch.Tensor, stream: int) -> bool:
-        if tensor.is_conj() or tensor.is_neg():
-            return False
-        if not internals.is_unwritten(tensor):
-            self._writes += 1
-            if self._writes < _WRITES_BEFORE_GIVING_UP:
-                self.mark_all(stream)  # one write seldom comes alone
-            else:
-                self._mark([weight], [], stream)  # each is written before its use: stop guessing
-        return internals.is_unwritten(tensor)
-
-    def _mark(self, weights: Iterable[Watched], expected: list[Extent], stream: int) -> None:
-        self.stager.cancel()
+    def _wait_for_all_streams(self) -> None:
+        now, stream = self._writes.now(), self._target.stream()
         try:
-            for weight in weights:
-                self._mark_one(weight)
-        finally:
-            self.stager.begin(expected, stream, every_stream=True)
-
-    def _mark_one(self, weight: Watched) -> None:
-        storage = weight.storage()
-        if storage is None or not weight.buffer.slow_bytes:
-            return
-        contents = bytes_of(storage)
-        # Resizing a storage takes it away from its home, and then it stays unmarked.
-        if not internals.is_unwritten(contents) and storage.data_ptr() == weight.address:
-            weight.marks += 1
-            internals.mark_unwritten(contents)
+            self.stager.refetch(stream, every_stream=True)
+            self._waited_at = now
+        except BusyError:  # another thread is capturing a graph
+            self.stager.refetch(stream)
 
     def _arena(self, dtype: torch.dtype) -> torch.Tensor:
         key = (self._space.arena, self._space.ring_bytes, dtype)

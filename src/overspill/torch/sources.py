@@ -20,7 +20,7 @@ CPU_ALIGNMENT = 64
 _LEAST_EXPERT = MIB // 2  # smaller ones share a page with too many others
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Source:
     """One storage, and the model's tensors that lie in it."""
 
@@ -114,20 +114,24 @@ def named_leaves(model: nn.Module) -> Iterator[tuple[str, nn.Module, torch.Tenso
             yield name + suffix, module, leaf
 
 
-def unpaged_names(model: nn.Module, is_paged: Callable[[torch.Tensor], bool]) -> list[str]:
-    """What the model holds in ordinary memory, if it is large enough to matter or is opaque."""
+def unpaged_sizes(model: nn.Module, is_paged: Callable[[torch.Tensor], bool]) -> dict[str, int]:
+    """Return the size of each tensor that the model holds in ordinary memory, by its first name.
+
+    An opaque object has the size 0.
+    """
     held = [*((name, leaf) for name, _, leaf in named_leaves(model)), *_attributes(model)]
-    return [
-        name
-        for name, value in held
+    return {
+        name: value.numel() * value.element_size() if isinstance(value, torch.Tensor) else 0
+        for name, value in {id(value): (name, value) for name, value in reversed(held)}.values()
         if isinstance(value, torch.ScriptObject)
         or (
             isinstance(value, torch.Tensor)
-            and value.numel() * value.element_size() >= MIB
+            and not nn.parameter.is_lazy(value)
+            and value.numel()
+            and not (value.is_meta or hasattr(value, "is_outside_memory"))
             and not (is_pageable(value) and is_paged(value))
-            and not hasattr(value, "is_outside_memory")
         )
-    ]
+    }
 
 
 def require_data(model: nn.Module) -> None:

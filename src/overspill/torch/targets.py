@@ -19,7 +19,7 @@ from overspill.memory import link, spill
 from overspill.memory.space import Space
 from overspill.policy.cost import Machine
 from overspill.policy.layout import GRANULE
-from overspill.torch import internals
+from overspill.torch import internals, operators, write_overrides
 from overspill.torch.lanes import GpuLane, Lane
 from overspill.torch.settings import Settings
 from overspill.torch.storage import bytes_at, stream_at
@@ -43,6 +43,11 @@ class Target(ABC):
     pins = False
     """Whether the slow tier is pinned RAM."""
     _link_speeds: ClassVar[dict[object, float]] = {}
+
+    @property
+    def stages_copies(self) -> bool:
+        """Whether a staged weight is a copy, which a write to the weight would leave stale."""
+        return self.pins and self.can_stage
 
     @abstractmethod
     def total_bytes(self) -> int: ...
@@ -210,20 +215,24 @@ class Gpu(Target):
             return bytes_at(address, nbytes, self.device)
         return self._lender.bytes_at(address, nbytes, self.device)
 
+    def check_staging(self) -> None:
+        """Raise unless the private calls that staging needs under `overspill run` still work."""
+        operators.check_overrides()
+        if self.stream() != torch.cuda.current_stream(self.device).cuda_stream:
+            raise RuntimeError("the current stream cannot be found")
+        view = torch.zeros(2, device="cpu")[1:]
+        if internals.address_for_reading(view) != view.data_ptr():
+            raise RuntimeError("a tensor's address cannot be found")
+        internals.backward_pass()
+
     def check_pytorch(self) -> None:
-        """Try the private calls that staging needs, and do without it if one has changed."""
+        """Try the private calls that `offload` stages with, and do without it if one has changed."""
         with self.open(GRANULE, 0) as space:
-            address = space.allocate(GRANULE, GRANULE).address
             try:
-                probe = internals.Lender().bytes_at(address, 1, self.device)
-                internals.mark_unwritten(probe)
-                stood = internals.is_unwritten(probe)
-                probe.data += 1
-                if not stood or internals.is_unwritten(probe) or probe.data_ptr() != address:
-                    raise RuntimeError("the copy-on-write flag does not follow writes")
-                del probe
+                self.check_staging()
+                self._check_write_tracking(space.allocate(GRANULE, GRANULE).address)
                 self._lender = internals.Lender()
-            except (AttributeError, RuntimeError, TypeError) as error:
+            except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
                 self.can_stage = self.can_pack = False
                 warn(
                     f"Staging does not work with PyTorch {torch.__version__} as it is set up here "
@@ -231,6 +240,16 @@ class Gpu(Target):
                     "are the same, but long prompts are much slower. Use PyTorch's native CUDA "
                     "allocator, and report this if you already do."
                 )
+
+    def _check_write_tracking(self, address: int) -> None:
+        probe = internals.Lender().bytes_at(address, 1, self.device)
+        with write_overrides.overrides_on(self.device.type):
+            for expose in (lambda: probe.data.add_(1), probe.data_ptr, probe.__dlpack__):
+                internals.mark_unwritten(probe)
+                stood = internals.address_for_reading(probe) and internals.is_unwritten(probe)
+                expose()
+                if not stood or internals.is_unwritten(probe) or probe.data_ptr() != address:
+                    raise RuntimeError("the copy-on-write flag does not follow writes")
 
 
 class Relay:

@@ -12,9 +12,8 @@ from torch import nn
 
 from overspill.memory.space import Buffer
 from overspill.memory.staging import Extent, Home
-from overspill.torch import internals
 from overspill.torch.sources import is_pageable, named_leaves
-from overspill.torch.storage import bytes_of, storage_key
+from overspill.torch.storage import storage_key
 
 if TYPE_CHECKING:
     from overspill.torch.pager import Pager
@@ -40,8 +39,8 @@ class Watched:
     nbytes: int
     storage: weakref.ref[torch.UntypedStorage]
     name: str = field(kw_only=True)
-    marks: int = field(default=0, kw_only=True)
-    """How often it was marked as unwritten. A copy from before the last time may be stale."""
+    written_at: int = field(default=0, kw_only=True)
+    """When an operator last wrote to it, by the clock of `offload`'s write tracker."""
     extent: Extent = field(init=False)
 
     def __post_init__(self) -> None:
@@ -53,10 +52,9 @@ class Watched:
 
     @property
     def is_at_home(self) -> bool:
-        """Resizing a storage takes it away. Asking a marked one for its address would unmark it."""
-        if (storage := self.storage()) is None:
-            return False
-        return internals.is_unwritten(bytes_of(storage)) or storage.data_ptr() == self.address
+        """Resizing a storage moves it to other memory."""
+        storage = self.storage()
+        return storage is not None and storage.data_ptr() == self.address
 
 
 @dataclass(slots=True, eq=False)

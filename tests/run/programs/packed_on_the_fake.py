@@ -44,7 +44,9 @@ def staged_in_the_last_of(calls):
 Finder("cpu", lambda _: Cpu(Path()), lambda: None)
 print(staged_in_the_last_of(4))
 
-model[3].weight.data.neg_()
+negated = -model[3].weight
+cuda.cuMemcpyAsync(model[3].weight.data_ptr(), negated.data_ptr(), negated.nbytes, cuda.stream)
+cuda.cuCtxSynchronize()
 expected = -expected
 print(staged_in_the_last_of(3))
 

@@ -10,13 +10,13 @@ import torch
 sys.path.append(str(Path(__file__).parent.parent))
 from driver_api import MIB, Cuda
 
-from overspill.torch import internals, operators
+from overspill.torch import operators
 from overspill.torch.adoption import Finder
 from overspill.torch.storage import bytes_at
 from overspill.torch.targets import Cpu
 
+DEFAULT_STREAM = 1
 cuda, cpu = Cuda().start(), torch.device("cpu")
-internals.mark_unwritten, internals.is_unwritten = (lambda _: None), (lambda _: True)
 run_kernel = operators._with
 operators._with = lambda *arguments: (cuda.cuCtxSynchronize(), run_kernel(*arguments))[1]
 torch.set_grad_enabled(False)
@@ -38,10 +38,31 @@ def spilled_layers():
 
 assert spilled_layers() == "......ssssss"
 stops = []
+gc.freeze()  # as model servers do
 Finder("cpu", lambda _: Cpu(Path()), lambda: stops.append(1))
 assert torch.equal(model(x), expected)
 assert "sssss" not in spilled_layers(), "what spills is not spread out"
 assert all(torch.equal(model(x), expected) for _ in range(5))
+gc.unfreeze()
+
+
+def flip_a_sign(layer, _):
+    cuda.add(layer.weight.data_ptr() + 3, 1, amount=128, stream=DEFAULT_STREAM)
+
+
+# A kernel writes to each weight just before its use, and after its prefetch.
+hooks = [layer.register_forward_pre_hook(flip_a_sign) for layer in model]
+for _ in range(2):
+    got = model(x)
+    cuda.cuCtxSynchronize()
+    wanted = x
+    for layer in model:
+        wanted = torch.nn.functional.linear(wanted, layer.weight.clone())
+    assert torch.equal(got, wanted)
+assert torch.equal(got, expected)
+for hook in hooks:
+    hook.remove()
+del layer
 
 
 def grow_activations(*_):

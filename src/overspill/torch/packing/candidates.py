@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
@@ -37,7 +36,9 @@ class Candidates:
         for weight in weights:
             self._read_whole.pop(weight, None)
 
-    def members(self, weights: Iterable[Watched]) -> dict[int, list[Member]]:
+    def members(
+        self, weights: Iterable[Watched], may_copy: Callable[[Watched], bool]
+    ) -> dict[int, list[Member]]:
         """By block, where all of its weights can be packed."""
         blocks: dict[int, list[Member]] = {}
         for weight in sorted(weights, key=lambda weight: weight.address):
@@ -47,7 +48,7 @@ class Candidates:
             block: members
             for block, members in blocks.items()
             if self._writes[block] < _WRITES_BEFORE_GIVING_UP
-            and all(dtype in FORMS and weight.is_at_home for weight, dtype in members)
+            and all(dtype in FORMS and may_copy(weight) for weight, dtype in members)
         }
 
     def sizes(self, members: Mapping[int, list[Member]], profile: Profile) -> dict[int, int]:
@@ -63,11 +64,6 @@ class Candidates:
         new = [block for block in blocks if block not in self._sizes]
         self._sizes |= {block: size_of(block) for block in new}
         return bool(new)
-
-
-def any_graph_exists() -> bool:
-    """Replaying one may write to a weight unseen, which would leave a packed copy stale."""
-    return any(issubclass(type(thing), torch.cuda.CUDAGraph) for thing in gc.get_objects())
 
 
 def _least_size(members: Iterable[Member]) -> int:

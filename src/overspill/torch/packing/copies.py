@@ -11,11 +11,11 @@ from overspill._sizes import round_up
 from overspill.memory import tracing
 from overspill.memory.staging import Extent, Home
 from overspill.policy.layout import ALIGNMENT, GRANULE
-from overspill.torch import internals
 from overspill.torch.packing.form import FORMS, load_codec
-from overspill.torch.storage import bytes_at, bytes_of
+from overspill.torch.storage import bytes_at
 from overspill.torch.targets import Relay, Target
 from overspill.torch.weights import Watched
+from overspill.torch.write_tracking import WriteTracker
 
 
 class Allocation(Home, Protocol):
@@ -42,22 +42,14 @@ class Copy(NamedTuple):
     member: Member
     extent: Extent
     contents: torch.Tensor
-    marks: int
-    """The weight's count of them when it was packed."""
-
-    def is_current(self, tensor: torch.Tensor) -> bool:
-        """`tensor` is any view of the weight."""
-        return self.marks == self.member.weight.marks and internals.is_unwritten(tensor)
-
-    def is_stale(self) -> bool:
-        storage = self.member.weight.storage()
-        return storage is None or not self.is_current(bytes_of(storage))
+    made_at: int
+    """It holds every write up to this time on the write tracker's clock."""
 
 
 class Copies:
     """A block's copies share one buffer. Its raw home stays valid, and is what all else reads."""
 
-    def __init__(self, space: Memory, target: Target) -> None:
+    def __init__(self, space: Memory, target: Target, writes: WriteTracker) -> None:
         self.buffers: dict[int, Allocation] = {}
         """By block."""
         self.by_home: dict[Extent, Copy] = {}
@@ -65,6 +57,7 @@ class Copies:
         """Blocks that have lost a copy, or never got them all."""
         self._space = space
         self._target = target
+        self._writes = writes
         self._scratch: Allocation | None = None
         self._views: dict[torch.dtype, torch.Tensor] = {}
         self._operands: dict[object, torch.Tensor] = {}  # views of the scratch, by layout
@@ -73,8 +66,8 @@ class Copies:
     def packed_size(self, members: Sequence[Member]) -> int:
         return _size_of([self._survey(member) for member in members])
 
-    def make(self, block: int, members: Sequence[Member], fast_bytes: int) -> None:
-        """The weights must be marked, with no write to them in flight."""
+    def make(self, block: int, members: Sequence[Member], fast_bytes: int, at: int) -> None:
+        """Every write that was queued by the time `at` must have finished."""
         surveys = [self._survey(member) for member in members]
         size = _size_of(surveys)
         buffer = self.buffers[block] = self._space.allocate(size, min(size, fast_bytes))
@@ -85,7 +78,7 @@ class Copies:
             contents = self._bytes(buffer.address + offset, survey.packed_bytes)
             load_codec().pack(self._bytes(weight.address, weight.nbytes), survey, contents)
             extent = Extent(buffer, offset, survey.packed_bytes)
-            self.by_home[weight.extent] = Copy(member, extent, contents, weight.marks)
+            self.by_home[weight.extent] = Copy(member, extent, contents, at)
             name = weight.name + tracing.PACKED_SUFFIX
             tracing.name(buffer.address + offset, extent.size, name, tracing.Kind.PACKED)
             self._space.packed_bytes += weight.nbytes
@@ -121,10 +114,13 @@ class Copies:
             self._views = {dtype: raw.view(dtype) for dtype in (torch.uint8, *FORMS)}
             self._space.scratch_bytes = nbytes
 
+    def is_current(self, copy: Copy, view: torch.Tensor | None = None) -> bool:
+        return self._writes.last_write(copy.member.weight, view) <= copy.made_at
+
     def can_serve(self, copy: Copy, tensor: torch.Tensor) -> bool:
         fits = bool(self._views) and copy.member.weight.nbytes <= self._space.scratch_bytes
         is_plain = tensor.dtype is copy.member.dtype and not tensor.is_neg()
-        return fits and is_plain and copy.is_current(tensor)
+        return fits and is_plain and self.is_current(copy, tensor)
 
     def unpack(self, copy: Copy, packed: torch.Tensor) -> None:
         self._relay.take()
@@ -145,7 +141,7 @@ class Copies:
         return load_codec().survey(self._bytes(weight.address, weight.nbytes), FORMS[member.dtype])
 
     def _bytes(self, address: int, nbytes: int) -> torch.Tensor:
-        """Not a view of the weight's own storage, since asking for its address lowers its mark."""
+        """Not a view of the weight's own storage, whose address must stay inside PyTorch."""
         with torch.inference_mode(False):
             tensor = bytes_at(address, nbytes, self._target.device)
         if tensor.data_ptr() != address:

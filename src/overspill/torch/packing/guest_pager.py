@@ -65,7 +65,7 @@ class PackingGuest(PackedReader, GuestPager):
         return self._with_copies(super()._placement())
 
     def _improve(self, profile: Profile, now: Plan, raw: Plan, share: int) -> None:
-        if not calls.others_are_idle():  # no weight could be marked
+        if not calls.others_are_idle():  # draining would spoil a capture in another thread
             if not now.packed:
                 self._copies.resize_scratch(0)
                 super()._improve(profile, now, raw, share)

@@ -30,7 +30,7 @@ def _is_outside(heads: tl.tensor, base: tl.tensor, SHIFT: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def survey(
+def overspill_survey(
     raw: tl.tensor, found: tl.tensor, SHIFT: tl.constexpr, TAIL: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """Choose the tile's eight exponents. `found` gets its count of patches * 256 + the lowest."""
@@ -52,7 +52,7 @@ def _lowered(words: tl.tensor, by: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["tiles", "rest"])
-def pack(
+def overspill_pack(
     raw: tl.tensor,
     packed: tl.tensor,
     tiles: tl.tensor,
@@ -111,7 +111,7 @@ def _patch_at(patches: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tens
 
 
 @triton.jit(do_not_specialize=["tiles", "rest"])
-def unpack(
+def overspill_unpack(
     packed: tl.tensor,
     raw: tl.tensor,
     tiles: tl.tensor,

@@ -11,11 +11,12 @@ from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill.memory.staging import Extent
 from overspill.policy import packing
 from overspill.policy.cost import Machine, Plan, Profile
-from overspill.torch.packing.candidates import Candidates, any_graph_exists
-from overspill.torch.packing.copies import Copies, Memory
-from overspill.torch.packing.form import warn_unpacked
+from overspill.torch.packing.candidates import Candidates
+from overspill.torch.packing.copies import Copies, Member, Memory
+from overspill.torch.packing.form import load_codec, warn_unpacked
 from overspill.torch.reader import Reader
 from overspill.torch.weights import Watched
+from overspill.torch.write_tracking import ANY_TIME
 
 
 class PackedReader(Reader):
@@ -25,7 +26,7 @@ class PackedReader(Reader):
 
     def _allow_packing(self, memory: Memory) -> None:
         self._memory = memory
-        self._copies = Copies(memory, self.target)
+        self._copies = Copies(memory, self.target, self.writes)
         self._candidates = Candidates()
         self._has_failed = False
         self._is_review_due = False
@@ -54,7 +55,7 @@ class PackedReader(Reader):
     def _retire_stale(self) -> None:
         """One write seldom comes alone. The memory is freed between calls."""
         for home, copy in list(self._copies.by_home.items()):
-            if copy.is_stale():
+            if not self._copies.is_current(copy):
                 self._copies.retire(home)
                 self._review_soon()
 
@@ -64,7 +65,7 @@ class PackedReader(Reader):
     def _wants_review(self) -> bool:
         """Asking one copy is cheap, and spares a slow call after a write to every weight."""
         sample = next(iter(self._copies.by_home.values()), None)
-        is_stale = sample is not None and sample.is_stale()
+        is_stale = sample is not None and not self._copies.is_current(sample)
         return self._is_review_due or is_stale or super()._wants_review()
 
     def _drop_stale(self) -> None:
@@ -87,7 +88,7 @@ class PackedReader(Reader):
     ) -> Plan:
         if self._has_failed:
             return raw
-        members = self._candidates.members(list(self._weights))
+        members = self._packable()
         spare_ram = int(read_ram().available * DEFAULT_PINNED_SHARE)
         host = min(host, packing.host_bytes(profile, now) + spare_ram)
 
@@ -96,11 +97,14 @@ class PackedReader(Reader):
             return packing.choose(profile, sizes, raw, budget, machine, host)
 
         plan = choose()
-        if plan.packed.keys() - now.packed.keys() and any_graph_exists():
+        if not self.writes.was_quiet() and plan.packed.keys() - now.packed.keys():
+            self._reviewed = {}  # so that the next review tries again
             members = {block: members[block] for block in now.packed if block in members}
             plan = choose()
         try:
             with self.target.current():
+                if plan.packed:
+                    load_codec().check(self.target.device)
                 while self._candidates.measure(
                     plan.packed, lambda block: self._copies.packed_size(members[block])
                 ):
@@ -109,6 +113,13 @@ class PackedReader(Reader):
             self._fail(error)
             return raw
         return plan
+
+    def _packable(self) -> dict[int, list[Member]]:
+        def may_copy(weight: Watched) -> bool:
+            is_steady = weight.extent not in self._slots.not_prefetched
+            return is_steady and self.writes.last_write(weight) != ANY_TIME
+
+        return self._candidates.members(list(self._weights), may_copy)
 
     def _switch_to(self, plan: Plan, move: Callable[[Plan], None]) -> bool:
         """`move` places the homes, and the copies that exist. Return False if packing failed."""
@@ -129,14 +140,14 @@ class PackedReader(Reader):
         return not self._has_failed
 
     def _pack(self, plan: Plan) -> None:
-        members = self._candidates.members(list(self._weights))
-        self._slots.mark(list(self._weights))
-        self._memory.drain()  # a write from before the marks may be in flight
+        members = self._packable()
+        now = self.writes.now()
+        self._memory.drain()
         self._copies.resize_scratch(plan.scratch_bytes)
         with self.target.current():
             for block in plan.packed:
                 if block in members and block not in self._copies.buffers:
-                    self._copies.make(block, members[block], plan.fast_bytes[block])
+                    self._copies.make(block, members[block], plan.fast_bytes[block], now)
         self._memory.drain()  # any stream may read them next
 
     def _keep_only(self, blocks: Set[int]) -> None:

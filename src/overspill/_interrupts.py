@@ -1,0 +1,77 @@
+"""Putting off Ctrl-C until a point at which nothing can be lost or leaked.
+
+Python runs a signal's handler between almost any two steps. An exception from it is dropped if a
+finalizer is running, and leaks whatever had been made but not yet stored.
+"""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+_Handler = Callable[[int, FrameType | None], Any]
+
+_handlers: dict[int, _Handler] = {}
+_pending: list[int] = []
+_depth = 0
+
+
+def _put_off(number: int, frame: FrameType | None) -> None:
+    if _depth:
+        _pending.append(number)
+    else:
+        _handlers[number](number, frame)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Within the block, the program's signal handlers run only in `deliver` and `allowed`."""
+    global _depth
+    if _depth or not _is_main_thread():
+        yield
+        return
+    try:
+        _depth = 1
+        for number in signal.valid_signals():
+            if callable(handler := signal.getsignal(number)) and handler is not _put_off:
+                _handlers[number] = handler
+                signal.signal(number, _put_off)
+        yield
+    finally:
+        _depth = 0
+        for number, handler in _handlers.items():
+            if signal.getsignal(number) is _put_off:
+                signal.signal(number, handler)
+        deliver()
+
+
+@contextmanager
+def allowed() -> Iterator[None]:
+    """Handlers run at once within the block, which may wait for long and holds nothing."""
+    global _depth
+    if not _is_main_thread():
+        yield
+        return
+    before = _depth
+    try:
+        _depth = 0
+        deliver()
+        yield
+    finally:
+        _depth = before
+
+
+def deliver() -> None:
+    """Run the handlers of the signals that were put off."""
+    if _pending and _is_main_thread():
+        number = _pending.pop(0)
+        try:
+            _handlers[number](number, None)
+        finally:
+            deliver()
