@@ -4,7 +4,8 @@ fitting and at twice the budget; and the CPU and the GPU taking turns. It needs 
 Usage: python benchmarks/arrays.py [product stencil search turns]
 
 A job that fits starts with its data on the host, so its time includes bringing that in. At twice
-the budget, the time is that of a pass in the steady state. "No hints" is use() alone.
+the budget, the time is that of a pass in the steady state. "No hints" is use() alone. A sweep
+finds its source resident and its target spilled, or "from the host" the other way round.
 """
 
 import contextlib
@@ -84,9 +85,10 @@ class Dense:
                 with space.use(reads=source[read], writes=target[written]):
                     self.work(views[0][read], views[1][written], written.start - read.start)
 
-    def with_chunks(self, source: Any, target: Any) -> None:
-        reads = source.chunks(self.rows, writes=False, halo=self.work.halo)
-        for read, written in zip(reads, target.chunks(self.rows, reads=False), strict=True):
+    def with_chunks(self, source: Any, target: Any, stream: Any = None) -> None:
+        reads = source.chunks(self.rows, writes=False, halo=self.work.halo, stream=stream)
+        writes = target.chunks(self.rows, reads=False, stream=stream)
+        for read, written in zip(reads, writes, strict=True):
             self.work(tensor(read), tensor(written), written.start - read.start)
 
     def with_copies(self, source: Tensor, target: Tensor, slots: Tensor, lanes: Any) -> None:
@@ -126,12 +128,25 @@ class Dense:
         lanes = torch.cuda.Stream(), torch.cuda.Stream()
         measure("Twice: explicit copies", lambda: self.with_copies(host, result, slots, lanes))
         require_same(result, self.expected)
-        for label in ("no hints", "chunks()"):
+        named = functools.partial(self.with_chunks, stream=torch.cuda.current_stream())
+        for label, way in {
+            "no hints": None,
+            "chunks(), from the host": self.with_chunks,
+            "chunks(stream=), from the host": named,
+            "chunks(stream=)": named,
+            "chunks()": self.with_chunks,
+        }.items():
             with overspill.Space(MATRIX_BYTES) as space:
-                ends = filled(space, self.data), space.array(self.data.shape, self.data.dtype)
-                ways = {"no hints": (self.with_use, space), "chunks()": (self.with_chunks,)}
-                swept = measure(f"Twice: {label}", functools.partial(*ways[label], *ends))
-                require_same(tensor(ends[1]), self.expected)
+                source = filled(space, self.data)
+                if label.endswith("host"):
+                    source.prefetch("host")
+                target = space.array(self.data.shape, self.data.dtype)
+                work = functools.partial(
+                    way or functools.partial(self.with_use, space), source, target
+                )
+                swept = measure(f"Twice: {label}", work)
+                require_same(tensor(target), self.expected)
+            del source, target, work
         ratio = swept / max(self.resident, MATRIX_BYTES / link)
         judge(f"{name}: chunks() / resident or floor", ratio, "at most 1.15", ratio <= 1.15)
 

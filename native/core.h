@@ -21,6 +21,7 @@ struct page {
     uint64_t address;
     struct frame frame;
     struct frame twin; /* of size 0 if there is none */
+    uint64_t *digest;  /* of what the twin holds, or NULL if that is unknown */
     bool mapped, is_exposed, is_mirrored;
 };
 
@@ -31,6 +32,7 @@ struct ovs_buffer {
     uint64_t mirror; /* 0 until a page is shown there */
     size_t size, page_size;
     size_t capacity; /* the addresses that it may grow into */
+    size_t margin;   /* further addresses on each side */
     size_t slots; /* unreleased slots that were fetched from here */
     void *detail; /* the back end's */
     size_t page_count;
@@ -42,7 +44,8 @@ struct transfer {
     struct page *page;
     struct frame destination;
     ovs_tier wanted;
-    bool was_twin;   /* then the destination needs no copy */
+    bool was_twin;   /* the destination */
+    bool is_current; /* that twin, which then needs no copy */
     bool is_early;   /* it is swapped in before it is filled, from the old frame's window */
     bool may_queue;  /* then the host is unlikely to wait for it, and it records no event */
     bool is_swapped; /* then `destination` is the old frame */
@@ -91,6 +94,8 @@ struct copier {
     bool (*hold_back)(struct transfer *); /* all later work waits for this copy, if it can */
     void (*settle)(ovs_space *); /* waits for every started copy */
     void (*dispose)(struct transfer *);
+    ovs_status (*quiesce)(ovs_space *, const ovs_threads *); /* drains, with those threads asleep */
+    uint64_t *(*digest)(const struct page *); /* after every started copy; NULL if it fails */
 };
 
 struct ring_backend {
@@ -112,6 +117,7 @@ struct ovs_space {
     uint64_t drain_timeout_ms;
     uint64_t stray_limit;
     uint64_t keeps_windows;
+    uint64_t margin;
     bool has_queued_copies; /* perhaps: they read frames that their pages have given up */
     void (*watcher)(uint64_t fast_bytes);
     ovs_counters counters;
@@ -134,6 +140,10 @@ struct ovs_space {
     } while (0)
 
 static inline uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static inline size_t digest_size(const struct page *page) {
+    return page->frame.size / OVS_HASH_SPAN * 4 * sizeof(uint64_t);
+}
 
 /* support.c */
 ovs_status fail(ovs_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -159,11 +169,14 @@ void pool_clear(ovs_space *space);
 void buffer_destroy(ovs_buffer *buffer);
 
 /* move.c */
+ovs_status page_remap(struct page *page);
 void await_queued_copies(ovs_space *space);
 
 /* twins.c */
 ovs_tier page_state(const struct page *page);
 struct frame page_take_twin(struct page *page);
+/* Whether the page still holds what its twin does. The GPU must be drained. */
+bool page_matches_twin(struct page *page);
 /* For a frame that the page no longer has. */
 void page_give_up(struct page *page, const struct frame *frame);
 

@@ -23,6 +23,7 @@ struct cuda_space {
     CUstream copies;           /* the side stream, for moves and the ring */
     CUevent everything;        /* stands for all work queued in the context */
     struct cuda_ring *ring;
+    ovs_hasher hasher;
 };
 
 static inline struct cuda_space *cuda_of(ovs_space *space) { return (struct cuda_space *)space; }
@@ -38,6 +39,7 @@ static inline struct cuda_space *cuda_of(ovs_space *space) { return (struct cuda
 /* cuda_space.c */
 ovs_status cuda_check(const struct cuda_space *cuda, const char *symbol, CUresult result);
 ovs_status cuda_mark_everything(struct cuda_space *cuda);
+ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t context);
 
 /* cuda_pages.c */
 ovs_status cuda_reserve(ovs_buffer *buffer);
@@ -50,6 +52,14 @@ extern const struct copier cuda_copier;
 ovs_status cuda_map_at(struct cuda_space *cuda, uint64_t address, const struct frame *frame);
 ovs_status cuda_map(const struct page *page);
 ovs_status cuda_unmap(const struct page *page);
+/* Ends the aliases that lie in the buffer, or show its pages. Its own pages are unmapped by then. */
+void cuda_end_aliases(ovs_buffer *buffer);
+
+/* cuda_threads.c */
+ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads);
+
+/* cuda_hash.c */
+uint64_t *cuda_digest(const struct page *page);
 
 /* cuda_mirror.c */
 ovs_status cuda_expose(const struct page *page);

@@ -14,6 +14,7 @@ typedef unsigned long long CUmemGenericAllocationHandle;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
+typedef struct CUfunc_st *CUfunction;
 
 enum {
     CUDA_SUCCESS = 0,
@@ -82,9 +83,12 @@ typedef struct {
     X(cuEventSynchronize, (CUevent))                                                              \
     X(cuEventElapsedTime, (float *, CUevent, CUevent))
 
-/* From CUDA 12.5. */
-#define CUDA_OPTIONAL_CALLS(X)                \
-    X(cuCtxRecordEvent, (CUcontext, CUevent)) \
-    X(cuCtxWaitEvent, (CUcontext, CUevent))
+/* The first two are from CUDA 12.5. The others serve only a space that is given a hasher. */
+#define CUDA_OPTIONAL_CALLS(X)                                                                    \
+    X(cuCtxRecordEvent, (CUcontext, CUevent))                                                     \
+    X(cuCtxWaitEvent, (CUcontext, CUevent))                                                       \
+    X(cuMemsetD8Async, (CUdeviceptr, unsigned char, size_t, CUstream))                            \
+    X(cuLaunchKernel, (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,    \
+                       unsigned, CUstream, void **, void **))
 
 #endif

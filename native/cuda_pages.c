@@ -1,16 +1,22 @@
 /* The CUDA back end's pages: one allocation handle each, since part of one cannot be mapped. */
+#include <stdlib.h>
+
 #include "cuda_backend.h"
 
 ovs_status cuda_reserve(ovs_buffer *buffer) {
     CUdeviceptr address;
-    TRY(CU(cuda_of(buffer->space), cuMemAddressReserve, &address, buffer->capacity, 0, 0, 0));
-    buffer->address = address;
+    size_t margin = buffer->margin = buffer->space->margin, size = buffer->capacity + 2 * margin;
+    TRY(CU(cuda_of(buffer->space), cuMemAddressReserve, &address, size, 0, 0, 0));
+    buffer->address = address + margin;
     return OVS_OK;
 }
 
 void cuda_unreserve(ovs_buffer *buffer) {
     struct cuda_space *cuda = cuda_of(buffer->space);
-    CU_UNDO(cuda, cuMemAddressFree, buffer->address, buffer->capacity);
+    size_t margin = buffer->margin;
+    for (size_t i = 0; i < buffer->page_count; i++) free(buffer->pages[i].digest);
+    cuda_end_aliases(buffer);
+    CU_UNDO(cuda, cuMemAddressFree, buffer->address - margin, buffer->capacity + 2 * margin);
     if (buffer->mirror) CU_UNDO(cuda, cuMemAddressFree, buffer->mirror, buffer->capacity);
 }
 
@@ -96,4 +102,5 @@ static void dispose(struct transfer *transfer) {
     close_window(cuda, transfer->window, transfer->destination.size);
 }
 
-const struct copier cuda_copier = {prepare, start, finish, hold_back, settle, dispose};
+const struct copier cuda_copier = {prepare, start,   finish,       hold_back,
+                                   settle,  dispose, cuda_quiesce, cuda_digest};

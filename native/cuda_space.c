@@ -30,17 +30,20 @@ static void leave(ovs_space *space) {
 
 /* Makes `everything` complete when all work queued so far, on any stream, has. An older driver
  * can only wait for that work here, without a time limit. */
-ovs_status cuda_mark_everything(struct cuda_space *cuda) {
-    if (cuda->driver.cuCtxRecordEvent)
-        return CU(cuda, cuCtxRecordEvent, cuda->context, cuda->everything);
+static ovs_status mark(struct cuda_space *cuda, CUcontext context, CUevent everything) {
+    if (cuda->driver.cuCtxRecordEvent) return CU(cuda, cuCtxRecordEvent, context, everything);
     return cuda_check(cuda, "cuCtxSynchronize", cuda->driver.cuCtxSynchronize());
 }
 
-static ovs_status drain(ovs_space *space) {
+ovs_status cuda_mark_everything(struct cuda_space *cuda) {
+    return mark(cuda, cuda->context, cuda->everything);
+}
+
+static ovs_status drain_with(ovs_space *space, CUcontext context, CUevent everything) {
     struct cuda_space *cuda = cuda_of(space);
-    TRY(cuda_mark_everything(cuda));
+    TRY(mark(cuda, context, everything));
     for (uint64_t start = now_ns();;) {
-        CUresult result = cuda->driver.cuEventQuery(cuda->everything);
+        CUresult result = cuda->driver.cuEventQuery(everything);
         if (result != CUDA_ERROR_NOT_READY) return cuda_check(cuda, "cuEventQuery", result);
         uint64_t waited = now_ns() - start;
         if (waited / 1000000 >= space->drain_timeout_ms)
@@ -48,6 +51,28 @@ static ovs_status drain(ovs_space *space) {
                         space->drain_timeout_ms);
         if (waited > DRAIN_SPIN_NS) sleep_us(DRAIN_POLL_US);
     }
+}
+
+static ovs_status drain(ovs_space *space) {
+    return drain_with(space, cuda_of(space)->context, cuda_of(space)->everything);
+}
+
+ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t handle) {
+    CUcontext context = (CUcontext)handle;
+    CUevent everything;
+    TRY(CU(cuda, cuCtxPushCurrent_v2, context));
+    ovs_status status = CU(cuda, cuEventCreate, &everything, CU_EVENT_DISABLE_TIMING);
+    if (!status) {
+        status = drain_with(&cuda->base, context, everything);
+        CU_UNDO(cuda, cuEventDestroy_v2, everything);
+    }
+    CU_UNDO(cuda, cuCtxPopCurrent_v2, &context);
+    return status;
+}
+
+ovs_status ovs_drain_context(ovs_space *space, uint64_t context) {
+    TRY(space_enter(space));
+    return space_leave(space, cuda_drain_context(cuda_of(space), context));
 }
 
 static void unequip(struct cuda_space *cuda) {

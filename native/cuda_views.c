@@ -7,11 +7,13 @@ struct view {
     struct view *next;
     uint64_t address;
     uint64_t readers, writers; /* a bit for each device */
+    const ovs_buffer *slots;   /* if it is an alias, the buffer in whose addresses it lies */
+    size_t first, end;         /* the pages that an alias shows */
 };
 
 static struct view home_of(const ovs_buffer *buffer) {
     uint64_t writers = cuda_of(buffer->space)->writers;
-    return (struct view){buffer->detail, buffer->address, 0, writers};
+    return (struct view){buffer->detail, buffer->address, .writers = writers};
 }
 
 static ovs_status set_access(struct cuda_space *cuda, uint64_t address, size_t size,
@@ -45,11 +47,18 @@ static uint64_t address_in(const struct view *view, const struct page *page) {
     return view->address + (page->address - page->buffer->address);
 }
 
+static bool shows(const struct view *view, const struct page *page) {
+    size_t index = (size_t)(page - page->buffer->pages);
+    return !view->slots || (view->first <= index && index < view->end);
+}
+
 static ovs_status map_in(const struct view *view, const struct page *page) {
+    if (!shows(view, page)) return OVS_OK;
     return map_frame(cuda_of(page->buffer->space), address_in(view, page), &page->frame, view);
 }
 
 static void undo_map_in(const struct view *view, const struct page *page) {
+    if (!shows(view, page)) return;
     CU_UNDO(cuda_of(page->buffer->space), cuMemUnmap, address_in(view, page), page->frame.size);
 }
 
@@ -73,10 +82,11 @@ ovs_status cuda_unmap(const struct page *page) {
     return OVS_OK;
 }
 
-static ovs_status add_view(ovs_buffer *buffer, uint64_t address) {
+static ovs_status add_view(ovs_buffer *buffer, struct view wanted) {
     struct view *view = malloc(sizeof *view);
     if (!view) return out_of_heap();
-    *view = (struct view){.next = buffer->detail, .address = address};
+    *view = wanted;
+    view->next = buffer->detail;
     for (size_t i = 0; i < buffer->page_count; i++) {
         ovs_status status = map_in(view, &buffer->pages[i]);
         if (!status) continue;
@@ -85,13 +95,78 @@ static ovs_status add_view(ovs_buffer *buffer, uint64_t address) {
         return status;
     }
     buffer->detail = view;
-    TRACE(buffer->space, OVS_VIEW, address, buffer->size, .value = buffer->address);
     return OVS_OK;
 }
 
 ovs_status ovs_view_map(ovs_buffer *buffer, uint64_t address) {
     TRY(space_enter(buffer->space));
-    return space_leave(buffer->space, add_view(buffer, address));
+    ovs_status status = add_view(buffer, (struct view){.address = address});
+    if (!status) TRACE(buffer->space, OVS_VIEW, address, buffer->size, .value = buffer->address);
+    return space_leave(buffer->space, status);
+}
+
+/* Page by page, since the driver judges a copy by its first byte. */
+static ovs_status write_back(ovs_buffer *home, uint64_t offset, uint64_t end, uint64_t start) {
+    struct cuda_space *cuda = cuda_of(home->space);
+    for (uint64_t size; offset < end; offset += size) {
+        size = min_u64(end - offset, home->page_size - offset % home->page_size);
+        TRY(CU(cuda, cuMemcpyAsync, home->address + offset, start + offset, size, cuda->copies));
+    }
+    return CU(cuda, cuStreamSynchronize, cuda->copies);
+}
+
+static ovs_status replace_pages(ovs_buffer *slots, ovs_buffer *home, struct view alias) {
+    ovs_status status = OVS_OK;
+    for (size_t i = 0; !status && i < slots->page_count; i++)
+        if (!(status = cuda_unmap(&slots->pages[i]))) slots->pages[i].mapped = false;
+    if (!status) status = add_view(home, alias);
+    for (size_t i = 0; i < slots->page_count; i++) {
+        if (status) page_remap(&slots->pages[i]);
+        else frame_destroy(slots->space, &slots->pages[i].frame);
+    }
+    if (status) return status;
+    slots->page_count = slots->size = 0;
+    TRACE(slots->space, OVS_FREED, .address = slots->address);
+    return OVS_OK;
+}
+
+ovs_status ovs_alias(ovs_buffer *slots, uint64_t address, ovs_buffer *home, uint64_t offset,
+                     uint64_t size, const ovs_threads *threads) {
+    ovs_space *space = slots->space;
+    uint64_t position = address - slots->address, start = address - offset;
+    if (home->space != space || !size || offset + size > home->size || address < slots->address ||
+        position + size > slots->size || (position - offset) % OVS_GRANULE ||
+        slots->margin < home->page_size)
+        return fail(OVS_INVALID, "those pages cannot be mapped there");
+    TRY(space_enter(space));
+    struct view alias = {NULL, start, 0, cuda_of(space)->writers, slots,
+                         offset / home->page_size, (offset + size - 1) / home->page_size + 1};
+    ovs_status status = cuda_quiesce(space, threads);
+    if (!status) status = write_back(home, offset, offset + size, start);
+    if (status) cuda_copier.settle(space);
+    return space_leave(space, status ? status : replace_pages(slots, home, alias));
+}
+
+static void end_aliases(ovs_buffer *home, const ovs_buffer *ending) {
+    for (struct view *view = home->detail, *before = NULL, *next; view; view = next) {
+        next = view->next;
+        if (!view->slots || (home != ending && view->slots != ending)) {
+            before = view;
+            continue;
+        }
+        for (size_t i = view->first; i < view->end; i++)
+            if (home->pages[i].mapped) undo_map_in(view, &home->pages[i]);
+        if (before) before->next = next;
+        else home->detail = next;
+        free(view);
+    }
+}
+
+void cuda_end_aliases(ovs_buffer *buffer) {
+    end_aliases(buffer, buffer);
+    if (!buffer->margin) return;
+    for (ovs_buffer *home = buffer->space->buffers; home; home = home->next)
+        end_aliases(home, buffer);
 }
 
 void ovs_view_note_access(ovs_buffer *buffer, uint64_t address, int device, unsigned flags) {

@@ -11,6 +11,7 @@
 struct batch {
     ovs_space *space;
     struct transfer *transfers;
+    const ovs_threads *threads;
     size_t count; /* transfers that hold a destination */
     size_t done;  /* of those */
     struct transfer *last_copied;
@@ -19,7 +20,7 @@ struct batch {
     uint64_t drained_ns, traced_ns;
 };
 
-static ovs_status remap(struct page *page) {
+ovs_status page_remap(struct page *page) {
     ovs_status status = OVS_OK;
     for (int attempt = 0; !page->mapped && attempt < UNDO_ATTEMPTS; attempt++) {
         status = page->buffer->space->backend->map(page);
@@ -51,10 +52,10 @@ static ovs_status prepare(struct batch *batch, const ovs_change *change) {
         return fail(OVS_INVALID, "no such page or tier in this space");
     struct page *page = &buffer->pages[change->page];
     ovs_tier wanted = change->tier == OVS_BOTH && !copier ? OVS_FAST : (ovs_tier)change->tier;
-    TRY(remap(page));
+    TRY(page_remap(page));
     for (size_t i = 0; i < batch->count; i++)
         if (batch->transfers[i].page == page) return fail(OVS_INVALID, "a page is named twice");
-    if (page_state(page) == wanted) return OVS_OK;
+    if (page_state(page) == wanted && wanted != OVS_BOTH) return OVS_OK;
 
     struct transfer *transfer = &batch->transfers[batch->count];
     *transfer = (struct transfer){page, page_take_twin(page), .wanted = wanted};
@@ -87,7 +88,7 @@ static ovs_status swap(ovs_space *space, struct transfer *transfer) {
     if (status) {
         page->frame = source;
         page->mapped = false;
-        TRY(remap(page));
+        TRY(page_remap(page));
         return status;
     }
     transfer->destination = source;
@@ -104,7 +105,7 @@ static void swap_back(ovs_space *space, struct transfer *transfer) {
     page->frame = transfer->destination;
     page->mapped = false;
     transfer->destination = unfilled;
-    remap(page);
+    page_remap(page);
 }
 
 /* After a swap, `destination` is the old frame. A twin that could not be swapped in stays one. */
@@ -118,17 +119,18 @@ static ovs_status complete(struct batch *batch, struct transfer *transfer) {
     ovs_space *space = batch->space;
     struct page *page = transfer->page;
     bool goes_up = transfer->is_early || page->frame.tier == OVS_SLOW;
-    bool was_twin = transfer->was_twin;
-    bool must_wait = !was_twin && !(batch->is_queued && transfer->may_queue);
+    bool is_copied = !transfer->is_current;
+    bool must_wait = is_copied && !(batch->is_queued && transfer->may_queue);
     if (space->backend->copier && must_wait) TRY(space->backend->copier->finish(transfer));
     if (!transfer->is_swapped && (goes_up || transfer->wanted == OVS_SLOW))
         TRY(swap(space, transfer));
     ovs_counters *counters = &space->counters;
-    if (!was_twin)
+    if (is_copied)
         *(goes_up ? &counters->promoted_bytes : &counters->demoted_bytes) += page->frame.size;
-    if (!was_twin && goes_up) batch->arriving -= page->frame.size;
+    if (goes_up) batch->arriving -= page->frame.size;
     let_go(space, transfer, transfer->wanted == OVS_BOTH);
-    note(batch, was_twin ? OVS_FLIPPED : OVS_MOVED, page);
+    if (is_copied && page->twin.size) page->digest = space->backend->copier->digest(page);
+    if (is_copied || transfer->is_swapped) note(batch, is_copied ? OVS_MOVED : OVS_FLIPPED, page);
     tell_watcher(batch);
     return OVS_OK;
 }
@@ -140,11 +142,13 @@ static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size
         TRY(prepare(batch, &changes[i]));
         if (batch->count == next) continue;
         if (!next) {
-            TRY(space->backend->drain(space));
+            TRY(copier ? copier->quiesce(space, batch->threads) : space->backend->drain(space));
             batch->drained_ns = batch->traced_ns = now_ns();
         }
         struct transfer *transfer = &batch->transfers[next];
-        if (!copier || transfer->was_twin) continue;
+        transfer->is_current = transfer->was_twin && page_matches_twin(transfer->page);
+        if (!copier || transfer->is_current) continue;
+        if (transfer->was_twin) TRY(copier->prepare(transfer));
         if (transfer->is_early) TRY(swap(space, transfer));
         TRY(copier->start(batch->last_copied = transfer));
         tell_watcher(batch);
@@ -173,11 +177,19 @@ void await_queued_copies(ovs_space *space) {
     space->has_queued_copies = false;
 }
 
-static ovs_status move(ovs_space *space, const ovs_change *changes, size_t count, bool may_queue) {
+ovs_status ovs_await_moves(ovs_space *space) {
+    TRY(space_enter(space));
+    await_queued_copies(space);
+    return space_leave(space, OVS_OK);
+}
+
+ovs_status ovs_move_among(ovs_space *space, const ovs_change *changes, size_t count, bool may_queue,
+                          const ovs_threads *threads) {
     if (!count) return OVS_OK;
     TRY(space_enter(space));
     ovs_range_push("overspill: move");
-    struct batch batch = {space, calloc(count, sizeof(struct transfer)), .may_queue = may_queue};
+    struct batch batch = {space, calloc(count, sizeof(struct transfer)), .threads = threads};
+    batch.may_queue = may_queue && !ovs_is_tracing(); /* a trace gives each move its copy's time */
     ovs_status status = batch.transfers ? carry_out(&batch, changes, count) : out_of_heap();
     clean_up(&batch);
     free(batch.transfers);
@@ -186,10 +198,5 @@ static ovs_status move(ovs_space *space, const ovs_change *changes, size_t count
 }
 
 ovs_status ovs_move(ovs_space *space, const ovs_change *changes, size_t count) {
-    return move(space, changes, count, false);
-}
-
-/* A trace gives each move the time of its copy. */
-ovs_status ovs_queue_move(ovs_space *space, const ovs_change *changes, size_t count) {
-    return move(space, changes, count, !ovs_is_tracing());
+    return ovs_move_among(space, changes, count, false, NULL);
 }

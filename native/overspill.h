@@ -29,13 +29,14 @@ typedef enum {
     OVS_BUSY,        /* not now: work did not drain in time, or slots are in the way */
     OVS_UNSUPPORTED, /* this machine cannot page */
     OVS_FAILED,      /* the driver or the kernel refused a call */
+    OVS_THREAD_BUSY, /* not now: another thread might launch work on a page that is unmapped */
 } ovs_status;
 
 typedef enum {
     OVS_FAST = 0,
     OVS_SLOW = 1,
-    /* Resident, with a twin on the host, so that it can leave without a copy. Whoever writes to it
-     * moves it to OVS_FAST first. On the CPU, where there is only one copy, it means OVS_FAST. */
+    /* Resident, with a twin on the host. It leaves without a copy if its digest is unchanged, and a
+     * move to OVS_BOTH brings the twin up to date. On the CPU it means OVS_FAST. */
     OVS_BOTH = 2,
 } ovs_tier;
 
@@ -62,6 +63,16 @@ typedef struct {
     int32_t tier;
 } ovs_change;
 
+/* For a caller that holds a lock without which no other thread can begin a call that launches work.
+ * The core then waits until those that are inside such a call have left it. */
+typedef struct {
+    uint64_t patience_ms;
+    const uint64_t *ignored; /* the ids of threads that need not be asleep */
+    size_t ignored_count;
+    const uint64_t *contexts; /* to drain, besides the space's */
+    size_t context_count;
+} ovs_threads;
+
 /* Why the calling thread's last failed call failed. */
 OVS_API const char *ovs_error(void);
 
@@ -82,6 +93,8 @@ OVS_API void ovs_set_drain_timeout(ovs_space *space, uint64_t milliseconds);
 /* It may be below what is resident. Then nothing more becomes so until enough has left. */
 OVS_API void ovs_set_budget(ovs_space *space, uint64_t bytes);
 OVS_API ovs_status ovs_drain(ovs_space *space);
+/* The same for another context that can reach a CUDA space's pages. */
+OVS_API ovs_status ovs_drain_context(ovs_space *space, uint64_t context);
 OVS_API bool ovs_folder_is_ram(const char *path);
 
 /* --- Buffers. --- */
@@ -104,9 +117,20 @@ OVS_API int32_t ovs_page_tier(ovs_buffer *buffer, uint64_t page);
  * No other thread may start work on these pages meanwhile. */
 OVS_API ovs_status ovs_move(ovs_space *space, const ovs_change *changes, size_t count);
 
-/* The same, but pages that come in from a window may still be on their way when it returns. All
- * later work in the space's context waits for them. */
-OVS_API ovs_status ovs_queue_move(ovs_space *space, const ovs_change *changes, size_t count);
+/* The same, once the other `threads` are asleep; NULL says that there are none. With `may_queue`,
+ * pages that come in from a window may still be on their way when it returns. All later work in the
+ * space's context waits for them, and ovs_await_moves makes the host wait. */
+OVS_API ovs_status ovs_move_among(ovs_space *space, const ovs_change *changes, size_t count,
+                                  bool may_queue, const ovs_threads *threads);
+OVS_API ovs_status ovs_await_moves(ovs_space *space);
+
+/* On CUDA, buffers that are made from now on reserve so many more addresses on each side. */
+OVS_API void ovs_set_margin(ovs_space *space, uint64_t bytes);
+/* `slots` has a copy of a range of `home` at `address`. This writes it back, frees the pages of
+ * `slots`, and maps those of the range in their place until either buffer is freed. The copy must
+ * lie at the range's offset modulo OVS_GRANULE, with a margin that holds a page of `home`. */
+OVS_API ovs_status ovs_alias(ovs_buffer *slots, uint64_t address, ovs_buffer *home, uint64_t offset,
+                             uint64_t size, const ovs_threads *threads);
 
 /* Lets the CPU reach a host page, until that leaves the host. `in_mirror` is for reading a twin
  * too, in a second range of addresses. `start` receives where the buffer then starts. */
@@ -154,6 +178,17 @@ typedef struct {
 
 /* `digests` receives four words for each page. `key` is 32 bytes longer than the largest, padded. */
 OVS_API void ovs_hash(const uint32_t *key, const ovs_span *pages, size_t count, uint64_t *digests);
+
+#define OVS_HASH_SPAN ((size_t)256 << 10)
+#define OVS_HASH_THREADS 256
+
+/* The kernel of `memory/hash.ptx`, and GPU memory for its three parameters. */
+typedef struct {
+    uint64_t function, key, spans, digests;
+} ovs_hasher;
+
+/* For a CUDA space. Without one no twin is known to be current, so each is copied again. */
+OVS_API void ovs_set_hasher(ovs_space *space, ovs_hasher hasher);
 
 /* --- Tracing. Without a journal, each of these does nothing. --- */
 

@@ -106,6 +106,8 @@ void ovs_set_stray_limit(ovs_space *space, uint64_t bytes) {
 
 void ovs_keep_windows(ovs_space *space) { set(space, &space->keeps_windows, true); }
 
+void ovs_set_margin(ovs_space *space, uint64_t bytes) { set(space, &space->margin, bytes); }
+
 void ovs_watch_moves(ovs_space *space, void (*watcher)(uint64_t)) { space->watcher = watcher; }
 
 void ovs_set_budget(ovs_space *space, uint64_t bytes) {

@@ -1,13 +1,30 @@
 /* Host pages as the CPU sees them: at their homes, or in a mirror where a twin stands behind a
  * resident page. */
+#include <stdlib.h>
+#include <string.h>
+
 #include "core.h"
 
 ovs_tier page_state(const struct page *page) {
     return page->twin.size ? OVS_BOTH : page->frame.tier;
 }
 
+static void forget_digest(struct page *page) {
+    free(page->digest);
+    page->digest = NULL;
+}
+
+bool page_matches_twin(struct page *page) {
+    uint64_t *now = page->digest ? page->buffer->space->backend->copier->digest(page) : NULL;
+    bool matches = now && !memcmp(now, page->digest, digest_size(page));
+    free(now);
+    if (!matches) forget_digest(page);
+    return matches;
+}
+
 void page_give_up(struct page *page, const struct frame *frame) {
     ovs_space *space = page->buffer->space;
+    forget_digest(page);
     if (page->is_mirrored && page_state(page) == OVS_FAST) {
         space->backend->unmirror(page);
         page->is_mirrored = false;

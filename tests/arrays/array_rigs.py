@@ -62,11 +62,14 @@ class Rig:
         if not self.backend.pins:
             np.from_dlpack(array).view(np.uint8)[...] += np.uint8(amount)
         elif array.nbytes:
-            values = (c_uint64(array.address), c_uint64(array.nbytes), c_uint(amount))
-            parameters = (c_void_p * 3)(*map(ctypes.addressof, values))
-            shape = (-(-array.nbytes // 256), 1, 1, 256, 1, 1, 0)
-            arguments = (self._kernel, *shape, c_void_p(stream), parameters, None)
-            self.backend.call("cuLaunchKernel", *arguments)
+            self.add_at(array.address, array.nbytes, amount, stream)
+
+    def add_at(self, address, size, amount, stream=0):
+        values = (c_uint64(address), c_uint64(size), c_uint(amount))
+        parameters = (c_void_p * 3)(*map(ctypes.addressof, values))
+        shape = (-(-size // 256), 1, 1, 256, 1, 1, 0)
+        arguments = (self._kernel, *shape, c_void_p(stream), parameters, None)
+        self.backend.call("cuLaunchKernel", *arguments)
 
     def read(self, array):
         """Page by page, since a copy cannot cross tiers."""

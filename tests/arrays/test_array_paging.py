@@ -1,7 +1,7 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_long, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 import pytest
@@ -36,8 +36,8 @@ def test_a_prefetch_moves_a_slice_and_waits_for_queued_work(rig):
 
 
 def away(rig, space, count):
-    """On the host, and all ones."""
-    rig.add(array := pages(space, count), 1)
+    """On the host, and all ones. The program keeps no pointer to it."""
+    (array := pages(space, count)).numpy()[:] = 1
     array.prefetch("host")
     return array
 
@@ -78,7 +78,7 @@ def test_the_host_pages_of_a_prefetch_last_until_it_has_read_them(card, then):
 def test_a_prefetch_waits_where_later_work_might_not(fake_card, beside):
     fake, context = fake_card.backend, c_void_p()
     with fake_card.space(2) as space, contextlib.ExitStack() as stack:
-        array = away(fake_card, space, 2)
+        fake_card.add(array := away(fake_card, space, 2), 1)
         if beside == "another GPU":
             stack.enter_context(fake_card.space(1, device="cuda:1"))
         else:
@@ -89,7 +89,8 @@ def test_a_prefetch_waits_where_later_work_might_not(fake_card, beside):
         assert fake.count("host_waits") == waits + 2
 
 
-def test_a_context_that_was_not_current_sees_a_prefetch_after_synchronize(fake_card):
+@pytest.mark.parametrize("pointer", ["before", "after", "chunk"])
+def test_a_context_that_was_not_current_sees_a_prefetch(fake_card, pointer):
     cuda, primary, context = fake_card.backend.cuda, c_void_p(), c_void_p()
     with fake_card.space(2) as space, contextlib.ExitStack() as stack:
         cuda.cuCtxGetCurrent(byref(primary))
@@ -97,10 +98,12 @@ def test_a_context_that_was_not_current_sees_a_prefetch_after_synchronize(fake_c
         stack.callback(cuda.cuCtxDestroy_v2, context)
         cuda.cuCtxSetCurrent(primary)
         array, seen = away(fake_card, space, 2), np.zeros(4, np.uint8)
+        address = array[1].address if pointer == "before" else 0
         array.prefetch()
-        space.synchronize()
+        chunks = array[1:].chunks(writes=False)
+        address = address or (next(chunks) if pointer == "chunk" else array[1]).address
         cuda.cuCtxSetCurrent(context)
-        cuda.cuMemcpyAsync(c_void_p(seen.ctypes.data), c_uint64(array.address), c_size_t(4), None)
+        cuda.cuMemcpyAsync(c_void_p(seen.ctypes.data), c_uint64(address), c_size_t(4), None)
         cuda.cuStreamSynchronize(None)
         assert seen.tolist() == [1] * 4
 
@@ -238,6 +241,63 @@ def test_a_write_on_either_side_drops_the_other_copy(card):
         with space.use(writes=table):
             card.add(table, 1)
         assert list(view[:, -1]) == [2, 3]
+
+
+@pytest.mark.parametrize("then", ["evict", "lease", "view", "writable view", "synchronize"])
+def test_an_undeclared_write_to_a_read_mostly_page_is_kept(card, then):
+    with card.space(3) as space:
+        table, other = pages(space, 3), pages(space, 3)
+        table.advise(read_mostly=True)
+        view, (_, down) = table.numpy(writable=False), moved(space)
+        card.add(table[1, -1:], 7, card.backend.new_stream())
+        if then == "evict":
+            other.prefetch()
+        elif then == "lease":
+            space._pager.space.move(table._memory.region.buffer.changes_to(0))
+        elif then == "synchronize":
+            space.synchronize()
+        else:
+            view = table.numpy(writable=then != "view")
+        assert view[:, -1].tolist() == card.read(table)[:, -1].tolist() == [0, 7, 0]
+        assert moved(space)[1] == down + 1, "only the page that was written is copied"
+
+
+def test_a_read_mostly_page_that_returns_to_its_earlier_bytes_is_copied_again(card):
+    with card.space(1) as space:
+        (table := pages(space, 1)).advise(read_mostly=True)
+        view = table.numpy(writable=False)
+        for amount, expected in (1, 1), (255, 0):
+            card.add(table[0, :1], amount)
+            space.synchronize()
+            assert view[0, 0] == expected
+
+
+def test_a_read_mostly_page_is_copied_if_the_card_has_no_room_to_hash_it(fake_card):
+    fake = fake_card.backend
+    with fake_card.space(1) as space:
+        (table := pages(space, 1)).advise(read_mostly=True)
+        with fake.setting("card_bytes", 0, c_long):
+            table.numpy(writable=False)
+        fake_card.add(table[0, :1], 1)
+        assert table.numpy()[0, 0] == 1
+
+
+def test_a_lease_leaves_a_viewed_copy_on_the_host(fake_card):
+    with fake_card.space(1) as space:
+        (table := pages(space, 2)).advise(read_mostly=True)
+        view = table.numpy(writable=False)
+        assert (table._memory.region.buffer.held_pages(), view.any()) == ({1}, False)
+
+
+def test_a_move_waits_for_the_work_of_the_current_context(fake_card):
+    cuda, context = fake_card.backend.cuda, c_void_p()
+    with fake_card.space(2) as space, contextlib.ExitStack() as stack:
+        array = pages(space, 2)
+        assert cuda.cuCtxCreate_v2(byref(context), 0, 0) == 0
+        stack.callback(cuda.cuCtxDestroy_v2, context)
+        for at in range(100):
+            cuda.cuMemsetD8Async(c_uint64(array.address + at), 3, c_size_t(1), None)
+        assert (array.numpy()[0, :100] == 3).all()
 
 
 def test_a_preferred_location_is_kept_until_it_is_undone(rig):

@@ -155,13 +155,13 @@ def test_a_write_that_an_open_use_declares_reaches_the_sweep(card):
 
 
 @pytest.mark.parametrize("row", [0, 5])
-def test_debug_mode_catches_a_write_that_a_piece_would_overwrite(card, row):
+def test_debug_mode_keeps_a_write_to_the_array_during_its_sweep(card, row):
     with card.space(4, debug=True) as space:
         (array := numbered(space, 10)).prefetch("host")
         next(chunks := array.chunks(5))
         card.add(array[row], 1)
-        with pytest.raises(OverspillError, match=f"its sweep, between bytes {row * ROW:,} and"):
-            list(chunks)
+        list(chunks)
+        assert (np.arange(10) + (np.arange(10) == row) == array.numpy().T).all()
 
 
 @pytest.mark.parametrize("is_exported", [False, True])

@@ -101,8 +101,8 @@ def declare(pager: Pager, window: Window, hold: Hold) -> Claim:
     if writes and region.read_mostly and (viewed := region.held(Hold.MIRROR).intersection(pages)):
         pager.wait_for_others(region, lambda: filter(region.is_resident, viewed))
     for sweep in list(region.sweeps):
-        if (writes or sweep.window.writes) and layout.overlaps(sweep.window.layout):
-            sweep.end()
+        if layout.overlaps(sweep.window.layout):
+            sweep.interrupt() if writes or sweep.window.writes else sweep.write_back()
     if pager.audit.is_on:
         pager.audit.check(_pages(window))
         pager.audit.excuse(region, pages if writes else ())
@@ -114,7 +114,7 @@ def declare(pager: Pager, window: Window, hold: Hold) -> Claim:
 def finish_for_views(pager: Pager, windows: Sequence[Window]) -> None:
     """At the end of an access, wait for its work if the CPU is looking. It needs the lock."""
     if any(map(_is_viewed, windows)) and not pager.device.is_capturing():
-        pager.residency.drain()
+        pager.space.drain()
 
 
 def _page_in(pager: Pager, windows: Sequence[Window]) -> None:
@@ -186,7 +186,7 @@ def _view_on_host(pager: Pager, window: Window) -> tuple[int, Claim]:
     region, _, pages, writes, _ = window
     in_mirror = not writes and not region.read_mostly.isdisjoint(pages)
     _wait_to_send(pager, window)
-    pager.residency.drain()
+    pager.space.drain()
     began = time.monotonic()
     # A write would drop the host's copies, which are just the ones to keep.
     copies = [page for page in pages if writes and region.buffer.tiers[page] == BOTH]

@@ -76,7 +76,18 @@ class Array:
 
     @property
     def address(self) -> int:
-        """Of the first element, for a kernel."""
+        """Of the first element, for a kernel.
+
+        Nothing shows when a bare pointer is last used. So once the address of an array or of a
+        slice has been read, its sweeps use every piece in place. A chunk's has no such cost.
+        """
+        self._memory.admit(None)
+        self._memory.export(None)
+        return self._address
+
+    @property
+    def _address(self) -> int:
+        """For our own work, which is declared, and is queued in the primary context."""
         return self._memory.address + self._layout.offset
 
     @property
@@ -120,7 +131,8 @@ class Array:
         """
         memory, layout = self._memory, self._layout
         if not isinstance(memory, Paged) and not isinstance(memory.device, Card):
-            return exports.as_numpy(memory.address, layout, memory.keeper(), writable=writable)
+            keeper = memory.export(layout)
+            return exports.as_numpy(memory.address, layout, keeper, writable=writable)
         window = self._window("numpy()", writes=writable)
         start, claim = access.view(self._paged("numpy()").pager, window)
         return exports.as_numpy(start, layout, (claim, memory), writable=writable)
@@ -128,8 +140,8 @@ class Array:
     def prefetch(self, where: Any = "device") -> None:
         """Wait for the GPU, and move the pages to `"device"` or `"host"`, evicting others.
 
-        It may return while they are on their way in. Later work waits for them, on every stream of
-        the primary context. Before any other context uses them, call `Space.synchronize()`.
+        If the program has no pointer to the array, it returns while they are on their way in.
+        Taking an address or a view then waits for them.
         """
         pager = self._paged("prefetch()").pager
         to_device = advice.is_device(where, pager.device)
@@ -141,8 +153,8 @@ class Array:
         """Say how the pages are used. What is not given stays as it was.
 
         Args:
-            read_mostly: Whether they may have a copy on each side. A declared write drops one.
-                An undeclared write can be lost: `Space(debug=True)` finds those.
+            read_mostly: Whether they may have a copy on each side. A declared write drops one,
+                and any other write is found by hashing the page.
             preferred: `"device"` evicts them last, `"host"` never brings them in for a use, and
                 `"any"` undoes either.
             accessed_by: Who must reach them where they are: `"device"`, `"host"`, another GPU, or
@@ -165,10 +177,9 @@ class Array:
         Args:
             rows: How many to a piece. The default depends on the array's size, never the budget.
             reads: If False, nothing is fetched, and each piece arrives as zeros.
-            writes: If False, nothing is sent back, and the pieces must not be written to.
+            writes: If False, a piece is sent back only if hashing shows that it was written.
             halo: So many more rows on each side, where there are any. It needs `writes=False`.
-            stream: Where the pieces are used. By default the default stream, PyTorch's and CuPy's
-                current ones, and any that takes a piece through DLPack.
+            stream: Where pieces that are taken through DLPack are used. By default on any stream.
         """
         memory, layout = self._paged("chunks()"), self._layout
         layout.require_contiguous("chunks")
@@ -184,7 +195,7 @@ class Array:
             rows = max(1, piece_bytes(self.nbytes) * len(self) // max(1, self.nbytes))
         pieces = Pieces(layout, _count("rows", rows, least=1), _count("halo", halo, least=0))
         lane = None if stream is None else stream_of(stream)
-        route = Route(memory, pieces, pieces.largest, reads, writes, lane)
+        route = Route(memory, pieces, pieces.largest, reads, writes, lane, halo > 0)
         return Chunks(self._chunks(route, pieces))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -194,8 +205,9 @@ class Array:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not isinstance(self._memory.device, Card):
             raise AttributeError("An array on the CPU has no CUDA interface. Use DLPack.")
+        self._memory.admit(None)
+        self._kept = self._memory.export(self._layout)  # the consumer holds this array
         interface = exports.interface(self._memory.address, self._layout) | {"stream": None}
-        self._kept = self._memory.keeper()  # the consumer holds this array
         if self.dtype.names:
             interface["descr"] = self.dtype.descr
         return interface if self.size else interface | {"data": (0, False)}
@@ -219,11 +231,9 @@ class Array:
             raise BufferError(
                 f"An array is shared on {self.device} as it is. Copy or move the view afterwards."
             )
-        if stream != _NO_ORDERING:
-            memory.admit(stream_of(stream or 0))
-        return exports.as_capsule(
-            memory.address, self._layout, memory.keeper(), device, max_version
-        )
+        memory.admit(None if stream == _NO_ORDERING else stream_of(stream or 0))
+        keeper = memory.export(self._layout)
+        return exports.as_capsule(memory.address, self._layout, keeper, device, max_version)
 
     def _chunks(self, route: Route, pieces: Pieces) -> Generator[Chunk, None, None]:
         passing = sweep(route, self._layout)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
 from collections.abc import Iterable
 
 from overspill._errors import OverspillError
 from overspill._sizes import MIB
-from overspill.arrays.devices import Card, Device
+from overspill.arrays.devices import Device
 from overspill.arrays.region import Page, Region
-from overspill.memory.native import BOTH
 from overspill.memory.space import Space
 
 _PIECE = 16 * MIB
@@ -52,7 +50,6 @@ class Audit:
             now = self.digest(region.buffer.address + number * region.page_size, page.size)
             if self._digests[region].get(number, now) != now:
                 changed.append(page)
-                self._mend_twin(page)
             self._digests[region][number] = now
         if changed:
             region, number = changed[0].region, changed[0].number
@@ -64,23 +61,8 @@ class Audit:
             )
 
     def digest(self, address: int, size: int) -> bytes:
-        self._device.drain_peers()
         self._space.drain()
         digest = hashlib.sha256()
         for offset in range(0, size, _PIECE):
             digest.update(self._device.read(address + offset, min(_PIECE, size - offset)))
         return digest.digest()
-
-    def digests(self, region: Region, offset: int, size: int) -> list[bytes]:
-        """Of a range, page by page, since one copy cannot cross tiers."""
-        page, end = region.page_size, offset + size
-        cuts = [offset, *range(offset - offset % page + page, end, page), end]
-        return [self.digest(region.buffer.address + a, b - a) for a, b in itertools.pairwise(cuts)]
-
-    def _mend_twin(self, page: Page) -> None:
-        """So that the write is not lost when the page is evicted."""
-        buffer, offset = page.region.buffer, page.number * page.region.page_size
-        if buffer.tiers[page.number] == BOTH and isinstance(self._device, Card):
-            mirror = buffer.expose([page.number], in_mirror=True)
-            self._device.gpu.copy(mirror + offset, buffer.address + offset, page.size, 0)
-            self._device.gpu.finish(0)

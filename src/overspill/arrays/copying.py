@@ -132,7 +132,7 @@ def _end(given: Any, role: str) -> _End:
     if isinstance(given, Array):
         device = given._memory.device
         ordinal = device.ordinal if isinstance(device, Card) else None
-        return _End(given.address, given._layout, ordinal, given)
+        return _End(given._address, given._layout, ordinal, given)
     cuda = getattr(given, "__cuda_array_interface__", None)
     if cuda is None and not isinstance(given, np.ndarray):
         raise ArgumentError(

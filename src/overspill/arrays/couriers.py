@@ -5,19 +5,21 @@ from __future__ import annotations
 import ctypes
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from overspill._errors import NoRoomError, OverspillError
-from overspill._sizes import format_enough, format_size, round_up
+from overspill._errors import OverspillError
+from overspill._sizes import round_up
 from overspill.arrays.devices import Card
-from overspill.arrays.pager import Memory, Paged, Pager
-from overspill.arrays.region import Hold, Region
+from overspill.arrays.pager import Paged
+from overspill.arrays.region import Export, Hold
+from overspill.arrays.slots import Slots, take_slots
 from overspill.memory.gpu import Gpu, Stopwatch
 from overspill.memory.staging import Extent, Stager
-from overspill.memory.tracing import Happening, Kind
-from overspill.policy.layout import ALIGNMENT, GRANULE, page_size
+from overspill.memory.tracing import Happening
+from overspill.policy.layout import GRANULE
+from overspill.policy.prefetch import slot_position
 
-_LEAST_FOR_OVERLAP = 2
 _PIECES_IN_RAM = 3
 
 
@@ -35,6 +37,7 @@ class Route(NamedTuple):
     reads: bool
     writes: bool
     stream: int | None
+    has_halo: bool
 
 
 class CpuCourier:
@@ -44,13 +47,14 @@ class CpuCourier:
         self._route, self._pager = route, route.memory.pager
         self._buffer = route.memory.region.buffer
         self._stager = Stager(self._pager.space)
+        self.address = 0
+        """Of the present piece."""
         if self._buffer.slow_bytes:
             self._join_ring(_PIECES_IN_RAM * (round_up(route.largest, GRANULE) + GRANULE))
         # With no part of its own it still reads through another's, once its pages are evicted.
         self._pager.readers.setdefault(self._stager.cancel, 0)
 
-    def serve(self, index: int) -> tuple[int, Memory]:
-        """Return the piece's address, and what keeps that valid."""
+    def serve(self, index: int) -> None:
         route, stager = self._route, self._stager
         offset, size = route.pieces[index]
         first = index + _PIECES_IN_RAM - 1 if stager.expects_more() else index
@@ -58,15 +62,15 @@ class CpuCourier:
         stager.expect(Extent(self._buffer, *route.pieces[each]) for each in ahead if size)
         if size and stager.wants(extent := Extent(self._buffer, offset, size)):
             stager.acquire(extent, 0)
+        self.address = self._buffer.address + offset
         if not route.reads:
-            ctypes.memset(self._buffer.address + offset, 0, size)
-        return self._buffer.address + offset, route.memory
+            ctypes.memset(self.address, 0, size)
 
-    def admit(self, stream: int) -> None:
+    def admit(self, stream: int | None) -> None:
         pass
 
-    def write_back(self) -> None:
-        pass
+    def export(self) -> object:
+        return self._route.memory
 
     def take_back(self) -> None:
         self._stager.release()
@@ -86,216 +90,249 @@ class CpuCourier:
             pager.readers[self._stager.cancel] = part
 
 
-class Slots:
-    """Room for a few pieces, with a stream for each direction of the link."""
+@dataclass(eq=False)
+class _Staged:
+    """A piece that has a slot."""
 
-    def __init__(self, memory: Paged, gpu: Gpu, count: int) -> None:
-        self.memory, self.gpu = memory, gpu
-        self.inward, self.outward = gpu.stream(), gpu.stream()
-        self.filled = [gpu.event() for _ in range(count)]
-        self.emptied = [gpu.event() for _ in range(count)]
-
-    @property
-    def size(self) -> int:
-        return self.memory.region.buffer.size
+    index: int
+    piece: Piece
+    slot: int
+    position: int
+    was_written: bool
 
 
 class GpuCourier:
-    """A piece is used at its home if it is resident, or if another access may write it there
-    meanwhile. Any other is used in a slot."""
+    """A piece is used at its home if it is resident, or if the program can reach it there
+    meanwhile. Any other is used in a slot, which is then the only way to it."""
 
     def __init__(self, route: Route, card: Card) -> None:
         self._route, self._card = route, card
-        self._pager, self._region = route.memory.pager, route.memory.region
+        self._pager, self._region = pager, region = route.memory.pager, route.memory.region
+        self.address = 0
+        """Of the present piece."""
+        self.alias: Paged | None = None
+        """The addresses of slots that now show the array's own pages."""
         self._gpu = Gpu(card.gpu.driver, card.ordinal)
         self._handover = self._gpu.event()
-        self._streams: list[int] = []
-        """Where the present piece may be used. The first is the one that the slots follow."""
-        self._slot: int | None = None
-        self._piece = Piece(0, 0)
-        self._fetched: deque[tuple[int, int]] = deque()
-        """The index of each piece that is on its way, and its slot."""
-        self._digests: dict[int, list[bytes]] = {}
-        """In debug mode, of the home of each slot's piece, as it was when the two last agreed."""
-        self._shared = self._region.open_to_writes()
-        self._away = (i for i, piece in enumerate(route.pieces) if not self._is_at_home(piece))
-        self._pitch = round_up(route.largest, ALIGNMENT) + ALIGNMENT
-        self._slots = self._take_slots() if self._may_need_slots() else None
+        self._is_captured = card.is_capturing(route.stream)
+        self._stream = route.stream or 0
+        if self._is_captured and route.stream is None:
+            self._stream = card.current_streams()[-1]
+        first, last = route.pieces[0], route.pieces[-1]
+        self._pages = region.pages_in(first.offset, last.offset + last.size - first.offset)
+        self._others: set[int | None] = set() if route.stream is not None else {None}
+        """The further streams that pieces are used on. None stands for every stream."""
+        self._ready = 0
+        """The event that the present piece's users must wait for, if any."""
+        self._admitted: set[int | None] = set()
+        self._shared = region.open_to_writes() | region.exported()
+        self._shared |= region.held(Hold.VIEW, Hold.MIRROR) if route.writes else set()
+        self._has_other_copies = route.has_halo or bool(region.sweeps)
+        self._is_inconsistent = False
+        self._present: _Staged | None = None
+        self._fetched: deque[_Staged] = deque()
+        self._in_use: deque[_Staged] = deque()
+        self._released: deque[_Staged] = deque()
+        self._slots: Slots | None = None
+        is_away = not all(page in self._shared or region.is_resident(page) for page in self._pages)
+        if is_away and not (self._is_captured or card.is_integrated or card.other_contexts()):
+            self._slots = take_slots(pager, region, card, route)
         if slots := self._slots:
-            region = slots.memory.region
-            self._claim = region.claim(range(len(region.buffer.tiers)), Hold.USE, writes=True)
-            self._pager.residency.drain()
+            self._coming = self._next_away(slots, 0)
+            pager.space.drain()
             self._stopwatch = Stopwatch(self._gpu, slots.inward)
-            for slot in range(min(len(slots.filled), slots.size // self._pitch)):
-                self._fetch_next(slots, slot)
 
-    def serve(self, index: int) -> tuple[int, Memory]:
+    def serve(self, index: int) -> None:
         route, gpu, piece = self._route, self._gpu, self._route.pieces[index]
-        streams = self._card.current_streams() if route.stream is None else [route.stream]
-        first, home = streams[0], self._region.buffer.address + piece.offset
-        self._streams, self._piece, address, owner = [first], piece, home, route.memory
-        if (slots := self._slots) and self._fetched and self._fetched[0][0] == index:
-            self._slot = slot = self._fetched.popleft()[1]
-            address, owner = self._address_in(slots, slot, piece), slots.memory
-            with self._stopwatch.around(first, Happening.STALLED, home, piece.size):
-                gpu.wait(first, slots.filled[slot])
+        self.address, self._ready = self._region.buffer.address + piece.offset, 0
+        staged = self._serve_from(self._slots, index) if self._slots else None
+        self._require_consistent()
         if not route.reads:
-            for stream in streams[1:]:  # at home, earlier work may still be reading it
-                self._order(first, after=stream)
+            is_reachable = not self._shared.isdisjoint(self._region.pages_in(*piece))
+            if not (staged or self._is_captured) and (is_reachable or not index):
+                self._follow_earlier_work()
             for offset, size, _ in self._region.runs(*piece):
-                gpu.call("cuMemsetD8Async", address + offset - piece.offset, 0, size, first)
-        for stream in streams[1:]:
-            self.admit(stream)
-        return address, owner
+                start = self.address + offset - piece.offset
+                gpu.call("cuMemsetD8Async", start, 0, size, self._stream)
+            gpu.record(self._handover, self._stream)
+            self._ready = self._handover
+        if staged:  # only now does its slot hold what may be sent home
+            self._in_use.append(self._fetched.popleft())
+        self._present, self._admitted = staged, {self._stream}
+        if route.stream is None:
+            self._put_behind_piece(None)
 
-    def admit(self, stream: int) -> None:
-        if stream not in self._streams:
-            self._order(stream, after=self._streams[0])
-            self._streams.append(stream)
+    def admit(self, stream: int | None) -> None:
+        if self._card.other_contexts():  # no stream of ours can be ordered with those
+            self.leave_slots()
+            if self._ready and not self._is_captured:
+                self._gpu.call("cuEventSynchronize", self._ready)
+        self._put_behind_piece(stream)
+
+    def export(self) -> object:
+        if self._present is None or self._slots is None:
+            return self._route.memory
+        self._slots.views[export := Export(self._slots.memory)] = self._present
+        return export
+
+    def note_export(self, pages: Sequence[int]) -> None:
+        if not self._shared.issuperset(each for each in pages if each in self._pages):
+            self.leave_slots()
 
     def write_back(self) -> None:
-        """Work in flight must have been drained. It is done on return."""
-        if self._route.writes and self._slot is not None and (slots := self._slots):
-            is_intact = self._is_home_intact(self._slot)
-            self._copy(slots, self._slot, self._piece, inward=False)
+        """Bring the array up to date with its slots. It is done on return."""
+        if slots := self._slots:
+            while self._released:
+                self._keep_write(slots, self._released.popleft())
+            for staged in self._in_use:
+                self._send(slots, staged)
+                self._keep_write(slots, staged)
             self._gpu.finish(slots.outward)
-            self._note_home(self._slot, self._piece)
-            if not is_intact:
-                raise self._overwritten()
+
+    def leave_slots(self) -> None:
+        """Use the rest of the pieces in place. The program may have a pointer to the present slot,
+        so the array's own pages take that slot's place."""
+        if slots := self._slots:
+            self._pager.space.drain()
+            self.write_back()
+            try:
+                if self._present:
+                    slots.show(self._route.memory, self.address, *self._present.piece)
+            finally:
+                if not (self._present and slots.size):  # even if Ctrl-C came with the return
+                    self._give_back(slots)
+        self._shared = set(self._pages)
 
     def take_back(self) -> None:
-        slot, self._slot = self._slot, None
-        if slot is None or (slots := self._slots) is None:
-            return
-        is_intact = self._is_home_intact(slot)
-        last, *others = self._streams
-        for stream in others:
-            self._order(last, after=stream)
-        if self._route.writes:
-            self._order(slots.outward, after=last)
-            self._copy(slots, slot, self._piece, inward=False)
-        self._gpu.record(slots.emptied[slot], slots.outward if self._route.writes else last)
-        self._fetch_next(slots, slot)
-        if not is_intact:
-            raise self._overwritten()
+        """A piece keeps its slot for as long as a framework's view of it lives."""
+        self._present, in_use = None, self._in_use
+        while (slots := self._slots) and in_use and in_use[0] not in slots.views.values():
+            self._send(slots, in_use[0])
+            self._released.append(in_use.popleft())
 
     def close(self) -> None:
-        slots, self._slots = self._slots, None
-        self._away.close()
-        if slots:
-            self._pager.residency.drain()
-            self._stopwatch.report()
-            slots.memory.region.claims.discard(self._claim)
-            if not self._pager.is_closed:
-                self._pager.idle_slots.append(slots)
-        self._gpu.close()
+        try:
+            self.leave_slots()
+        finally:
+            self._gpu.close()
+        self._require_consistent()
 
-    def _order(self, stream: int, *, after: int) -> None:
-        self._gpu.record(self._handover, after)
-        self._gpu.wait(stream, self._handover)
+    def _next_away(self, slots: Slots, start: int) -> int | None:
+        """Return the index of the next piece that is to have a slot."""
+        for index in range(start, len(self._route.pieces)):
+            offset, size = self._route.pieces[index]
+            pages = self._region.pages_in(offset, size)
+            is_away = not all(map(self._region.is_resident, pages))
+            if is_away and self._shared.isdisjoint(pages) and offset % GRANULE + size <= slots.size:
+                return index
+        return None
 
-    def _is_at_home(self, piece: Piece) -> bool:
-        pages = self._region.pages_in(*piece)
-        return all(map(self._region.is_resident, pages)) or not self._shared.isdisjoint(pages)
+    def _serve_from(self, slots: Slots, index: int) -> _Staged | None:
+        """Only one piece is fetched ahead, since a wait for every stream includes that copy. The
+        host queues its work ahead of the GPU, so the link still runs as far as slots are free."""
+        if self._coming == index and not self._fetch(slots, index):
+            self._coming = self._next_away(slots, index + 1)
+        if staged := next((each for each in self._fetched if each.index == index), None):
+            self._ready = slots.filled[staged.slot]
+            home, self.address = self.address, slots.memory.address + staged.position
+            with self._stopwatch.around(self._stream, Happening.STALLED, home, staged.piece.size):
+                self._gpu.wait(self._stream, self._ready)
+        if self._route.reads and len(self._fetched) == bool(staged) and self._coming is not None:
+            self._fetch(slots, self._coming)
+        return staged
 
-    def _may_need_slots(self) -> bool:
-        first, last = self._route.pieces[0], self._route.pieces[-1]
-        pages = self._region.pages_in(first.offset, last.offset + last.size - first.offset)
-        return not self._card.is_integrated and not all(
-            page in self._shared or self._region.is_resident(page) for page in pages
-        )
+    def _fetch(self, slots: Slots, index: int) -> bool:
+        """Return False if pieces that are still in use leave no room."""
+        route, gpu, piece = self._route, self._gpu, self._route.pieces[index]
+        while (place := self._free_place(slots, piece)) is None:
+            if not self._released:
+                return False
+            self._keep_write(slots, earlier := self._released.popleft())
+            gpu.wait(slots.inward, slots.emptied[earlier.slot])
+        staged = _Staged(index, piece, *place, was_written=route.writes)
+        if route.reads:
+            self._copy(slots, staged, inward=True)
+        gpu.record(filled := slots.filled[staged.slot], slots.inward)
+        if not route.writes:
+            slots.writes.begin(staged.slot, staged.position, piece.size, filled)
+        self._fetched.append(staged)
+        self._coming = self._next_away(slots, index + 1)
+        return True
 
-    def _note_home(self, slot: int, piece: Piece) -> None:
-        if self._pager.audit.is_on and self._route.writes:
-            self._digests[slot] = self._pager.audit.digests(self._region, *piece)
+    def _free_place(self, slots: Slots, piece: Piece) -> tuple[int, int] | None:
+        """Return a slot, and the piece's position in the slots' memory."""
+        live = (*self._released, *self._in_use, *self._fetched)
+        slot = (live[-1].slot + 1) % slots.count if live else 0
+        taken = [(each.position, each.piece.size) for each in live]
+        preferred, is_hashed = slot * (slots.size // slots.count), not self._route.writes
+        position = slot_position(*piece, slots.size, preferred, taken, is_hashed=is_hashed)
+        return None if position is None or len(live) == slots.count else (slot, position)
 
-    def _is_home_intact(self, slot: int) -> bool:
-        known = self._digests.pop(slot, None)
-        return known is None or known == self._pager.audit.digests(self._region, *self._piece)
+    def _send(self, slots: Slots, staged: _Staged) -> None:
+        """After the work that is queued so far, copy the piece home, or hash it once more."""
+        gpu, emptied = self._gpu, slots.emptied[staged.slot]
+        if None in self._others:
+            gpu.wait_for_all(slots.outward, emptied)
+        else:
+            for stream in (self._stream, *self._others):
+                gpu.record(emptied, stream or 0)
+                gpu.wait(slots.outward, emptied)
+        if staged.was_written:
+            self._copy(slots, staged, inward=False)
+        else:
+            slots.writes.end(staged.slot, slots.outward)
+        gpu.record(emptied, slots.outward)
 
-    def _overwritten(self) -> OverspillError:
-        offset, size = self._piece
-        return OverspillError(
-            f"An undeclared write changed {self._region.label} during its sweep, between bytes "
-            f"{offset:,} and {offset + size:,}, and is lost. Write to the chunks, or end the sweep "
-            "first, as `with a.chunks() as chunks:` does."
-        )
-
-    def _address_in(self, slots: Slots, slot: int, piece: Piece) -> int:
-        """Aligned as its home is, so that libraries choose the same kernels."""
-        return slots.memory.address + slot * self._pitch + piece.offset % ALIGNMENT
-
-    def _fetch_next(self, slots: Slots, slot: int) -> None:
-        if (index := next(self._away, None)) is None:
+    def _keep_write(self, slots: Slots, staged: _Staged) -> None:
+        """Copy home a piece that was only to be read, if its digests show that it was written."""
+        if staged.was_written:
             return
-        self._note_home(slot, self._route.pieces[index])
-        self._gpu.wait(slots.inward, slots.emptied[slot])
-        if self._route.reads:
-            self._copy(slots, slot, self._route.pieces[index], inward=True)
-        self._gpu.record(slots.filled[slot], slots.inward)
-        self._fetched.append((index, slot))
+        self._gpu.call("cuEventSynchronize", slots.emptied[staged.slot])
+        if slots.writes.happened(staged.slot):
+            staged.was_written = True
+            self._is_inconsistent |= self._has_other_copies
+            self._send(slots, staged)
 
-    def _copy(self, slots: Slots, slot: int, piece: Piece, *, inward: bool) -> None:
-        home, space = self._region.buffer.address, self._pager.space
-        copy = self._address_in(slots, slot, piece) - piece.offset
-        to, source, lane = (copy, home, slots.inward) if inward else (home, copy, slots.outward)
+    def _require_consistent(self) -> None:
+        if self._is_inconsistent:
+            self._is_inconsistent = self._has_other_copies = False
+            raise OverspillError(
+                f"A chunk of {self._region.label} was written, though a halo or another sweep has "
+                "a copy of the same rows, which may have missed the write. Write to the chunks of "
+                "another array instead."
+            )
+
+    def _put_behind_piece(self, stream: int | None) -> None:
+        if self._is_captured and stream is None:
+            return
+        if self._ready and self._admitted.isdisjoint((stream, None)):
+            gpu, event = self._gpu, self._ready
+            gpu.all_wait(event) if stream is None else gpu.wait(stream, event)
+        self._admitted.add(stream)
+        self._others |= {stream} - {self._stream}
+
+    def _follow_earlier_work(self) -> None:
+        if self._card.other_contexts():
+            self._pager.space.drain()
+        self._gpu.wait_for_all(self._stream, self._handover)
+
+    def _copy(self, slots: Slots, staged: _Staged, *, inward: bool) -> None:
+        home, space, piece = self._region.buffer.address, self._pager.space, staged.piece
+        copy = slots.memory.address + staged.position - piece.offset
+        to, source, stream = (copy, home, slots.inward) if inward else (home, copy, slots.outward)
         runs = list(self._region.runs(*piece))
         crossing = sum(size for _, size, is_resident in runs if not is_resident)
         what = Happening.FETCHED if inward else Happening.SENT
-        with self._stopwatch.around(lane, what, home + piece.offset, piece.size, crossing):
+        with self._stopwatch.around(stream, what, home + piece.offset, piece.size, crossing):
             for offset, size, _ in runs:
-                self._gpu.copy(to + offset, source + offset, size, lane)
+                self._gpu.copy(to + offset, source + offset, size, stream)
         space.swept_bytes += crossing * inward
         space.sent_bytes += crossing * (not inward)
 
-    def _take_slots(self) -> Slots | None:
-        """One for the piece in use, one for each direction, and one to absorb unevenness. They
-        take at most half the budget, so that another array can be swept beside this one."""
-        route, pager = self._route, self._pager
-        wanted = min(2 + route.reads + route.writes, len(route.pieces))
-        affordable = min(wanted, max(1, pager.space.budget // 2 // self._pitch))
-        for count in range(affordable, 0, -1):
-            if slots := _idle(pager, count, self._pitch) or _new(
-                pager, self._card, count, self._pitch
-            ):
-                break
-        else:
-            slots, count = None, 0
-        if count < min(wanted, _LEAST_FOR_OVERLAP):
-            _warn_of_room(self._region, pager, route.largest, 2 * wanted * self._pitch)
-        return slots
-
-
-def _idle(pager: Pager, count: int, pitch: int) -> Slots | None:
-    fitting: list[Slots] = [
-        slots
-        for slots in pager.idle_slots
-        if len(slots.filled) >= count and count * pitch <= slots.size <= 2 * count * pitch + GRANULE
-        if not slots.memory.region.buffer.slow_bytes
-    ]
-    if not fitting:
-        return None
-    pager.idle_slots.remove(slots := min(fitting, key=lambda slots: slots.size))
-    return slots
-
-
-def _new(pager: Pager, card: Card, count: int, pitch: int) -> Slots | None:
-    size = round_up(count * pitch, GRANULE)
-    if not pager.residency.make_room(size):
-        return None
-    try:
-        memory = pager.allocate(
-            size, page_size(size), "a sweep's slots", "a sweep's slots", Kind.SCRATCH
-        )
-    except NoRoomError:  # another process took the room meanwhile
-        return None
-    return Slots(memory, Gpu(card.gpu.driver, card.ordinal), count)
-
-
-def _warn_of_room(region: Region, pager: Pager, piece: int, enough: int) -> None:
-    region.warn_once(
-        "slots",
-        f"A budget of {format_size(pager.space.budget)} has no room to fetch pieces of "
-        f"{format_size(piece)} ahead, so sweeping {region.label} is slow. Give chunks() fewer "
-        f"rows, or have {format_enough(enough)} of the budget out of use.",
-    )
+    def _give_back(self, slots: Slots) -> None:
+        self._slots = None
+        if self._present:
+            self.address = self._region.buffer.address + self._present.piece.offset
+            self.alias, self._present = slots.memory, None
+        self._stopwatch.report()
+        slots.give_back()

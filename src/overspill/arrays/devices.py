@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from overspill._errors import ArgumentError, OverspillError, UnsupportedError, warn
@@ -20,6 +21,7 @@ from overspill.memory.space import UNLIMITED
 _CUDA = re.compile(r"(?:cuda|gpu)(?::([0-9]{1,4}))?|([0-9]{1,4})")
 _SHARE_LEFT_FREE = 1 / 128  # for the driver's own needs, such as loading a kernel
 _LEGACY_STREAM = 1
+_RELAXED_CAPTURE = 2
 
 
 @functools.cache
@@ -44,12 +46,9 @@ class Device:
     def is_capturing(self) -> bool:
         return False
 
-    def has_one_context(self) -> bool:
-        """Whether the program, as far as can be seen, queues all its work in the space's."""
-        return False
-
-    def drain_peers(self) -> None:
-        pass
+    def other_contexts(self) -> list[int]:
+        """Return the contexts that are known to reach the pages, besides the primary one."""
+        return []
 
     def read(self, address: int, size: int) -> bytes:
         """Work in flight must have been drained."""
@@ -71,22 +70,31 @@ class Card(Device):
         free, total = self.free_and_total()
         return max(0, free - int(total * _SHARE_LEFT_FREE))
 
-    def is_capturing(self) -> bool:
-        status = ctypes.c_int()
+    def is_capturing(self, stream: int | None = None) -> bool:
+        """By default it asks about the stream that PyTorch or CuPy would launch on."""
+        status, stream = ctypes.c_int(), self.current_streams()[-1] if stream is None else stream
         try:
-            self.gpu.call("cuStreamIsCapturing", self.current_streams()[-1], ctypes.byref(status))
+            self.gpu.call("cuStreamIsCapturing", stream, ctypes.byref(status))
         except OverspillError:  # as the default stream answers while another one captures
             return True
         return bool(status.value)
 
-    def has_one_context(self) -> bool:
-        others = set(range(driver().ask("cuDeviceGetCount"))) - {self.ordinal}
-        is_current = driver().make("cuCtxGetCurrent") in (0, self.gpu.context)
-        return is_current and not any(map(_has_context, others))
+    @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Let this thread wait for a stream of ours without spoiling the capture of a graph."""
+        mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+        self.gpu.call("cuThreadExchangeStreamCaptureMode", mode)
+        try:
+            yield
+        finally:
+            self.gpu.call("cuThreadExchangeStreamCaptureMode", mode)
 
-    def drain_peers(self) -> None:
-        for peer in self.peers.values():
-            peer.gpu.call("cuCtxSynchronize")
+    def other_contexts(self) -> list[int]:
+        contexts, cuda = [peer.gpu.context for peer in self.peers.values()], self.gpu.driver
+        if (current := cuda.make("cuCtxGetCurrent")) not in (0, self.gpu.context):
+            with contextlib.suppress(OverspillError):  # it may have been destroyed
+                contexts += [current] if cuda.ask("cuCtxGetDevice") == self.gpu.handle else []
+        return contexts
 
     def read(self, address: int, size: int) -> bytes:
         result = ctypes.create_string_buffer(size)
@@ -146,12 +154,6 @@ def ordinal_of(given: object) -> int | None:
         return ordinal
     known = ", ".join(f"cuda:{n} ({uuid})" for n, uuid in enumerate(driver().uuids()))
     raise ArgumentError(f"There is no GPU {given!r:.80}. CUDA sees {known}.")
-
-
-def _has_context(ordinal: int) -> bool:
-    handle, flags, is_active = driver().ask("cuDeviceGet", ordinal), ctypes.c_uint(), ctypes.c_int()
-    driver().call("cuDevicePrimaryCtxGetState", handle, *map(ctypes.byref, (flags, is_active)))
-    return bool(is_active.value)
 
 
 def _has_gpu() -> bool:

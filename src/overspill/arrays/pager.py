@@ -16,7 +16,7 @@ from overspill._sizes import format_enough, format_size, round_up
 from overspill.arrays.audit import Audit
 from overspill.arrays.devices import Card, Device
 from overspill.arrays.layout import Layout
-from overspill.arrays.region import Region, Window
+from overspill.arrays.region import Export, Region, Window
 from overspill.arrays.residency import Residency
 from overspill.host.ram import read_ram
 from overspill.memory import spill, tracing
@@ -39,14 +39,21 @@ class Memory:
 
     @property
     def address(self) -> int:
+        """It may be handed to the program only after `export`."""
         return self._address
 
-    def admit(self, stream: int) -> None:
-        """Work on that stream is about to use it."""
+    def admit(self, stream: int | None) -> None:
+        """Work on that stream is about to use it. None stands for any stream."""
 
-    def keeper(self) -> object:
-        """What an export must hold, for its address to stay mapped."""
+    def export(self, layout: Layout | None) -> object:
+        """Make ready to hand out a pointer, and return what a view of those elements must hold.
+
+        Without a layout it is a bare pointer, which may reach anything for as long as this lives.
+        """
         return self
+
+    def keep(self, other: Memory) -> None:
+        self._owner = other
 
 
 class Paged(Memory):
@@ -54,6 +61,22 @@ class Paged(Memory):
         super().__init__(pager.device, region.buffer.address)
         self.pager, self.region = pager, region
         weakref.finalize(self, pager.soon, lambda: pager.free(region)).atexit = False
+
+    def export(self, layout: Layout | None) -> object:
+        region = self.region
+        if region.has_bare_pointer or not isinstance(self.device, Card):
+            return self
+        if layout is None or self.device.is_capturing():  # a graph outlives the view
+            layout, pages = None, range(len(region.pages))
+        else:
+            pages = region.pages_in(layout.offset, layout.span)
+        with self.pager.space.lock:
+            self.pager.residency.reveal(region)
+            for sweep in list(region.sweeps):
+                sweep.note_export(pages)
+            region.exports.add(export := Export(self, pages))
+            region.has_bare_pointer |= layout is None
+        return export
 
     def window(self, layout: Layout, *, writes: bool = False) -> Window:
         return Window(self.region, layout, layout.pages(self.region.page_size), writes, self)
@@ -84,6 +107,7 @@ class Pager:
         self._process = os.getpid()
         self._chores: deque[Callable[[], None]] = deque()
         self._claims_ended = threading.Condition(space.lock)
+        space.gate.other_contexts = device.other_contexts
         if lease:
             lease.attach(space, self._close_ring)
 
@@ -154,7 +178,7 @@ class Pager:
         self.residency.remove(region)
         self.audit.forget(region)
         with contextlib.suppress(OverspillError):  # a kernel hangs, or has spoilt the context
-            self.device.drain_peers()
+            self.space.drain()
             region.buffer.free()
             self.space.clear_pool(kept=self.space.counters().fast_bytes)
             self._close_if_empty()
@@ -179,12 +203,12 @@ class Pager:
     def _close_if_empty(self) -> None:
         if self.is_closed and not self.residency.regions:
             self.space.close()
+            self.residency.close()
             if isinstance(self.device, Card):
                 for card in (self.device, *self.device.peers.values()):
                     card.gpu.close()
 
     def _may_move(self) -> bool:
-        self.device.drain_peers()
         return not self.device.is_capturing()
 
     def _do_chores(self) -> None:

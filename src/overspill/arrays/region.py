@@ -43,9 +43,21 @@ class Sweep(Protocol):
     window: Window
 
     def write_back(self) -> None:
-        """Copy the present piece to its home. It stays in use."""
+        """Copy what was written in slots to the array. The present piece stays in use."""
 
-    def end(self) -> None: ...
+    def note_export(self, pages: Sequence[int]) -> None:
+        """A pointer to those pages is being handed out, so they can have no copy in a slot."""
+
+    def interrupt(self) -> None:
+        """End it for another access. Pointers to the present piece stay valid."""
+
+
+@dataclass(eq=False)
+class Export:
+    """What a framework's view holds. While it lives, any kernel may use those pages at any time."""
+
+    owner: object
+    pages: Sequence[int] = ()
 
 
 @dataclass(slots=True)
@@ -66,6 +78,11 @@ class Region:
         self.sweeps: dict[Sweep, None] = {}
         """Those that are under way."""
         self.was_swept = False
+        self.exports: weakref.WeakSet[Export] = weakref.WeakSet()
+        self.has_bare_pointer = False
+        """Whether the program was given a pointer whose end cannot be seen."""
+        self.is_arriving = False
+        """Whether copies that a prefetch queued may still be on their way."""
 
         self.read_mostly: set[int] = set()
         self.prefers_device: set[int] = set()
@@ -78,7 +95,7 @@ class Region:
         self.ahead: set[int] = set()
         """Prefetched for a pattern, and not used yet."""
         self._warned: set[str] = set()
-        buffer.held_pages = lambda: self.held(Hold.USE, Hold.VIEW)
+        buffer.held_pages, buffer.is_private = self._held_for_lease, True
 
     def claim(self, pages: Sequence[int], hold: Hold, *, writes: bool = False) -> Claim:
         self.claims.add(claim := Claim(pages, hold, writes))
@@ -93,6 +110,12 @@ class Region:
     def open_to_writes(self) -> set[int]:
         """The pages that a view or a use may write at their homes at any time."""
         return self._claimed(lambda claim: claim.writes and claim.hold is not Hold.NONE)
+
+    def exported(self) -> set[int]:
+        """Return the pages that the program may have a pointer to, other than a chunk's."""
+        if self.has_bare_pointer:
+            return set(range(len(self.pages)))
+        return {page for export in list(self.exports) for page in export.pages}
 
     def used_elsewhere(self) -> set[int]:
         this = threading.get_ident()
@@ -120,6 +143,11 @@ class Region:
         if topic not in self._warned:
             self._warned.add(topic)
             warn(message)
+
+    def _held_for_lease(self) -> set[int]:
+        """A page that came back would lose the host's copy that a view shows."""
+        mirrored = {page for page in self.held(Hold.MIRROR) if not self.is_resident(page)}
+        return self.held(Hold.USE, Hold.VIEW) | mirrored
 
     def _claimed(self, counts: Callable[[Claim], bool]) -> set[int]:
         return {page for claim in list(self.claims) if counts(claim) for page in claim.pages}

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from overspill._errors import NoRoomError
+from overspill._errors import NoRoomError, OverspillError
 from overspill._sizes import format_enough, format_size
 from overspill.arrays.audit import Audit
-from overspill.arrays.devices import Device
+from overspill.arrays.devices import Card, Device
 from overspill.arrays.region import Hold, Page, Region
-from overspill.memory.native import BOTH, FAST, SLOW
+from overspill.memory.hashing import Hasher, Kernel
+from overspill.memory.native import BOTH, FAST, SLOW, ThreadBusyError
 from overspill.memory.rearrange import exchange
 from overspill.memory.space import Change, Space
 from overspill.policy.eviction import Reuse
 
 _MOST_UP = 8 << 30  # in a batch. The link idles for most of a millisecond between two.
+_FREE_MEMORY = "Free memory, or raise host_limit."
 
 
 class Residency:
@@ -31,6 +34,28 @@ class Residency:
         self._space, self._device, self._audit = space, device, audit
         self._drop_idle_slots = drop_idle_slots
         self._eviction: Reuse[Page] = Reuse()
+        self._hasher: Hasher | None = None
+
+    def close(self) -> None:
+        if self._hasher:
+            self._hasher.close()
+
+    def hash_kernel(self) -> Kernel | None:
+        """Load it at the first call. If the card refuses, nothing can be proved to be unwritten."""
+        with contextlib.suppress(OverspillError):
+            if isinstance(self._device, Card):
+                self._hasher = self._hasher or Hasher()
+                self._space.set_hasher((kernel := self._hasher.kernel(self._device.gpu)).parts)
+                return kernel
+        return None
+
+    def reveal(self, region: Region) -> None:
+        """The program is about to get a pointer, which it may use in any thread and any context."""
+        region.buffer.is_private = False
+        if region.is_arriving and isinstance(self._device, Card):
+            with self._device.beside_captures():
+                self._space.await_moves()
+        region.is_arriving = False
 
     def add(self, region: Region) -> None:
         self.regions[region] = None
@@ -54,23 +79,21 @@ class Residency:
         counters = self._space.counters()
         return int(self._space.host_limit - counters.slow_bytes + counters.pool_bytes)
 
-    def drain(self) -> None:
-        self._device.drain_peers()
-        self._space.drain()
-
     def make_room(self, nbytes: int) -> bool:
         """It evicts nothing unless that is enough."""
         if self.room() < nbytes:
             self._drop_idle_slots()
             _, victims = self._choose([nbytes])
-            self._move([], victims)
+            with contextlib.suppress(ThreadBusyError):
+                self._move([], victims)
         return self.room() >= nbytes
 
     def bring(self, wanted: Iterable[Page], *, is_prefetch: bool = False) -> list[Page]:
         """Make pages resident, in that order, as far as room can be made. Return those that came.
 
         One that displaces another must be used again soon to keep its place, unless this is a
-        prefetch. That also returns as soon as its last copies are queued.
+        prefetch. That also returns as soon as its last copies are queued, if the program has no
+        pointer that another context could read through.
         """
         fixed, shared = functools.cache(_fixed), functools.cache(_shared)
         missing = [page for page in dict.fromkeys(wanted) if not page.is_resident]
@@ -81,28 +104,33 @@ class Residency:
             self._drop_idle_slots()
         displaces, victims = self._choose([page.size for page in missing])
         coming = [missing[index] for index in displaces]
+        regions = {page.region for page in coming}
+        queues = is_prefetch and not any(region.exported() or region.sweeps for region in regions)
+        for region in regions:
+            region.is_arriving |= queues
         try:
             up = [page.to(BOTH if page.number in shared(page.region) else FAST) for page in coming]
-            self._move(up, victims, waits=not (is_prefetch and self._device.has_one_context()))
-            cause = "the host limit leaves no room to evict to"
+            self._move(up, victims, waits=not queues)
+            cause = f"the host limit leaves no room to evict to. {_FREE_MEMORY}"
         except NoRoomError as error:
-            cause = str(error)
+            cause = f"{error}. {_FREE_MEMORY}"
+        except ThreadBusyError:
+            cause = "another thread is running in a native call. They move once it has returned."
         finally:
             for page, displaced in zip(coming, displaces.values(), strict=True):
                 if page.is_resident:
                     self._eviction.admit(page, displaced and not is_prefetch)
         for region in {page.region for page in coming if not page.is_resident}:
             region.warn_once(
-                "room",
-                f"Some pages of {region.label} are read in place, which is slower: {cause}. Free "
-                "memory, or raise host_limit.",
+                "room", f"Some pages of {region.label} are read in place, which is slower: {cause}"
             )
         return [page for page in coming if page.is_resident]
 
     def send(self, region: Region, pages: Iterable[int], *, stays: bool = False) -> list[int]:
         """Give each page a place on the host, or raise. Return those that left the fast tier.
 
-        With `stays`, read-mostly pages keep their resident copy too.
+        With `stays`, read-mostly pages keep their resident copy too, and the host's is brought up
+        to date with it.
         """
         resident = [region.pages[page] for page in pages if region.is_resident(page)]
         shared = _shared(region) if stays and resident else set()
@@ -110,8 +138,14 @@ class Residency:
         if alone:
             self._require_host_room(sum(page.size for page in alone), region)
         leaving = [page for page in resident if page.number not in shared]
-        self._move([], leaving, [page.to(BOTH) for page in alone if page.number in shared])
+        copies = [page.to(BOTH) for page in resident if page.number in shared]
+        self._move([], leaving, copies, is_required=True)
         return [page.number for page in leaving]
+
+    def update_views(self, region: Region) -> None:
+        """Let the CPU's views of the host's copies see what kernels have written."""
+        viewed = [region.pages[page] for page in region.held(Hold.MIRROR)]
+        self._move([], [], [page.to(BOTH) for page in viewed if page.is_resident], is_required=True)
 
     def drop_copies(self, region: Region, pages: Iterable[int]) -> None:
         """Leave one copy of each page: the host's if the CPU is looking at it."""
@@ -172,16 +206,26 @@ class Residency:
         copies: Sequence[Change] = (),
         *,
         waits: bool = True,
+        is_required: bool = False,
     ) -> None:
         if not (up or leaving or copies):
             return
-        self.drain()
+        if any(change.tier == BOTH for change in (*up, *copies)):
+            self.hash_kernel()
+        self._space.drain()
         self._audit.check(leaving)
         began = time.monotonic()
         try:
             down = [*(page.to(SLOW) for page in leaving), *copies]
-            spare = self._device.spare_bytes
-            exchange(self._space, up, down, spare_on_card=spare, most_up=_MOST_UP, waits=waits)
+            exchange(
+                self._space,
+                up,
+                down,
+                spare_on_card=self._device.spare_bytes,
+                most_up=_MOST_UP,
+                waits=waits,
+                is_required=is_required,
+            )
         finally:
             self.moving_seconds += time.monotonic() - began
             for page in leaving:

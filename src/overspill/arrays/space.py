@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from overspill import _api
 from overspill._errors import ArgumentError, NoRoomError, OverspillError
 from overspill._results import CheckpointInfo
-from overspill._sizes import MIB, Size, format_size, parse_size
+from overspill._sizes import Size, format_size, parse_size
 from overspill.arrays import access
 from overspill.arrays.array import Array
 from overspill.arrays.devices import Card
@@ -23,9 +23,9 @@ from overspill.arrays.pager import Paged
 from overspill.arrays.region import Window
 from overspill.memory.stats import Stats
 from overspill.policy import layout as layout_policy
+from overspill.policy.prefetch import LARGEST_PAGE
 from overspill.sharing.tenancy import Application
 
-_LARGEST_PAGE = 128 * MIB
 _LARGEST_ARRAY = 1 << 46
 _LONGEST_NAME = 1024
 
@@ -120,14 +120,14 @@ class Space:
         return access.use(self._pager, windows)
 
     def synchronize(self) -> None:
-        """Wait for all the work that is queued on the device, and write back sweeps' pieces."""
+        """Wait for all the work that is queued on the device, and let NumPy's views see it."""
         self._require_open()
         with self._pager:
-            self._pager.residency.drain()
-            for sweep in [
-                each for region in self._pager.residency.regions for each in region.sweeps
-            ]:
-                sweep.write_back()
+            self._pager.space.drain()
+            for region in list(self._pager.residency.regions):
+                for sweep in list(region.sweeps):
+                    sweep.write_back()
+                self._pager.residency.update_views(region)
             self._pager.audit.check_all()
 
     def checkpoint(
@@ -240,9 +240,9 @@ def _label(name: str) -> str:
 
 def _page_size(given: Size) -> int:
     page = parse_size(given, name="page size")
-    if page % layout_policy.GRANULE or not 0 < page <= _LARGEST_PAGE:
+    if page % layout_policy.GRANULE or not 0 < page <= LARGEST_PAGE:
         raise ArgumentError(
             f"A page cannot be {given!r}. Give a multiple of 2MiB, up to "
-            f"{format_size(_LARGEST_PAGE)}."
+            f"{format_size(LARGEST_PAGE)}."
         )
     return page

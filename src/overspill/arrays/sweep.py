@@ -11,7 +11,7 @@ from overspill.arrays.access import declare, finish_for_views, warn_of_views
 from overspill.arrays.couriers import CpuCourier, GpuCourier, Piece, Route
 from overspill.arrays.devices import Card
 from overspill.arrays.layout import Layout
-from overspill.arrays.pager import Memory, Paged
+from overspill.arrays.pager import Memory, Pager
 from overspill.arrays.region import Claim, Hold, Window
 from overspill.memory import tracing
 from overspill.memory.tracing import Use
@@ -47,24 +47,26 @@ class Pieces(Sequence[Piece]):
 class Passing(Memory):
     """A piece's bytes, until the sweep goes on."""
 
-    def __init__(self, address: int, owner: Memory, courier: CpuCourier | GpuCourier) -> None:
-        super().__init__(owner.device, address, owner)
+    def __init__(self, pager: Pager, courier: CpuCourier | GpuCourier) -> None:
+        super().__init__(pager.device, courier.address)
+        self._space = pager.space
         self.courier: CpuCourier | GpuCourier | None = courier
 
     @property
     def address(self) -> int:
-        self._present()
-        return self._address
+        return self._present().address
 
-    def admit(self, stream: int) -> None:
-        self._present().admit(stream)
+    def admit(self, stream: int | None) -> None:
+        with self._space.lock:
+            self._present().admit(stream)
 
-    def keeper(self) -> object:
-        return self._owner
+    def export(self, layout: Layout | None) -> object:
+        with self._space.lock:
+            return self._present().export()
 
     def expire(self) -> None:
         """A loop's variable outlives the sweep, and must not keep its slots."""
-        self.courier = self._owner = None
+        self.courier = None
 
     def _present(self) -> CpuCourier | GpuCourier:
         if self.courier is None:
@@ -94,13 +96,14 @@ def sweep(route: Route, layout: Layout) -> Generator[Passing, None, None]:
 class _Sweep:
     def __init__(self, route: Route, window: Window) -> None:
         self._route, self.window = route, window
-        self._memory: Paged = route.memory
         self.pager, self._region = route.memory.pager, window.region
         self._courier: CpuCourier | GpuCourier | None = None
         self._claim: Claim | None = None
         self._hold: Claim | None = None
         self._passing: Passing | None = None
         self._digest: tuple[int, int, bytes] | None = None
+        self._interrupted: object = None
+        """What keeps pointers to the present piece valid, after another access has ended this."""
 
     def begin(self) -> None:
         pager, region, window = self.pager, self._region, self.window
@@ -108,6 +111,7 @@ class _Sweep:
         if region.was_swept:  # for a single pass, a move would cost more than it saves
             self._fill_free_room()
         region.was_swept = True
+        pager.residency.reveal(region)
         route, card = self._route, pager.device
         self._courier = GpuCourier(route, card) if isinstance(card, Card) else CpuCourier(route)
         region.sweeps[self] = None
@@ -123,15 +127,15 @@ class _Sweep:
             )
         self._take_back(self._courier)
         region, (offset, size) = self._region, self._route.pieces[index]
-        address, owner = self._courier.serve(index)
-        if is_home := owner is self._memory:
+        self._courier.serve(index)
+        if is_home := (address := self._courier.address) == region.buffer.address + offset:
             self._hold = region.claim(region.pages_in(offset, size), Hold.USE)
         if tracing.is_on():
             how = Use.WRITTEN * self._route.writes | Use.STAGED * (not is_home or self._is_on_cpu)
             tracing.use(region.buffer.address + offset, size, Use(how))
         if self.pager.audit.is_on and not self._route.writes:
             self._digest = (address, size, self.pager.audit.digest(address, size))
-        self._passing = Passing(address, owner, self._courier)
+        self._passing = Passing(self.pager, self._courier)
         if index == len(self._route.pieces) - 1:
             _on_last_piece[self] = (threading.get_ident(), index + 1)
         return self._passing
@@ -145,8 +149,18 @@ class _Sweep:
         return [other for other in later if waiting[other] == waiting[self]]
 
     def write_back(self) -> None:
-        if self._courier is not None:
+        if isinstance(self._courier, GpuCourier):
             self._courier.write_back()
+
+    def note_export(self, pages: Sequence[int]) -> None:
+        if isinstance(self._courier, GpuCourier):
+            self._courier.note_export(pages)
+
+    def interrupt(self) -> None:
+        if isinstance(courier := self._courier, GpuCourier):
+            courier.leave_slots()
+            self._interrupted = courier.alias
+        self.end()
 
     def end(self) -> None:
         courier, self._courier = self._courier, None
@@ -181,7 +195,7 @@ class _Sweep:
         if was_written:
             self.pager.audit.excuse(self._region, self.window.pages)
             raise OverspillError(
-                f"An undeclared write changed a chunk of {self._region.label}, and may be lost. "
+                f"An undeclared write changed a chunk of {self._region.label}. "
                 "Drop writes=False from chunks()."
             )
 

@@ -35,6 +35,9 @@ class Driver:
                 f"{name} gave {cause}"
             )
 
+    def has(self, name: str) -> bool:
+        return hasattr(self._library, name)
+
     def make(self, name: str, *arguments: object) -> int:
         """For a call whose first parameter receives a handle."""
         self.call(name, byref(made := c_uint64()), *arguments)

@@ -41,6 +41,9 @@ class Gpu:
         self._undo.append((destroy, made.value))
         return made.value
 
+    def allocate(self, size: int) -> int:
+        return self.own("cuMemAlloc_v2", "cuMemFree_v2", size)
+
     def pinned(self, size: int) -> int:
         """Host memory that every GPU's copies can use."""
         return self.own("cuMemHostAlloc", "cuMemFreeHost", size, _PORTABLE)
@@ -61,6 +64,22 @@ class Gpu:
 
     def wait(self, stream: int, event: int) -> None:
         self.call("cuStreamWaitEvent", stream, event, 0)
+
+    def wait_for_all(self, stream: int, event: int) -> None:
+        """Put the stream's later work behind all that is queued in the context now, by means of
+        the event. Before CUDA 12.5 it is the host that waits, here and in `all_wait`."""
+        if self.driver.has("cuCtxRecordEvent"):
+            self.call("cuCtxRecordEvent", self.context, event)
+            self.wait(stream, event)
+        else:
+            self.call("cuCtxSynchronize")
+
+    def all_wait(self, event: int) -> None:
+        """Put all later work in the context behind the event."""
+        if self.driver.has("cuCtxWaitEvent"):
+            self.call("cuCtxWaitEvent", self.context, event)
+        else:
+            self.call("cuEventSynchronize", event)
 
     def copy(self, to: int, source: int, size: int, stream: int) -> None:
         self.call("cuMemcpyAsync", to, source, size, stream)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overspill.memory.gpu import Gpu
-from overspill.memory.native import core
+from overspill.memory.native import HashKernel, core
 
 PAGE = 256 << 10
 ALIGNMENT = 16
@@ -58,7 +58,7 @@ class Hasher:
     def __init__(self, seed: bytes | None = None) -> None:
         self.seed = seed or os.urandom(SEED_BYTES)
         self._key = np.frombuffer(hashlib.shake_128(self.seed).digest(_KEY_BYTES), np.uint32)
-        self._kernels: dict[int, _Kernel] = {}
+        self._kernels: dict[int, Kernel] = {}
 
     def digests(self, spans: Spans, gpu: Gpu | None = None) -> Digests:
         """On a GPU, what writes to the pages must have finished."""
@@ -66,12 +66,15 @@ class Hasher:
         if gpu is None:
             self._on_cpu(spans, digests)
             return digests
-        if gpu.ordinal not in self._kernels:
-            self._kernels[gpu.ordinal] = _Kernel(Gpu(gpu.driver, gpu.ordinal), self._key)
         for first in range(0, len(spans), _PAGES_PER_LAUNCH):
             part = slice(first, first + _PAGES_PER_LAUNCH)
-            self._kernels[gpu.ordinal].run(spans[part], digests[part])
+            self.kernel(gpu).run(spans[part], digests[part])
         return digests
+
+    def kernel(self, gpu: Gpu) -> Kernel:
+        if gpu.ordinal not in self._kernels:
+            self._kernels[gpu.ordinal] = Kernel(Gpu(gpu.driver, gpu.ordinal), self._key)
+        return self._kernels[gpu.ordinal]
 
     def close(self) -> None:
         while self._kernels:
@@ -90,23 +93,28 @@ class Hasher:
         return None
 
 
-class _Kernel:
+class Kernel:
     def __init__(self, gpu: Gpu, key: NDArray[np.uint32]) -> None:
-        self.gpu, self._function = gpu, c_uint64()
+        self.gpu, function = gpu, c_uint64()
         text = Path(__file__).with_name("hash.ptx").read_bytes()
         module = gpu.own("cuModuleLoadData", "cuModuleUnload", text)
-        gpu.call("cuModuleGetFunction", byref(self._function), module, b"hash_pages")
+        gpu.call("cuModuleGetFunction", byref(function), module, b"hash_pages")
         sizes = (key.nbytes, 16 * _PAGES_PER_LAUNCH, 8 * DIGEST_WORDS * _PAGES_PER_LAUNCH)
-        self._arguments = [c_uint64(gpu.own("cuMemAlloc_v2", "cuMemFree_v2", n)) for n in sizes]
-        gpu.copy(self._arguments[0].value, key.ctypes.data, key.nbytes, 0)
+        self.parts = HashKernel(function.value, *map(gpu.allocate, sizes))
+        gpu.copy(self.parts.key, key.ctypes.data, key.nbytes, 0)
         gpu.finish(0)
 
+    def queue(self, spans: int, count: int, digests: int, stream: int) -> None:
+        """Both addresses must be ones that a kernel can reach."""
+        arguments = [c_uint64(each) for each in (self.parts.key, spans, digests)]
+        parameters = (c_void_p * 3)(*map(ctypes.addressof, arguments))
+        shape = (count, 1, 1, _THREADS_PER_PAGE, 1, 1)
+        self.gpu.call("cuMemsetD8Async", digests, 0, 8 * DIGEST_WORDS * count, stream)
+        self.gpu.call("cuLaunchKernel", self.parts.function, *shape, 0, stream, parameters, 0)
+
     def run(self, spans: Spans, digests: Digests) -> None:
-        gpu, (_, table, results) = self.gpu, (each.value for each in self._arguments)
-        parameters = (c_void_p * 3)(*map(ctypes.addressof, self._arguments))
-        shape = (len(spans), 1, 1, _THREADS_PER_PAGE, 1, 1)
-        gpu.copy(table, spans.ctypes.data, spans.nbytes, 0)
-        gpu.call("cuMemsetD8Async", results, 0, digests.nbytes, 0)
-        gpu.call("cuLaunchKernel", self._function, *shape, 0, 0, parameters, 0)
-        gpu.copy(digests.ctypes.data, results, digests.nbytes, 0)
+        gpu, parts = self.gpu, self.parts
+        gpu.copy(parts.spans, spans.ctypes.data, spans.nbytes, 0)
+        self.queue(parts.spans, len(spans), parts.digests, 0)
+        gpu.copy(digests.ctypes.data, parts.digests, digests.nbytes, 0)
         gpu.finish(0)

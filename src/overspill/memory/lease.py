@@ -1,7 +1,7 @@
 """A library space's side of a lease. `native/interposer/lease.c` is the same for a whole process.
 
-On the CPU a page can move at any moment, so a thread keeps to the terms. A GPU's pages have no gate
-here, and move only when the owner calls `settle`.
+On the CPU a page can move at any moment, so a thread keeps to the terms. A GPU's pages move only
+when the owner calls `settle`. What another thread puts off then is done at the next call.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from overspill._errors import OverspillError, warn
 from overspill._sizes import MIB
-from overspill.memory.native import FAST, SLOW
+from overspill.memory.native import FAST, SLOW, ThreadBusyError
 from overspill.memory.space import Change, Space
 from overspill.policy.lease import Terms, Usage
 
@@ -63,7 +63,7 @@ class Lease:
         self._evicted: list[Change] = []
         self._asks = self._asked_for = self._most = self._wanted = self._budget = self._planned = 0
         self._waiters = self._stall_ns = self._moving_ns = 0
-        self._is_active, self._is_open = False, True
+        self._is_active, self._is_open, self._was_put_off = False, True, False
         self._sent, self._sent_at = Usage(), 0.0
         _leases.add(self)
         threading.Thread(target=self._keep, name="overspill", daemon=True).start()
@@ -113,11 +113,11 @@ class Lease:
         space = self._space
         if space is None or os.getpid() != self._process:
             return
-        is_outdated = self._evicted or self._planned != self._allowed()
+        is_outdated = self._evicted or self._was_put_off or self._planned != self._allowed()
         if self._terms.held or is_outdated or self._has_grown_into_lent_quota(space):
             self._wait_for_turn(may_move)
             with self._stepping:
-                if self._planned != space.budget and may_move():
+                if self._planned != space.budget and not self._was_put_off and may_move():
                     self._planned, self._evicted = space.budget, []
                     replan()
 
@@ -247,14 +247,20 @@ class Lease:
 
     def _move(self, space: Space, kept: int) -> bool:
         used = space.peek().fast_bytes + space.held.total
-        owed = used - kept
+        owed, self._was_put_off = used - kept, False
         batch = self._victims(space, owed) if owed > 0 else self._returning(self._budget - used)
         if not batch:
             return False
         start = time.monotonic_ns()
         space.drain()
-        space.move(batch)
-        self._moving_ns += time.monotonic_ns() - start
+        try:
+            space.move(batch)
+        except ThreadBusyError:
+            self._was_put_off = True
+            self._evicted += reversed(batch) if owed <= 0 else ()
+            return False
+        finally:
+            self._moving_ns += time.monotonic_ns() - start
         if owed > 0:
             self._evicted += (change._replace(tier=FAST) for change in batch)
         self._report()

@@ -17,6 +17,10 @@ class BusyError(OverspillError):
     """Work in flight did not finish in time. Nothing was changed, and trying again may work."""
 
 
+class ThreadBusyError(BusyError):
+    """Another thread might have launched work on a page while it was unmapped, so none was."""
+
+
 class FastTierFullError(NoRoomError):
     pass
 
@@ -43,16 +47,36 @@ class Change(ctypes.Structure):
     _fields_ = (("buffer", c_void_p), ("page", c_uint64), ("tier", c_int32))
 
 
+class Threads(ctypes.Structure):
+    _fields_ = (
+        ("patience_ms", c_uint64),
+        ("ignored", POINTER(c_uint64)),
+        ("ignored_count", ctypes.c_size_t),
+        ("contexts", POINTER(c_uint64)),
+        ("context_count", ctypes.c_size_t),
+    )
+
+
+class HashKernel(ctypes.Structure):
+    _fields_ = tuple((name, c_uint64) for name in ("function", "key", "spans", "digests"))
+
+
 class Event(ctypes.Structure):
     _fields_ = tuple(
         (name, c_uint64) for name in ("what", "address", "size", "value", "start_ns", "duration_ns")
     )
 
 
-_ERRORS = {2: FastTierFullError, 3: NoRoomError, 4: BusyError, 5: UnsupportedError}
+_ERRORS = {
+    2: FastTierFullError,
+    3: NoRoomError,
+    4: BusyError,
+    5: UnsupportedError,
+    7: ThreadBusyError,
+}
 
 STATUS = object()
-_HANDLE, _OUT = c_void_p, POINTER(c_void_p)
+_HANDLE, _OUT, _THREADS = c_void_p, POINTER(c_void_p), POINTER(Threads)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_error": (c_char_p,),
     "ovs_open_cuda": (STATUS, c_char_p, c_int, c_uint64, c_uint64, _OUT),
@@ -65,6 +89,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_set_drain_timeout": (None, _HANDLE, c_uint64),
     "ovs_set_budget": (None, _HANDLE, c_uint64),
     "ovs_drain": (STATUS, _HANDLE),
+    "ovs_drain_context": (STATUS, _HANDLE, c_uint64),
     "ovs_folder_is_ram": (c_bool, c_char_p),
     "ovs_alloc": (STATUS, _HANDLE, c_uint64, c_uint64, c_uint64, _OUT),
     "ovs_reserve": (STATUS, _HANDLE, c_uint64, c_uint64, _OUT),
@@ -72,8 +97,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_free": (STATUS, _OUT),
     "ovs_address": (c_uint64, _HANDLE),
     "ovs_page_tier": (c_int32, _HANDLE, c_uint64),
-    "ovs_move": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t),
-    "ovs_queue_move": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t),
+    "ovs_move_among": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t, c_bool, _THREADS),
+    "ovs_await_moves": (STATUS, _HANDLE),
+    "ovs_set_margin": (None, _HANDLE, c_uint64),
+    "ovs_alias": (STATUS, _HANDLE, c_uint64, _HANDLE, c_uint64, c_uint64, _THREADS),
     "ovs_pool_add": (STATUS, _HANDLE, c_uint64),
     "ovs_pool_trim": (STATUS, _HANDLE, c_uint64),
     "ovs_keep_windows": (None, _HANDLE),
@@ -92,6 +119,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_ring_acquire": (STATUS, _HANDLE, c_void_p, POINTER(c_uint64)),
     "ovs_ring_release": (STATUS, _OUT),
     "ovs_hash": (None, c_void_p, c_void_p, ctypes.c_size_t, c_void_p),
+    "ovs_set_hasher": (None, _HANDLE, HashKernel),
     "ovs_lend_next": (None, c_uint64),
 }
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
 from overspill._sizes import MIB
-from overspill.memory.native import BOTH, FAST
+from overspill.memory.native import BOTH, FAST, ThreadBusyError
 from overspill.memory.space import UNLIMITED, Buffer, Change, Resident, Space
 from overspill.policy.layout import GRANULE
 
@@ -13,11 +13,11 @@ _LARGEST_BATCH = 512 * MIB  # other threads stand still for one batch at a time
 
 def rearrange(
     space: Space, resident: Mapping[Buffer, Resident], ring_bytes: int, may_move: Callable[[], bool]
-) -> None:
+) -> bool:
     """`move_pages`, and give the ring its size. It must hold no slots."""
     space.resize_ring(0)
     try:
-        move_pages(space, resident, may_move)
+        return move_pages(space, resident, may_move)
     finally:
         room = max(0, space.budget - space.counters().fast_bytes)
         space.resize_ring(min(ring_bytes, room - room % GRANULE))
@@ -25,19 +25,22 @@ def rearrange(
 
 def move_pages(
     space: Space, resident: Mapping[Buffer, Resident], may_move: Callable[[], bool]
-) -> None:
-    """Make that much of each buffer resident.
+) -> bool:
+    """Make that much of each buffer resident. Return False if another thread put that off.
 
-    This stops early if `may_move` says so, or if both tiers are too full to exchange a page. Any
-    state on the way is a valid placement, in which a resident start is still a start.
+    This also stops early if both tiers are too full to exchange a page. Any state on the way is a
+    valid placement, in which a resident start is still a start.
     """
     changes = [change for buffer, fast in resident.items() for change in buffer.changes_to(fast)]
     up = [change for change in changes if change.tier == FAST]
     down = [change for change in reversed(changes) if change.tier != FAST]
     try:
         exchange(space, up, down, may_move)
+    except ThreadBusyError:
+        return False
     finally:
         space.clear_pool()
+    return may_move()
 
 
 def exchange(
@@ -48,6 +51,7 @@ def exchange(
     spare_on_card: Callable[[], int] = lambda: UNLIMITED,
     most_up: int = _LARGEST_BATCH,
     waits: bool = True,
+    is_required: bool = False,
 ) -> None:
     """Those that go `up` need room in the budget, and those that go `down` on the host."""
     up, down = deque(up), deque(down)
@@ -60,7 +64,7 @@ def exchange(
         space.drain()  # the long wait, while other threads can still run
         if not batch or not may_move():
             break
-        space.move(batch, waits=waits)
+        space.move(batch, waits=waits, is_required=is_required)
 
 
 def _take(changes: deque[Change], room: int) -> list[Change]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -16,6 +17,7 @@ from overspill._sizes import round_up
 from overspill.memory import native, spill
 from overspill.memory.native import FAST, SLOW, FastTierFullError, core
 from overspill.memory.tally import Tally
+from overspill.memory.threads import Gate
 from overspill.policy.layout import page_size
 
 DRIVER = "libcuda.so.1"
@@ -77,6 +79,7 @@ class Space:
         self.lock = threading.RLock()
         """Over the buffers and their tiers, which a lease's thread changes too."""
         self.on_close: Callable[[], None] = lambda: None
+        self.gate = Gate()
         _open_spaces.add(self)
 
     @classmethod
@@ -186,26 +189,46 @@ class Space:
     def keep_windows(self) -> None:
         core().ovs_keep_windows(self.handle)
 
+    def set_margin(self, nbytes: int) -> None:
+        """Buffers that are made from now on keep so many addresses free on each side."""
+        core().ovs_set_margin(self.handle, nbytes)
+
+    def set_hasher(self, kernel: native.HashKernel) -> None:
+        """Give the core the means to prove that a page's copy on the host is current."""
+        core().ovs_set_hasher(self.handle, kernel)
+
     def admit_peer(self, ordinal: int) -> None:
         core().ovs_admit_peer(self.handle, ordinal)
 
     def drain(self) -> None:
+        for context in self.gate.other_contexts():
+            core().ovs_drain_context(self.handle, context)
         core().ovs_drain(self.handle)
 
-    def move(self, changes: Sequence[Change], *, waits: bool = True) -> None:
-        """Move pages as one batch. There is no gate, so other Python threads stand still.
+    def move(
+        self, changes: Sequence[Change], *, waits: bool = True, is_required: bool = False
+    ) -> None:
+        """Move pages as one batch, while other threads stand still.
 
-        Unless it `waits`, it is later work on the GPU that waits for pages on their way in.
+        If they do not, it raises `ThreadBusyError`: soon, unless the move `is_required`. Unless it
+        `waits`, it is later work on the GPU that waits for pages on their way in.
         """
-        exclusive = native.exclusive_core()
-        move = exclusive.ovs_move if waits else exclusive.ovs_queue_move
         with self.lock:
             batch = [native.Change(buffer.handle, page, tier) for buffer, page, tier in changes]
+            arguments = (self.handle, (native.Change * len(batch))(*batch), len(batch), not waits)
+            move = functools.partial(native.exclusive_core().ovs_move_among, *arguments)
             try:
-                move(self.handle, (native.Change * len(batch))(*batch), len(batch))
+                if all(change.buffer.is_private for change in changes):
+                    move(None)
+                else:
+                    self.gate.call(move, is_required=is_required)
             finally:
                 for buffer, page, _ in changes:
                     buffer.refresh_page(page)
+
+    def await_moves(self) -> None:
+        """Wait for the pages that are on their way in, and for nothing else."""
+        core().ovs_await_moves(self.handle)
 
     def resize_ring(self, capacity: int) -> None:
         arena = c_uint64(self.arena)
@@ -241,6 +264,8 @@ class Buffer:
         self.page_sizes = page_sizes(size, page)
         self.held_pages: Callable[[], Container[int]] = tuple
         """Those that a lease must leave where they are."""
+        self.is_private = False
+        """Whether its addresses are unknown to the program, so that no thread can launch on it."""
         self.refresh()
         with space.lock:
             space.buffers.add(self)
@@ -306,6 +331,21 @@ class Buffer:
         for page in pages:
             core().ovs_expose(self.handle, page, in_mirror, start)
         return start.value
+
+    def alias(self, address: int, home: Buffer, offset: int, size: int) -> None:
+        """Write the copy at `address` back to its range of `home`, and map that range in its place.
+
+        This buffer is left with no pages of its own.
+        """
+        alias = native.exclusive_core().ovs_alias
+        arguments = (self.handle, address, home.handle, offset, size)
+        with self.space.lock:
+            try:
+                self.space.gate.call(functools.partial(alias, *arguments), is_required=True)
+            finally:
+                if core().ovs_page_tier(self.handle, 0) < 0:
+                    self.size, self.page_sizes = 0, []
+                    self.refresh()
 
     def trim(self) -> None:
         """On the CPU: write out the spilled pages that were touched, and drop them from RAM."""

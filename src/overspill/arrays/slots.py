@@ -1,0 +1,181 @@
+"""GPU memory for the pieces of a sweep. Callers hold the space's lock."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from overspill._errors import NoRoomError
+from overspill._sizes import format_enough, format_size
+from overspill.arrays.devices import Card
+from overspill.arrays.pager import Paged, Pager
+from overspill.arrays.region import Claim, Export, Hold, Region
+from overspill.memory import hashing
+from overspill.memory.gpu import Gpu
+from overspill.memory.tracing import Kind
+from overspill.policy.layout import GRANULE, page_size
+from overspill.policy.prefetch import LARGEST_PAGE, MOST_SLOTS, slot_count, slots_bytes
+
+if TYPE_CHECKING:
+    from overspill.arrays.couriers import Route
+
+_LEAST_FOR_OVERLAP = 2
+_NAME = "a sweep's slots"
+
+
+class Slots:
+    """Room for a few pieces, with a stream for each direction of the link."""
+
+    def __init__(self, memory: Paged, gpu: Gpu) -> None:
+        self.memory, self._gpu = memory, gpu
+        self.inward, self.outward = gpu.stream(), gpu.stream()
+        self.filled = [gpu.event() for _ in range(MOST_SLOTS)]
+        self.emptied = [gpu.event() for _ in range(MOST_SLOTS)]
+        self.views: weakref.WeakKeyDictionary[Export, object] = weakref.WeakKeyDictionary()
+        """Frameworks' live views of pieces, each with its piece."""
+        self.count = 0
+        """How many slots the present sweep divides the room into."""
+        self._claim: Claim | None = None
+
+    @property
+    def size(self) -> int:
+        return self.memory.region.buffer.size
+
+    @functools.cached_property
+    def writes(self) -> WriteDetector:
+        kernel = self.memory.pager.residency.hash_kernel()
+        assert kernel is not None
+        return WriteDetector(self._gpu, kernel, self.memory.address, self.size)
+
+    def take(self, count: int) -> None:
+        region, self.count = self.memory.region, count
+        self._claim = region.claim(range(len(region.pages)), Hold.USE, writes=True)
+
+    def give_back(self) -> None:
+        self._claim = None
+        if self.size and not self.memory.pager.is_closed:
+            self.memory.pager.idle_slots.append(self)
+
+    def show(self, home: Paged, address: int, offset: int, size: int) -> None:
+        """Let the addresses of one slot lead to that range of the array, and free all the room."""
+        region, residency = self.memory.region, self.memory.pager.residency
+        try:
+            region.buffer.alias(address, home.region.buffer, offset, size)
+        finally:
+            if not self.size:
+                self.memory.keep(home)
+                residency.remove(region)
+                region.pages.clear()
+                residency.add(region)
+
+
+class WriteDetector:
+    """Hashes each slot before and after its use."""
+
+    def __init__(self, gpu: Gpu, kernel: hashing.Kernel, start: int, size: int) -> None:
+        self._gpu, self._kernel, self._start = gpu, kernel, start
+        self._stream = gpu.stream()
+        self._counts = [0] * MOST_SLOTS
+        pages = hashing.page_count(size)
+        self._spans = _pinned(gpu, (MOST_SLOTS, pages, 2))
+        self._digests = _pinned(gpu, (MOST_SLOTS, 2 * pages, hashing.DIGEST_WORDS))
+        self._on_gpu = gpu.allocate(self._digests.nbytes)
+        self._span_of = functools.lru_cache(MOST_SLOTS)(lambda *at: hashing.spans_of([at]))
+
+    def begin(self, slot: int, position: int, size: int, filled: int) -> None:
+        """The event `filled` then stands for the hash too. It has a stream of its own, since the
+        next copy must not wait for a kernel."""
+        before = position % hashing.ALIGNMENT
+        spans = self._span_of(self._start + position - before, size + before)
+        self._spans[slot, : len(spans)], self._counts[slot] = spans, len(spans)
+        self._gpu.wait(self._stream, filled)
+        self._hash(slot, 0, self._stream)
+        self._gpu.record(filled, self._stream)
+
+    def end(self, slot: int, stream: int) -> None:
+        self._hash(slot, count := self._counts[slot], stream)
+        found = self._digests[slot, : 2 * count]
+        self._gpu.copy(found.ctypes.data, self._digest_at(slot, 0), found.nbytes, stream)
+
+    def happened(self, slot: int) -> bool:
+        """What `end` queued must be done."""
+        count, found = self._counts[slot], self._digests[slot]
+        return not np.array_equal(found[:count], found[count : 2 * count])
+
+    def _hash(self, slot: int, row: int, stream: int) -> None:
+        spans = self._spans[slot].ctypes.data
+        self._kernel.queue(spans, self._counts[slot], self._digest_at(slot, row), stream)
+
+    def _digest_at(self, slot: int, row: int) -> int:
+        return self._on_gpu + slot * self._digests.strides[0] + row * self._digests.strides[1]
+
+
+def take_slots(pager: Pager, region: Region, card: Card, route: Route) -> Slots | None:
+    """They take at most half the budget, so that another array can be swept beside this one."""
+    pieces, half = route.pieces, pager.space.budget // 2
+    wanted = min(slot_count(reads=route.reads, writes=route.writes), len(pieces))
+    size_for = functools.partial(slots_bytes, pieces, route.largest)
+    for count in range(wanted, 0, -1):
+        if (size := size_for(count, half)) > half and count > 1:
+            continue
+        if slots := _idle(pager, size) or _new(pager, card, size):
+            break
+    else:
+        slots, count = None, 0
+    if slots and not (route.writes or _can_hash(slots)):
+        slots, count = None, 0
+    if slots:
+        slots.take(count)
+    if count < min(wanted, _LEAST_FOR_OVERLAP):
+        region.warn_once(
+            "slots",
+            f"A budget of {format_size(pager.space.budget)} has no room to fetch pieces of "
+            f"{format_size(route.largest)} ahead, so sweeping {region.label} is slow. Give "
+            f"chunks() fewer rows, or have {format_enough(2 * size_for(wanted, 1 << 62))} of the "
+            "budget out of use.",
+        )
+    return slots
+
+
+def _can_hash(slots: Slots) -> bool:
+    try:
+        return bool(slots.memory.pager.residency.hash_kernel() and slots.writes)
+    except NoRoomError:
+        return False
+
+
+def _idle(pager: Pager, size: int) -> Slots | None:
+    fitting: list[Slots] = [
+        slots
+        for slots in pager.idle_slots
+        if size <= slots.size <= 2 * size + GRANULE
+        if not (slots.views or slots.memory.region.buffer.slow_bytes)
+    ]
+    if not fitting:
+        return None
+    pager.idle_slots.remove(slots := min(fitting, key=lambda slots: slots.size))
+    return slots
+
+
+def _new(pager: Pager, card: Card, size: int) -> Slots | None:
+    if not pager.residency.make_room(size):
+        return None
+    try:
+        pager.space.set_margin(LARGEST_PAGE)  # for `Slots.show`
+        memory = pager.allocate(size, page_size(size), _NAME, _NAME, Kind.SCRATCH)
+    except NoRoomError:  # another process took the room meanwhile
+        return None
+    finally:
+        pager.space.set_margin(0)
+    memory.region.buffer.is_private = False
+    return Slots(memory, Gpu(card.gpu.driver, card.ordinal))
+
+
+def _pinned(gpu: Gpu, shape: tuple[int, ...]) -> NDArray[np.uint64]:
+    address = gpu.pinned(8 * int(np.prod(shape)))
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64)), shape)

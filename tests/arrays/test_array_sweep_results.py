@@ -1,0 +1,295 @@
+"""However a program reaches an array during its sweep, it gets what plain GPU memory gives."""
+
+import contextlib
+import gc
+import os
+import random
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+
+import numpy as np
+import pytest
+from array_rigs import PAGE, rig_on
+from backends import FakeBackend
+
+import overspill
+from overspill import OverspillError
+from overspill.arrays import exports
+from overspill.memory.space import Buffer
+
+ROWS, ROW, PROBE = 24, 300_001, 32
+
+
+def spilled(space, rows=ROWS, row=ROW):
+    (array := space.array((rows, row), "uint8", page_size=PAGE)).prefetch("host")
+    return array
+
+
+def probes(array):
+    """The first byte of each row, read with no pointer."""
+    return array.numpy(writable=False)[:, 0].tolist()
+
+
+class View:
+    """What a framework holds: a pointer that is good for as long as this lives."""
+
+    def __init__(self, array, protocol="dlpack"):
+        if protocol == "dlpack":
+            self._owner = array.__dlpack__()
+            head = exports._capsule_pointer(self._owner, b"dltensor")
+            self.address = c_uint64.from_address(head).value
+        elif protocol == "cuda":
+            self._owner = array[...]
+            self.address = self._owner.__cuda_array_interface__["data"][0]
+        else:
+            self.address = array.address
+
+
+@pytest.mark.parametrize("protocol", ["address", "dlpack", "cuda"])
+@pytest.mark.parametrize("taken_at", [None, 0, 9, 21])
+def test_the_array_and_its_chunk_are_the_same_bytes(card, protocol, taken_at):
+    with card.space(4) as space:
+        array = spilled(space)
+        whole = View(array, protocol) if taken_at is None else None
+        expected = np.zeros(ROWS, int)
+        for chunk in array.chunks(3):
+            piece, start = View(chunk, protocol), chunk.start
+            card.add_at(piece.address, PROBE, 1)
+            expected[start] += 1
+            whole = View(array, protocol) if start == taken_at else whole
+            if whole:
+                for row in (start, (start + 3) % ROWS, (start - 3) % ROWS):
+                    card.add_at(whole.address + row * ROW, PROBE, 10)
+                    expected[row] += 10
+                card.add_at(piece.address, PROBE, 2)
+                expected[start] += 2
+                for address in (piece.address, whole.address + start * ROW):
+                    assert card.backend.read(address, 1)[0] == expected[start]
+        assert probes(array) == expected.tolist()
+        assert bool(space.stats().staged_bytes) == (taken_at is not None)
+
+
+@pytest.mark.parametrize("protocol", ["dlpack", "cuda"])
+def test_a_view_costs_slots_only_for_its_own_pages_and_its_own_life(card, protocol):
+    def staged_by_a_sweep():
+        array.prefetch("host")
+        before = space.stats().staged_bytes
+        for chunk in array.chunks(1):
+            card.add(chunk[0, :PROBE], 1)
+            View(array[0], protocol) if kept else None
+        return (space.stats().staged_bytes - before) // PAGE
+
+    with card.space(8) as space:
+        (array := spilled(space, 6, PAGE)).advise(preferred="host")
+        kept = View(array[:2], protocol)
+        assert staged_by_a_sweep() == 4
+        kept = None
+        overspill.copy(np.empty(PAGE, np.uint8), array[0])
+        assert (staged_by_a_sweep(), probes(array)) == (6, [2] * 6)
+
+
+def test_a_graph_keeps_the_pointer_of_a_view_that_has_died(fake_card):
+    with fake_card.space(4) as space:
+        array, graph = spilled(space), c_void_p()
+        fake_card.backend.call("cuStreamBeginCapture_v2", None, 0)
+        fake_card.add_at(View(array).address, PROBE, 1)
+        fake_card.backend.call("cuStreamEndCapture", None, byref(graph))
+        for _ in array.chunks(3):
+            fake_card.backend.call("cuGraphLaunch", graph, None)
+        assert probes(array)[0] == ROWS // 3
+        fake_card.backend.call("cuGraphDestroy", graph)
+
+
+def test_a_chunks_pointer_outlasts_the_access_that_ends_its_sweep_and_follows_moves(card):
+    with card.space(4) as space:
+        array = spilled(space)
+        address = next(chunks := array[6:].chunks(3)).address
+        for place in ("device", "host", "device"):
+            card.add_at(address, PROBE, 1)
+            with space.use(writes=array[6]):
+                array[6].prefetch(place)
+        card.add_at(address, PROBE, 1)
+        assert probes(array)[5:8] == [0, 4, 0]
+        chunks.close()
+
+
+@pytest.mark.parametrize("written", [range(0, ROWS, 3), [0], [21], []])
+def test_a_write_to_a_piece_that_is_only_read_is_kept(card, written):
+    with card.space(4) as space:
+        array = spilled(space)
+        for chunk in array.chunks(3, writes=False):
+            card.add(chunk[0, :1], chunk.start in written)
+        assert probes(array) == [row in written for row in range(ROWS)]
+        assert space.stats().sent_bytes == 3 * ROW * len(written)
+        assert space.stats().staged_bytes == array.nbytes
+
+
+def test_a_declared_read_sees_a_write_to_a_piece_that_is_only_read(card):
+    with card.space(4) as space, (array := spilled(space)).chunks(3, writes=False) as chunks:
+        chunk, seen = next(chunks), np.empty(1, np.uint8)
+        for amount, expected in (1, 1), (255, 0):
+            card.add(chunk[0, :1], amount)
+            overspill.copy(seen, array[0, :1])
+            assert seen[0] == expected
+
+
+def test_a_write_to_a_piece_with_a_halo_is_kept_and_is_an_error(card):
+    def sweep():
+        for chunk in array.chunks(2, writes=False, halo=1):
+            card.add(chunk[1, :1], chunk.start == 3)
+
+    with card.space(4) as space:
+        array = spilled(space)
+        with pytest.raises(OverspillError, match="may have missed the write"):
+            sweep()
+        assert probes(array)[3:6] == [0, 1, 0]
+
+
+def use_on_other_streams(rig, named, reads):
+    streams = [rig.backend.new_stream() for _ in range(3)]
+    with rig.space(4) as space:
+        array = spilled(space)
+        array.numpy()[:, :PROBE] = 5
+        array[:6].prefetch()
+        for chunk in array.chunks(1, reads=reads, stream=streams[0] if named else None):
+            piece = View(chunk, "address" if named else ("dlpack", "cuda")[chunk.start % 2])
+            for _ in range(8):
+                rig.add_at(piece.address, PROBE, 1, streams[1 + chunk.start % 2])
+        assert probes(array) == [8 + 5 * reads] * ROWS
+        assert space.stats().sent_bytes > array.nbytes // 2
+
+
+@pytest.mark.parametrize("reads", [True, False])
+@pytest.mark.parametrize("named", [False, True])
+def test_pieces_may_be_used_on_streams_that_were_not_named(card, named, reads):
+    use_on_other_streams(card, named, reads)
+
+
+def test_an_old_driver_orders_a_sweep_with_every_stream_too(old_fake_driver):
+    with rig_on(FakeBackend(old_fake_driver)) as rig:
+        use_on_other_streams(rig, named=False, reads=True)
+
+
+def test_a_piece_may_be_used_in_another_context(fake_card):
+    cuda, context = fake_card.backend.cuda, c_void_p()
+    with fake_card.space(4) as space:
+        array = spilled(space)
+        for chunk in array.chunks(3, reads=False):
+            if chunk.start == 6:
+                assert cuda.cuCtxCreate_v2(byref(context), 0, 0) == 0
+            for _ in range(8 * (chunk.start >= 6)):
+                cuda.cuMemsetD8Async(c_uint64(chunk.address), 3, c_size_t(1), None)
+        assert probes(array)[::3] == [0, 0] + [3] * 6
+        cuda.cuCtxDestroy_v2(context)
+
+
+def test_a_piece_keeps_its_slot_while_a_view_of_it_lives(card):
+    with card.space(4) as space:
+        array, earlier = spilled(space), None
+        for chunk in array.chunks(1):
+            card.add_at(earlier.address, 1, 1) if earlier else None
+            earlier = View(chunk)
+        assert probes(array) == [1] * (ROWS - 1) + [0]
+        array.numpy()[:, 0] = range(ROWS)
+        views = [View(chunk) for chunk in array.chunks(1, writes=False)]
+        list(spilled(space).chunks(1))
+        assert [card.backend.read(view.address, 1)[0] for view in views] == list(range(ROWS))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_sweep_gets_the_right_bytes(card, seed):
+    chance = random.Random(seed)
+    reads, writes = chance.choice([(True, True), (True, False), (False, True)])
+    row = chance.choice([70_001, ROW, PAGE // 2])
+    with card.space(chance.choice([12, 16])) as space:
+        array, expected = spilled(space, 16, row), np.arange(16)
+        array.numpy()[:, 0] = expected
+        array.advise(read_mostly=chance.random() < 0.5)
+        array[chance.randrange(16)].prefetch()
+        for chunk in array[1:].chunks(chance.randint(1, 3), reads=reads, writes=writes):
+            expected[1 + chunk.start : 1 + chunk.stop] *= reads
+            piece = View(chunk, chance.choice(["address", "dlpack", "cuda"]))
+            for act in chance.choices(["chunk", "array", "sync", "move"], [12, 1, 1, 2], k=3):
+                at = chance.randrange(len(chunk) if act == "chunk" else 16)
+                if act == "chunk":
+                    card.add_at(piece.address + at * row, 1, 1)
+                    expected[1 + chunk.start + at] += 1
+                elif act == "array":
+                    card.add_at(View(array[at]).address, 1, 7)
+                    expected[at] += 7
+                elif act == "sync":
+                    space.synchronize()
+                else:
+                    array[at].prefetch(chance.choice(["device", "host"]))
+        assert probes(array) == expected.tolist()
+
+
+def test_a_failure_while_a_pointer_leaves_in_mid_sweep_loses_nothing(fake_card):
+    fake, failures = fake_card.backend, 0
+    with fake_card.space(4) as space:
+        array = spilled(space, 2, PAGE // 2 + 1)
+        array.advise(preferred="host")
+        for call in range(60):
+            with array[1:].chunks(1) as chunks:
+                fake_card.add_at(address := next(chunks).address, 1, 1)
+                fake.call("cuCtxSynchronize")
+                home, slots = array._memory, next(iter(array._memory.region.sweeps))._courier._slots
+                try:
+                    with fake.failing(call):
+                        slots.show(home, address, array[1]._layout.offset, array[1].nbytes)
+                except OverspillError:
+                    failures += 1
+                    fake_card.add_at(address, 1, 1)
+                else:
+                    fake_card.add_at(address, 1, 1)
+                    break
+            assert probes(array) == [0, 2 * failures]
+        assert failures > 6
+        assert probes(array) == [0, 2 * failures + 2]
+
+
+@pytest.mark.parametrize("is_done", [False, True])
+def test_a_sweep_goes_on_after_an_export_was_interrupted(fake_card, monkeypatch, is_done):
+    def interrupted(*arguments):
+        alias(*arguments) if is_done else None
+        raise KeyboardInterrupt
+
+    alias = Buffer.alias
+    with fake_card.space(4) as space:
+        array = spilled(space)
+        for chunk in array.chunks(3):
+            address = chunk.address
+            if chunk.start == 3:
+                with monkeypatch.context() as patch:
+                    patch.setattr(Buffer, "alias", interrupted)
+                    pytest.raises(KeyboardInterrupt, View, array)
+                fake_card.add(array[3], 1)
+            fake_card.add_at(address, 1, 1)
+        assert probes(array)[::3] == [1, 2] + [1] * 6
+
+
+def test_spaces_arrays_and_sweeps_can_be_made_and_freed_for_ever(fake_card):
+    def work(space):
+        array = spilled(space, 8)
+        array.advise(read_mostly=True)
+        for options in ({}, {"writes": False}, {"reads": False}):
+            list(array.chunks(2, **options))
+        array.prefetch("host")
+        for chunk in array.chunks(2):
+            views = View(chunk), View(array)
+        array.prefetch()
+        return array.numpy(writable=False), views
+
+    def taken():
+        gc.collect()
+        fake, descriptors = fake_card.backend, len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+        return fake.count("live_objects"), fake.live_bytes(), descriptors
+
+    before, steady = taken(), []
+    for _ in range(2):
+        with contextlib.closing(fake_card.space(6)) as space:
+            for _ in range(3):
+                work(space)
+                steady.append(taken())
+        del space
+        assert taken() == before
+    assert steady[1] == steady[2] == steady[5]

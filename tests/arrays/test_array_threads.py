@@ -1,0 +1,142 @@
+"""No page is unmapped while another thread can launch on it."""
+
+import contextlib
+import ctypes
+import queue
+import subprocess
+import threading
+from ctypes import c_int, c_size_t, c_uint64, c_void_p
+
+import pytest
+from array_rigs import PAGE, moved, pages, resident
+from backends import CC
+
+from overspill import OverspillError, OverspillWarning
+from overspill.memory import threads
+from overspill.memory.lease import Lease
+from overspill.memory.rearrange import move_pages
+from overspill.policy.lease import Terms
+
+_CALLS = r"""
+#include <pthread.h>
+#include <stddef.h>
+#include <time.h>
+
+_Atomic int inside, goes_on;
+
+static long now_us(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000 + time.tv_nsec / 1000;
+}
+
+void *spin(void *unused) {
+    for (inside = 1; goes_on;) continue;
+    return unused;
+}
+
+void spin_in_a_native_thread(pthread_t *thread) { pthread_create(thread, NULL, spin, NULL); }
+
+/* One native call that launches all the time, as a framework's operator may. */
+void fill(int (*set)(size_t, unsigned char, size_t, void *), size_t address, size_t size) {
+    inside = 1;
+    for (size_t at = 0; at < size; at++) {
+        for (long end = now_us() + 10; now_us() < end;) continue;
+        set(address + at, 1, 1, NULL);
+    }
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def calls(tmp_path_factory):
+    path = tmp_path_factory.mktemp("calls") / "calls.so"
+    command = [*CC, "-shared", "-fPIC", "-pthread", "-xc", "-", "-o", path]
+    subprocess.run(command, input=_CALLS, text=True, check=True)
+    return ctypes.CDLL(str(path))
+
+
+@contextlib.contextmanager
+def inside_call(calls, work):
+    inside, goes_on = (c_int.in_dll(calls, name) for name in ("inside", "goes_on"))
+    inside.value, goes_on.value = 0, 1
+    (thread := threading.Thread(target=work)).start()
+    try:
+        while not inside.value:
+            thread.join(0.001)
+        yield
+    finally:
+        goes_on.value = 0
+        thread.join()
+
+
+def test_a_move_waits_for_a_thread_that_is_launching(card, calls):
+    def fill():
+        card.backend.cuda.cuCtxSetCurrent(card.backend._context)
+        calls.fill(card.backend.cuda.cuMemsetD8Async, c_uint64(address), c_size_t(2000))
+
+    with card.space(4) as space:
+        array = pages(space, 4)
+        for row in range(4):
+            address = array[row].address
+            with inside_call(calls, fill):
+                array.prefetch("host")
+            array.prefetch()
+        assert moved(space) == (16, 16)
+        assert (card.read(array)[:, :2000] == 1).all()
+
+
+def test_a_busy_thread_puts_moves_off_and_nothing_is_lost(fake_card, calls, monkeypatch):
+    monkeypatch.setattr(threads, "_REQUIRED_SECONDS", 0.01)
+    with fake_card.space(2) as space:
+        fake_card.add(array := pages(space, 4), 1)
+        core, buffer = space._pager.space, array._memory.region.buffer
+        with inside_call(calls, lambda: calls.spin(None)):
+            with pytest.warns(OverspillWarning, match="another thread"), space.use(reads=array[1]):
+                fake_card.add(array[1], 1)
+            with pytest.raises(OverspillError, match="Let that call return"):
+                array.numpy()
+            assert not move_pages(core, {buffer: 0}, lambda: True)
+        assert resident(array) == [0, 2]
+        assert array.numpy()[:, 0].tolist() == [1, 2, 1, 1]
+
+
+def test_a_lease_pays_later_what_a_busy_thread_put_off(fake_card, calls, monkeypatch):
+    monkeypatch.setattr("socket.socket.connect", lambda *_: None)
+    for name in ("_keep", "_ask"):
+        monkeypatch.setattr(Lease, name, lambda *_: None)
+    with fake_card.space(2) as space:
+        fake_card.add(array := pages(space, 2), 1)
+        (lease := Lease("", has_gate=False)).attach(space._pager.space)
+        lease._most, lease._terms = 2 * PAGE, Terms(budget=PAGE)
+        with inside_call(calls, lambda: calls.spin(None)):
+            lease.settle(lambda: True, lambda: None)
+        assert resident(array) == [0, 1]
+        lease.settle(lambda: True, lambda: None)
+        assert resident(array) == [0]
+    lease._connection.close()
+
+
+def test_a_busy_thread_does_not_delay_an_array_that_it_cannot_reach(fake_card, calls):
+    with fake_card.space(2) as space, inside_call(calls, lambda: calls.spin(None)):
+        (array := pages(space, 4))[1].prefetch()
+        assert 1 in resident(array)
+
+
+def test_idle_threads_and_a_librarys_own_do_not_keep_pages_from_moving(card, calls):
+    def poll():
+        while not is_done.wait(0.001):
+            pass
+
+    is_done, jobs, spinner = threading.Event(), queue.Queue(), c_void_p()
+    idle = [threading.Thread(target=work) for work in (poll, jobs.get, is_done.wait)]
+    with card.space(2) as space:
+        card.add(array := pages(space, 4), 1)
+        for thread in idle:
+            thread.start()
+        with inside_call(calls, lambda: calls.spin_in_a_native_thread(ctypes.byref(spinner))):
+            array[1::2].prefetch()
+        ctypes.CDLL(None).pthread_join(spinner, None)
+        is_done.set()
+        jobs.put(None)
+        assert resident(array) == [1, 3]
