@@ -15,6 +15,7 @@
 #include "cuda_backend.h"
 
 #define WAKING_US 200 /* for a thread that slept until the GPU was done */
+#define LEAST_DRAINS 3 /* the first may use up the patience */
 #define A_THREAD_RUNS UINT64_MAX
 
 static bool is_ignored(const ovs_threads *threads, uint64_t id) {
@@ -61,12 +62,13 @@ static uint64_t time_if_asleep(const ovs_threads *threads) {
 ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads) {
     if (!threads) return space->backend->drain(space);
     uint64_t deadline = now_ns() + threads->patience_ms * 1000000;
-    for (uint64_t before = A_THREAD_RUNS;; sleep_us(WAKING_US)) {
+    for (uint64_t before = A_THREAD_RUNS, drains = 0;; sleep_us(WAKING_US)) {
         uint64_t now = time_if_asleep(threads);
         if (now != A_THREAD_RUNS && now == before) return OVS_OK;
-        if (now_ns() > deadline && (now == A_THREAD_RUNS || before != A_THREAD_RUNS))
+        if (now_ns() > deadline && (now == A_THREAD_RUNS || drains >= LEAST_DRAINS))
             return fail(OVS_THREAD_BUSY, "another thread is still running in a native call");
         if ((before = now) == A_THREAD_RUNS) continue;
+        drains++;
         TRY(space->backend->drain(space));
         for (size_t i = 0; i < threads->context_count; i++)
             TRY(cuda_drain_context(cuda_of(space), threads->contexts[i]));

@@ -259,9 +259,9 @@ def test_a_sweep_goes_on_after_an_export_was_interrupted(fake_card, monkeypatch,
         for chunk in array.chunks(3):
             address = chunk.address
             if chunk.start == 3:
-                with monkeypatch.context() as patch:
+                with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
                     patch.setattr(Buffer, "alias", interrupted)
-                    pytest.raises(KeyboardInterrupt, View, array)
+                    View(array)
                 fake_card.add(array[3], 1)
             fake_card.add_at(address, 1, 1)
         assert probes(array)[::3] == [1, 2] + [1] * 6

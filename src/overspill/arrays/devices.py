@@ -91,7 +91,7 @@ class Card(Device):
 
     def other_contexts(self) -> list[int]:
         contexts, cuda = [peer.gpu.context for peer in self.peers.values()], self.gpu.driver
-        if (current := cuda.make("cuCtxGetCurrent")) not in (0, self.gpu.context):
+        if (current := cuda.current_context()) not in (0, self.gpu.context):
             with contextlib.suppress(OverspillError):  # it may have been destroyed
                 contexts += [current] if cuda.ask("cuCtxGetDevice") == self.gpu.handle else []
         return contexts
@@ -170,7 +170,7 @@ def _has_gpu() -> bool:
 def _default_ordinal() -> int:
     """The current GPU. Without one, and with two kinds to choose from, the coherent one."""
     with contextlib.suppress(OverspillError):
-        if driver().make("cuCtxGetCurrent"):
+        if driver().current_context():
             return driver().ask("cuCtxGetDevice")
     uuids = driver().uuids()
     if len(uuids) < 2 or not (choice := default_choice(os.environ, sys.executable)):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import weakref
 from typing import TYPE_CHECKING
-
-import numpy as np
-from numpy.typing import NDArray
 
 from overspill._errors import NoRoomError
 from overspill._sizes import format_enough, format_size
@@ -25,6 +23,7 @@ if TYPE_CHECKING:
     from overspill.arrays.couriers import Route
 
 _LEAST_FOR_OVERLAP = 2
+_SPAN_BYTES, _DIGEST_BYTES = 16, 8 * hashing.DIGEST_WORDS
 _NAME = "a sweep's slots"
 
 
@@ -75,44 +74,39 @@ class Slots:
 
 
 class WriteDetector:
-    """Hashes each slot before and after its use."""
+    """Hashes each slot before and after its use. The kernel reads its spans from pinned memory."""
 
     def __init__(self, gpu: Gpu, kernel: hashing.Kernel, start: int, size: int) -> None:
         self._gpu, self._kernel, self._start = gpu, kernel, start
         self._stream = gpu.stream()
-        self._counts = [0] * MOST_SLOTS
         pages = hashing.page_count(size)
-        self._spans = _pinned(gpu, (MOST_SLOTS, pages, 2))
-        self._digests = _pinned(gpu, (MOST_SLOTS, 2 * pages, hashing.DIGEST_WORDS))
-        self._on_gpu = gpu.allocate(self._digests.nbytes)
-        self._span_of = functools.lru_cache(MOST_SLOTS)(lambda *at: hashing.spans_of([at]))
+        self._spans = [gpu.pinned(_SPAN_BYTES * pages) for _ in range(MOST_SLOTS)]
+        self._on_gpu = [gpu.allocate(2 * _DIGEST_BYTES * pages) for _ in range(MOST_SLOTS)]
+        self._on_host = [gpu.pinned(2 * _DIGEST_BYTES * pages) for _ in range(MOST_SLOTS)]
+        self._counts = [0] * MOST_SLOTS
 
     def begin(self, slot: int, position: int, size: int, filled: int) -> None:
         """The event `filled` then stands for the hash too. It has a stream of its own, since the
         next copy must not wait for a kernel."""
-        before = position % hashing.ALIGNMENT
-        spans = self._span_of(self._start + position - before, size + before)
-        self._spans[slot, : len(spans)], self._counts[slot] = spans, len(spans)
+        start, end = self._start + position, self._start + position + size
+        starts = range(start - start % hashing.ALIGNMENT, end, hashing.PAGE)
+        spans = array.array("Q", [hashing.PAGE]) * (2 * len(starts))
+        spans[::2], spans[-1] = array.array("Q", starts), end - starts[-1]
+        ctypes.memmove(self._spans[slot], spans.tobytes(), _SPAN_BYTES * len(starts))
+        self._counts[slot] = len(starts)
         self._gpu.wait(self._stream, filled)
-        self._hash(slot, 0, self._stream)
+        self._kernel.queue(self._spans[slot], len(starts), self._on_gpu[slot], self._stream)
         self._gpu.record(filled, self._stream)
 
     def end(self, slot: int, stream: int) -> None:
-        self._hash(slot, count := self._counts[slot], stream)
-        found = self._digests[slot, : 2 * count]
-        self._gpu.copy(found.ctypes.data, self._digest_at(slot, 0), found.nbytes, stream)
+        size = _DIGEST_BYTES * (count := self._counts[slot])
+        self._kernel.queue(self._spans[slot], count, self._on_gpu[slot] + size, stream)
+        self._gpu.copy(self._on_host[slot], self._on_gpu[slot], 2 * size, stream)
 
     def happened(self, slot: int) -> bool:
         """What `end` queued must be done."""
-        count, found = self._counts[slot], self._digests[slot]
-        return not np.array_equal(found[:count], found[count : 2 * count])
-
-    def _hash(self, slot: int, row: int, stream: int) -> None:
-        spans = self._spans[slot].ctypes.data
-        self._kernel.queue(spans, self._counts[slot], self._digest_at(slot, row), stream)
-
-    def _digest_at(self, slot: int, row: int) -> int:
-        return self._on_gpu + slot * self._digests.strides[0] + row * self._digests.strides[1]
+        found, size = self._on_host[slot], _DIGEST_BYTES * self._counts[slot]
+        return ctypes.string_at(found, size) != ctypes.string_at(found + size, size)
 
 
 def take_slots(pager: Pager, region: Region, card: Card, route: Route) -> Slots | None:
@@ -174,8 +168,3 @@ def _new(pager: Pager, card: Card, size: int) -> Slots | None:
         pager.space.set_margin(0)
     memory.region.buffer.is_private = False
     return Slots(memory, Gpu(card.gpu.driver, card.ordinal))
-
-
-def _pinned(gpu: Gpu, shape: tuple[int, ...]) -> NDArray[np.uint64]:
-    address = gpu.pinned(8 * int(np.prod(shape)))
-    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64)), shape)

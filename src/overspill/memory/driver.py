@@ -27,13 +27,19 @@ class Driver:
 
     def call(self, name: str, *arguments: object) -> None:
         """Every integer is passed as a whole word."""
-        words = (c_uint64(each) if isinstance(each, int) else each for each in arguments)
+        words = [c_uint64(each) if isinstance(each, int) else each for each in arguments]
         if result := getattr(self._library, name)(*words):
             self._library.cuGetErrorName(result, byref(text := c_char_p()))
             cause = (text.value or b"%d" % result).decode()
             raise (NoRoomError if result == _OUT_OF_MEMORY else OverspillError)(
                 f"{name} gave {cause}"
             )
+
+    def current_context(self) -> int:
+        """Return this thread's, or 0. It comes before most calls, and so is kept lean."""
+        context = c_uint64()
+        self._library.cuCtxGetCurrent(byref(context))
+        return context.value
 
     def has(self, name: str) -> bool:
         return hasattr(self._library, name)

@@ -131,6 +131,9 @@ class Stopwatch:
 
 
 def _call_in(driver: Driver, context: int, name: str, *arguments: object) -> None:
+    if driver.current_context() == context:
+        driver.call(name, *arguments)
+        return
     driver.call("cuCtxPushCurrent_v2", context)
     try:
         driver.call(name, *arguments)
