@@ -32,6 +32,7 @@ BUDGET = 8 * GIB
 WORK = ("One token", "4,096 tokens", "16,384 tokens")
 RESIDENT, RAW, FITS = "All resident", "Overspill, pack=False", "Overspill, all fits"
 PACKED, ROOMY = "Overspill", "Overspill, 12 GiB"
+EXPOSED = "Overspill, addresses taken"
 
 
 def measure(models: dict[str, Any], rounds: tuple[int, int]) -> dict[str, dict[str, Any]]:
@@ -85,7 +86,9 @@ def measure_paged(name: str, budget: int, **options: Any) -> tuple[dict[str, Any
     """Alone, since the stand-ins for products would slow a resident model beside it."""
     model, before = llama_8b(), ram_in_use()
     set_up_seconds, _ = timed(partial(overspill.offload, model, budget, **options))
-    results = measure({name: model}, rounds=(60 if options["pack"] else 20, 8))
+    for weight in model.parameters() if name == EXPOSED else ():
+        weight.data_ptr()
+    results = measure({name: model}, rounds=(60 if name in (PACKED, ROOMY) else 20, 8))
     ram, stats = ram_in_use() - before, overspill.stats(model)
     model(torch.ones(1, 1, dtype=torch.long, device="cuda"))
     return results, {
@@ -108,7 +111,7 @@ def benchmark(with_peers: bool) -> dict[str, Any]:
     del resident, fits
     print(results[RESIDENT]["seconds"], file=sys.stderr, flush=True)
     paged = {}
-    for name, budget in ((PACKED, BUDGET), (ROOMY, 12 * GIB), (RAW, BUDGET)):
+    for name, budget in ((PACKED, BUDGET), (ROOMY, 12 * GIB), (RAW, BUDGET), (EXPOSED, BUDGET)):
         measured, paged[name] = measure_paged(name, budget, pack=name != RAW)
         results |= measured
         print(name, measured[name]["seconds"], paged[name], file=sys.stderr, flush=True)

@@ -3,7 +3,7 @@
 Usage: python benchmarks/unmodified.py [launches] [fits] [llama] [hot]
 
 Each program runs in a process of its own, and prints its seconds for each kind of work as JSON.
-`launches` needs nvcc, and `hot` needs CuPy.
+`launches` needs nvcc, and `llama` and `hot` need CuPy.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ def fitting_program() -> Iterator[dict[str, float]]:
         yield {name: seconds_of(work, torch.cuda.synchronize, 1)[0] for name, work in works.items()}
 
 
-def llama_program(offload: bool = False) -> Iterator[dict[str, float]]:
+def llama_program(offload: bool = False, kernels: bool = False) -> Iterator[dict[str, float]]:
     import torch
     from shared import llama_8b, set_up
 
@@ -66,6 +66,12 @@ def llama_program(offload: bool = False) -> Iterator[dict[str, float]]:
         import overspill
 
         overspill.offload(model, "8GiB")
+    if kernels:  # from outside PyTorch, so that any of them could write a weight
+        import cupy
+
+        count = cupy.zeros(1)
+        for layer in model.model.layers:
+            layer.register_forward_pre_hook(lambda *_: count.fill(1))
     tokens, wait = torch.randint(128256, (1, 4096), device="cuda"), torch.cuda.synchronize
     cache = model(tokens[:, :16]).past_key_values
     one = seconds_of(lambda: model(tokens[:, :1], past_key_values=cache), wait, 60)
@@ -94,6 +100,7 @@ PROGRAMS = {
     "fitting": fitting_program,
     "llama": llama_program,
     "offloaded llama": lambda: llama_program(offload=True),
+    "llama with kernels": lambda: llama_program(kernels=True),
     "hot": hot_program,
 }
 
@@ -124,8 +131,10 @@ def measure_in_turn(commands: Sequence[list[str]]) -> list[dict[str, float]]:
     return [combine(min, runs) for runs in zip(*rounds, strict=True)]
 
 
-def compare(title: str, baseline: dict[str, float], ours: dict[str, float], target: float) -> None:
-    print(f"{title} (target: at most {target})")
+def compare(
+    title: str, baseline: dict[str, float], ours: dict[str, float], target: float = 0
+) -> None:
+    print(f"{title} (target: at most {target})" if target else title)
     for work, seconds in baseline.items():
         ratio = ours[work] / seconds
         print(
@@ -170,6 +179,8 @@ def llama() -> None:
     baseline = measure(python("offloaded llama"))
     ours = measure(paged(python("llama"), "--budget", "8GiB"))
     compare("Llama 3 8B's shape in 8 GiB: offload, under run", baseline, ours, 1.25)
+    ours = measure(paged(python("llama with kernels"), "--budget", "8GiB"))
+    compare("The same, with a CuPy kernel in each layer", baseline, ours)
 
 
 def hot() -> None:

@@ -81,12 +81,12 @@ static char *intern(const char *name) {
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, void *module, const char *name) {
-    *function = strcmp(name, "hash_pages") ? (CUfunction)intern(name) : HASH_KERNEL;
+    *function = strcmp(name, "overspill_hash") ? (CUfunction)intern(name) : HASH_KERNEL;
     return CUDA_SUCCESS;
 }
 
 CUresult cuFuncGetName(const char **name, CUfunction function) {
-    *name = function == HASH_KERNEL ? "hash_pages" : (const char *)function;
+    *name = function == HASH_KERNEL ? "overspill_hash" : (const char *)function;
     return CUDA_SUCCESS;
 }
 

@@ -1,7 +1,6 @@
 """A write through a pointer that has left PyTorch is seen by the very next read."""
 
 import ctypes
-import gc
 import importlib.util
 
 import pytest
@@ -79,7 +78,6 @@ def writers(model, device):
 def test_a_packed_copy_is_not_served_after_a_write(packing_device, taken):
     build = packed_pair if taken == "before packing" else warmed_up
     plain, paged, inputs = build(packing_device, rows=1)
-    gc.freeze()
     fills = [writers(model, packing_device) for model in (plain, paged)]
     assert_same_calls(plain, paged, inputs, calls=3)
     with torch.no_grad():
@@ -205,10 +203,10 @@ def test_the_overrides_change_no_result_of_other_tensors(device, dtype, shape):
         sparse = torch.eye(2, device=device).to_sparse()
         yield sparse.copy_(sparse * 2).mul_(3).to_dense().tolist()
 
-    expected = list(results())
+    expected, original = list(results()), torch.Tensor.data_ptr
     with write_overrides.overrides_on(device):
         assert list(results()) == expected
-    assert "data_ptr" not in vars(torch.Tensor)
+    assert torch.Tensor.data_ptr is original
 
 
 def test_the_overrides_leave_compiled_code_whole(device):

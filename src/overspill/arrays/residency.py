@@ -35,6 +35,16 @@ class Residency:
         self._drop_idle_slots = drop_idle_slots
         self._eviction: Reuse[Page] = Reuse()
         self._hasher: Hasher | None = None
+        space.exposed = self._exposed_arrays
+
+    def _exposed_arrays(self) -> dict[str, int]:
+        """Return the spilled bytes that a sweep of each array could not pass through slots."""
+        sizes = {
+            region.label: sum(region.pages[n].size for n in pages if not region.is_resident(n))
+            for region in list(self.regions)
+            if region.was_swept and (pages := region.exported())
+        }
+        return {label: size for label, size in sizes.items() if size}
 
     def close(self) -> None:
         if self._hasher:

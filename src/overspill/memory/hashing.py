@@ -98,7 +98,7 @@ class Kernel:
         self.gpu, function = gpu, c_uint64()
         text = Path(__file__).with_name("hash.ptx").read_bytes()
         module = gpu.own("cuModuleLoadData", "cuModuleUnload", text)
-        gpu.call("cuModuleGetFunction", byref(function), module, b"hash_pages")
+        gpu.call("cuModuleGetFunction", byref(function), module, b"overspill_hash")
         sizes = (key.nbytes, 16 * _PAGES_PER_LAUNCH, 8 * DIGEST_WORDS * _PAGES_PER_LAUNCH)
         self.parts = HashKernel(function.value, *map(gpu.allocate, sizes))
         gpu.copy(self.parts.key, key.ctypes.data, key.nbytes, 0)

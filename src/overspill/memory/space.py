@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from ctypes import c_uint64, c_void_p
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +79,8 @@ class Space:
         self.lock = threading.RLock()
         """Over the buffers and their tiers, which a lease's thread changes too."""
         self.on_close: Callable[[], None] = lambda: None
+        self.exposed: Callable[[], Mapping[str, int]] = dict
+        """Gives the size, by name, of what is not prefetched because the program has its address."""
         self.gate = Gate()
         _open_spaces.add(self)
 

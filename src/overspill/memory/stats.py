@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -52,6 +52,11 @@ class Stats:
     """Activations, gradients, optimizer state and chunks that were copied out to their pages."""
     returned_bytes: int = 0
     """The first three, and caches, copied in ahead of their use."""
+    exposed_bytes: int = 0
+    """Weights and arrays that are not prefetched or packed, since the program has a pointer through
+    which it could write to them unseen."""
+    exposed_reason: str | None = None
+    """A sentence that names the largest of those, and the remedy."""
 
     @classmethod
     def of_process(cls) -> Stats:
@@ -68,7 +73,10 @@ class Stats:
 
         possible = sum(c.staging_ns / 1e9 * link for c, link in readings if link)
         expert_reads = sum(space.expert_reads for space in spaces)
+        exposed = [item for space in spaces for item in space.exposed().items()]
         return cls(
+            exposed_bytes=sum(size for _, size in exposed),
+            exposed_reason=_explain(exposed) if exposed else None,
             budget_bytes=sum(space.budget for space in spaces),
             fast_bytes=total("fast_bytes") + sum(space.held.total for space in spaces),
             peak_fast_bytes=sum(
@@ -94,3 +102,13 @@ class Stats:
             link_use=min(1.0, total("staged_bytes") / possible) if possible else None,
             stall_seconds=total("stall_ns") / 1e9,
         )
+
+
+def _explain(exposed: Sequence[tuple[str, int]]) -> str:
+    largest, _ = max(exposed, key=lambda item: item[1])
+    others = f" and {len(exposed) - 1} more" if exposed[1:] else ""
+    return (
+        f"Nothing is staged ahead for {largest}{others}, whose address was taken: by data_ptr() or "
+        ".address, a view in another library, a custom kernel, or a CUDA graph. Calling "
+        "overspill.offload again gives weights new addresses."
+    )

@@ -18,12 +18,13 @@ def live_objects() -> list[Any]:
     found = gc.get_objects()
     if not gc.get_freeze_count() or any(thing is sys.modules for thing in found):
         return found
-    seen = {id(thing): thing for thing in found}
+    seen = set(map(id, found))
     reached = [sys.modules, *local_variables(), *gc.get_referents(*found)]
     while new := {id(x): x for x in filter(gc.is_tracked, reached) if id(x) not in seen}:
-        seen |= new
+        seen.update(new)
+        found += new.values()
         reached = gc.get_referents(*new.values())
-    return list(seen.values())
+    return found
 
 
 def local_variables() -> Iterator[Any]:

@@ -47,6 +47,7 @@ class Pager(Reader):
         self._patches.enter_context(outside_budget.HOOKS)
         if self._tracks_writes:
             self._patches.enter_context(write_overrides.overrides_on(target.device.type))
+            space.exposed = self._exposed_weights
 
     def machine(self) -> Machine:
         return self.target.machine(self.space)
@@ -71,11 +72,6 @@ class Pager(Reader):
         if self._tracks_writes:
             FlagTracker.note_write(weight, contents, kept_no_pointer=True)
 
-    def exposed_weights(self) -> dict[str, int]:
-        """Return the size of each weight whose address has left PyTorch, if that costs time."""
-        weights = list(self._weights) if self._tracks_writes and self.spills else ()
-        return {w.name: w.nbytes for w in weights if self.writes.last_write(w) == ANY_TIME}
-
     def add_bank(self, block: int, count: int, expert_bytes: int) -> None:
         self.banks[block] = Bank(self.homes.buffers[block], count, expert_bytes, self.target.device)
 
@@ -97,7 +93,7 @@ class Pager(Reader):
         """Between calls, and only if `may_move`."""
         whole = self.weight_bytes()[0]
         before, self.share = self.share, nbytes
-        if min(before, whole) == min(nbytes, whole) and not self._lost_ring:
+        if min(before, whole) == min(nbytes, whole) and not (self._lost_ring or self.was_put_off):
             return
         self._lost_ring = False
         self.give_up_copies()
@@ -137,6 +133,12 @@ class Pager(Reader):
         """The weight bytes that the latest call read, as far as can be known."""
         unknown = (use.size for use in self._profile().values() if use.access is Access.UNKNOWN)
         return sum(extent.size for extent in set(self._order.trace)) + sum(unknown)
+
+    def _exposed_weights(self) -> dict[str, int]:
+        """While all is resident, an exposed address costs nothing."""
+        weights = list(self._weights) if self.spills else ()
+        exposed = (weight for weight in weights if self.writes.last_write(weight) == ANY_TIME)
+        return {f"the weight {weight.name!r}": weight.nbytes for weight in exposed}
 
     def _profile(self) -> Profile:
         return self._usage.profile(self._live_guess())
@@ -199,10 +201,13 @@ class Pager(Reader):
     def _rearrange(self, resident: Mapping[Buffer, Resident], ring_bytes: int) -> None:
         try:
             try:
-                rearrange(self.space, resident, ring_bytes, self.may_move)
+                is_done = rearrange(self.space, resident, ring_bytes, self.may_move)
             except FastTierFullError:
                 return_freed_memory(self.target.device)
-                rearrange(self.space, resident, ring_bytes, self.may_move)
+                is_done = rearrange(self.space, resident, ring_bytes, self.may_move)
+            self.was_put_off = not is_done
+            if self.was_put_off:
+                self._reviewed = {}
         finally:
             spilled = (w.nbytes for w in list(self._weights) if w.buffer.slow_bytes)
             self.space.set_stray_limit(round_up(max(spilled, default=0), GRANULE) + GRANULE)
@@ -244,4 +249,5 @@ class Pager(Reader):
         self._set_spills(False)
         self._set_traced(False)
         self.space.close()
+        self.space.exposed = dict
         self._patches.close()

@@ -29,6 +29,8 @@ class Reader(ABC):
         self.target = target
         self.writes = writes
         self.spills = False
+        self.was_put_off = False
+        """Whether another thread kept the last plan from being carried out."""
         self.banks: dict[int, Bank] = {}
         """By block."""
         self._lock = threading.Lock()

@@ -60,7 +60,7 @@ def _exported(
             held |= found
             if type(holder).__module__ not in _PLAIN_HOLDERS:
                 held_by_others |= found
-    bases = [id(internals.base_of(view)) for view in views.values()]
+    bases = [id(base) for view in views.values() if (base := internals.base_of(view)) is not view]
     return [
         view
         for key, view in views.items()

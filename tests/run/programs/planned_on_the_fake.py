@@ -15,7 +15,6 @@ from overspill.torch.adoption import Finder
 from overspill.torch.storage import bytes_at
 from overspill.torch.targets import Cpu
 
-DEFAULT_STREAM = 1
 cuda, cpu = Cuda().start(), torch.device("cpu")
 run_kernel = operators._with
 operators._with = lambda *arguments: (cuda.cuCtxSynchronize(), run_kernel(*arguments))[1]
@@ -47,15 +46,14 @@ gc.unfreeze()
 
 
 def flip_a_sign(layer, _):
-    cuda.add(layer.weight.data_ptr() + 3, 1, amount=128, stream=DEFAULT_STREAM)
+    cuda.add(layer.weight.data_ptr() + 3, 1, amount=128)
+    cuda.cuCtxSynchronize()
 
 
 # A kernel writes to each weight just before its use, and after its prefetch.
 hooks = [layer.register_forward_pre_hook(flip_a_sign) for layer in model]
 for _ in range(2):
-    got = model(x)
-    cuda.cuCtxSynchronize()
-    wanted = x
+    got, wanted = model(x), x
     for layer in model:
         wanted = torch.nn.functional.linear(wanted, layer.weight.clone())
     assert torch.equal(got, wanted)

@@ -133,6 +133,8 @@ class PackedReader(Reader):
         self._review_soon()  # should Ctrl-C leave homes in the slow tier, with no copies
         try:
             move(plan)
+            if self.was_put_off:  # the copies would have no room
+                return True
             self._pack(plan)
         except Exception as error:
             self._fail(error)
