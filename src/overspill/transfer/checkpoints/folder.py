@@ -22,6 +22,7 @@ from overspill.transfer.state.outline import MalformedError, Spec, is_count
 from overspill.transfer.state.reach import BATCH, Buffer, Run, batches, by_run, offsets_of
 
 MANIFEST, PAGES, UNFINISHED, DAMAGED = "manifest", "pages", "unfinished", "damaged"
+SCRUBBED = "scrubbed"
 
 _NAME = re.compile(r"([0-9]{6}|[1-9][0-9]{6,17})\.([a-z]+)")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overspill._errors import ArgumentError, CheckpointError
+from overspill.transfer.checkpoints import scrubbing
 from overspill.transfer.checkpoints.folder import (
     DAMAGED,
     MANIFEST,
@@ -40,6 +41,25 @@ def prune(folder: Folder, keep: int) -> list[int]:
         except CheckpointError as error:
             raise CheckpointError(f"Nothing was pruned. {error}") from None
         return prune_locked(folder, keep)
+
+
+def require_successor(folder: Folder, keep: int) -> None:
+    """After a save, raise unless a checkpoint that stays is whole whenever one that goes is.
+
+    A page is in every checkpoint from the one that wrote it to the last that has it. So only pages
+    that are newer than the oldest checkpoint need to be read, and not those just written.
+    """
+    if len(numbers := folder.existing()) <= keep:
+        return
+    marked, candidates = folder.numbers(DAMAGED), []
+    for manifest in map(folder.open, numbers[-keep:]):
+        files = (pages := scrubbing.pages_of(manifest))[:, FILE]
+        if not np.isin(files, marked).any():
+            candidates.append((manifest.seed, pages[(files > numbers[0]) & (files < numbers[-1])]))
+    for seed, pages in sorted(candidates, key=lambda each: len(each[1])):
+        if scrubbing.find_damage(folder, seed, pages) is None:
+            return
+    raise CheckpointError(f"The last {keep} in {folder.path} are damaged. Take another checkpoint.")
 
 
 def prune_locked(folder: Folder, keep: int) -> list[int]:

@@ -17,7 +17,7 @@ import numpy as np
 from overspill._errors import ArgumentError, CheckpointError, NoRoomError, warn
 from overspill._results import CheckpointInfo
 from overspill.memory.hashing import PAGE, page_count
-from overspill.transfer.checkpoints import pruning
+from overspill.transfer.checkpoints import pruning, scrubbing
 from overspill.transfer.checkpoints.folder import (
     DAMAGED,
     MANIFEST,
@@ -40,18 +40,21 @@ from overspill.transfer.state.ledger import changed
 from overspill.transfer.state.reach import Buffer, Reach, Run, batches, offsets_of, runs_of
 
 _BUFFERS = 2
+_HEALED = "{} is damaged, so this checkpoint is a full one. Earlier ones may not restore."
 
 
 def save(path: Any, job: Job, keep: int | None, *, full: bool = False) -> CheckpointInfo:
     folder, capture = Folder(path), job.capture()
     if keep is not None:
         pruning.check_keep(keep)
+    notes: list[str] = []
     try:
         _make(folder.path.absolute())
         with folder.locked():
-            manifest = _add(folder, capture, full)
+            manifest = _add(folder, capture, keep, full, notes)
             if keep is not None:
-                _prune(folder, keep)
+                _prune(folder, keep, notes)
+            scrubbing.begin(folder, manifest, keep)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise NoRoomError(
@@ -62,6 +65,8 @@ def save(path: Any, job: Job, keep: int | None, *, full: bool = False) -> Checkp
             f"Cannot write a checkpoint to {folder.path}: {error.strerror}. Name a folder that you "
             "can write to, or make."
         ) from None
+    for note in notes:  # only now, since a program may have made warnings into errors
+        warn(note)
     sizes = {"total_bytes": manifest.total_bytes, "written_bytes": manifest.written_bytes}
     return CheckpointInfo(number=manifest.number, **sizes)
 
@@ -73,16 +78,19 @@ def _make(path: Path) -> None:
         sync_folder(path.parent)
 
 
-def _prune(folder: Folder, keep: int) -> None:
+def _prune(folder: Folder, keep: int, notes: list[str]) -> None:
     try:
+        pruning.require_successor(folder, keep)
         pruning.prune_locked(folder, keep)
     except (CheckpointError, OSError) as error:
-        warn(f"The checkpoint was written, but old ones were not pruned: {error}")
+        notes.append(f"The checkpoint was written, but old ones were not pruned: {error}")
 
 
-def _add(folder: Folder, capture: Capture, full: bool) -> Manifest:
+def _add(
+    folder: Folder, capture: Capture, keep: int | None, full: bool, notes: list[str]
+) -> Manifest:
     number = max(folder.numbers(), default=0) + 1
-    base = _base(folder, number - 1, full)
+    base = _base(folder, number - 1, full, notes)
     pages, unfinished = folder.file(number, PAGES), folder.file(number, UNFINISHED)
     for leftover in (pages, unfinished, folder.file(number, DAMAGED)):
         leftover.unlink(missing_ok=True)  # it may have another name, in a copy of the folder
@@ -93,7 +101,11 @@ def _add(folder: Folder, capture: Capture, full: bool) -> Manifest:
             manifest = Manifest(number, int(time.time()), reach.hasher.seed, capture.outline, table)
             for name, digests in reach.digests(capture.items.values()).items():
                 manifest.rows[name][:, DIGEST] = digests
-            runs = _inherit(folder, manifest, base)
+            runs = _inherit(folder, manifest, base, notes)
+            if base and (damaged := scrubbing.finish(folder, base, manifest, keep)):
+                notes.append(_HEALED.format(folder.file(damaged, PAGES)))
+                runs = _inherit(folder, manifest, None, notes)
+            scrubbing.stop(folder)
             with pages.open("xb") as file:
                 _write_pages(file, manifest, runs, capture, reach)
                 _sync(file)
@@ -112,7 +124,7 @@ def _add(folder: Folder, capture: Capture, full: bool) -> Manifest:
     return manifest
 
 
-def _base(folder: Folder, number: int, full: bool) -> Manifest | None:
+def _base(folder: Folder, number: int, full: bool, notes: list[str]) -> Manifest | None:
     """Where one page has rotted others may have, so nothing is taken from a damaged one."""
     if not number:
         return None
@@ -127,16 +139,19 @@ def _base(folder: Folder, number: int, full: bool) -> Manifest | None:
         if not marked:
             return None if full else base
         damaged = folder.file(marked[0], PAGES)
-    warn(f"{damaged} is damaged, so the next checkpoint is a full one.")
+    notes.append(_HEALED.format(damaged))
     return None
 
 
-def _inherit(folder: Folder, manifest: Manifest, base: Manifest | None) -> list[Run]:
+def _inherit(
+    folder: Folder, manifest: Manifest, base: Manifest | None, notes: list[str]
+) -> list[Run]:
     """Give unchanged pages their places in earlier files, and return the others."""
     sizes = {spec.name: spec.nbytes for spec in base.specs} if base else {}
     lost = list(folder.short_files(base)) if base else []
     if lost:
-        warn(f"{folder.file(lost[0], PAGES)} is missing or cut off, so its pages are written anew.")
+        path = folder.file(lost[0], PAGES)
+        notes.append(f"{path} is missing or cut off, so its pages were written anew.")
     runs: list[Run] = []
     for spec in manifest.specs:
         rows = manifest.rows[spec.name]
@@ -145,6 +160,7 @@ def _inherit(folder: Folder, manifest: Manifest, base: Manifest | None) -> list[
         rows[: len(before), FILE:] = before[: len(rows), FILE:]
         if lost:
             is_new |= np.isin(rows[:, FILE], lost)
+        rows[is_new, FILE] = manifest.number
         runs += runs_of(spec.name, spec.nbytes, is_new)
     return runs
 
@@ -167,7 +183,6 @@ def _write_pages(
             for run, start, end in zip(batch, starts, starts[1:], strict=False):
                 buffer[start + run.size : end] = 0
                 rows = manifest.rows[run.name][run.pages]
-                rows[:, FILE] = manifest.number
                 rows[:, OFFSET] = written + start + PAGE * np.arange(page_count(run.size))
             writes.append((writer.submit(file.write, buffer[: starts[-1]].data), buffer))
             written += starts[-1]
