@@ -280,6 +280,9 @@ def test_a_bundle_gives_the_same_report_and_names_nobody(tmp_path):
     assert not re.search("secret|1650123456789", bundle.read_text())
     assert overspill("doctor", "--from", bundle, "--save", source).returncode == 2
     assert source.read_text().startswith(station())
+    bundle.write_text(before := bundle.read_text() + LOG)
+    assert overspill("doctor", "--from", bundle, "--save", bundle).returncode == 2
+    assert bundle.read_text() == before
 
 
 def test_a_bundle_of_the_first_format_opens_whole():

@@ -76,7 +76,10 @@ def test_export_writes_what_safetensors_reads(command, state, tmp_path):
     weights = load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(weights, dict(state["model"].state_dict()), rtol=0, atol=0)
     assert "but only 'model'" in command("export", "x", "--only", "modle", code=2)
-    for target in ("saved", "saved/000001.pages", "missing/x"):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "saved/000001.pages").rename(tmp_path / "moved")
+    (tmp_path / "saved/000001.pages").symlink_to(tmp_path / "moved")
+    for target in ("saved", "saved/000001.pages", "missing/x", "saved/lock", "pipe", "moved"):
         assert "Cannot write" in command("export", target, code=2)
 
 

@@ -12,6 +12,7 @@ import typer
 from overspill._errors import ArgumentError
 from overspill._sizes import counted, format_size
 from overspill.cli.machine import From, Json, MoreFiles, saved_files, show
+from overspill.cli.output import STANDARD_INPUT
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say, stream
 
@@ -45,7 +46,7 @@ def doctor(
     facts = saved.read_saved(files) if files else _read_live(wait)
     findings = judge(facts)
     if save is not None:
-        _save(facts, expanded(save))
+        _save(facts, expanded(save), files)
     if as_json:
         stream(json.dumps(_as_object(facts, findings), indent=2) + "\n")
     else:
@@ -66,13 +67,20 @@ def _read_live(seconds: float) -> Facts:
     return facts
 
 
-def _save(facts: Facts, path: Path) -> None:
+def _save(facts: Facts, path: Path, inputs: list[Path]) -> None:
     from overspill.host import bundle
 
     try:
         if path.is_file() and path.stat().st_size and not bundle.is_bundle(path):
             raise ArgumentError(f"{path} exists, and is not a bundle. Give --save another name.")
-        path.write_text(bundle.to_bundle(facts))
+        text = bundle.to_bundle(facts)
+        sources = (STANDARD_INPUT if str(each) == "-" else each for each in inputs)
+        if not (path.is_file() and any(map(path.samefile, sources))):
+            path.write_text(text)
+        elif path.read_bytes() != text.encode():
+            raise ArgumentError(
+                f"--from reads {path}, which would change. Give --save another name."
+            )
     except OSError as error:
         raise ArgumentError(
             f"Cannot write the bundle to {path}: {error.strerror}. Name a file that you can write."

@@ -36,9 +36,9 @@ def report(
     if output is None and not expanded(trace).is_file():
         raise ArgumentError(f"{trace} is no file for the page to go beside. Name a page with -o.")
     path = output or trace.with_suffix(".html")
-    page_file = Output(path, "the page")
-    if page_file.replaces(trace):
-        raise ArgumentError(f"The page would replace the trace {trace}. Name another with -o.")
-    with page_file.writing() as file:
-        file.write(page)
+    with Output(path, "the page") as page_file:
+        if page_file.replaces(trace):
+            raise ArgumentError(f"The page would replace the trace {trace}. Name another with -o.")
+        with page_file.writing() as file:
+            file.write(page)
     say(f"overspill: the report is in {path}")

@@ -14,7 +14,7 @@ import typer
 
 from overspill._errors import ArgumentError
 from overspill._sizes import format_size
-from overspill.cli.output import Output
+from overspill.cli.output import Output, named_by
 from overspill.cli.paths import Socket
 from overspill.cli.terminal import say
 from overspill.cli.tracing import TraceOption, Tracer
@@ -120,8 +120,11 @@ def run(
     )
     if not daemon and application.needs_daemon:
         raise ArgumentError("A tenant's options need the daemon. Drop them, or --no-daemon.")
-    stats_file = None if stats is None else Output(stats, "the stats")
-    with contextlib.nullcontext() if trace is None else Tracer(trace, command) as tracer:
+    with contextlib.ExitStack() as stack:
+        stats_file = None if stats is None else stack.enter_context(Output(stats, "the stats"))
+        if stats_file:
+            stats_file.spare(named_by(command), "--stats")
+        tracer = None if trace is None else stack.enter_context(Tracer(trace, named_by(command)))
         if stats_file and tracer and stats_file.replaces(tracer.path):
             raise ArgumentError("--stats and --trace name the same file. Give each its own.")
         try:
@@ -132,12 +135,14 @@ def run(
             status = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_EXECUTE
             raise typer.Exit(status) from None
         line = summary(report) + (f"; {tracer.finish(command)}" if tracer else "")
-    if stats_file is not None:
-        try:
-            with stats_file.writing() as file:
-                file.write(json.dumps(dataclasses.asdict(report), indent=2) + "\n")
-        except OSError as error:
-            line += f"; the stats could not be written to {stats}: {error.strerror}"
+        if stats_file:
+            try:
+                with stats_file.writing() as file:
+                    file.write(json.dumps(dataclasses.asdict(report), indent=2) + "\n")
+            except OSError as error:
+                line += f"; the stats could not be written to {stats}: {error.strerror}"
+            if stats_file.path != stats:
+                line += f"; the stats are in {stats_file.path}, since {stats} was in use"
     with contextlib.suppress(OSError):  # the status must be the program's, come what may
         say(f"overspill: {line}")
     exit_like(report.exit_code)

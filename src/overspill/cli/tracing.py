@@ -1,12 +1,12 @@
 """`--trace`, which `run` and `generate` share."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Self
 
 import typer
 
-from overspill._errors import ArgumentError, OverspillError
 from overspill.cli.output import Output
 
 TraceOption = Annotated[
@@ -20,37 +20,30 @@ TraceOption = Annotated[
 
 
 class Tracer:
-    def __init__(self, path: Path, command: Sequence[str] = ()) -> None:
+    def __init__(self, path: Path, inputs: Iterable[Path]) -> None:
         from overspill.trace.recording import Recording
 
-        self.path = path
-        self._output = Output(path, "the trace")
-        self._is_finished = False
-        try:
-            if any(self._output.replaces(Path(word)) for word in command):
-                raise ArgumentError(
-                    f"The trace would replace {path}, which the command names too. Give --trace "
-                    "a file of its own."
-                )
-            self._recording = Recording()
-        except OverspillError:
-            self._output.abandon()
-            raise
+        with contextlib.ExitStack() as stack:
+            self._output = stack.enter_context(Output(path, "the trace"))
+            self._output.spare(inputs, "--trace")
+            self._recording = stack.enter_context(contextlib.closing(Recording()))
+            self._stack = stack.pop_all()
         self.environment = self._recording.environment()
+
+    @property
+    def path(self) -> Path:
+        return self._output.path
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._recording.close()
-        if not self._is_finished:
-            self._output.abandon()
+        self._stack.close()
 
     def finish(self, command: Sequence[str]) -> str:
         """Write the file, and return what to say of it. The exit status stays the program's."""
         from overspill.trace.file import dump, many_objects
 
-        self._is_finished = True
         try:
             with many_objects():
                 trace = self._recording.trace(command)

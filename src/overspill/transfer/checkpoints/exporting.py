@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from overspill._errors import ArgumentError
-from overspill.transfer.checkpoints.folder import Folder
+from overspill.transfer.checkpoints.folder import DAMAGED, MANIFEST, PAGES, Folder
 from overspill.transfer.checkpoints.manifest import Manifest
 from overspill.transfer.state.outline import RANDOM, Spec
 from overspill.transfer.state.reach import Buffer
@@ -37,7 +37,7 @@ def export(folder: Folder, manifest: Manifest, to: Path, only: str | None) -> li
     keys = [key for key, entry in manifest.outline.items() if entry.kind != RANDOM]
     if only is not None and only not in keys:
         raise ArgumentError(f"It holds no {only!r}, but only {', '.join(map(repr, keys))}.")
-    if to.is_dir() or Folder(to).named is not None:
+    if not _may_replace(folder, to):
         raise ArgumentError(f"Cannot write to {to}. Name a file such as state.safetensors.")
     specs: list[tuple[str, Spec]] = []
     for kind, parts in (manifest.outline[key] for key in keys if only in (None, key)):
@@ -51,6 +51,8 @@ def export(folder: Folder, manifest: Manifest, to: Path, only: str | None) -> li
             file.write(_header(specs, f"{only}." if only else ""))
             for _, spec in specs:
                 file.writelines(piece.data for piece in _natural(folder, manifest, spec))
+            file.flush()
+            os.fsync(file.fileno())
         unfinished.replace(to)
     except OSError as error:
         raise ArgumentError(f"Cannot write to {to}: {error.strerror}. Name another.") from None
@@ -58,6 +60,16 @@ def export(folder: Folder, manifest: Manifest, to: Path, only: str | None) -> li
         if os.path.lexists(unfinished):
             unfinished.unlink()
     return [spec for _, spec in specs]
+
+
+def _may_replace(folder: Folder, to: Path) -> bool:
+    """Not a device, a folder, or a file of the checkpoints under any name."""
+    if Folder(to).named is not None or (to.exists() and not to.is_file()):
+        return False
+    own = [
+        folder.file(n, kind) for kind in (MANIFEST, PAGES, DAMAGED) for n in folder.numbers(kind)
+    ]
+    return os.path.realpath(to) not in map(os.path.realpath, [*own, folder.path / "lock"])
 
 
 def _has_dtype(spec: Spec) -> bool:
