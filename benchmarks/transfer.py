@@ -7,10 +7,12 @@ the script on a CPU, and its figures mean nothing.
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -109,17 +111,39 @@ def checkpoint(state: State, folder: Path, _: bool) -> None:
         with (folder / "state.pt").open("rb") as file:
             os.fsync(file.fileno())
 
+    def add(keep: int | None) -> None:
+        infos.append(overspill.checkpoint(folder / "c", state, keep=keep))
+
+    infos: list[overspill.CheckpointInfo] = []
     peer, flushing = seconds_of(save), seconds_of(flush)
     print(f"torch.save: {peer:.2f} s, and {flushing:.2f} s more until it is on the disk")
     (folder / "state.pt").unlink()
-    infos, times = [], []
-    for _ in range(1 + ROUNDS):
-        times.append(seconds_of(lambda: infos.append(overspill.checkpoint(folder / "c", state))))
-        change_a_hundredth(state["model"].parameters())
-    later, share = statistics.median(times[1:]), infos[-1].written_bytes / infos[-1].total_bytes
-    print(f"checkpoint, on the disk: {times[0]:.2f} s, then {later:.3f} s for {share:.2%}")
+    first = seconds_of(lambda: overspill.checkpoint(folder / "c", state))
+    print(f"The first checkpoint, on the disk: {first:.2f} s")
+    for name, keep, rounds, between in (
+        ("back to back", None, ROUNDS, lambda _: None),
+        ("keep=3, back to back", 3, ROUNDS, lambda _: None),
+        ("keep=3, far apart and with no page cache", 3, 1, wait_and_evict),
+    ):
+        times = []
+        for _ in range(rounds):
+            change_a_hundredth(state["model"].parameters())
+            between(folder / "c")
+            times.append(seconds_of(functools.partial(add, keep)))
+        later, share = statistics.median(times), infos[-1].written_bytes / infos[-1].total_bytes
+        print(f"{name}: {later:.3f} s for {share:.2%}, and at most {max(times):.3f} s")
+        judge("torch.save / a checkpoint of 1%", peer / later, "at least 10", peer / later >= 10)
     print(f"restore: {seconds_of(lambda: overspill.restore(folder / 'c', state)):.2f} s")
-    judge("torch.save / a checkpoint of 1%", peer / later, "at least 10", peer / later >= 10)
+
+
+def wait_and_evict(folder: Path) -> None:
+    """As if the job had trained for a while, with no RAM to spare."""
+    for thread in threading.enumerate():
+        if thread.name == "overspill-scrub":
+            print(f"Reading for damage went on for {seconds_of(thread.join):.1f} s")
+    for path in folder.glob("*.pages"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def destination(address: str, pipe: Any, is_miniature: bool) -> None:

@@ -229,7 +229,8 @@ def checkpoint(
         state: By name: models, optimizers, caches, spaces, generators, anything with `state_dict`
             and `load_state_dict`, and plain values, tensors and arrays. The random state of Python,
             NumPy and PyTorch is kept too.
-        keep: Afterwards, prune all but the last so many.
+        keep: Afterwards, prune all but the last so many. Damage to earlier pages is healed from
+            the state within so many checkpoints, and within ten at most.
         full: Whether to write every page, and so build on no earlier file.
 
     Raises:
@@ -251,10 +252,12 @@ def restore(
 
     Args:
         state: The models, optimizers, caches and so on to fill in, under the keys that they had.
-            One that is left out is passed over. Plain values need no place here.
+            One that is left out is passed over. Plain values need no place here. Each is loaded by
+            its own `load_state_dict`, with its hooks.
 
     Raises:
         CheckpointError: If it is missing, damaged or too new. The state is then as it was.
+        ArgumentError: If the state has a key that was not kept, or is unlike what was.
     """
     from overspill.transfer.checkpoints.restoring import restore_job
     from overspill.transfer.state.job import Job

@@ -145,10 +145,9 @@ def test_arrays_scalars_and_random_state_come_back(tmp_path):
     draw(state := generators())
     overspill.checkpoint(tmp_path, state | plain)
     expected = draw(state)
-    restored = overspill.restore(tmp_path, generators() | {"default": 5, "others": object()})
+    restored = overspill.restore(tmp_path, generators() | {"others": object()})
     assert draw(restored) == expected
     assert repr({key: restored[key] for key in plain}) == repr(plain)
-    assert restored["default"] == 5
 
 
 def test_an_array_of_the_right_shape_is_filled_in_place(tmp_path):
@@ -190,12 +189,12 @@ def test_numpy_gets_its_bit_generator_back(tmp_path, kind):
 def test_arrays_that_share_memory_each_get_their_own_contents(tmp_path):
     kept = {name: np.arange(4.0) + 10 * n for n, name in enumerate("abcdefg")}
     overspill.checkpoint(tmp_path, kept)
-    line, grid, default = np.zeros(6), np.zeros((4, 2)), np.zeros(4)
+    line, grid = np.zeros(6), np.zeros((4, 2))
     state = {"a": line[:4], "b": line[:4], "c": line[:1:-1], "d": grid[:, 0], "e": grid[:, 1]}
     repeating = np.lib.stride_tricks.as_strided(np.zeros(1), (4,), (0,))
-    state |= {"f": default, "g": repeating, "default": default}
+    state |= {"f": grid[:, 1], "g": repeating}
     restored = overspill.restore(tmp_path, state)
-    np.testing.assert_equal(restored, kept | {"default": np.zeros(4)})
+    np.testing.assert_equal(restored, kept)
     assert [name for name in kept if restored[name] is state[name]] == ["a", "d", "e"]
 
 
@@ -226,6 +225,60 @@ def test_a_space_in_a_state_keeps_the_arrays_that_fit(rig, tmp_path):
         assert overspill.restore(tmp_path, {"space": other}) == {"space": other, "step": 3}
         assert (contents(other), other["same"]) == (contents(space), same)
         assert overspill.restore(tmp_path) == {"step": 3}
+
+
+def test_an_array_with_data_and_no_name_is_not_left_out(rig, tmp_path):
+    with rig.space(2) as space:
+        named, nameless = space.array(4, "int8", name="a"), space.array(9 * PAGE, "int8")
+        rig.add(nameless[-1:], 1)
+        with pytest.raises(ArgumentError, match=r"shape \(2359296,\) with data but no name"):
+            space.checkpoint(tmp_path / "new")
+        assert not (tmp_path / "new").exists()
+        migration = overspill.Migration(tmp_path.parent / "none.sock")
+        with pytest.raises(ArgumentError, match="no name"):
+            migration.step({"space": space})
+        overspill.checkpoint(tmp_path, {"space": space, "own": nameless})
+        assert overspill.restore(tmp_path)["own"][-1] == 1
+        cycle = [nameless]
+        cycle.append(cycle)
+        del nameless, cycle
+        assert space.checkpoint(tmp_path).total_bytes == named.nbytes
+
+
+@pytest.mark.parametrize("hold", [lambda a: a, lambda a: a[1:], lambda a: a.numpy()])
+def test_an_array_that_the_program_holds_is_not_replaced(tmp_path, hold):
+    with Space("4MiB", device="cpu") as space, Space("4MiB", device="cpu") as other:
+        fill(space.array(4, "float32", name="a"))
+        space.checkpoint(tmp_path)
+        held = hold(other.array(4, "float64", name="a"))
+        with pytest.raises(ArgumentError, match=r"'a' is float64 \(4,\), and was float32"):
+            overspill.restore(tmp_path, {"space": other})
+        del held
+        with other.use(writes=other["a"]):
+            pass
+        overspill.restore(tmp_path, {"space": other})
+        assert contents(other) == contents(space)
+
+
+def test_what_was_never_kept_is_refused(tmp_path):
+    with Space("4MiB", device="cpu") as space:
+        overspill.checkpoint(tmp_path, {"space": space, "step": 7, "a": np.ones(2)})
+        with pytest.raises(ArgumentError, match="No 'steps' was kept, but only 'space', 'step'"):
+            overspill.restore(tmp_path, {"a": (mine := np.zeros(2)), "steps": 0})
+        space.array(4, "int8", name="later")
+        with pytest.raises(ArgumentError, match="'later' is only in this one"):
+            overspill.restore(tmp_path, {"a": mine, "space": space})
+    assert not mine.any()
+
+
+def test_arrays_keep_their_strides(tmp_path):
+    grid = np.arange(24.0).reshape(2, 3, 4)
+    arrays = [grid.T, grid[:, ::-1, ::2], np.broadcast_to(grid[0, 0], (5, 4))]
+    arrays.append(np.ones((3, 2), RECORD).T)
+    overspill.checkpoint(tmp_path, {"a": arrays})
+    restored = overspill.restore(tmp_path)["a"]
+    np.testing.assert_equal(restored, arrays)
+    assert [each.strides for each in restored] == [each.strides for each in arrays]
 
 
 def _endless():

@@ -7,6 +7,7 @@ import torch
 from transfer_jobs import Generation, Training
 
 import overspill
+from overspill.transfer.migration import source
 
 pytestmark = pytest.mark.usefixtures("isolated")
 
@@ -36,6 +37,32 @@ def test_a_job_that_moves_goes_on_as_if_it_had_not(device, tmp_path, kind, budge
     with torch.random.fork_rng():
         expected = [here.step() for _ in range(3)]
     assert [there.take(arrived[0]).step()] + [there.step() for _ in range(2)] == expected
+
+
+def test_hooks_and_strides_arrive_even_after_a_stop_was_given_up(tmp_path, monkeypatch):
+    def double(model, _):
+        model.weight.data *= 2
+
+    def doubling():
+        model = torch.nn.Linear(2, 2)
+        model.register_load_state_dict_post_hook(double)
+        return model
+
+    def late_once(request, deadline):
+        stops.append(finishes(request, deadline))
+        return len(stops) > 1
+
+    address = f"{tmp_path.parent}/hook{threading.get_native_id()}.sock"
+    here, there, stops, finishes = torch.nn.Linear(2, 2), doubling(), [], source.finishes
+    monkeypatch.setattr(source, "finishes", late_once)
+    tensors = [torch.rand(3, 4).T, torch.rand(3).expand(2, 3), torch.rand(9)[1::2]]
+    with ThreadPoolExecutor(1) as pool, overspill.Migration(address, max_pause=60) as migration:
+        arrival = pool.submit(overspill.receive, address, {"model": there})
+        while not migration.step({"model": here, "tensors": tensors}):
+            time.sleep(0.001)
+    assert len(stops) == 2
+    assert torch.equal(there.weight, 2 * here.weight)
+    torch.testing.assert_close(arrival.result()["tensors"], tensors, check_stride=True)
 
 
 def test_untied_weights_do_not_move_into_tied_ones(tmp_path):

@@ -28,7 +28,10 @@ def restore_job(path: Any, job: Job, number: int | None) -> dict[str, Any]:
         read=lambda spec: folder.contents(manifest, spec),
     )
     folder.verify(manifest, specs_in(wanted.values()))
-    return _land(folder, manifest, landing, wanted)
+    state: dict[str, Any] = {}
+    for turn in landing.in_turns(wanted):
+        state = _land(folder, manifest, landing, turn)
+    return state
 
 
 def restore_space(path: Any, space: Space, number: int | None) -> None:
@@ -60,4 +63,4 @@ def _land(folder: Folder, manifest: Manifest, landing: Landing, wanted: Outline)
         landed = reach.digests_of([(items[run.name], run) for run in runs])
         for run, digests in zip(runs, landed, strict=True):
             folder.require_same(manifest, run, digests)
-        return landing.finish()
+    return landing.finish()

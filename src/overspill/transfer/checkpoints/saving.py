@@ -47,6 +47,7 @@ def save(path: Any, job: Job, keep: int | None, *, full: bool = False) -> Checkp
     folder, capture = Folder(path), job.capture()
     if keep is not None:
         pruning.check_keep(keep)
+    job.require_complete(capture)
     notes: list[str] = []
     try:
         _make(folder.path.absolute())

@@ -111,9 +111,10 @@ def _slice_of(manifest: Manifest, keep: int | None) -> Rows:
     within `keep` saves takes one slice fewer than that."""
     slices = (min(keep, _MOST_SAVES) if keep and keep > 1 else _MOST_SAVES) - 1
     pages = pages_of(manifest)
-    return pages[
+    due: Rows = pages[
         (pages[:, FILE] + pages[:, OFFSET] // _STRIPE) % slices == manifest.number % slices
     ]
+    return due
 
 
 def _name_of(due: Rows) -> bytes:

@@ -70,7 +70,7 @@ class _Destination:
                     case {"type": "digests"} if layout is not None:
                         table = joined(reach.digests(self._landing.items.values()))
                         wire.send("done", table.reshape(-1).view(np.uint8))
-                        buffer = reach.buffer()
+                        buffer = reach.buffer() if buffer is None else buffer
                     case {"type": "pages", "runs": list(runs)}:
                         self._write(runs, payload, reach)
                         wire.send("done")

@@ -26,7 +26,7 @@ from overspill.transfer.state import outline
 from overspill.transfer.state.job import Capture, Job
 from overspill.transfer.state.ledger import Ledger, divided
 from overspill.transfer.state.outline import Spec
-from overspill.transfer.state.reach import Reach
+from overspill.transfer.state.reach import Reach, Run
 
 
 class _Scan(NamedTuple):
@@ -70,6 +70,8 @@ class Migration:
         self._layout: Future[Answer] | None = None
         self._given_up: tuple[Future[Answer], float] | None = None
         """The last request of a stop that took too long, and when that began."""
+        self._recount: Future[Answer] | None = None
+        """What the destination holds after such a stop, since its loading code may have written."""
         self._left_at = time.monotonic()
         self._pause: float | None = None
         self._error: OverspillError | None = None
@@ -168,7 +170,7 @@ class Migration:
             feed.fill((capture or job.capture()).items, waits_until=waits_until, ends_at=ends_at)
 
     def _scan(self, job: Job) -> _Scan:
-        capture = job.capture()
+        job.require_complete(capture := job.capture())
         specs = [item.spec for item in capture.items.values()]
         digests = self._reach.digests(capture.items.values())
         if self._sample is not None:
@@ -179,25 +181,34 @@ class Migration:
     def _introduce(self, scan: _Scan) -> Future[Answer]:
         self._begin_round(scan)
         self._feed.begin([])
-        room = np.empty(8 * DIGEST_WORDS * sum(spec.pages for spec in scan.specs), np.uint8)
-        self._inventory = self._sender.ask("digests", room=room)
+        self._inventory = self._ask_for_digests()
         return self._inventory
 
+    def _ask_for_digests(self) -> Future[Answer]:
+        room = np.empty(8 * DIGEST_WORDS * sum(spec.pages for spec in self._specs), np.uint8)
+        return self._sender.ask("digests", room=room)
+
+    def _compare(self, digests: Future[Answer]) -> list[Run]:
+        table = digests.result().payload.view(np.uint64).reshape(-1, DIGEST_WORDS)
+        return self._ledger.compare(divided(table, self._specs))
+
     def _begin_first_round(self, inventory: Future[Answer]) -> None:
-        table = inventory.result().payload.view(np.uint64).reshape(-1, DIGEST_WORDS)
-        self._feed.begin(runs := self._ledger.compare(divided(table, self._specs)))
+        self._feed.begin(runs := self._compare(inventory))
         self._policy.rounds.append(sum(run.size for run in runs))
         self._layout = None  # the first one's time says nothing of the later ones'
 
     def _begin_round(self, scan: _Scan) -> int:
         """Return how many bytes it has to send."""
+        if self._recount:
+            self._compare(self._recount)
+            self._recount = None
         self._specs = scan.specs
         self._feed.begin(runs := self._ledger.renew(scan.specs, scan.digests))
         self._layout = self._sender.ask("layout", state=outline.to_json(scan.capture.outline))
         return sum(run.size for run in runs)
 
     def _is_answered(self) -> bool:
-        requests = (self._layout, self._given_up and self._given_up[0])
+        requests = (self._layout, self._recount, self._given_up and self._given_up[0])
         return all(request.done() for request in requests if request)
 
     def _end_round(self, job: Job, began: float) -> Capture:
@@ -233,6 +244,7 @@ class Migration:
         if not (self._feed.is_empty and finishes(last, deadline) and time.monotonic() < deadline):
             self._given_up = last, began
             self._sender.ask("stay")
+            self._recount = self._ask_for_digests() if self._feed.is_empty else None
             return
         last.result()
         self._hand_over(began)

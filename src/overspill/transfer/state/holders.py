@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import importlib.util
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from overspill._errors import ArgumentError
+from overspill._sizes import MIB
 from overspill.arrays.space import Space
-from overspill.transfer.state.items import dtype_in
+from overspill.transfer.state import spaces
+from overspill.transfer.state.items import Item, dtype_in
 from overspill.transfer.state.outline import PLAIN, RANDOM, Spec, require
 
 CLASS = "(class)"
+MOST_PAGED_TWICE = 32 * MIB
+"""If more of what is paged must be loaded from copies, those are in temporary files."""
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -25,6 +30,8 @@ class Holder:
     kind = PLAIN
     adopts = False
     """Whether it keeps, and perhaps pages, the tensors that it loads."""
+    is_doubtful = False
+    """Whether `check` found differences that only its own loading code can judge."""
 
     def __init__(self, held: Any, key: str) -> None:
         self.held, self.key = held, key
@@ -38,6 +45,13 @@ class Holder:
     def values(self, part: int) -> Any:
         return self.held
 
+    def targets(self, part: int) -> Any:
+        """Its values, without any whose tensors must never be filled in."""
+        return self.values(part)
+
+    def require_complete(self, items: Collection[Item]) -> None:
+        """Raise if it has data that is in none of the state's items."""
+
     def axes(self, name: str, tensor: Any) -> tuple[int, ...]:
         """The order in which to keep a tensor's axes, if not its own."""
         return ()
@@ -48,6 +62,20 @@ class Holder:
     def is_fixed(self, part: int) -> bool:
         """Whether loading may write to the part's own tensors, so that no others will do."""
         return False
+
+    def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
+        """The items that it must load from copies, since its code may use the old values."""
+        return set()
+
+    def in_files(self, copies: Sequence[Spec], own: Mapping[str, Item]) -> Sequence[Spec]:
+        """Those of the copies that would take too much memory."""
+        paged = [spec for spec in copies if spec.name in own and own[spec.name].is_paged]
+        return paged if sum(spec.nbytes for spec in paged) > MOST_PAGED_TWICE else ()
+
+    def adopt(self, part: int, values: Any) -> Any:
+        """Take tensors that are yet to be filled in, and return the values that it then has."""
+        self.load(part, values)
+        return self.values(part)
 
     def extend(self, count: int) -> None:
         """Come to have so many parts."""
@@ -76,6 +104,9 @@ class Stateful(Holder):
     def is_fixed(self, part: int) -> bool:
         return not self.adopts
 
+    def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
+        return set() if self.adopts else set(names)
+
     def load(self, part: int, values: Any) -> None:
         self.held.load_state_dict(values)
 
@@ -87,10 +118,23 @@ class Arrays(Holder):
     def __init__(self, held: Space, key: str) -> None:
         super().__init__(held, key)
         self._own = set(held)
+        self._referred_to = {name for name in held if spaces.is_referred_to(held, name)}
 
     def values(self, part: int) -> Any:
         self.held._require_open()
         return {name: self.held[name] for name in self.held}
+
+    def require_complete(self, items: Collection[Item]) -> None:
+        spaces.require_names(self.held, items)
+
+    def check(self, parts: Sequence[Any]) -> None:
+        for name in sorted(self._own - parts[0].keys()):
+            raise self.refuse(f"the array {name!r} is only in this one")
+        for name in sorted(self._referred_to):
+            array, kept = self.held[name], parts[0][name]
+            if (array.dtype, array.shape) != (dtype_in(kept), kept.shape):
+                here = f"{array.dtype} {array.shape}"
+                raise self.refuse(f"the array {name!r} is {here}, and was {kept.describe()}")
 
     def is_fixed(self, part: int) -> bool:
         return True
@@ -148,7 +192,8 @@ class Random(Holder):
         if torch := sys.modules.get("torch"):
             states["torch"] = torch.get_rng_state().numpy().tobytes()
             if self.held is not None:
-                states["cuda"] = torch.cuda.get_rng_state(self.held).numpy().tobytes()
+                gpus = [each.numpy().tobytes() for each in torch.cuda.get_rng_state_all()]
+                states |= {"cuda": gpus[self.held], "gpus": gpus}
         return states
 
     def check(self, parts: Sequence[Any]) -> None:
@@ -164,12 +209,16 @@ class Random(Holder):
         if (kind := values["numpy"]["bit_generator"]) != _bit_generator():
             np.random.set_bit_generator(getattr(np.random, kind)())  # type: ignore[attr-defined]
         np.random.set_state(_unpacked(values["numpy"]))
-        if (torch := sys.modules.get("torch")) and "torch" in values:
+        if "torch" in values and ("torch" in sys.modules or importlib.util.find_spec("torch")):
+            import torch
+
             torch.set_rng_state(torch.ByteTensor(list(values["torch"])))
             if "cuda" in values and torch.cuda.is_available():
                 torch.cuda.init()  # else an earlier `manual_seed` would be applied after this
                 gpu = torch.cuda.current_device() if self.held is None else self.held
-                torch.cuda.set_rng_state(torch.ByteTensor(list(values["cuda"])), gpu)
+                states = dict(enumerate(values.get("gpus", [])[: torch.cuda.device_count()]))
+                for ordinal, state in (states | {gpu: values["cuda"]}).items():
+                    torch.cuda.set_rng_state(torch.ByteTensor(list(state)), ordinal)
 
 
 def _bit_generator() -> str:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,7 +20,7 @@ from overspill.arrays.dtypes import DType, dtype_of
 from overspill.arrays.pager import Paged
 from overspill.memory.hashing import ALIGNMENT
 from overspill.transfer.state import values
-from overspill.transfer.state.outline import ARRAY, NUMPY, Spec, require
+from overspill.transfer.state.outline import ARRAY, NUMPY, Spec, footprint_of, require, row_major
 from overspill.transfer.state.overlap import Footprint
 
 Stretch = tuple[int, int]
@@ -35,6 +34,12 @@ class Item(ABC):
     """Its GPU."""
     needs_copy = False
     """Whether `opened` makes one."""
+    can_be_copied = True
+    """Whether a copy in plain memory can stand for it in a `load_state_dict`."""
+
+    @property
+    def is_paged(self) -> bool:
+        return False
 
     @abstractmethod
     def opened(self, stretch: Stretch | None, *, writes: bool) -> AbstractContextManager[int]:
@@ -69,8 +74,13 @@ class HostItem(Item):
                 f"Cannot keep {name!r}: its bytes do not say all. Make it a plain array or a list."
             )
         self.value = array
-        self.spec = Spec(name, NUMPY, _encoded(array.dtype), array.itemsize, array.shape, False)
         self.needs_copy = not array.flags.c_contiguous
+        self.can_be_copied = type(array) is np.ndarray
+        # The gaps in a slice of a mapped file may be larger than memory.
+        has_strides = self.needs_copy and (self.can_be_copied or self.footprint().is_dense())
+        strides = array.strides if has_strides else row_major(array.shape, array.itemsize)
+        shape = (_encoded(array.dtype), array.itemsize, array.shape)
+        self.spec = Spec(name, NUMPY, *shape, False, strides=strides)
 
     @contextlib.contextmanager
     def opened(self, stretch: Stretch | None, *, writes: bool) -> Iterator[int]:
@@ -92,6 +102,8 @@ class HostItem(Item):
 
 
 class ArrayItem(Item):
+    can_be_copied = False
+
     def __init__(self, array: Array, name: str) -> None:
         if not array._layout.is_contiguous or array.address % ALIGNMENT:
             raise ArgumentError(f"Cannot keep the slice {name!r}. Give the whole array.")
@@ -100,6 +112,7 @@ class ArrayItem(Item):
         page_size = memory.region.page_size if isinstance(memory, Paged) else 0
         shape = (_encoded(array.dtype), array.dtype.itemsize, array.shape)
         self.spec = Spec(name, ARRAY, *shape, self.ordinal is not None, (), page_size)
+        self.spec = self.spec._replace(strides=row_major(array.shape, array.dtype.itemsize))
 
     @contextlib.contextmanager
     def opened(self, stretch: Stretch | None, *, writes: bool) -> Iterator[int]:
@@ -111,7 +124,7 @@ class ArrayItem(Item):
 
     def footprint(self) -> Footprint:
         itemsize, shape = self.spec.itemsize, self.spec.shape
-        return Footprint(self.value.address, itemsize, shape, _row_major(shape, itemsize))
+        return Footprint(self.value.address, itemsize, shape, row_major(shape, itemsize))
 
 
 def covering(spec: Spec, stretch: Stretch | None) -> tuple[tuple[slice, ...], int]:
@@ -119,7 +132,7 @@ def covering(spec: Spec, stretch: Stretch | None) -> tuple[tuple[slice, ...], in
     index: list[slice] = []
     offset = 0
     if stretch and 0 < stretch[1] - stretch[0] < spec.nbytes:
-        for step in _row_major(spec.shape, spec.itemsize):
+        for step in row_major(spec.shape, spec.itemsize):
             first, last = (stretch[0] - offset) // step, (stretch[1] - 1 - offset) // step
             index.append(slice(first, last + 1))
             offset += first * step
@@ -128,8 +141,13 @@ def covering(spec: Spec, stretch: Stretch | None) -> tuple[tuple[slice, ...], in
     return tuple(index), offset
 
 
-def _row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def with_strides(array: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """A copy with the strides that were kept."""
+    place = footprint_of(spec)
+    memory = np.empty(place.end - place.start, np.uint8)
+    copy: NDArray[Any] = place.within(memory, place.start).view(array.dtype)
+    copy[...] = array
+    return copy
 
 
 def dtype_in(spec: Spec) -> DType:

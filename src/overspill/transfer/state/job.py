@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +17,16 @@ from overspill.arrays.array import Array
 from overspill.transfer.state import holders, values
 from overspill.transfer.state.holders import Holder, Random, Stateful
 from overspill.transfer.state.items import ArrayItem, HostItem, Item, dtype_in
-from overspill.transfer.state.outline import RANDOM_KEY, TORCH, Entry, Outline, Part, Spec
+from overspill.transfer.state.outline import (
+    GRADIENT,
+    PLAIN,
+    RANDOM_KEY,
+    TORCH,
+    Entry,
+    Outline,
+    Part,
+    Spec,
+)
 
 
 class Capture(NamedTuple):
@@ -40,38 +50,59 @@ class Job:
             self.holders[RANDOM_KEY] = Random(self._random_gpu(), RANDOM_KEY)
 
     def capture(self) -> Capture:
-        capture = Capture({}, {})
+        outline, items = capture = Capture({}, {})
         for key, holder in self.holders.items():
-            parts = [self.capture_part(holder, n, capture.items) for n in range(holder.count())]
-            capture.outline[key] = Entry(holder.kind, parts)
+            count = range(holder.count())
+            parts = [self._capture_part(holder, n, holder.values(n), items) for n in count]
+            outline[key] = Entry(holder.kind, parts)
+        plain = [entry.parts[0].specs for entry in outline.values() if entry.kind == PLAIN]
+        tensors = [items[spec.name] for specs in plain for spec in specs if spec.library == TORCH]
+        if len(tensors) > 1 and (shared := module("layouts").shared(tensors)):
+            for specs in plain:
+                specs[:] = [shared.get(spec.name, spec) for spec in specs]
         return capture
 
-    def capture_part(self, holder: Holder, part: int, items: dict[str, Item]) -> Part:
+    def require_complete(self, capture: Capture) -> None:
+        """Raise if the state has data that the capture lacks."""
+        for holder in self.holders.values():
+            holder.require_complete(capture.items.values())
+
+    def _capture_part(self, holder: Holder, part: int, held: Any, items: dict[str, Item]) -> Part:
         """It adds to `items`. A tensor that the part has twice is one item."""
         found: dict[object, Item] = {}
         aliases: dict[str, str] = {}
+        metadata: dict[str, Any] = {}
 
         def foreign(value: Any, name: str) -> Any:
+            if type(value) is OrderedDict:
+                if hasattr(value, "_metadata"):
+                    metadata[name] = _encoded_metadata(value._metadata, name)
+                return None
             if (item := self.item(holder, value, name)) is None:
                 return _torch_atom(value)
             if (first := found.setdefault(item.identity(), item)) is item:
                 if name in items:
                     raise ArgumentError(f"Two things would be named {name!r}. Rename one of them.")
                 items[name] = item
+                is_leaf = holder.kind == PLAIN and getattr(value, "is_leaf", False)
+                if is_leaf and value.grad is not None:
+                    foreign(value.grad, f"{name}.{GRADIENT}")
             else:
                 aliases[name] = first.spec.name
             return {"item": first.spec.name}
 
-        encoded = values.encode(holder.values(part), holder.name(part), foreign)
-        if holder.kind in (Holder.kind, Stateful.kind):
-            return Part(encoded, [item.in_full() for item in found.values()], aliases)
-        return Part(encoded, [item.spec for item in found.values()], aliases)
+        encoded = values.encode(held, holder.name(part), foreign)
+        is_in_full = holder.kind in (PLAIN, Stateful.kind)
+        specs = [item.in_full() if is_in_full else item.spec for item in found.values()]
+        return Part(encoded, specs, aliases, metadata)
 
-    def items_in(self, holder: Holder, part: int) -> tuple[dict[str, Item], dict[str, str]]:
-        """Those that might be filled in, and their aliases."""
+    def items_in(
+        self, holder: Holder, part: int, held: Any
+    ) -> tuple[dict[str, Item], dict[str, str]]:
+        """Those among the part's values that might be filled in, and their aliases."""
         items: dict[str, Item] = {}
         try:
-            return items, self.capture_part(holder, part, items).aliases
+            return items, self._capture_part(holder, part, held, items).aliases
         except ArgumentError:
             if holder.is_fixed(part):  # others are only replaced
                 raise
@@ -79,7 +110,7 @@ class Job:
 
     def item(self, holder: Holder, value: Any, name: str) -> Item | None:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            item: Item = _module("tensors").TensorItem(value, name, holder.axes(name, value))
+            item: Item = module("tensors").TensorItem(value, name, holder.axes(name, value))
             return item
         if isinstance(value, np.ndarray):
             return HostItem(value, name)
@@ -89,29 +120,36 @@ class Job:
         if (value := holder.make(spec)) is None:
             if spec.library == TORCH:
                 device = self._device_for("cuda" if spec.on_gpu else "cpu", holder)
-                value = _module("tensors").new_tensor(spec, device)
+                value = module("tensors").new_tensor(spec, device)
             else:
                 value = np.empty(spec.shape, dtype_in(spec))
         item = self.item(holder, value, spec.name)
         assert item is not None
         return item
 
-    def decode(self, holder: Holder, encoded: Any, item: Callable[[str], Any]) -> Any:
-        return values.decode(
-            encoded,
-            {
-                "item": item,
-                "dtype": lambda name: _module("tensors").dtype_named(name),
-                "size": lambda lengths: _module("tensors").size_of(lengths),
-                "device": lambda kind: self._device_for(kind, holder),
-            },
-        )
+    def decode(self, holder: Holder, index: int, part: Part, item: Callable[[str], Any]) -> Any:
+        foreign: dict[str, Callable[[Any], Any]] = {
+            "item": item,
+            "dtype": lambda name: module("tensors").dtype_named(name),
+            "size": lambda lengths: module("tensors").size_of(lengths),
+            "device": lambda kind: self._device_for(kind, holder),
+        }
+        decoded = values.decode(part.values, foreign)
+        for name, each in (
+            values.state_dicts_in(decoded, holder.name(index)) if part.metadata else ()
+        ):
+            if name in part.metadata:
+                vars(each)["_metadata"] = OrderedDict(
+                    (path, {"version": kept} if type(kept) is int else values.decode(kept, foreign))
+                    for path, kept in part.metadata[name].items()
+                )
+        return decoded
 
     @functools.cached_property
     def _device(self) -> Any:
         if "torch" not in sys.modules:
             return None
-        return _module("torch_holders").device_of(self.holders.values())
+        return module("torch_holders").device_of(self.holders.values())
 
     def _device_for(self, kind: str, holder: Holder) -> Any:
         """What was on a GPU, and what the model computes with, goes to where the model is now."""
@@ -128,18 +166,29 @@ class Job:
         if (torch := sys.modules.get("torch")) is None or not torch.cuda.is_initialized():
             return None
         is_on_gpu = self._device is not None and self._device.type == "cuda"
-        return self._device if is_on_gpu else torch.cuda.current_device()
+        return self._device.index if is_on_gpu else torch.cuda.current_device()
 
     @staticmethod
     def _holder(value: Any, key: str) -> Holder:
-        known = "torch" in sys.modules and _module("torch_holders").holder_of(value, key)
+        known = "torch" in sys.modules and module("torch_holders").holder_of(value, key)
         return known or holders.holder_of(value, key)
 
 
 @functools.cache
-def _module(name: str) -> Any:
+def module(name: str) -> Any:
+    """One of this package's that needs PyTorch."""
     require("torch")
     return importlib.import_module(f"overspill.transfer.state.{name}")
+
+
+def _encoded_metadata(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Most modules have only a version, which then stands alone."""
+    return {
+        path: each["version"]
+        if len(each) == 1 and type(each.get("version")) is int
+        else values.encode(dict(each), f"{name}._metadata", lambda value, _: _torch_atom(value))
+        for path, each in metadata.items()
+    }
 
 
 def _torch_atom(value: Any) -> Any:

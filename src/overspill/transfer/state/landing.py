@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 
 from overspill._errors import ArgumentError
 from overspill.transfer.state.holders import Holder
-from overspill.transfer.state.items import Item
-from overspill.transfer.state.job import Job
+from overspill.transfer.state.items import HostItem, Item, with_strides
+from overspill.transfer.state.job import Job, module
 from overspill.transfer.state.outline import (
+    GRADIENT,
     PLAIN,
     RANDOM,
+    TORCH,
     MalformedError,
     Outline,
     Part,
@@ -35,6 +38,8 @@ class Landing:
         """The job's tensors that cannot be replaced, and may share memory."""
         self._displaced: set[str] = set()
         """The names of those that can be, and do."""
+        self._given: set[str] = set()
+        """The names of the items that are the job's own."""
         self.items: dict[str, Item] = {}
         """In the outline's order."""
 
@@ -42,9 +47,12 @@ class Landing:
         """Return what will land, or raise. It changes nothing."""
         holders, wanted = self._job.holders, {}
         for key, holder in holders.items():
-            if key not in outline and holder.kind not in (PLAIN, RANDOM):
+            if key not in outline and holder.kind != RANDOM:
                 kept = ", ".join(repr(k) for k, entry in outline.items() if entry.kind != RANDOM)
-                raise ArgumentError(f"No {key!r} was kept, but only {kept}. Use the same keys.")
+                raise ArgumentError(
+                    f"No {key!r} was kept, but only {kept}. Use the same keys, and add any new "
+                    "ones to the state afterwards."
+                )
         for key, entry in outline.items():
             if (
                 key not in holders
@@ -57,15 +65,21 @@ class Landing:
                     f"{key!r} was kept as {entry.kind!r}. Give one like it under that key, to be "
                     "filled in."
                 )
-            parts = [self._with_specs(holder, part) for part in entry.parts]
             try:
-                holder.check(parts)
+                holder.check([self._with_specs(holder, *each) for each in enumerate(entry.parts)])
             except (AttributeError, LookupError, TypeError):
                 raise MalformedError(f"the values of {key!r:.80} cannot be right") from None
             wanted[key] = entry
         if self._fixed is None:
-            self._survey(outline)
+            self._survey()
         return wanted
+
+    def in_turns(self, outline: Outline) -> list[Outline]:
+        """What may yet be refused lands first, so that the rest is then still untouched."""
+        holders = self._job.holders
+        first = [key for key in outline if key in holders and holders[key].is_doubtful]
+        rest = {key: entry for key, entry in outline.items() if key not in first}
+        return [*({key: outline[key]} for key in first), rest]
 
     def require_agreement(
         self,
@@ -106,6 +120,7 @@ class Landing:
 
     def finish(self) -> dict[str, Any]:
         """Load it all, and return the state."""
+        self._lay_out()
         for key, entry in self._outline.items():
             for index, part in enumerate(entry.parts):
                 self._load(self._holders[key], index, part)
@@ -115,36 +130,48 @@ class Landing:
         self, holder: Holder, index: int, part: Part, earlier: dict[str, Item], reach: Reach
     ) -> None:
         is_known = all(spec.name in earlier for spec in part.specs)
-        own, has_new = {} if is_known else self._own(holder, index), False
+        own = {} if is_known else self._job.items_in(holder, index, holder.targets(index))[0]
+        names = {spec.name: spec.name for spec in part.specs} | part.aliases
+        copies = {names[name] for name in holder.from_copies(index, names)}
+        copies -= {name for name, item in own.items() if not item.can_be_copied}
+        large = holder.in_files([s for s in part.specs if s.name in copies and s.nbytes], own)
+        in_files, has_new = {spec.name for spec in large if spec.library == TORCH}, False
         for spec in part.specs:
-            before = earlier.pop(spec.name, None)
-            item = before or (None if spec.name in self._displaced else own.get(spec.name))
+            item = before = earlier.pop(spec.name, None)
+            if before is None and spec.name in copies:
+                before = own.get(spec.name)  # so that pages which agree need not arrive
+            elif before is None and spec.name in own and spec.name not in self._displaced:
+                item = own[spec.name]
+                self._given.add(spec.name)
             if item is None or not (item.spec.is_like(spec) and item.can_be_written()):
-                item, has_new = self._job.make(holder, spec), True
+                item = (
+                    module("loading").MappedItem(spec)
+                    if spec.name in in_files
+                    else self._job.make(holder, spec)
+                )
                 require(item.spec.is_like(spec), f"the axes of {spec.name!r:.80}")
+                self._given.discard(spec.name)
+                has_new = True
                 if before is not None:
                     reach.copy_start(item, before)
             self.items[spec.name] = item
         if has_new and holder.adopts:
-            self._load(holder, index, part)
-            for name, item in self._own(holder, index).items():
+            adopted = holder.adopt(index, self._values(holder, index, part))
+            for name, item in self._job.items_in(holder, index, adopted)[0].items():
                 if name in self.items and item.spec.is_like(self.items[name].spec):
                     self.items[name] = item
 
-    def _own(self, holder: Holder, index: int) -> dict[str, Item]:
-        return self._job.items_in(holder, index)[0]
-
-    def _survey(self, outline: Outline) -> None:
+    def _survey(self) -> None:
         """Of tensors that share memory, the one that is worst to replace keeps it."""
-        ranked: list[tuple[tuple[bool, ...], Claim, Item]] = []  # an item keeps its memory in use
-        for key, holder in self._job.holders.items():
+        ranked: list[tuple[tuple[int, ...], Claim, Item]] = []  # an item keeps its memory in use
+        for holder in self._job.holders.values():
             for index in range(holder.count()):
-                items, aliases = self._job.items_in(holder, index)
+                items, aliases = self._job.items_in(holder, index, holder.targets(index))
                 if is_fixed := holder.is_fixed(index):
                     items |= {alias: items[name] for alias, name in aliases.items()}
                 for name, item in items.items():
                     is_trained = getattr(item.value, "requires_grad", False)
-                    rank = (not is_fixed, not is_trained, holder.kind == PLAIN, key in outline)
+                    rank = (not is_fixed, not is_trained, holder.kind == PLAIN, -item.spec.nbytes)
                     if item.spec.nbytes:
                         ranked.append((rank, Claim(name, item.footprint()), item))
         ranked.sort(key=lambda each: each[0])
@@ -153,11 +180,41 @@ class Landing:
         self._displaced = set(latecomers(claim for _, claim, _ in ranked))
         self._displaced -= {claim.name for claim in fixed}
 
-    def _load(self, holder: Holder, index: int, part: Part) -> None:
-        holder.load(index, self._job.decode(holder, part.values, lambda n: self.items[n].value))
+    def _lay_out(self) -> None:
+        """Give the items the layouts that they were kept with."""
+        storages: dict[str, list[tuple[Item, Spec]]] = {}
+        for spec in specs_in(self._outline.values()):
+            item = self.items[spec.name]
+            is_right = item.spec.strides == spec.strides and not (spec.offset or spec.storage)
+            if is_right or spec.strides is None or not spec.nbytes:
+                continue
+            if item.spec.library == spec.library == TORCH:
+                storages.setdefault(spec.storage or spec.name, []).append((item, spec))
+            elif isinstance(item.value, np.ndarray) and spec.name not in self._given:
+                self.items[spec.name] = HostItem(with_strides(item.value, spec), spec.name)
+        for group in storages.values():
+            module("layouts").lay_out(group)
+            for item, spec in group:
+                self.items[spec.name] = module("tensors").TensorItem(item.value, spec.name, ())
 
-    def _with_specs(self, holder: Holder, part: Part) -> Any:
-        return self._job.decode(holder, part.values, {s.name: s for s in part.specs}.__getitem__)
+    def _load(self, holder: Holder, index: int, part: Part) -> None:
+        names = [spec.name for spec in part.specs if spec.library == TORCH]
+        with contextlib.ExitStack() as stack:
+            if holder.is_fixed(index) and names:
+                landed = (name for name in (*names, *part.aliases.values()) if name in self._given)
+                stack.enter_context(module("loading").InPlace(self.items[n].value for n in landed))
+            holder.load(index, self._values(holder, index, part))
+        for name in names if holder.kind == PLAIN else ():
+            if getattr(tensor := self.items[name].value, "is_leaf", False):
+                gradient = f"{name}.{GRADIENT}"
+                item = self.items.get(part.aliases.get(gradient, gradient))
+                tensor.grad = item and item.value.to(tensor.device)
+
+    def _values(self, holder: Holder, index: int, part: Part) -> Any:
+        return self._job.decode(holder, index, part, lambda name: self.items[name].value)
+
+    def _with_specs(self, holder: Holder, index: int, part: Part) -> Any:
+        return self._job.decode(holder, index, part, {s.name: s for s in part.specs}.__getitem__)
 
 
 def _fits(claim: Claim, spec: Spec | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -36,6 +37,11 @@ class Footprint(NamedTuple):
                 return True
             covered += step * (length - 1)
         return False
+
+    def is_dense(self) -> bool:
+        """Whether its elements fill a range, in whatever order."""
+        size = math.prod(self.shape) * self.itemsize
+        return self.end - self.start == size and not self.may_repeat()
 
     def meets(self, other: Footprint) -> bool:
         """Two columns of a matrix do not. What is too hard to decide does."""

@@ -22,7 +22,7 @@ from overspill.transfer.state.items import Item, Stretch
 Buffer = NDArray[np.uint8]
 
 BATCH = 16 * MIB
-_MOST_IN_COPIES = 256 * MIB
+_MOST_IN_COPIES = 32 * MIB
 _CHOSEN = re.compile(b"\x01\x01*")  # a plain first byte makes the search fast
 
 

@@ -13,10 +13,14 @@ from overspill._errors import ArgumentError, UnsupportedError
 from overspill.memory.hashing import ALIGNMENT
 from overspill.torch import internals
 from overspill.torch.shelf.tensor import Shelved
-from overspill.torch.storage import is_plain
+from overspill.torch.storage import is_plain, storage_key
+from overspill.torch.weights import ADOPTED, WEIGHTS
 from overspill.transfer.state.items import Item, Stretch, covering
-from overspill.transfer.state.outline import TORCH, Spec, require
+from overspill.transfer.state.outline import TORCH, Spec, footprint_of, require
 from overspill.transfer.state.overlap import Footprint
+
+WIDEST_ALIGNMENT = 256
+"""A kernel may be chosen, and so round, by an address modulo this."""
 
 
 class TensorItem(Item):
@@ -34,7 +38,10 @@ class TensorItem(Item):
         self._axes = axes
         view = self._view if axes else tensor
         dtype = str(tensor.dtype).removeprefix("torch.")
-        self.spec = Spec(name, TORCH, dtype, view.itemsize, tuple(view.shape), is_cuda, axes)
+        size, shape = view.itemsize, tuple(view.shape)
+        strides = None if axes else tuple([step * size for step in view.stride()])
+        self.spec = Spec(name, TORCH, dtype, size, shape, is_cuda, axes, strides=strides)
+        self.can_be_copied = not self._is_shelved
         self._address = 0 if self._is_shelved else internals.address_for_reading(view)
         is_aligned = not (is_cuda and self._address % ALIGNMENT)
         self.needs_copy = self._is_shelved or not (view.is_contiguous() and is_aligned)
@@ -44,12 +51,21 @@ class TensorItem(Item):
         """It is not kept, since a tensor with a view cannot be paged."""
         return self.value.detach().permute(self._axes) if self._axes else self.value.detach()
 
+    @property
+    def is_paged(self) -> bool:
+        """It is also true of memory that another library owns."""
+        if self._is_shelved or not self.value.untyped_storage().resizable():
+            return True
+        return (key := storage_key(self.value)) in WEIGHTS or key in ADOPTED
+
     def opened(self, stretch: Stretch | None, *, writes: bool) -> AbstractContextManager[int]:
         if self.needs_copy:
             return self._copied(stretch, writes)
-        tensor = self.value  # a write lowers the copy-on-write flag, which may move the tensor
-        address = tensor.data_ptr() if writes else internals.address_for_reading(tensor)
-        return contextlib.nullcontext(address)
+        if writes:  # PyTorch and the pager learn of the write, with no pointer handed out
+            with torch.inference_mode(self.value.is_inference()):
+                first = self._view.view(-1)[:1]
+                first.copy_(first.clone())
+        return contextlib.nullcontext(internals.address_for_reading(self.value))
 
     @contextlib.contextmanager
     def _copied(self, stretch: Stretch | None, writes: bool) -> Iterator[int]:
@@ -60,7 +76,7 @@ class TensorItem(Item):
             plain = memory[padding:].view(view.shape).copy_(view)
         else:
             plain = view.clone(memory_format=torch.contiguous_format)
-        yield plain.data_ptr() - offset
+        yield internals.address_for_reading(plain) - offset
         if writes:
             with torch.inference_mode(view.is_inference()):
                 view.copy_(plain)
@@ -81,16 +97,27 @@ class TensorItem(Item):
 
     def in_full(self) -> Spec:
         is_parameter = isinstance(self.value, torch.nn.Parameter)
-        return self.spec._replace(requires_grad=self.value.requires_grad, is_parameter=is_parameter)
+        return self.spec._replace(
+            requires_grad=self.value.requires_grad,
+            is_parameter=is_parameter,
+            offset=offset_of(self.value) % WIDEST_ALIGNMENT,
+        )
+
+
+def offset_of(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
 
 
 def new_tensor(spec: Spec, device: torch.device | str) -> torch.Tensor:
+    """It has the kept strides if they leave no gaps and repeat nothing."""
     dtype = dtype_named(spec.dtype)
     require(dtype.itemsize == spec.itemsize, f"the dtype of {spec.name!r:.80}")
     is_real = dtype.is_floating_point or dtype.is_complex
     require(is_real or not spec.requires_grad, f"the dtype of {spec.name!r:.80}")
     with torch.inference_mode(False):
         tensor = torch.empty(spec.natural_shape, dtype=dtype, device=device)
+        if spec.strides and not spec.axes and footprint_of(spec).is_dense():
+            tensor.as_strided_(spec.shape, [step // spec.itemsize for step in spec.strides])
         if spec.is_parameter:
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
         return tensor.requires_grad_(bool(spec.requires_grad))

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import is_tensor, nn
+from torch.nn.parameter import is_lazy
 
 from overspill._errors import ArgumentError
-from overspill.torch.shelf.tensor import Shelved
-from overspill.transfer.state.holders import CLASS, Generator, Holder, Stateful
-from overspill.transfer.state.outline import Spec
-from overspill.transfer.state.tensors import new_tensor
+from overspill.torch.storage import is_plain
+from overspill.transfer.state import loading
+from overspill.transfer.state.holders import CLASS, MOST_PAGED_TWICE, Generator, Holder, Stateful
+from overspill.transfer.state.items import Item
+from overspill.transfer.state.outline import GRADIENT, TORCH, Spec
+from overspill.transfer.state.tensors import TensorItem, new_tensor
 
 _TOKENS_FIRST = (2, 0, 1, 3)
-_SHAPES = "(shapes)"
+_SHAPES, _STRIDES, _EXTRA = "(shapes)", "(strides)", "_extra_state"
+_MOST_HELD_TWICE = 1 << 30
+_CACHE_SETTINGS = "layers", "offloading", "only_non_sliding", "prefetch_stream"
 
 
 class Model(Holder):
@@ -27,43 +35,115 @@ class Model(Holder):
     kind = "model"
     held: nn.Module
 
+    def __init__(self, held: nn.Module, key: str) -> None:
+        super().__init__(held, key)
+        self._kept_strides: dict[str, tuple[int, ...] | None] = {}
+
     @functools.cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(self.held.named_parameters())
+
+    @functools.cached_property
+    def _own_loaders(self) -> tuple[str, ...]:
+        return loading.own_loaders(self.held)
 
     def count(self) -> int:
         return 2
 
     def name(self, part: int) -> str:
-        return f"{self.key}.(grad)" if part else self.key
+        return f"{self.key}.{GRADIENT}" if part else self.key
 
     def values(self, part: int) -> Any:
-        if not part:
-            return dict(self.held.state_dict())
-        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+        if part:
+            return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+        return _with_metadata(state := self.held.state_dict(), like=state)
+
+    def targets(self, part: int) -> Any:
+        values = self.values(part).items()
+        return {name: each for name, each in values if not (_EXTRA in name or is_lazy(each))}
 
     def check(self, parts: Sequence[Any]) -> None:
-        ours, theirs = self.values(0), parts[0]
-        for name in sorted(ours.keys() ^ theirs.keys()):
-            raise self.refuse(f"{name!r} is only in {'this' if name in ours else 'that'} one")
-        for name, tensor in ours.items():
-            if isinstance(spec := theirs[name], Spec) and not name.endswith("_extra_state"):
-                here = f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
-                if here != spec.describe():
-                    raise self.refuse(f"{name!r} is {here}, and was {spec.describe()}")
+        self._kept_strides = {n: s.strides for n, s in parts[0].items() if isinstance(s, Spec)}
+        self.is_doubtful = False
+        if difference := next(_differences(self.values(0), parts[0]), None):
+            if not (self._own_loaders or loading.has_later_code(self.held)):
+                raise self.refuse(difference)
+            self.is_doubtful = True
 
     def is_fixed(self, part: int) -> bool:
         return not part
 
+    def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
+        prefixes = ("",) if self.is_doubtful else self._own_loaders
+        starts = tuple(f"{self.key}.{each}" if self.key else each for each in prefixes)
+        return set() if part else {n for n in names if n.startswith(starts) and _EXTRA not in n}
+
+    def in_files(self, copies: Sequence[Spec], own: Mapping[str, Item]) -> Sequence[Spec]:
+        """All or none, so that a hook finds them on one device."""
+        is_paged = bool(copies) and any(item.is_paged for item in own.values())
+        most = MOST_PAGED_TWICE if is_paged else _MOST_HELD_TWICE
+        return copies if sum(spec.nbytes for spec in copies) > most else ()
+
     def load(self, part: int, values: Any) -> None:
         if part:
-            for name, parameter in self.held.named_parameters():
-                parameter.grad = _laid_out_like(parameter, values.get(name))
+            self._load_gradients(values)
             return
-        # What was written in place needs no loading, and a weight on disk would refuse it.
-        ours = self.held.state_dict()
-        if rest := {name: each for name, each in values.items() if not _is_same(each, ours[name])}:
-            self.held.load_state_dict(rest, strict=False)
+        ours = self.values(0)
+        tensors = (each for each in ours.values() if is_tensor(each) and not is_lazy(each))
+        is_inference = any(each.is_inference() for each in tensors)
+        with torch.inference_mode() if is_inference else contextlib.nullcontext():
+            before = self._copy_of(ours) if self.is_doubtful else None
+            try:
+                self._load_weights(_with_metadata(values, like=ours), ours)
+            except Exception as error:
+                if before is None:
+                    raise
+                with contextlib.suppress(Exception):
+                    loading.load(self.held, before)
+                if isinstance(error, ArgumentError):
+                    raise
+                raise self.refuse(" ".join(str(error).split()).rstrip(".")) from error
+
+    def _load_weights(self, values: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+        """`load_state_dict` also objects to keys that the model's own `state_dict` adds or drops.
+
+        Quantizers add some. Those are in order if the model now has what was kept.
+        """
+        missing, unexpected = loading.load(self.held, values, is_doubtful=self.is_doubtful)
+        for name in (name for name in missing if name in ours):
+            raise self.refuse(f"{name!r} is only in this one")
+        now = self.values(0) if unexpected or self.is_doubtful else {}
+        for name in unexpected:
+            if name not in now or name not in values:
+                raise self.refuse(f"{name!r} is only in that one")
+            if not _is_equal(now[name], values[name]):
+                raise self.refuse(f"its load_state_dict does not take {name!r}")
+        for name, tensor in now.items():
+            is_weight = _EXTRA not in name and is_tensor(tensor) and is_tensor(values.get(name))
+            if is_weight and tensor.dtype != values[name].dtype:
+                raise self.refuse(
+                    f"{name!r} is {_describe(tensor)}, and was {_describe(values[name])}"
+                )
+
+    def _load_gradients(self, values: Mapping[str, Any]) -> None:
+        parameters = dict(self.held.named_parameters())
+        for name in sorted(values.keys() - parameters.keys()):
+            raise self.refuse(f"it has no parameter {name!r} for the gradient that was kept")
+        for name, parameter in parameters.items():
+            if (gradient := values.get(name)) is not None:
+                gradient = gradient.to(parameter.device)
+                if self._kept_strides.get(name) != _strides(parameter):
+                    gradient = _laid_out_like(parameter, gradient)
+            parameter.grad = gradient
+
+    def _copy_of(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        copy = _with_metadata(state, like=state)
+        plain = {name: each for name, each in state.items() if is_tensor(each) and is_plain(each)}
+        own = {name: TensorItem(each, name, ()) for name, each in plain.items() if each.numel()}
+        large = self.in_files([item.spec for item in own.values()], own)
+        copy.update({s.name: loading.mapped_tensor(s).copy_(plain.pop(s.name)) for s in large})
+        copy.update({name: each.clone() for name, each in plain.items()})
+        return copy
 
 
 class Optimizer(Stateful):
@@ -72,7 +152,10 @@ class Optimizer(Stateful):
     held: torch.optim.Optimizer
 
     def values(self, part: int) -> Any:
-        return {**self.held.state_dict(), CLASS: type(self.held).__name__, _SHAPES: self._shapes()}
+        """The layouts are text, which is the quickest to encode."""
+        own = {CLASS: type(self.held).__name__, _SHAPES: self._shapes()}
+        own[_STRIDES] = [str(_strides(parameter)) for parameter in self._parameters()]
+        return {**self.held.state_dict(), **own}
 
     def check(self, parts: Sequence[Any]) -> None:
         if (kind := parts[0][CLASS]) != type(self.held).__name__:
@@ -81,37 +164,73 @@ class Optimizer(Stateful):
             [len(group["params"]) for group in groups]
             for groups in (self.held.param_groups, parts[0]["param_groups"])
         )
+        if ours != theirs and loading.has_pre_hooks(self.held):
+            self.is_doubtful, self.adopts = True, False
+            return
         if ours != theirs:
             raise self.refuse(f"its groups have {ours} parameters, and had {theirs}")
         for index, here in enumerate(self._shapes()):
-            if here != (there := parts[0][_SHAPES][index]):
+            if here and here != (there := parts[0][_SHAPES][index]):
                 raise self.refuse(f"its parameter {index} has the shape {here}, and had {there}")
 
     def make(self, spec: Spec) -> Any:
         """Loading pages one at a time, and till then it takes no memory."""
-        return new_tensor(spec, "cpu")
+        return new_tensor(spec, "cpu") if spec.library == TORCH else None
+
+    def adopt(self, part: int, values: Any) -> Any:
+        """A bare optimizer does the paging, so that this one's hooks never see unfilled tensors."""
+        bare = _Bare([{"params": group["params"]} for group in self.held.param_groups], {})
+        tensors = {
+            index: {name: each for name, each in state.items() if is_tensor(each)}
+            for index, state in values["state"].items()
+            if isinstance(state, dict)
+        }
+        groups = [
+            {key: group[key] for key in group.keys() & {"params", "capturable", "fused"}}
+            for group in values["param_groups"]
+        ]
+        bare.load_state_dict({"state": tensors, "param_groups": groups})
+        return bare.state_dict()
 
     def load(self, part: int, values: Any) -> None:
-        """PyTorch casts state to its parameter's dtype, and leaves its strides. Both are undone."""
-        self.held.load_state_dict(
-            {k: each for k, each in values.items() if k not in (CLASS, _SHAPES)}
-        )
-        groups = zip(self.held.param_groups, values["param_groups"], strict=True)
-        for ours, theirs in groups:
-            for parameter, index in zip(ours["params"], theirs["params"], strict=True):
-                state = self.held.state.get(parameter, {})
-                for name, kept in values["state"].get(index, {}).items():
-                    if torch.is_tensor(kept) and torch.is_tensor(loaded := state.get(name)):
-                        loaded = loaded if loaded.dtype == kept.dtype else kept.to(loaded.device)
-                        state[name] = _laid_out_like(parameter, loaded)
+        """PyTorch casts state to its parameter's dtype, which is undone. If a parameter's strides
+        are not what they were, its state follows them."""
+        ours = (CLASS, _SHAPES, _STRIDES)
+        try:
+            self.held.load_state_dict({k: each for k, each in values.items() if k not in ours})
+        except ValueError as error:
+            if self.is_doubtful:
+                raise self.refuse(str(error)) from error
+            raise
+        if self.is_doubtful:  # a hook has said which state is whose
+            return
+        indices = (index for group in values["param_groups"] for index in group["params"])
+        strides = itertools.chain(values.get(_STRIDES, ()), itertools.repeat(None))
+        for parameter, index, before in zip(self._parameters(), indices, strides, strict=False):
+            state = self.held.state.get(parameter, {})
+            for name, kept in values["state"].get(index, {}).items():
+                if is_tensor(kept) and is_tensor(loaded := state.get(name)):
+                    if loaded.dtype != kept.dtype and _is_equal(loaded, kept.to(loaded.dtype)):
+                        loaded = kept.to(loaded.device)
+                    is_as_it_was = before == str(_strides(parameter))
+                    state[name] = loaded if is_as_it_was else _laid_out_like(parameter, loaded)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.held.param_groups for parameter in group["params"]]
 
     def _shapes(self) -> list[str]:
-        """As text, which is the quickest to encode."""
-        return [str([*p.shape]) for group in self.held.param_groups for p in group["params"]]
+        return ["" if is_lazy(each) else str([*each.shape]) for each in self._parameters()]
+
+
+class _Bare(torch.optim.Optimizer):
+    """PyTorch patches the class of an optimizer, so this is not the base class itself."""
 
 
 class Cache(Holder):
-    """Its layers' classes, and then each layer. Tokens go first, so that growing only appends."""
+    """Its layers' classes with any attributes that a subclass adds, and then each layer.
+
+    Tokens go first, so that growing only appends.
+    """
 
     kind = "cache"
     adopts = True
@@ -125,19 +244,23 @@ class Cache(Holder):
     def values(self, part: int) -> Any:
         if part:
             return dict(vars(self.held.layers[part - 1]))
-        return [type(layer).__name__ for layer in self.held.layers]
+        return [*self._classes(), *filter(None, [self._attributes()])]
 
     def axes(self, name: str, tensor: Any) -> tuple[int, ...]:
         return _TOKENS_FIRST if name.endswith((".keys", ".values")) and tensor.dim() == 4 else ()
 
     def check(self, parts: Sequence[Any]) -> None:
-        ours, theirs = self.values(0), parts[0]
+        ours, theirs = self._classes(), parts[0][: len(parts) - 1]
         if kind := self.held.layer_class_to_replicate:
             ours += [kind.__name__] * (len(theirs) - len(ours))
         if ours != theirs:
             raise self.refuse(f"it has {_layers(ours)}, and had {_layers(theirs)}")
         settings = {each: _settings(each) for each in set(map(type, self.held.layers))}
         for index, (layer, kept) in enumerate(zip(self.held.layers, parts[1:], strict=False)):
+            is_new = getattr(layer, "is_initialized", None) is False
+            for name in sorted(vars(layer).keys() - kept.keys()) if is_new else ():
+                if name not in ("dtype", "device"):  # these outlast a reset
+                    raise self.refuse(f"layer {index} has {name}, which its transformers lacked")
             for name in sorted(settings[type(layer)] & vars(layer).keys() & kept.keys()):
                 here, there = vars(layer)[name], kept[name]
                 if isinstance(here, int | float | str) and here != there:
@@ -153,6 +276,21 @@ class Cache(Holder):
             if paging := getattr(self.held, "_paging", None):
                 with paging.source.annex.lock:
                     paging.take(part - 1)
+        elif values and isinstance(values[-1], dict):
+            vars(self.held).update(values[-1])
+
+    def _classes(self) -> list[str]:
+        return [type(layer).__name__ for layer in self.held.layers]
+
+    def _attributes(self) -> dict[str, Any]:
+        """Without what it is made with, and what pages it."""
+        return {
+            name: each
+            for name, each in vars(self.held).items()
+            if name not in (*_CACHE_SETTINGS, "layer_class_to_replicate")
+            and not (callable(each) or hasattr(each, "get_text_config"))
+            and not type(each).__module__.startswith("overspill.torch.")
+        }
 
 
 def holder_of(value: Any, key: str) -> Holder | None:
@@ -193,17 +331,48 @@ def _layers(classes: list[str]) -> str:
     return f"{len(classes)} layers ({', '.join(sorted(set(map(str, classes))))})"
 
 
-def _is_same(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, Shelved) and isinstance(theirs, Shelved):
-        return ours.contents is theirs.contents
-    if not (torch.is_tensor(ours) and torch.is_tensor(theirs)):
-        return False
-    return bool(ours.device == theirs.device and ours.is_set_to(theirs))
+def _with_metadata(state: Mapping[str, Any], like: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    """If no versions of modules were kept, they are taken to be what they are now."""
+    copy = OrderedDict(state)
+    if (metadata := getattr(state, "_metadata", getattr(like, "_metadata", None))) is not None:
+        vars(copy)["_metadata"] = metadata
+    return copy
 
 
-def _laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor | None) -> torch.Tensor | None:
-    if tensor is None or tensor.shape != parameter.shape or parameter.is_contiguous():
+def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[str]:
+    for name in sorted(ours.keys() ^ theirs.keys()):
+        yield f"{name!r} is only in {'this' if name in ours else 'that'} one"
+    for name, each in ours.items():
+        if _EXTRA in name or not isinstance(spec := theirs.get(name), Spec):
+            continue
+        if (here := _describe(each)) != spec.describe():
+            yield f"{name!r} is {here}, and was {spec.describe()}"
+
+
+def _describe(tensor: Any) -> str:
+    if is_lazy(tensor) or not hasattr(tensor, "shape"):
+        return type(tensor).__name__
+    return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
+
+
+def _is_equal(ours: Any, theirs: Any) -> bool:
+    if loading.is_same(ours, theirs):
+        return True
+    if not (isinstance(ours, str | bytes) or isinstance(theirs, str | bytes)):
+        with contextlib.suppress(AssertionError, TypeError):
+            options = {"equal_nan": True, "check_device": False}
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, **options)  # type: ignore[arg-type]
+            return True
+    return not (is_tensor(ours) or is_tensor(theirs)) and repr(ours) == repr(theirs)
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return () if is_lazy(tensor) else tuple([step * tensor.itemsize for step in tensor.stride()])
+
+
+def _laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.shape != parameter.shape or tensor.stride() == parameter.stride():
         return tensor
-    if tensor.stride() == parameter.stride():
+    if parameter.is_contiguous() and tensor.is_contiguous():
         return tensor
     return torch.empty_like(parameter, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,10 +63,21 @@ def _container(value: Any, name: str, foreign: Foreign, depth: int) -> Any:
         members = [inner(index, each) for index, each in enumerate(value)]
         return members if type(value) is list else {_TAGS[type(value)]: members}
     pairs = [[inner("(key)", key), inner(key, each)] for key, each in value.items()]
+    if type(value) is OrderedDict:
+        foreign(value, name)  # it may have metadata
     if not isinstance(value, defaultdict):
         return {_TAGS[type(value)]: pairs}
     defaults = (tag for tag, kind in _DEFAULTS.items() if value.default_factory is kind)
     return next(({"defaultdict": [tag, pairs]} for tag in defaults), None)
+
+
+def state_dicts_in(value: Any, name: str) -> Iterator[tuple[str, OrderedDict[Any, Any]]]:
+    """With the names that `encode` gives them."""
+    if type(value) is OrderedDict:
+        yield name, value
+    for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+        if type(each) in _CONTAINERS:
+            yield from state_dicts_in(each, f"{name}.{key}" if name else str(key))
 
 
 def decode(encoded: Any, foreign: Mapping[str, Callable[[Any], Any]]) -> Any:
