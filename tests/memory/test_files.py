@@ -5,14 +5,18 @@ import fcntl
 import mmap
 import os
 import random
+import resource
 import time
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from spill_files import limited
 
-from overspill import CheckpointError
+from overspill import CheckpointError, NoRoomError
 from overspill.memory.files import File, ReadAhead, Region
+from overspill.torch.shelf.origins import Origins
 
 DATA = random.Random(0).randbytes(300_001)
 SPANS = st.lists(st.tuples(st.integers(0, len(DATA) - 1), st.integers(1, 150_000)), max_size=4)
@@ -95,3 +99,14 @@ def test_a_failed_read_is_named_and_can_be_tried_again(path, monkeypatch):
 def test_reads_go_on_once_the_main_thread_has_returned(path, monkeypatch):
     monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
     assert Reader(path).read([(7, 200_000)], then=[(0, 9)]) == DATA[7:200_007]
+
+
+def test_converted_weights_need_no_longer_a_file_than_they_fill():
+    origins, weights = Origins([], None, 1 << 30), [torch.full([1 << 20], n) for n in (1.0, 2.0)]
+    with limited(resource.RLIMIT_FSIZE, 9 << 20):
+        for weight in weights:
+            origins.receive(weight)
+        with pytest.raises(NoRoomError, match=r"failed after 8.*File too large.*spill_dir"):
+            origins.receive(torch.zeros(1 << 20))
+    assert [origins.region_of(weight).offset for weight in weights] == [0, 4 << 20]
+    assert [weight.unique().item() for weight in weights] == [1, 2]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+from bisect import bisect_left
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -75,9 +76,9 @@ class Origins:
 
 class _SpillFile:
     def __init__(self, folder: Path, size: int) -> None:
-        self._folder = folder
+        self._folder, self._most_bytes = folder, size
         self._file = spill.create_file(folder)
-        self._file.truncate(size)  # it takes no room until it is written
+        size = _lengthen(self._file.fileno(), size)
         self._memory = mmap.mmap(self._file.fileno(), size)
         self._regions: list[Region] = []
         self._used = 0
@@ -87,7 +88,7 @@ class _SpillFile:
 
     def take(self, tensor: torch.Tensor) -> None:
         offset, size = self._used, tensor.nbytes
-        if offset + size > len(self._memory):
+        if offset + size > self._most_bytes:
             return
         try:
             os.posix_fallocate(self._file.fileno(), offset, size)  # or a full disk would be SIGBUS
@@ -109,3 +110,19 @@ class _SpillFile:
             with contextlib.suppress(OSError):  # not every file system can
                 self._memory.madvise(mmap.MADV_REMOVE, region.offset, region.size)
         self._file.close()
+
+
+def _lengthen(fd: int, most: int) -> int:
+    """Make a file as long as `ulimit -f` and its file system allow, up to `most`, and say how long.
+
+    It takes no room until it is written.
+    """
+
+    def is_refused(size: int) -> bool:
+        try:
+            os.ftruncate(fd, size)
+        except OSError:
+            return True
+        return False
+
+    return bisect_left(range(1, most + 1), True, key=is_refused)
