@@ -106,7 +106,10 @@ static ovs_status open_ring(ovs_space *space, size_t capacity, uint64_t *arena) 
 
 static ovs_status begin(ovs_space *space, void *stream, bool every_stream) {
     (void)stream, (void)every_stream;
-    cpu_of(space)->ring->timed_until = now_ns();
+    struct cpu_space *cpu = cpu_of(space);
+    /* Shared pages are quicker to drop. This is done here so that an idle program is not paused. */
+    if (cpu->private_granules && !file_has_children(&cpu->file)) cpu_write_back(cpu, true);
+    cpu->ring->timed_until = now_ns();
     return OVS_OK;
 }
 
@@ -114,11 +117,11 @@ static ovs_status begin(ovs_space *space, void *stream, bool every_stream) {
 static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
     ovs_space *space = range->space;
     struct cpu_ring *ring = cpu_of(space)->ring;
-    uint32_t *holds = holds_of(range->buffer);
+    struct granule *granules = granules_of(range->buffer);
     size_t first = range->offset / OVS_GRANULE;
     size_t end = (range->offset + range->size - 1) / OVS_GRANULE + 1;
     size_t needed = 0;
-    for (size_t granule = first; granule < end; granule++) needed += !holds[granule];
+    for (size_t granule = first; granule < end; granule++) needed += !granules[granule].holds;
     if (needed > ring->free_granules) return OVS_OK;
 
     struct cpu_slot *slot = ring->spare;
@@ -126,7 +129,7 @@ static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
     else if (!(slot = malloc(sizeof *slot))) return out_of_heap();
     *slot = (struct cpu_slot){.base = *range, .first = first, .end = end, .unread = first};
     for (size_t granule = first; granule < end; granule++)
-        if (!holds[granule]++ && is_spilled(range->buffer, granule))
+        if (!granules[granule].holds++ && is_spilled(range->buffer, granule))
             space->counters.staged_bytes += OVS_GRANULE;
     ring->free_granules -= needed;
 
@@ -164,7 +167,7 @@ static ovs_status release(ovs_slot *base) {
     slot->unread = slot->end;
     wait_for_readers(space, slot);
     for (size_t granule = slot->first; granule < slot->end; granule++)
-        ring->free_granules += !--holds_of(base->buffer)[granule];
+        ring->free_granules += !--granules_of(base->buffer)[granule].holds;
     cpu_drop(base->buffer, slot->first, slot->end, false);
 
     struct cpu_slot **link = &ring->slots;

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/vfs.h>
 #include <time.h>
 #include <unistd.h>
@@ -66,7 +67,7 @@ static ovs_status trim(ovs_buffer *buffer) {
 }
 
 static void free_space(struct cpu_space *cpu) {
-    if (cpu->fd >= 0) close(cpu->fd);
+    file_close(&cpu->file);
     pthread_cond_destroy(&cpu->wake_sweeper);
     pthread_mutex_destroy(&cpu->base.lock);
     free(cpu);
@@ -74,6 +75,7 @@ static void free_space(struct cpu_space *cpu) {
 
 static void close_space(ovs_space *space) {
     struct cpu_space *cpu = cpu_of(space);
+    cpu_unfollow_forks(cpu);
     pthread_mutex_lock(&space->lock);
     cpu->closing = true;
     pthread_cond_signal(&cpu->wake_sweeper);
@@ -99,10 +101,14 @@ static const struct backend backend = {
 };
 
 static ovs_status open_space(struct cpu_space *cpu, int fd) {
-    cpu->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (cpu->fd < 0) return fail(OVS_FAILED, "could not open the spill file (%s)", strerror(errno));
-    cpu->whole_faults = cpu_has_whole_faults(cpu->fd);
-    return cpu_start_thread(&cpu->sweeper, cpu_sweep, cpu);
+    cpu->file.fork_locks = memfd_create("overspill-forks", MFD_CLOEXEC);
+    cpu->file.fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (cpu->file.fd < 0)
+        return fail(OVS_FAILED, "could not open the spill file (%s)", strerror(errno));
+    cpu->whole_faults = cpu_has_whole_faults(cpu->file.fd);
+    TRY(cpu_start_thread(&cpu->sweeper, cpu_sweep, cpu));
+    cpu_follow_forks(cpu);
+    return OVS_OK;
 }
 
 ovs_status ovs_open_cpu(int fd, uint64_t budget, ovs_space **out) {

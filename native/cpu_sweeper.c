@@ -2,6 +2,7 @@
  *
  * The kernel tells nobody of a page fault, so a thread watches how many file bytes the process has
  * in RAM. When more have appeared than the spaces asked for, it drops every spilled page.
+ * After a fork it watches anonymous memory too, since that is what a written page then becomes.
  */
 #include <fcntl.h>
 #include <stdio.h>
@@ -12,17 +13,47 @@
 
 #define BUSY_PERIOD_NS 1000000u
 #define IDLE_PERIOD_NS 8000000u
+#define RECLAIM_PERIOD_NS 100000000u
+/* Unless memory grows, the search for written pages rests so many times as long as it took. */
+#define SEARCH_RESTS 50
 
 atomic_int_fast64_t cpu_wanted_bytes;
 
-/* File bytes in RAM that no space asked for: libraries, other mappings, and strays. */
-static int64_t unexplained_bytes(int statm) {
+struct usage {
+    int64_t unexplained; /* file bytes that no space asked for: libraries, mappings, and strays */
+    int64_t anonymous;
+};
+
+static struct usage read_usage(int statm) {
     char text[128];
-    long long file_pages = 0;
+    long long pages = 0, file_pages = 0;
     ssize_t length = pread(statm, text, sizeof text - 1, 0);
     text[length > 0 ? length : 0] = '\0';
-    if (sscanf(text, "%*s %*s %lld", &file_pages) != 1) return 0;
-    return file_pages * getpagesize() - cpu_wanted_bytes;
+    if (sscanf(text, "%*s %lld %lld", &pages, &file_pages) != 2) return (struct usage){0};
+    return (struct usage){file_pages * getpagesize() - cpu_wanted_bytes,
+                          (pages - file_pages) * getpagesize()};
+}
+
+/* The last search for written private pages. */
+struct search {
+    int64_t anonymous; /* bytes in all */
+    int64_t left;      /* bytes that were found, and were within the limit */
+    uint64_t next_ns;
+};
+
+static struct search search_for_writes(struct cpu_space *cpu, int statm) {
+    size_t private_granules = cpu->private_granules;
+    int64_t anonymous = read_usage(statm).anonymous;
+    uint64_t start = now_ns(), left = cpu_write_back(cpu, false), end = now_ns();
+    if (cpu->private_granules < private_granules)
+        return (struct search){.anonymous = read_usage(statm).anonymous};
+    return (struct search){anonymous, (int64_t)left, end + SEARCH_RESTS * (end - start)};
+}
+
+static bool is_due(const struct search *last, struct usage now, uint64_t limit) {
+    int64_t growth = now.anonymous - last->anonymous;
+    if (growth > 0 && (uint64_t)(growth + last->left) > limit) return true;
+    return growth && now_ns() > last->next_ns;
 }
 
 /* A failure here is a write error, which the next move or trim meets again and reports. */
@@ -42,24 +73,39 @@ void *cpu_sweep(void *argument) {
     ovs_space *space = &cpu->base;
     int statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
     if (statm < 0) return NULL;
-    int64_t baseline = unexplained_bytes(statm), last = baseline;
-    uint64_t period = IDLE_PERIOD_NS;
+    struct usage last = read_usage(statm);
+    struct search search = {0};
+    int64_t baseline = last.unexplained;
+    uint64_t period = IDLE_PERIOD_NS, reclaim_ns = 0;
     bool writing = false; /* the last sweep may have left modified pages in the page cache */
 
     pthread_mutex_lock(&space->lock);
     for (; !cpu->closing; rest(cpu, period)) {
-        int64_t current = unexplained_bytes(statm);
-        period = current > last ? BUSY_PERIOD_NS : min_u64(period + period / 4, IDLE_PERIOD_NS);
-        if (current < baseline) baseline = current;
-        if ((uint64_t)(current - baseline) > space->stray_limit) {
-            drop_strays(space, false);
-            baseline = current = unexplained_bytes(statm);
+        struct usage now = read_usage(statm);
+        size_t private_granules = cpu->private_granules;
+        bool grows = now.unexplained > last.unexplained ||
+                     (private_granules && now.anonymous > last.anonymous);
+        period = grows ? BUSY_PERIOD_NS : min_u64(period + period / 4, IDLE_PERIOD_NS);
+        if (now.unexplained < baseline) baseline = now.unexplained;
+        bool has_strays = (uint64_t)(now.unexplained - baseline) > space->stray_limit;
+        if (has_strays) drop_strays(space, false);
+        if (private_granules && (has_strays || is_due(&search, now, space->stray_limit)))
+            search = search_for_writes(cpu, statm);
+        bool wrote_back = cpu->private_granules < private_granules;
+        if (wrote_back) drop_strays(space, false);
+        if (has_strays || wrote_back) {
+            now = read_usage(statm);
+            baseline = now.unexplained;
             writing = true;
         } else if (writing && period == IDLE_PERIOD_NS) {
             drop_strays(space, true);
             writing = false;
         }
-        last = current;
+        if (now_ns() > reclaim_ns) { /* children may have ended */
+            file_reclaim(&cpu->file);
+            reclaim_ns = now_ns() + RECLAIM_PERIOD_NS;
+        }
+        last = now;
     }
     pthread_mutex_unlock(&space->lock);
     close(statm);

@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 import os
+import random
+import resource
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from backends import MIB, CpuBackend
+from spill_files import eventually, limited, new_spill_file
 
 from overspill import ArgumentError, NoRoomError
 from overspill.memory import spill
@@ -64,6 +67,73 @@ def test_pages_touched_behind_our_back_are_swept_out():
             time.sleep(0.01)
         assert cached_bytes(buffer) <= 8 * MIB
         assert ctypes.string_at(buffer.address, buffer.size) == b"\x09" * buffer.size
+
+
+def test_freed_parts_of_the_file_are_used_again_and_read_as_zeros():
+    choose, live = random.Random(0), {}
+    with (
+        new_spill_file() as file,
+        CpuBackend().open(2 * MIB) as space,
+        limited(resource.RLIMIT_FSIZE, 96 * MIB),
+    ):
+        for value in range(1, 200):
+            if len(live) == 4:
+                buffer = live.pop(mark := choose.choice(list(live)))
+                assert ends_of_granules(buffer) == {mark}
+                buffer.free()
+            live[value] = buffer = space.reserve(1 << 36, 2 * MIB)
+            buffer.grow(choose.randint(1, 6) * 2 * MIB, 0)
+            assert ends_of_granules(buffer) == {0}
+            for end in range(2 * MIB, buffer.size + 1, 2 * MIB):
+                ctypes.memset(buffer.address + end - 1, value, 1)
+        for buffer in live.values():
+            buffer.free()
+        assert file().disk_bytes() < MIB
+
+
+def ends_of_granules(buffer):
+    ends = range(2 * MIB, buffer.size + 1, 2 * MIB)
+    return {ctypes.string_at(buffer.address + end - 1, 1)[0] for end in ends}
+
+
+def test_a_buffer_that_could_not_grow_takes_nothing_and_can_grow_later():
+    with CpuBackend().open(2 * MIB) as space, limited(resource.RLIMIT_FSIZE, 16 * MIB):
+        buffer, other = space.reserve(64 * MIB, 2 * MIB), space.allocate(8 * MIB, 0)
+        with pytest.raises(NoRoomError, match="File too large"):
+            buffer.grow(12 * MIB, 0)
+        other.free()
+        buffer.grow(16 * MIB, 0)
+        assert ends_of_granules(buffer) == {0}
+
+
+def test_buffers_that_grow_in_turn_need_few_mappings():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count(str(spill.choose_folder(None).resolve()))
+
+    with CpuBackend().open(2 * MIB) as space:
+        buffers, before = [space.reserve(1 << 30, 2 * MIB) for _ in range(2)], mappings()
+        for pages in range(1, 129):
+            for buffer in buffers:
+                buffer.grow(pages * 2 * MIB, 0)
+        assert mappings() - before <= 2 * 20
+
+
+def test_spaces_leave_no_descriptor_thread_or_mapping_behind():
+    def use_a_space():
+        with CpuBackend().open(4 * MIB) as space:
+            space.resize_ring(2 * MIB)
+            space.reserve(1 << 40, 2 * MIB).grow(4 * MIB, 0)
+            if not (child := os.fork()):
+                os._exit(0)
+            os.waitpid(child, 0)
+        maps = Path("/proc/self/maps").read_text()
+        return len(os.listdir("/proc/self/fd")), maps.count("overspill")  # noqa: PTH208
+
+    threads, first = len(os.listdir("/proc/self/task")), use_a_space()  # noqa: PTH208
+    assert all(
+        now <= then for _ in range(5) for now, then in zip(use_a_space(), first, strict=True)
+    )
+    eventually(lambda: len(os.listdir("/proc/self/task")) <= threads)  # noqa: PTH208
 
 
 def test_the_file_is_private_and_gone_after_kill_9():
