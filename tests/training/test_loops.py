@@ -182,17 +182,18 @@ def test_an_interrupted_call_leaves_no_hooks_behind(device):
     assert_trains_alike(plain, paged)
 
 
-def test_torch_func_inside_a_model_is_told_the_remedy(device):
+@pytest.mark.parametrize("only_weights", [False, True])
+def test_torch_func_inside_a_model(device, only_weights):
     class Slope(nn.Linear):
         def forward(self, rows):
             return torch.func.grad(lambda x: (x @ self.weight).tanh().sum())(rows) + self.bias
 
-    plain, paged = twins(Slope(1024, 1024), device, 2 * MIB)
-    with pytest.raises(overspill.UnsupportedError, match="only_weights=True"):
-        squared_output(paged)
-    overspill.offload(paged, 2 * MIB, device=device, only_weights=True)
+    model = nn.Sequential(*stack(2), Slope(512, 512), *stack(2))
+    plain, paged = twins(model, device, 2 * MIB, only_weights=only_weights)
     assert_same(train(paged), train(plain))
-    assert overspill.stats(paged).sent_bytes == 0
+    assert (overspill.stats(paged).sent_bytes == 0) == only_weights
+    with torch.autograd.graph.save_on_cpu(), pytest.raises(RuntimeError, match="tensor hooks"):
+        squared_output(paged)  # as it is unpaged
 
 
 def test_copies_of_the_model_are_ordinary(device):

@@ -1,5 +1,6 @@
 """Any optimizer is found, has its state paged, and takes the same steps."""
 
+import contextlib
 import copy
 import inspect
 import io
@@ -11,6 +12,10 @@ import torch
 import transformers
 from loops import BUDGET, assert_trains_alike, squared_output, stack, train, twins
 from torch import nn, optim
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from zoo import MIB, assert_same, nothing_is_offloaded
 
 import overspill
@@ -102,6 +107,44 @@ def test_groups_hooks_a_closure_and_parameters_of_another_model(device):
         return losses, model.state_dict(), other.weight, optimizer.state_dict()["state"]
 
     assert_trains_alike(*twins(stack(), device), run)
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, partial(optim.SGD, momentum=0.9)])
+def test_hooks_closures_and_schedulers_see_the_real_one_once_in_each_step(device, make):
+    def run(model):
+        def hook(name, given, args, kwargs):
+            assert given is args[0] is optimizer
+            assert (type(args), args[1:], kwargs) == (tuple, (closure,), {})
+            calls.append((name, len(given.param_groups), len(given.state)))
+
+        def closure():
+            hook("closure", optimizer, (optimizer, closure), {})
+            optimizer.zero_grad()
+            squared_output(model, rows=16).backward()
+
+        torch.manual_seed(1)
+        optimizer, calls = make(model.parameters()), []
+        schedule = optim.lr_scheduler.StepLR(optimizer, 1)
+        with contextlib.ExitStack() as hooks:
+            for step in range(3):
+                for where, register in enumerate(
+                    (
+                        register_optimizer_step_pre_hook,
+                        optimizer.register_step_pre_hook,
+                        optimizer.register_step_post_hook,
+                        register_optimizer_step_post_hook,
+                    )
+                ):
+                    hooks.enter_context(register(partial(hook, (step, where))))
+                optimizer.step(closure)
+                schedule.step()
+        return calls, model.state_dict()
+
+    plain, paged = twins(stack(), device, 4 * MIB)
+    expected, got = run(plain), run(paged)
+    assert got[0] == expected[0]
+    assert_same(got[1], expected[1])
+    assert overspill.stats(paged).returned_bytes > 12 * MIB  # it was still stepped in parts
 
 
 def test_one_that_had_state_before_the_model_was_offloaded(device):

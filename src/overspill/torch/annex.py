@@ -11,17 +11,23 @@ from collections.abc import Mapping
 import torch
 
 from overspill._errors import NoRoomError, warn
+from overspill._sizes import MIB, format_size
 from overspill.memory import tracing
 from overspill.memory.heap import Heap
 from overspill.memory.rearrange import move_pages
 from overspill.memory.space import Buffer
-from overspill.torch import uses
+from overspill.torch import pointers, uses
 from overspill.torch.lanes import Pairs, Transfer
 from overspill.torch.pager import Pager
 from overspill.torch.storage import bytes_at
 from overspill.torch.targets import Relay
 
 _ANNEX = -2  # a hold on no block
+LEAST_REPORTED = 16 * MIB
+_PART_REPORTED = 16  # what is outside the budget is reported from this part of it
+
+HOMES: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+"""The storages that any annex has lent."""
 
 
 class Lease:
@@ -39,6 +45,8 @@ class Annex:
         self.is_open = True
         """Until the model is released, or offloaded again. What was lent stays valid."""
         self.is_traced = tracing.is_on()
+        self.captures = pointers.captures
+        """Those from before the model was offloaded."""
         self.relay = Relay(self.target)
         self._inward, self._outward = self.target.lane(), self.target.lane()
         self._process = os.getpid()
@@ -61,7 +69,9 @@ class Annex:
         lease = Lease(self)
         weakref.finalize(lease, heap.give_back, address, nbytes).atexit = False
         self.relay.take()
-        return self.bytes_at(address, nbytes, lease)
+        home = self.bytes_at(address, nbytes, lease)
+        HOMES.add(home.untyped_storage())
+        return home
 
     def bytes_at(self, address: int, nbytes: int, lease: Lease) -> torch.Tensor:
         with torch.inference_mode(False):
@@ -92,6 +102,19 @@ class Annex:
                 f"Part of the {what} stays in ordinary memory, outside the budget: {error}. "
                 f"{remedy}, or raise the budget."
             )
+
+    def warn_outside(self, what: str, nbytes: int, why: str, least: int = 0) -> None:
+        """Warn once for each `what`, if it is large."""
+        least = least or LEAST_REPORTED
+        if nbytes > max(least, self.space.budget // _PART_REPORTED) and what not in self._warned:
+            self._warned.add(what)
+            warn(
+                f"{format_size(nbytes)} of the {what} is in ordinary memory, outside the budget "
+                f"of {format_size(self.space.budget)}. {why}"
+            )
+
+    def has_warned(self, what: str) -> bool:
+        return what in self._warned
 
     @staticmethod
     def _let_go(pager: Pager, process: int) -> None:

@@ -1,7 +1,11 @@
 """Every private PyTorch call that Overspill makes. `Gpu` tries them before it relies on them."""
 
 import ctypes
+import functools
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from types import CellType, FrameType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,6 +16,7 @@ from overspill.memory import native
 _private: Any = torch._C
 _COMPOSITE = _private.DispatchKey.CompositeImplicitAutograd
 _CAST_STATE = "_process_value_according_to_param_policy"
+
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,6 +44,11 @@ def untraced(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))
 
 
+def run_eagerly(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return cast(Function, cast(Any, torch)._disable_dynamo(function))
+
+
 def untraced_itself(function: Function) -> Function:
     """What it calls may still be compiled."""
     _skip_tracing(function, "DEFAULT")
@@ -61,7 +71,13 @@ def can_page_training() -> bool:
         (_private, "_storage_Use_Count"),
         (_private._autograd, "_top_saved_tensors_default_hooks"),
         (_private._autograd, "_saved_tensors_hooks_is_enabled"),
+        (_private._autograd, "_saved_tensors_hooks_disable"),
+        (_private._autograd, "_get_sequence_nr"),
+        (_private, "DisableTorchFunctionSubclass"),
+        (torch, "_disable_dynamo"),
+        (torch.Tensor, "_use_count"),
         (torch.nn.Module, "_compiled_call_impl"),
+        (torch.optim.Optimizer, "profile_hook_step"),
         (torch.optim.Optimizer, _CAST_STATE),
     )
     return all(hasattr(owner, name) for owner, name in needed)
@@ -99,6 +115,49 @@ def pack_hook() -> object:
     return hooks and hooks[0]
 
 
+def let_torch_func_suspend(is_ours: Callable[[object], bool]) -> None:
+    """`torch.func` turns hooks for saved tensors off, but first raises if any are in force."""
+    disable = _private._autograd._saved_tensors_hooks_disable
+
+    @functools.wraps(disable)
+    def disable_hooks(message: str, fail_if_non_empty: bool = True) -> None:
+        disable(message, fail_if_non_empty and not is_ours(pack_hook()))
+
+    _private._autograd._saved_tensors_hooks_disable = disable_hooks
+
+
+def is_saved_as_output(tensor: torch.Tensor, saver: FrameType | None) -> bool:
+    """In a pack hook that was called from `saver`: whether the node that saves it also made it."""
+    if (node := tensor.grad_fn) is None:
+        return False
+    if cast(Any, node)._sequence_nr() == _private._autograd._get_sequence_nr() - 1:
+        return True
+    # An operator in place may have made later nodes. Its own node then still lacks its result.
+    if tensor._version and (result := getattr(node, "_raw_saved_result", None)) is not None:
+        return getattr(result, "data", None) is None
+    # The `forward` of an `autograd.Function` may have made later nodes.
+    if saver is None or saver.f_code is not cast(Any, torch.autograd.Function.apply).__code__:
+        return False
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return is_custom and not any(tensor is argument for argument in saver.f_locals["args"])
+
+
+def step_cell(kind: type[torch.optim.Optimizer]) -> CellType | None:
+    """Where PyTorch's `step` keeps the function that it calls between the hooks."""
+    step: Any = kind.step
+    hooked = torch.optim.Optimizer.profile_hook_step(step).__code__
+    while step is not None and getattr(step, "__code__", None) is not hooked:
+        step = getattr(step, "__wrapped__", None)
+    cells = zip(step.__code__.co_freevars, step.__closure__, strict=True) if step else ()
+    return dict(cells).get("func")
+
+
+def is_in_distributed_data_parallel() -> bool:
+    return (
+        getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None) is not None
+    )
+
+
 def own_parameters(module: torch.nn.Module) -> Mapping[str, torch.Tensor | None]:
     """The public call has no lookup by name that ignores properties and children."""
     return module._parameters
@@ -108,9 +167,49 @@ def gradient_hooks(param: torch.Tensor) -> int:
     return len(getattr(param, "_post_accumulate_grad_hooks", None) or ())
 
 
-def is_held_natively(gradient: torch.Tensor) -> bool:
-    """By more than its parameter and Python: by a collective that is under way, for one."""
-    return int(cast(Any, gradient)._use_count()) > 2
+def native_references(tensor: torch.Tensor) -> int:
+    """Those from C++: a view's, DLPack's, a collective's, or a parameter's to its gradient."""
+    return int(cast(Any, tensor)._use_count()) - 1
+
+
+def python_references(owner: object, name: str) -> int:
+    """How many there are to the tensor or storage `owner.name`, apart from that one."""
+    count, case = _count_references(owner, name)
+    return count - _least_references()[case]
+
+
+def _count_references(owner: object, name: str) -> tuple[int, tuple[bool, bool]]:
+    count, thing = sys.getrefcount(getattr(owner, name)), getattr(owner, name)
+    is_tensor = isinstance(thing, torch.Tensor)
+    return count, (is_tensor, (native_references(thing) if is_tensor else tensors_on(thing)) > 0)
+
+
+@functools.cache
+def _least_references() -> dict[tuple[bool, bool], int]:
+    """They are measured, since they depend on the versions of Python and PyTorch."""
+    with torch.inference_mode(False):
+        owner = SimpleNamespace(**{name: torch.empty(1, device="cpu") for name in ("lone", "base")})
+        owner.storage, owner.viewed = torch.UntypedStorage(1), owner.base.untyped_storage()
+        owner.view = owner.base[:]
+    counts = (_count_references(owner, name) for name in ("lone", "base", "storage", "viewed"))
+    return {case: count for count, case in counts}
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """The public call warns."""
+    return storage._untyped_storage
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Those that hold the data of a sparse tensor or of a wrapper."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+
+
+def without_subclasses() -> AbstractContextManager[None]:
+    return cast(AbstractContextManager[None], _private.DisableTorchFunctionSubclass())
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -177,6 +276,10 @@ def wrapper_like(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:
 
 def map_tensors(kind: Any, change: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(kind, change, tree)
+
+
+def find_tensors(kind: Any, tree: Any) -> list[Any]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, kind)]
 
 
 def written_arguments(op: Any) -> list[tuple[int, str]]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,9 @@ import torch
 from overspill.torch import internals
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+Layout = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""A tensor's offset in its storage, its shape and its strides."""
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -63,8 +67,37 @@ def is_alone(tensor: torch.Tensor) -> bool:
 
 def view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
     """A tensor that lies in `storage` as `like` lies in its own."""
-    empty = torch.empty(0, dtype=like.dtype, device=storage.device)
-    return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+    return view_at(storage, like.dtype, layout_of(like))
+
+
+def view_at(storage: torch.UntypedStorage, dtype: torch.dtype, layout: Layout) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
+def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple | dict):
+            yield from tensors_in(value.values() if isinstance(value, dict) else value)
+
+
+def ordinary_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
+    """The memory that they take on the device. A storage counts once."""
+    sizes: dict[object, int] = {}
+    for tensor in (tensor for tensor in tensors if tensor.device == device):
+        if is_plain(tensor):
+            storage = tensor.untyped_storage()
+            sizes[storage] = storage.nbytes()
+        elif parts := internals.inner_tensors(tensor):
+            sizes[id(tensor)] = ordinary_bytes(parts, device)
+        elif tensor.layout is torch.strided:
+            sizes[id(tensor)] = tensor.numel() * tensor.itemsize
+    return sum(sizes.values())
 
 
 def span(tensor: torch.Tensor) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from overspill.torch import internals
+from overspill.torch import internals, pointers
 from overspill.torch.training import steps
 from overspill.torch.training.parameters import Parameters
 from overspill.torch.training.state import State
@@ -32,6 +32,9 @@ class Trainee(Protocol):
 
 _trainees: weakref.WeakKeyDictionary[Trainee, set[int]] = weakref.WeakKeyDictionary()
 """With the ids of the parameters that were looked for in vain."""
+_wrappers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+_stepped_in_parts: set[int] = set()
+"""The ids of the optimizers whose state needs no looking at after this step."""
 
 
 def serve(trainee: Trainee) -> None:
@@ -42,7 +45,9 @@ def serve(trainee: Trainee) -> None:
 @functools.cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_post_hook(
+        functools.partial(_after_step, internals.run_eagerly(_report))
+    )
     internals.after_loading_state(_after_loading)
 
 
@@ -67,25 +72,59 @@ def _owners_in(optimizer: Optimizer) -> dict[int, Trainee]:
     return _owners([param for group in groups for param in group["params"]]) if groups else {}
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    owners = _owners_in(optimizer)
-    if not (owners and args[0] is optimizer and steps.can_step_in_parts(optimizer)):
-        return None
-    states = {key: trainee.state for key, trainee in owners.items()}
-    return (steps.twin_of(optimizer, states), *args[1:]), kwargs
-
-
-def _after_step(optimizer: Optimizer, args: tuple[Any, ...], _: object) -> None:
-    if not (owners := _owners_in(optimizer)):
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():
         return
-    for param, values in optimizer.state.items() if args[0] is optimizer else ():
-        if id(param) in owners and isinstance(values, dict):
-            owners[id(param)].state.take_in(values.values())
+    cell = internals.step_cell(type(optimizer))
+    is_wrapped = cell is not None and cell.cell_contents in _wrappers
+    if (is_wrapped and not pointers.captures) or not (owners := _owners_in(optimizer)):
+        return
     for trainee in set(owners.values()):
+        trainee.state.keep_if_captured(optimizer.state.values())
+    if cell and not is_wrapped and steps.is_pytorchs_throughout(cell.cell_contents):
+        cell.cell_contents = _in_parts(cell.cell_contents)
+        _wrappers.add(cell.cell_contents)
+
+
+def _in_parts(step: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook can replace `self` only for all the later hooks too, so this goes between them."""
+
+    @functools.wraps(step)
+    def paged_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        owners = _owners_in(optimizer)
+        if not (owners and steps.can_step_in_parts(optimizer)):
+            return step(optimizer, *args, **kwargs)
+        states = {key: trainee.state for key, trainee in owners.items()}
+        result = steps.step_in_parts(step, optimizer, states, *args, **kwargs)
+        _stepped_in_parts.add(id(optimizer))
+        return result
+
+    return paged_step
+
+
+def _after_step(report: Callable[[Optimizer], None], optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():
+        return report(optimizer)
+    owners, is_placed = _owners_in(optimizer), id(optimizer) in _stepped_in_parts
+    _stepped_in_parts.discard(id(optimizer))
+    for trainee in set(owners.values()):
+        trainee.state.take_in(() if is_placed else _state_of(optimizer, trainee))
         trainee.after_step()
+    return None
+
+
+def _report(optimizer: Optimizer) -> None:
+    """Compiled code may hold the addresses of its state, which therefore stays where it is."""
+    for trainee in list(_trainees):
+        if trainee.state.annex.is_usable():
+            trainee.state.report_compiled(_state_of(optimizer, trainee))
+
+
+def _state_of(optimizer: Optimizer, trainee: Trainee) -> list[object]:
+    return [values for key, values in optimizer.state.items() if key in trainee.parameters]
 
 
 def _after_loading(param: torch.Tensor, value: torch.Tensor) -> None:
     """`load_state_dict` would otherwise bring all the state to the device at once."""
     for trainee in _owners([param]).values():
-        trainee.state.take_in([value])
+        trainee.state.take_in([value], is_loaded=True)

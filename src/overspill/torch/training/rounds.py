@@ -5,11 +5,11 @@ A round is the forward passes up to a backward pass, and that pass.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 
 import torch
 from torch import nn
@@ -45,7 +45,9 @@ class Training:
         self._gradients = Gradients(annex, self._heap, self._stash)
         self.state = State(annex, self._heap)
         self._growth = Growth(annex.target, annex.space.budget)
-        self.parameters = Parameters(models, annex.device, partial(_arrive, weakref.ref(self)))
+        self.parameters = Parameters(
+            models, annex.device, functools.partial(_arrive, weakref.ref(self))
+        )
         self._peaks: deque[int] = deque(maxlen=_ROUNDS_REMEMBERED)
         self._shares: Shares | None = None
         self._first_module = 0  # the id of the one whose door began the round
@@ -56,7 +58,8 @@ class Training:
         self._gradient_bytes = self._placed_state = 0
         self._has_turned = False  # a gradient has arrived in this round
         self._was_called = False  # since the last step
-        self._is_in_round = self._was_captured = False
+        self._is_in_round = self._was_captured = self._has_unseen_activations = False
+        self._allocated: int | None = None  # after the first step that had those
         optimizers.serve(self)
 
     def hooks_for(
@@ -79,8 +82,15 @@ class Training:
                 self._begin_round(module, self._batch_of(arguments), is_promised)
             elif has_changed:
                 self._divide(is_promised)
+        if internals.is_in_distributed_data_parallel():
+            self._annex.warn_outside(
+                "buckets of DistributedDataParallel",
+                self._gradient_bytes,
+                "They cannot be paged. Leave that much memory free.",
+            )
         if others is not None:
             return None
+        _allow_torch_func()
         return torch.autograd.graph.saved_tensors_hooks(self._stash.pack, self._stash.unpack)
 
     def note_inference(self, module: nn.Module) -> None:
@@ -98,6 +108,8 @@ class Training:
         with self._annex.lock:
             if not self._is_in_round:  # no door saw the forward pass
                 self._divide(may_move=False)
+            if not (self._has_trained() or self._stash.largest_bytes):
+                self._report_unseen_activations()
             self._has_turned = True
             self._gradients.arrive(param)
 
@@ -113,11 +125,14 @@ class Training:
     def after_step(self) -> None:
         """A compiled model passes no door, and then a round ends here."""
         with self._annex.lock:
-            self.state.has_stepped = True
             if not self._was_called and internals.backward_pass() < 0:
                 self._end_round()
                 self._divide(may_move=True)
             self._was_called = False
+            if self._allocated is None and self._has_unseen_activations:
+                self._annex.target.forget_peak()
+                self._allocated = self._annex.target.allocated_bytes()[0]
+            self.state.end_step()
 
     def follow_budget(self) -> None:
         """The space's has changed."""
@@ -135,8 +150,28 @@ class Training:
 
     def _may_page(self) -> bool:
         """A captured graph holds the addresses of gradients and state, so they stay for good."""
-        self._was_captured |= self._is_in_round and self._annex.target.is_capturing()
+        if self._is_in_round and not self._was_captured and self._annex.target.is_capturing():
+            self._was_captured = True
+            self._annex.warn_outside(
+                "memory for training",
+                max(self._peaks, default=0) - self._stash.room,
+                "A CUDA graph holds the addresses of activations and gradients, so they are no "
+                "longer paged. Train without the graph, or leave that much memory free.",
+            )
         return self._annex.is_usable() and not self._was_captured
+
+    def _report_unseen_activations(self) -> None:
+        """They passed no hook of ours, so only the allocator's peak in the next round tells."""
+        self._has_unseen_activations = True
+        if self._allocated:
+            self._annex.warn_outside(
+                "activations and working memory",
+                self._annex.target.allocated_bytes()[1] - self._allocated - self._gradient_bytes,
+                "Activations are not paged under your own saved_tensors_hooks, in some compiled "
+                "models, or if forward is called directly. Call the model itself, or leave that "
+                "much memory free.",
+            )
+            self._allocated = 0
 
     def _rest(self) -> None:
         if self._shares is not None:
@@ -188,6 +223,11 @@ class Training:
         space, demand = self._annex.space, self._demand()
         if may_move:
             self._apply(demand)
+        self._annex.warn_outside(
+            "trained weights",
+            demand.gradients - demand.trained,
+            "They were added or replaced after overspill.offload. Call it again.",
+        )
         self._standing, self._gradient_bytes = self._gradients.resident.total, demand.gradients
         self._stash.room = max(0, space.room() + space.held.total - self._growth.squeeze)
         self._stash.expect(int(self._saved_per_input * self._input_size))
@@ -235,6 +275,12 @@ class Training:
         if fits_then and not fits_now and shares.spare:
             return False
         return change <= self._annex.space.budget * _TOLERANCE
+
+
+@functools.cache
+def _allow_torch_func() -> None:
+    """What it saves is its own to keep, and is working memory."""
+    internals.let_torch_func_suspend(lambda hook: getattr(hook, "__func__", None) is Stash.pack)
 
 
 @internals.untraced

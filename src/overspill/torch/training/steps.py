@@ -1,12 +1,12 @@
 """An optimizer's own step, run on a few parameters at a time while the next few are fetched.
 
 PyTorch's optimizers loop over `self.param_groups`, and treat each parameter alone. So `self` is
-swapped for a twin, whose groups are parts of the real ones and hold staged copies.
+swapped for a twin, whose groups are parts of the real ones and hold staged copies. That happens
+inside the step's hooks, so only PyTorch's own code ever sees the twin.
 """
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -37,14 +37,28 @@ def can_step_in_parts(optimizer: Optimizer) -> bool:
 
 
 def _is_pytorchs(thing: Any) -> bool:
-    return str(getattr(inspect.unwrap(thing), "__module__", "")).startswith("torch.optim.")
+    return str(getattr(thing, "__module__", "")).startswith("torch.optim.")
 
 
-def twin_of(optimizer: Optimizer, states: States) -> Optimizer:
+def is_pytorchs_throughout(step: Any) -> bool:
+    """A wrapper from elsewhere takes the module's name of what it wraps, but not its globals."""
+    if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        return False
+    return not hasattr(step, "__wrapped__") or is_pytorchs_throughout(step.__wrapped__)
+
+
+def step_in_parts(
+    step: Callable[..., Any], optimizer: Optimizer, states: States, *args: Any, **kwargs: Any
+) -> Any:
     twin: Any = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), state=defaultdict(dict))
     twin.param_groups = _Parts(optimizer, twin.state, states)
-    return twin  # type: ignore[no-any-return]
+    before = dict(vars(twin))
+    try:
+        return step(twin, *args, **kwargs)
+    finally:
+        changed = vars(twin).items()
+        vars(optimizer).update({k: v for k, v in changed if k not in before or v is not before[k]})
 
 
 class _Part:
