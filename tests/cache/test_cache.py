@@ -231,7 +231,8 @@ def test_any_use_of_its_interface(device, actions, room):
                 shapes = [(batch, 4, *arguments, width) for width in (2048, 1023)]
                 new = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
                 whole = cache.update(*new, index)
-                seen += [*whole, torch.tensor([each.stride() for each in whole])]
+                seen += [*map(torch.clone, whole), torch.tensor([t.stride() for t in whole])]
+                del whole  # or the layer would keep it, and stay off its tape
             full = cache.layers[1]
             if name == "crop" and full.keys.shape[2] > 5:
                 full.crop(-arguments[0])
@@ -248,7 +249,6 @@ def test_any_use_of_its_interface(device, actions, room):
                 full.crop(-1)
             elif name == "write":
                 full.values[:, 0] += 1
-                seen.clear()  # an ordinary cache returns its own tensors, which that changed too
             elif name == "replace":
                 full.keys = full.keys * 2
         return seen, contents(cache)

@@ -7,23 +7,29 @@ is left properly on Ctrl-C.
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from overspill._errors import UnsupportedError, warn
+from overspill._errors import warn
 from overspill.memory.lease import Lease
-from overspill.torch import groups, internals
+from overspill.torch import groups, internals, pointers
 from overspill.torch.annex import Annex
 from overspill.torch.cache.tapes import Tapes
 from overspill.torch.pager import Pager
 from overspill.torch.training.rounds import Training
 
-_REFUSES_HOOKS = "don't yet support saved tensor hooks"
+_NO_HOOKS = nullcontext()
+
+
+class _Thread(threading.local):
+    caches: dict[int, Any] | None = None
+    """Those that its outermost call has met, by id. Between calls it is None."""
 
 
 class _House:
@@ -33,6 +39,7 @@ class _House:
         self.lease = lease
         self.depth = 0
         """How many calls are under way, in all threads. It is kept only with a lease."""
+        self.thread = _Thread()
         self.annex = Annex(pager)
         self.tapes = Tapes(self.annex, _layers_read_directly(models))
         self.training = Training(self.annex, self.tapes, models)
@@ -47,13 +54,26 @@ class _House:
         if caches := sys.modules.get("transformers.cache_utils"):
             for argument in arguments:
                 if isinstance(argument, caches.Cache):
-                    from overspill.torch.cache.cache import page
-
-                    page(argument, self.tapes)
+                    self._meet(argument)
         if not torch.is_grad_enabled():
             self.training.note_inference(module)
             return None
         return self.training.hooks_for(module, arguments)
+
+    def _meet(self, cache: Any) -> None:
+        if (met := self.thread.caches) is not None and id(cache) not in met:
+            from overspill.torch.cache.cache import begin_call
+
+            begin_call(cache, self.tapes)
+            met[id(cache)] = cache
+
+    @internals.untraced
+    def leave(self) -> None:
+        """The thread's outermost call has returned."""
+        for cache in (self.thread.caches or {}).values():
+            from overspill.torch.cache.cache import end_call
+
+            end_call(cache, self.tapes)
 
     @internals.untraced
     def settle(self) -> None:
@@ -105,18 +125,19 @@ class _Door:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        if (hooks := self.house.enter(module, args, kwargs)) is None:
-            return call(*args, **kwargs)
+        thread = self.house.thread
+        is_outermost = thread.caches is None
         try:
-            with hooks:
-                return call(*args, **kwargs)
-        except RuntimeError as error:
-            if _REFUSES_HOOKS not in str(error):
-                raise
-            raise UnsupportedError(
-                "This model differentiates with torch.func, which rules out paging its "
-                "activations. Give overspill.offload the argument only_weights=True."
-            ) from error
+            if is_outermost:
+                thread.caches = {}
+            with self.house.enter(module, args, kwargs) or _NO_HOOKS:
+                result = call(*args, **kwargs)
+            if is_outermost:
+                self.house.leave()
+            return result
+        finally:
+            if is_outermost:
+                thread.caches = None
 
 
 def install(model: nn.Module, pager: Pager, lease: Lease | None) -> None:
@@ -126,6 +147,7 @@ def install(model: nn.Module, pager: Pager, lease: Lease | None) -> None:
             "gradients and optimizer state stay outside the budget. Please report this."
         )
         return
+    pointers.install()
     models = groups.members(model)
     house = _House(pager, models, lease)
     for each in models:

@@ -1,11 +1,16 @@
-"""`overspill.KVCache`. Its layers are transformers' own, with views of tapes for their tensors."""
+"""Paging transformers' caches, and `overspill.KVCache`.
+
+transformers tests the exact types of a cache and of its layers, and exports their attributes. So a
+paged cache keeps both. A few methods of `DynamicCache` are wrapped, and look its `Paging` up here.
+"""
 
 from __future__ import annotations
 
 import copy
+import functools
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -13,17 +18,44 @@ from transformers.cache_utils import DynamicCache
 
 from overspill._errors import ArgumentError
 from overspill.policy.layout import GRANULE
-from overspill.torch import doors
-from overspill.torch.cache.paging import Paging, pair_in
-from overspill.torch.cache.tape import Pair
+from overspill.torch import doors, internals
+from overspill.torch.cache.paging import Paging
 from overspill.torch.cache.tapes import Tapes
+from overspill.torch.storage import is_plain, ordinary_bytes, tensors_in
+
+_CHANGES = ("reorder_cache", "batch_repeat_interleave", "batch_select_indices", "reset")
+_CACHE_NOT_PAGED = (
+    "Only transformers' DynamicCache is paged, without offloading=True, and this is a {}. Use the "
+    "default cache, or leave that much memory free."
+)
+_LAYERS_NOT_PAGED = (
+    "Its layers are of a kind that is not paged, or their tensors need gradients, come from "
+    "compiled code or are held by other code. Pass use_cache=False in training, or leave that much "
+    "memory free."
+)
+_reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-defined]
+
+_pagings: weakref.WeakKeyDictionary[Any, Paging] = weakref.WeakKeyDictionary()
 
 
-class KVCache(DynamicCache):
+class _AnyPagedCache(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        is_paged = cls is KVCache and isinstance(instance, DynamicCache) and paging_of(instance)
+        return bool(is_paged) or super().__instancecheck__(instance)
+
+
+class KVCache(DynamicCache, metaclass=_AnyPagedCache):
     """A transformers cache that shares an offloaded model's budget, and overflows to the slow tier.
 
     An offloaded model uses one by itself. Make one to keep it from one `generate` to the next.
+    Its type is exactly `DynamicCache`, and `isinstance(cache, KVCache)` says whether it is paged.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not KVCache:
+            return super().__new__(cls)
+        KVCache.__init__(cache := DynamicCache.__new__(DynamicCache), *args, **kwargs)  # type: ignore[arg-type]
+        return cache
 
     def __init__(self, model: Any) -> None:
         config, tapes = getattr(model, "config", None), doors.tapes_of(model)
@@ -37,97 +69,160 @@ class KVCache(DynamicCache):
                 "KVCache shares a model's budget, and this model has none. Call overspill.offload "
                 "on it first, without only_weights=True."
             )
-        super().__init__(config=config)
-        self._paging = Paging(tapes, self.layers)
-
-    def update(
-        self,
-        key_states: torch.Tensor,
-        value_states: torch.Tensor,
-        layer_idx: int,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Pair:
-        if torch.compiler.is_compiling():
-            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
-        if (paging := self._paging).layers is not self.layers:
-            paging = self._paging = Paging(paging.source, self.layers)
-        if paging.tapes and (whole := paging.extend(layer_idx, (key_states, value_states))):
-            return whole
-        whole = super().update(key_states, value_states, layer_idx, *args, **kwargs)
-        if whole[0].nbytes + whole[1].nbytes > paging.allowed.get(layer_idx, GRANULE):
-            paging.take(layer_idx)
-        return whole
-
-    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
-        self._change_each(lambda layer: layer.reorder_cache(beam_idx))
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._change_each(lambda layer: layer.batch_repeat_interleave(repeats))
-
-    def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self._change_each(lambda layer: layer.batch_select_indices(indices))
-
-    def reset(self) -> None:
-        self._change_each(lambda layer: layer.reset())
-
-    def __copy__(self) -> KVCache:
-        """The two share their layers."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> KVCache:
-        twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(self._without_layers(), memo))
-        twin.layers = list(self.layers)
-        twin._paging = Paging(self._paging.source, twin.layers)
-        with self._still():
-            for index, layer in enumerate(self.layers):
-                twin.layers[index] = copy.deepcopy(layer, memo | self._apart(index))
-                twin._paging.take(index)
-        return twin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """It is stored as an ordinary cache, which opens without Overspill."""
-        with self._still():
-            layers = [copy.deepcopy(each, self._apart(n)) for n, each in enumerate(self.layers)]
-        return DynamicCache, (), {**self._without_layers(), "layers": layers}
-
-    def _without_layers(self) -> dict[str, Any]:
-        return {name: v for name, v in vars(self).items() if name not in ("layers", "_paging")}
-
-    def _apart(self, index: int) -> dict[int, Any]:
-        """For `deepcopy`, which would copy a view's whole tape."""
-        pair = pair_in(self.layers[index]) if index in self._paging.tapes else None
-        return {id(t): t.clone(memory_format=torch.contiguous_format) for t in pair or ()}
-
-    def _change_each(self, change: Callable[[Any], None]) -> None:
-        """One layer at a time is in ordinary memory."""
-        with self._still():
-            for index, layer in enumerate(self.layers):
-                change(layer)
-                self._paging.take(index)
-
-    def _still(self) -> AbstractContextManager[object]:
-        """Outside a model's call, only this keeps another thread from moving the pages."""
-        return self._paging.source.annex.lock
+        DynamicCache.__init__(self, config=config)
+        _page(self, tapes, is_read_directly=False)
 
 
-class _ConvertedKVCache(KVCache):
-    """Whoever made it as a `DynamicCache` may make another with `type(cache)(...)`."""
+def begin_call(cache: Any, tapes: Tapes) -> None:
+    """Page a cache that has reached a model, in place, since its caller goes on using it."""
+    for part, is_cross_attention in _parts(cache):
+        if paging := paging_of(part):
+            if not paging.source.annex.is_open:
+                paging.drop_prefetch()
+                paging = _page(part, tapes, is_read_directly=is_cross_attention)
+            paging.thread = threading.get_ident()
+            paging.is_read_directly |= is_cross_attention
+        elif _is_pageable(type(part)) and not part.offloading:
+            _page(part, tapes, is_read_directly=is_cross_attention)
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return DynamicCache(*args, **kwargs)
+
+def end_call(cache: Any, tapes: Tapes) -> None:
+    """Spill the layers that were in use, and report what is outside the budget."""
+    annex, outside = tapes.annex, 0
+    if not annex.is_usable():
+        return
+    for part, _ in _parts(cache):
+        if paging := paging_of(part):
+            paging.end_pass()
+        if not annex.has_warned("KV cache"):
+            others = (value for name, value in vars(part).items() if name != "layers")
+            layers = () if paging else getattr(part, "layers", ())
+            held = (getattr(layer, "__dict__", None) for layer in layers)
+            outside += ordinary_bytes(tensors_in((*others, *held)), annex.device)
+            outside += paging.outside_bytes() if paging else 0
+    if outside > GRANULE and outside > annex.space.room():
+        is_paged = all(paging_of(part) for part, _ in _parts(cache))
+        why = _LAYERS_NOT_PAGED if is_paged else _CACHE_NOT_PAGED.format(type(cache).__name__)
+        annex.warn_outside("KV cache", outside, why, least=GRANULE)
 
 
-def page(cache: Any, tapes: Tapes) -> None:
-    """Make an ordinary cache a paged one, in place, since its caller goes on using it."""
-    cache = getattr(cache, "self_attention_cache", cache)
-    if type(cache) is DynamicCache and not cache.offloading:
-        cache._paging = Paging(tapes, cache.layers)  # type: ignore[attr-defined]
-        cache.__class__ = _ConvertedKVCache
-    elif isinstance(cache, KVCache):
-        if not cache._paging.source.annex.is_open:
-            cache._paging = Paging(tapes, cache.layers)
-        cache._paging.thread = threading.get_ident()
+def paging_of(cache: Any) -> Paging | None:
+    paging = _pagings.get(cache) if isinstance(cache, Hashable) else None
+    if paging is not None and paging.layers is not cache.layers:
+        paging.drop_prefetch()
+        paging = _page(cache, paging.source, is_read_directly=paging.is_read_directly)
+    return paging
+
+
+def _parts(cache: Any) -> list[tuple[Any, bool]]:
+    """Each with whether it is for cross-attention."""
+    if hasattr(cache, "self_attention_cache"):
+        return [(cache.self_attention_cache, False), (cache.cross_attention_cache, True)]
+    return [(cache, False)]
+
+
+def _is_pageable(kind: type) -> bool:
+    is_transformers = kind.__module__.startswith("transformers.") and issubclass(kind, DynamicCache)
+    return is_transformers and getattr(kind, "update", None) is DynamicCache.update
+
+
+def _page(cache: Any, tapes: Tapes, *, is_read_directly: bool) -> Paging:
+    _wrap_methods()
+    paging = _pagings[cache] = Paging(tapes, cache.layers, is_read_directly=is_read_directly)
+    return paging
+
+
+@functools.cache
+def _wrap_methods() -> None:
+    """They do as before for a cache that is not paged, and in compiled code."""
+    kind: Any = DynamicCache
+    for name in ("update", *_CHANGES):
+        _wrap(name, _update if name == "update" else functools.partial(_change_each, name))
+    kind.__copy__, kind.__deepcopy__, kind.__reduce_ex__ = _copy, _deepcopy, _reduce
+    kind._paging = property(paging_of)
+
+
+def _wrap(name: str, paged: Callable[..., Any]) -> None:
+    own = vars(DynamicCache).get(name)
+
+    @functools.wraps(getattr(DynamicCache, name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        original = own.__get__(self) if own else getattr(super(DynamicCache, self), name)
+        if torch.compiler.is_compiling() or (paging := paging_of(self)) is None:
+            return original(*args, **kwargs)
+        return paged(paging, original, *args, **kwargs)
+
+    setattr(DynamicCache, name, method)
+
+
+@internals.untraced
+def _update(
+    paging: Paging,
+    original: Callable[..., Any],
+    /,
+    key_states: torch.Tensor,
+    value_states: torch.Tensor,
+    layer_idx: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    new = (key_states, value_states)
+    return paging.update(layer_idx, new, lambda: original(*new, layer_idx, *args, **kwargs))
+
+
+@internals.untraced
+def _change_each(name: str, paging: Paging, _: object, /, *args: Any, **kwargs: Any) -> None:
+    """One layer at a time is in ordinary memory."""
+    with paging.source.annex.lock:  # outside a model's call, only this keeps the pages still
+        paging.drop_prefetch()
+        for index, layer in enumerate(paging.layers):
+            getattr(layer, name)(*args, **kwargs)
+            paging[index].place()
+
+
+def _copy(cache: Any) -> Any:
+    """The two share their layers."""
+    if (paging := paging_of(cache)) is None:
+        return _reconstruct(cache, None, *cache.__reduce_ex__(4))
+    twin = object.__new__(type(cache))
+    vars(twin).update(vars(cache))
+    _pagings[twin] = paging
+    return twin
+
+
+def _deepcopy(cache: Any, memo: dict[int, Any]) -> Any:
+    if (paging := paging_of(cache)) is None:
+        return _reconstruct(cache, memo, *cache.__reduce_ex__(4))
+    twin = memo[id(cache)] = object.__new__(type(cache))
+    layers = memo[id(cache.layers)] = list(cache.layers)
+    vars(twin).update(copy.deepcopy(vars(cache), memo))
+    copied = _page(twin, paging.source, is_read_directly=paging.is_read_directly)
+    for index in range(len(layers)):
+        layers[index] = _copy_layer(paging, index, memo)
+        copied.take(index)
+    return twin
+
+
+def _reduce(cache: Any, protocol: int) -> Any:
+    """It is stored as an ordinary cache, which opens without Overspill."""
+    reduced: Any = object.__reduce_ex__(cache, protocol)
+    if (paging := paging_of(cache)) is None or not isinstance(reduced[2], dict):
+        return reduced
+    memo: dict[int, Any] = {}
+    layers = [_copy_layer(paging, index, memo) for index in range(len(cache.layers))]
+    return *reduced[:2], reduced[2] | {"layers": layers}, *reduced[3:]
+
+
+def _copy_layer(paging: Paging, index: int, memo: dict[int, Any]) -> Any:
+    """`deepcopy` alone would copy a view's whole tape, and its memo would keep every copy alive."""
+    with paging.source.annex.lock:
+        paging.drop_prefetch()
+        layer, tape = paging.layers[index], paging[index].tape
+        tensors = filter(is_plain, tensors_in(vars(layer).values())) if tape else ()
+        views = (tensor for tensor in tensors if tape and tape.holds(tensor))
+        apart = {id(view): view.clone(memory_format=torch.contiguous_format) for view in views}
+        if not paging[index].regions():
+            return copy.deepcopy(layer, memo)
+        own = {key: value for key, value in memo.items() if key not in (id(memo), "torch")}
+        memo[id(layer)] = copy.deepcopy(layer, own | apart)
+        return memo[id(layer)]

@@ -1,165 +1,102 @@
-"""Where each layer of one cache is: in ordinary memory while it fits, and then on a tape."""
+"""One paged cache in a forward pass: the next layer is prefetched, and the last is spilled."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from transformers import cache_utils
-
-from overspill._errors import NoRoomError
-from overspill._sizes import round_up
-from overspill.memory.tally import Claim
-from overspill.policy.layout import GRANULE
-from overspill.torch.cache.tape import Fetched, Pair, Tape
+from overspill.torch import pointers
+from overspill.torch.cache.layer import PagedLayer
+from overspill.torch.cache.layer import pair_in as pair_in
+from overspill.torch.cache.prefetch import Prefetch
+from overspill.torch.cache.tape import Fetched, Pair
 from overspill.torch.cache.tapes import Tapes
-from overspill.torch.storage import is_plain
-from overspill.torch.targets import return_freed_memory
-
-_PAGED_LAYERS = (
-    cache_utils.DynamicLayer,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.LinearAttentionAndFullAttentionLayer,
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-)
-"""Those that are known to return, and to keep, the last so many tokens."""
-
-
-def pair_in(layer: Any) -> Pair | None:
-    keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
-    if type(layer) not in _PAGED_LAYERS or keys is None or values is None:
-        return None
-    return (keys, values) if _can_be_paged((keys, values)) else None
-
-
-def _can_be_paged(pair: Pair) -> bool:
-    keys, values = pair
-    if not (is_plain(keys) and is_plain(values) and keys.dim() == values.dim() == 4):
-        return False
-    is_filled = keys.shape[2] == values.shape[2] and keys.numel() > 0 and values.numel() > 0
-    return is_filled and not (keys.requires_grad or values.requires_grad)
 
 
 class Paging:
-    """Whoever replaces a layer's tensors is obeyed: they are found to be off the tape.
-
-    A tape costs the host 0.6 of what its layer does, for each token, which only the link hides.
-    """
-
-    def __init__(self, source: Tapes, layers: list[Any]) -> None:
+    def __init__(self, source: Tapes, layers: list[Any], *, is_read_directly: bool = False) -> None:
+        """A layer that is read directly, and not through `update`, must keep its strides."""
         self.source, self.layers = source, layers
-        self.tapes: dict[int, Tape] = {}
-        self.allowed: dict[int, int] = {}
-        """What a layer may take of ordinary memory, if not one page, before `take` is due."""
-        self._claims: dict[int, Claim] = {}
-        self._ahead: dict[int, Fetched | None] = {}
-        self._last_index = -1
+        self.is_read_directly = is_read_directly
         self.thread = threading.get_ident()
         """That of the model's latest call with the cache."""
+        self._paged: dict[int, PagedLayer] = {}
+        self._ahead: tuple[int, Prefetch | None] | None = None
+        self._last_index = -1
         source.users.add(self)
 
-    def take(self, index: int, *, may_stay: bool = True) -> None:
-        """Count a layer against the budget if there is room, and otherwise put it on a tape."""
-        layer, tape = self.layers[index], self.tapes.pop(index, None)
-        was_counted = self._claims.pop(index, None) is not None
-        self._ahead.pop(index, None)
-        self.allowed.pop(index, None)
-        pair = None if index in self.source.unpaged_layers else pair_in(layer)
-        if pair is None or not self._may_page(pair):
-            return
-        if tape is None or not tape.rows_of(pair):
-            nbytes = sum(tensor.untyped_storage().nbytes() for tensor in pair)
-            if tape is None and (nbytes <= GRANULE or (may_stay and self._claim(index, nbytes))):
-                return
-            try:
-                if tape is None or tape.is_viewed() or not tape.fits(pair, 0):
-                    tape = None  # first, so that its pages can be the new one's
-                    tape = Tape(self.source, pair, self._paged_layers())
-                    tape.name(f"KV cache, layer {index}")
-                tape.make_room(pair[0].shape[2], resident=may_stay)
-            except NoRoomError as error:
-                self.source.annex.warn_full("KV cache", error)
-                return
-            layer.keys, layer.values = tape.write(0, pair)
-        self.tapes[index], self.allowed[index] = tape, 0
-        if was_counted:
-            del pair
-            return_freed_memory(self.source.annex.device)
+    def __getitem__(self, index: int) -> PagedLayer:
+        paged = self._paged.get(index)
+        if paged is None or paged.layer is not self.layers[index]:
+            is_direct = self.is_read_directly or index in self.source.layers_read_directly
+            paged = PagedLayer(self.source, self.layers, index, is_read_directly=is_direct)
+            self._paged[index] = paged
+        return paged
+
+    def take(self, index: int) -> None:
+        """Place a layer that was just filled. The caller gives up the tensors that it put there."""
+        self.drop_prefetch()
+        self[index].place(is_ours=True)
 
     def give_way(self) -> None:
         """Leave ordinary memory, unless another thread may be using the cache."""
-        for index in list(self._claims) if self.thread == threading.get_ident() else ():
-            self.take(index, may_stay=False)
+        if self.thread == threading.get_ident():
+            self.drop_prefetch()
+            for paged in list(self._paged.values()):
+                paged.give_way()
 
-    def _claim(self, index: int, nbytes: int) -> bool:
-        nbytes = round_up(nbytes, GRANULE)
-        if claim := self.source.claim(nbytes, self._paged_layers()):
-            self._claims[index], self.allowed[index] = claim, nbytes
-        return claim is not None
-
-    def _paged_layers(self) -> int:
-        return sum(type(layer) in _PAGED_LAYERS for layer in self.layers)
-
-    def extend(self, index: int, new: Pair) -> Pair | None:
-        """What `update` returns, or None if the layer must take the ordinary way."""
-        if index <= self._last_index:  # no copy outlives a pass
-            self._ahead.clear()
-            if self.source.annex.is_usable():
-                self.source.note_pass(self, [tape.buffer for tape in self.tapes.values()])
+    def update(self, index: int, new: Pair, ordinary: Callable[[], Pair]) -> Pair:
+        index = index + len(self.layers) if index < 0 else index
+        if index <= self._last_index:
+            self.end_pass()
+        self._settle(range(max(0, self._last_index), min(index, len(self.layers))))
         self._last_index = index
-        rows = self._rows(index)
-        if rows is None or not (_can_be_paged(new) and self._may_page(new)):
-            return None
-        layer, tape, count = self.layers[index], self.tapes[index], new[0].shape[2]
-        if not tape.fits(new, rows.stop):
-            return None
-        try:
-            tape.make_room(rows.stop + count)
-        except NoRoomError:
-            return None
-        fetched = self._ahead.pop(index) if index in self._ahead else tape.fetch(rows)
-        self._fetch_next(index)
-        whole = tape.gather(rows, fetched, new)
-        del fetched
-        returned, kept = _lengths_after(layer, len(rows), count)
-        live = range(rows.stop + count - kept, rows.stop + count)
-        # A window slides back to the start once it has left its own length behind.
-        if live.start > kept or (rows.stop < tape.end and tape.is_viewed()):
-            layer.keys, layer.values = _last(whole, kept)
-            del tape
-            self.take(index)
-        else:
-            tape.write(rows.stop, new)
-            layer.keys, layer.values = tape.views(live)
-        return _last(whole, returned)
+        if index < len(self.layers) and (paged := self[index]).tape:
+            fetched = self._prefetched(index)
+            if rows := paged.begin_update(new):
+                assert paged.tape is not None
+                fetched = fetched or paged.tape.fetch(rows)
+                self._prefetch_after(index)
+                return paged.extend(rows, fetched, new)
+            del fetched
+        whole = ordinary()
+        (paged := self[index]).captures = pointers.captures
+        if whole[0] is not None and whole[0].nbytes + whole[1].nbytes > paged.allowed:
+            paged.place_pair()
+        return whole
 
-    def _may_page(self, pair: Pair) -> bool:
-        annex = self.source.annex
-        return pair[0].device == pair[1].device == annex.device and annex.is_usable()
+    def end_pass(self) -> None:
+        """No copy outlives a pass."""
+        self.drop_prefetch()
+        self._last_index = -1
+        self._settle(range(len(self.layers)))
+        buffers = [each.buffer for paged in self._paged.values() for each in paged.regions()]
+        if buffers and self.source.annex.is_usable():
+            self.source.note_pass(self, buffers)
 
-    def _rows(self, index: int) -> range | None:
-        pair = pair_in(self.layers[index]) if index in self.tapes else None
-        return pair and self.tapes[index].rows_of(pair)
+    def outside_bytes(self) -> int:
+        return sum(self[index].outside_bytes() for index in range(len(self.layers)))
 
-    def _fetch_next(self, index: int) -> None:
+    def drop_prefetch(self) -> None:
         if self._ahead:
-            return
-        for later in range(index + 1, len(self.layers)):
-            if later in self.tapes and self.tapes[later].spills():
-                rows = self._rows(later)
-                self._ahead[later] = self.tapes[later].fetch(rows) if rows else None
+            self._prefetched(self._ahead[0])
+
+    def _settle(self, indices: range) -> None:
+        for index in indices:
+            if (paged := self[index]).moves or paged.has_others:
+                paged.settle()
+
+    def _prefetched(self, index: int) -> Fetched | None:
+        """The layer's spilled rows, if they were fetched and are still current."""
+        if self._ahead is None or self._ahead[0] > index:
+            return None
+        (later, prefetch), self._ahead = self._ahead, None
+        fetched = prefetch.end() if prefetch else None
+        return fetched if later == index else None
+
+    def _prefetch_after(self, index: int) -> None:
+        for later in range(index + 1, 0 if self._ahead else len(self.layers)):
+            if (paged := self[later]).tape and paged.tape.spills():
+                self._ahead = later, paged.prefetch()
                 return
-
-
-def _lengths_after(layer: Any, before: int, count: int) -> tuple[int, int]:
-    """How many tokens the layer returns and keeps, by its own code run on tensors with no data."""
-    layer.keys = layer.values = torch.empty(0, 0, before, 0, device="cpu")
-    new = torch.empty(0, 0, count, 0, device="cpu")
-    returned, _ = layer.update(new, new)
-    return returned.shape[2], layer.keys.shape[2]
-
-
-def _last(pair: Pair, count: int) -> Pair:
-    start = pair[0].shape[2] - count
-    return (pair[0][:, :, start:], pair[1][:, :, start:]) if start else pair

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-import weakref
 from typing import NamedTuple
 
 import torch
 
 from overspill._sizes import GIB, round_up
 from overspill.memory import tracing
-from overspill.policy.layout import GRANULE
-from overspill.torch.annex import Lease
+from overspill.torch import internals
+from overspill.torch.cache.region import Region
 from overspill.torch.cache.tapes import Tapes
 from overspill.torch.lanes import Transfer
 
@@ -53,43 +52,32 @@ def _fields_of(keys: torch.Tensor, values: torch.Tensor) -> tuple[_Field, _Field
     return first, _Field.of(values, first.end)
 
 
-class Tape:
-    def __init__(self, tapes: Tapes, pair: Pair, layers: int) -> None:
-        self.tapes = tapes
+class Tape(Region):
+    def __init__(self, tapes: Tapes, pair: Pair, layers: int, name: str) -> None:
         self.end = 0
-        """Rows up to here were written, and a view of them may have been handed out."""
-        self._layers = layers
+        """Rows up to here are in use."""
         self._fields = _fields_of(*pair)
         self._row = self._fields[1].end
         # Copies go by the widest word, which is several times faster.
         self._word = _WORDS[math.gcd(8, *(field.width_bytes for field in self._fields))]
         capacity = min(self._row * _TOKENS_RESERVED, _MOST_RESERVED)
         capacity = max(capacity, 2 * self._row * pair[0].shape[2])
-        self.buffer, self._lease = tapes.lease(round_up(capacity, GRANULE))
-        self._loans: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self._memory: dict[torch.dtype, torch.Tensor] = {}
-
-    def name(self, text: str) -> None:
-        tracing.name(self.buffer.address, self.buffer.capacity, text, tracing.Kind.CACHE)
+        super().__init__(tapes, capacity, layers, name)
 
     def fits(self, pair: Pair, start: int) -> bool:
         end = (start + pair[0].shape[2]) * self._row
         return _fields_of(*pair) == self._fields and end <= self.buffer.capacity
 
-    def is_viewed(self) -> bool:
-        """If so, no row may be written again."""
-        self._memory = {}
-        return bool(self._loans)
-
     def rows_of(self, pair: Pair) -> range | None:
         """If the pair is `views`, or was cut from them along the tokens."""
-        start = (pair[0].data_ptr() - self.buffer.address) // self._row
+        start = (internals.address_for_reading(pair[0]) - self.buffer.address) // self._row
         rows = range(start, start + pair[0].shape[2])
         if not 0 <= start <= rows.stop <= self.end or _fields_of(*pair) != self._fields:
             return None
         for tensor, field in zip(pair, self._fields, strict=True):
             address = self.buffer.address + start * self._row + field.offset
-            if (tensor.data_ptr(), tensor.stride()) != (address, self._strides(field, field.dtype)):
+            where = (internals.address_for_reading(tensor), tensor.stride())
+            if where != (address, self._strides(field, field.dtype)):
                 return None
         return rows if pair[1].shape[2] == len(rows) else None
 
@@ -98,19 +86,20 @@ class Tape:
         return keys, values
 
     def make_room(self, rows: int, *, resident: bool = True) -> None:
-        if rows * self._row > self.buffer.size:
-            self._memory = {}
-            self.tapes.grow(self.buffer, rows * self._row, self._layers if resident else 0)
+        self.grow(rows * self._row, resident=resident)
 
-    def write(self, start: int, pair: Pair) -> Pair:
-        rows = range(start, start + pair[0].shape[2])
-        homes = self.views(rows)
-        for home, tensor in zip(homes, pair, strict=True):
-            home.copy_(tensor)
+    def take_rows(self, rows: range) -> Pair:
+        """Make these the last rows in use, and return their views, for the caller to fill."""
+        self.forget_addresses()
         self.end = rows.stop
         if self.tapes.annex.is_traced:
             self._note_use(rows, tracing.Use.WRITTEN)
-        return homes
+        return self.views(rows)
+
+    def write(self, start: int, pair: Pair) -> None:
+        homes = self.take_rows(range(start, start + pair[0].shape[2]))
+        for home, tensor in zip(homes, pair, strict=True):
+            home.copy_(tensor)
 
     def spills(self) -> bool:
         return self.end * self._row > self.buffer.fast_bytes
@@ -150,15 +139,6 @@ class Tape:
 
     def _note_use(self, rows: range, how: tracing.Use) -> None:
         tracing.use(self.buffer.address + rows.start * self._row, len(rows) * self._row, how)
-
-    def _as(self, dtype: torch.dtype) -> torch.Tensor:
-        if not self._memory:
-            self._loans.add(loan := Lease(self._lease))
-            memory = self.tapes.annex.bytes_at(self.buffer.address, self.buffer.size, loan)
-            dtypes = {torch.uint8, self._word, *(field.dtype for field in self._fields)}
-            with torch.inference_mode(False):
-                self._memory = {each: memory.view(each) for each in dtypes}
-        return self._memory[dtype]
 
     def _strides(self, field: _Field, dtype: torch.dtype) -> tuple[int, ...]:
         width = field.width_bytes // dtype.itemsize

@@ -29,9 +29,9 @@ class Tapes:
     used is kept for the next cache, since host pages are slow to make.
     """
 
-    def __init__(self, annex: Annex, unpaged_layers: set[int]) -> None:
+    def __init__(self, annex: Annex, layers_read_directly: set[int]) -> None:
         self.annex = annex
-        self.unpaged_layers = unpaged_layers
+        self.layers_read_directly = layers_read_directly
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
         self._ordinary = Tally()
         self._room = max(0, annex.space.budget - annex.pager.weight_bytes()[0])
