@@ -150,7 +150,6 @@ ovs_status fail(ovs_status status, const char *format, ...) __attribute__((forma
 ovs_status out_of_heap(void);
 
 /* space.c */
-unsigned fork_count(void);
 /* `device` is -1 for the CPU. */
 void space_init(ovs_space *space, const struct backend *backend, int device, uint64_t budget,
                 uint64_t slow);

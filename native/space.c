@@ -10,13 +10,9 @@
 static pid_t process;
 static void note_process(void) { process = getpid(); }
 
-static atomic_uint forks;
-static void note_fork(void) { forks++; }
-unsigned fork_count(void) { return forks; }
-
 __attribute__((constructor)) static void follow_forks(void) {
     note_process();
-    pthread_atfork(note_fork, NULL, note_process);
+    pthread_atfork(NULL, NULL, note_process);
 }
 
 void space_init(ovs_space *space, const struct backend *backend, int device, uint64_t budget,

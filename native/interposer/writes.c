@@ -61,6 +61,7 @@ void note_unknown_write(void) {
     if (!count) return;
     pthread_mutex_lock(&mutex);
     unknown_write_at = ++now;
+    remark(REMARK_UNKNOWN_WRITE, 0); /* only this mutex guards that kind */
     pthread_mutex_unlock(&mutex);
 }
 

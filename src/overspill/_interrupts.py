@@ -25,6 +25,12 @@ def _put_off(number: int, frame: FrameType | None) -> None:
         _handlers[number](number, frame)
 
 
+def _put_back() -> None:
+    for number, handler in _handlers.items():
+        if signal.getsignal(number) is _put_off:
+            signal.signal(number, handler)
+
+
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -45,9 +51,7 @@ def deferred() -> Iterator[None]:
         yield
     finally:
         _depth = 0
-        for number, handler in _handlers.items():
-            if signal.getsignal(number) is _put_off:
-                signal.signal(number, handler)
+        _put_back()
         deliver()
 
 

@@ -385,3 +385,20 @@ def test_training_across_a_fork_gives_what_it_gives_unpaged(program, tmp_path):
             assert bool(overspill.stats(job.model).optimizer_bytes) == is_paged
             results.append(program(job, tmp_path / str(is_paged)))
     assert results[0] == results[1]
+
+
+@pytest.mark.usefixtures("isolated")
+@pytest.mark.parametrize("then", [Job.step, Job.offload, lambda job: overspill.release(job.model)])
+def test_what_is_put_in_shared_memory_stays_shared(then):
+    results = []
+    with one_thread(), pytest.warns(overspill.OverspillWarning, match="shared memory"):  # noqa: PT031
+        for is_paged in (False, True):
+            job = Job(is_paged)
+            job.step(), job.step()
+            job.model.share_memory()
+            for state in job.optimizer.state.values():
+                for tensor in state.values():
+                    tensor.share_memory_()
+            then(job)
+            results.append((start(job.step)(), job.state(), job.step()))
+    assert results[0] == results[1]

@@ -113,9 +113,7 @@ def test_a_replaced_weight_is_used_and_reported(device):
     plain, paged, inputs = pair(zoo.mlp, device)
     assert_same_calls(plain, paged, inputs)
     plain[4].weight.data = plain[4].weight.data * 2
-    with pytest.warns(
-        overspill.OverspillWarning, match=r"'4.weight' \(4 MiB\) was replaced.*offload"
-    ):
+    with pytest.warns(overspill.OverspillWarning, match=r"'4.weight' was replaced.*4 MiB.*offload"):
         paged[4].weight.data = paged[4].weight.data * 2
     assert_same_calls(plain, paged, inputs)
 

@@ -30,6 +30,8 @@ def _use_the_fake(fake, lend, monkeypatch):
         def home(self, address, nbytes):
             return lend(address, nbytes)
 
+        when_left = targets.Target.when_left
+
         def machine(self, space):
             return Machine.gpu(10e9)
 

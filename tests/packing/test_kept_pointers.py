@@ -203,10 +203,9 @@ def test_the_overrides_change_no_result_of_other_tensors(device, dtype, shape):
         sparse = torch.eye(2, device=device).to_sparse()
         yield sparse.copy_(sparse * 2).mul_(3).to_dense().tolist()
 
-    expected, original = list(results()), torch.Tensor.data_ptr
+    expected = list(results())
     with write_overrides.overrides_on(device):
         assert list(results()) == expected
-    assert torch.Tensor.data_ptr is original
 
 
 def test_the_overrides_leave_compiled_code_whole(device):

@@ -88,7 +88,7 @@ def test_a_token_reads_the_decoder_alone_and_what_it_kept_of_the_prompt():
     assert read == ["q", "k", "v", "o", "q", "o", "wi", "wo", "lm_head"]
     assert named(model, "shared.weight").role is Role.TABLE
     assert (model.layers, model.encoder_layers) == (3, 2)
-    assert model.cache == (CacheLayer(2 * 8 * 64 * 2, is_paged=False),)
+    assert model.cache == (CacheLayer(2 * 8 * 64 * 2),)
 
 
 def test_what_had_to_be_assumed_is_said(monkeypatch):

@@ -66,6 +66,7 @@ def test_the_same_results_natively_at_half_and_under_random_moves(
     assert halved.gpu["peak_spilled_bytes"] > 0
     assert "will not be staged" not in halved.stderr
     assert name != "transformers" or halved.gpu["staged_bytes"] > half
+    assert name != "transformers" or "unknown_write" not in halved.remarks
     record_property("moves", moves)
 
 
@@ -102,6 +103,7 @@ def test_packing_spares_the_link(run_on_gpu):
     raw = run_on_gpu(command, "--budget", "640MiB", "--no-pack")
     assert packed.stdout == raw.stdout == natively(run_on_gpu, command)
     assert "unpacked" not in packed.stderr
+    assert "unknown_write" not in packed.remarks
     assert packed.gpu["staged_bytes"] < 0.75 * raw.gpu["staged_bytes"]
 
 

@@ -81,7 +81,9 @@ def test_what_counts_as_a_write(run_on_fake, libraries):
         launch = ctypes.CFUNCTYPE(ctypes.c_int)(newer.value)
         assert written(lambda: cuda.add(other, 8, launch=launch)) == both
 
-    run_on_fake([*script_of(program), libraries], "--budget", "4MiB", policy="still")
+    outcome = run_on_fake([*script_of(program), libraries], "--budget", "4MiB", policy="still")
+    assert outcome.remarks["unknown_write"]["count"] == 9
+    assert "from outside PyTorch could have written" in outcome.stderr
 
 
 def test_memory_with_a_second_mapping_may_be_written_at_any_time(run_on_fake):

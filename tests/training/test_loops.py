@@ -200,7 +200,9 @@ def test_copies_of_the_model_are_ordinary(device):
     plain, paged = twins(stack(), device)
     assert_trains_alike(plain, paged)
     sent = overspill.stats(paged).sent_bytes
-    for twin in (copy.deepcopy(paged), pickle.loads(pickle.dumps(paged))):
+    with pytest.warns(overspill.OverspillWarning, match="deepcopy"):
+        copies = copy.deepcopy(paged), pickle.loads(pickle.dumps(paged))
+    for twin in copies:
         assert_same(train(twin), train(copy.deepcopy(plain)))
     assert overspill.stats(paged).sent_bytes == sent
 

@@ -35,6 +35,8 @@ _REMARKS = {
     "cannot_page": "a GPU could not page",
     "ungated_call": "nothing could move: the driver has calls that this Overspill cannot gate",
     "move_failed": "a move failed {times}",
+    "unknown_write": "copies of weights were dropped {times}, since a graph or a kernel from "
+    "outside PyTorch could have written to them",
 }
 
 

@@ -20,6 +20,7 @@ REMARKS = (
     "cannot_page",
     "ungated_call",
     "move_failed",
+    "unknown_write",
 )
 
 

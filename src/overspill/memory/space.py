@@ -80,7 +80,7 @@ class Space:
         """Over the buffers and their tiers, which a lease's thread changes too."""
         self.on_close: Callable[[], None] = lambda: None
         self.exposed: Callable[[], Mapping[str, int]] = dict
-        """Gives the size, by name, of what is not prefetched because the program has its address."""
+        """Gives the size, by name, of what is not prefetched since its address was taken."""
         self.gate = Gate()
         _open_spaces.add(self)
 

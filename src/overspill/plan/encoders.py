@@ -24,7 +24,7 @@ def as_one_pass(shape: Shape) -> Shape:
 
 
 def with_an_encoder(shape: Shape) -> Shape:
-    """The cache is what the decoder keeps of the prompt, which the runtime does not page."""
+    """The cache is what the decoder keeps of the prompt."""
     widths = Counter[str]()
     for weight in shape.body:
         if _CROSS_KEYS_OR_VALUES.search(weight.name):
@@ -32,7 +32,7 @@ def with_an_encoder(shape: Shape) -> Shape:
     return replace(
         shape,
         weights=tuple(replace(weight, sees=_sees(weight)) for weight in shape.weights),
-        cache=tuple(CacheLayer(width, is_paged=False) for width in widths.values()),
+        cache=tuple(CacheLayer(width) for width in widths.values()),
         layers=_count_layers(shape.body),
         encoder_layers=_count_layers([w for w in shape.body if _ENCODER.search(w.name)]),
         notes=(*shape.notes, _NOTE),

@@ -28,11 +28,7 @@ def predict(shape: Shape, job: Job, platform: Platform) -> Outcome | None:
         return None
     parts, weights = placed.parts(platform), placing.whole_size(shape)
     sizes = _cache_sizes(shape, job)
-    paged = [
-        round_up(size, GRANULE)
-        for size, layer in zip(sizes, shape.cache, strict=True)
-        if layer.is_paged and size > GRANULE
-    ]
+    paged = [round_up(size, GRANULE) for size in sizes if size > GRANULE]
     shares = even_shares(job.budget - weights, paged)
     cache = placing.beside(parts, job, platform, sum(paged), sum(shares))
     spilled, overflow = cache.host_bytes + cache.disk_bytes, cache.outside_bytes

@@ -89,7 +89,6 @@ class Call(NamedTuple):
 class CacheLayer(NamedTuple):
     token_bytes: int
     window: int | None = None
-    is_paged: bool = True
 
     def tokens_kept(self, context: int) -> int:
         return min(context, self.window or context)

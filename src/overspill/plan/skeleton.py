@@ -115,8 +115,6 @@ def _takes_no_text(name: str) -> UnsupportedError:
 
 def seen_cache(model: Any, *, is_routed: bool) -> list[CacheLayer] | None:
     """What its layers really keep, or None if it cannot run without data."""
-    from overspill.torch.cache.paging import pair_in
-
     try:
         if is_routed:  # grouped products take only bf16 on this device
             model.set_experts_implementation("batched_mm")
@@ -128,7 +126,6 @@ def seen_cache(model: Any, *, is_routed: bool) -> list[CacheLayer] | None:
             CacheLayer(
                 (layer.keys.nbytes + layer.values.nbytes) // layer.keys.shape[-2],
                 getattr(layer, "sliding_window", None),
-                pair_in(layer) is not None,
             )
             for layer in getattr(output.get("past_key_values") or output.get("cache"), "layers", ())
             if getattr(layer, "keys", None) is not None and layer.keys.numel()

@@ -89,10 +89,11 @@ class Annex:
             uses.copied([home for home, _ in pairs], tracing.Happening.SENT)
         return self._outward.copy(pairs, self.target.stream() if stream is None else stream)
 
-    def move(self, resident: Mapping[Buffer, int]) -> None:
-        """As far as there is room, and no other thread is in the way."""
+    def move(self, resident: Mapping[Buffer, int]) -> bool:
+        """Move as far as there is room. Return False if another thread was in the way."""
         with contextlib.suppress(NoRoomError):
-            move_pages(self.space, resident, self.pager.may_move)
+            return move_pages(self.space, resident, self.pager.may_move)
+        return True
 
     def warn_full(self, what: str, error: NoRoomError) -> None:
         if what not in self._warned:

@@ -18,9 +18,10 @@ from torch import nn
 
 from overspill._errors import warn
 from overspill.memory.lease import Lease
-from overspill.torch import groups, internals, pointers
+from overspill.torch import groups, internals
 from overspill.torch.annex import Annex
 from overspill.torch.cache.tapes import Tapes
+from overspill.torch.outside_budget import NewWeights
 from overspill.torch.pager import Pager
 from overspill.torch.training.rounds import Training
 
@@ -43,6 +44,7 @@ class _House:
         self.annex = Annex(pager)
         self.tapes = Tapes(self.annex, _layers_read_directly(models))
         self.training = Training(self.annex, self.tapes, models)
+        self._new_weights = NewWeights(models, pager.space.budget)
 
     @internals.untraced
     def enter(
@@ -74,6 +76,8 @@ class _House:
             from overspill.torch.cache.cache import end_call
 
             end_call(cache, self.tapes)
+        if self.annex.is_open:
+            self._new_weights.check(self.annex.pager.replaced_bytes)
 
     @internals.untraced
     def settle(self) -> None:
@@ -147,7 +151,6 @@ def install(model: nn.Module, pager: Pager, lease: Lease | None) -> None:
             "gradients and optimizer state stay outside the budget. Please report this."
         )
         return
-    pointers.install()
     models = groups.members(model)
     house = _House(pager, models, lease)
     for each in models:

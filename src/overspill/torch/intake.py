@@ -131,7 +131,7 @@ class Intake:
                 owner=None,
                 storage=weakref.ref(storage),
             )
-            self._pager.add(weight, storage)
+            self._pager.add(weight, home)
             for nbytes in source.copy_to(home, self._target.copy_piece):
                 if nbytes >= layout.SMALL_WEIGHT:
                     buffer.trim()

@@ -208,6 +208,10 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
 
 
+def without_torch_function() -> AbstractContextManager[None]:
+    return cast(AbstractContextManager[None], _private.DisableTorchFunction())
+
+
 def without_subclasses() -> AbstractContextManager[None]:
     return cast(AbstractContextManager[None], _private.DisableTorchFunctionSubclass())
 

@@ -38,8 +38,8 @@ def warn_of_unpaged(model: nn.Module, is_paged: Callable[[torch.Tensor], bool]) 
         total = f" ({format_size(sum(sizes.values()))})" if any(sizes.values()) else ""
         warn(
             f"{name!r}{f' and {len(others)} more' if others else ''} will stay in ordinary memory"
-            f"{total}, outside the budget. Only dense parameters and buffers are paged, and only "
-            "those of which no other library has a view."
+            f"{total}, outside the budget. Only dense parameters and buffers are paged, unless "
+            "they are in shared memory or another library has a view of them."
         )
 
 

@@ -19,7 +19,7 @@ from overspill.policy import placement
 from overspill.policy.cost import Access, Machine, Plan, Profile, Use
 from overspill.policy.layout import GRANULE
 from overspill.policy.order import Order
-from overspill.torch import calls, homes, operators, outside_budget, write_overrides
+from overspill.torch import calls, homes, operators, outside_budget, pointers, write_overrides
 from overspill.torch.experts import Bank, hottest_pages
 from overspill.torch.reader import Reader
 from overspill.torch.targets import Target, return_freed_memory
@@ -40,11 +40,12 @@ class Pager(Reader):
         self._guess: Profile = {}
         self._process = os.getpid()
         self.replaced_bytes = 0
-        """The size of the replaced weight that a warning has named."""
+        """The size of the weights that were replaced, up to the warning of that."""
         self._lost_ring = self._is_traced = False
         self._tracks_writes = target.stages_copies
         self._patches = ExitStack()
         self._patches.enter_context(outside_budget.HOOKS)
+        self._patches.enter_context(pointers.WRAPPERS)
         if self._tracks_writes:
             self._patches.enter_context(write_overrides.overrides_on(target.device.type))
             space.exposed = self._exposed_weights
@@ -60,12 +61,15 @@ class Pager(Reader):
             }
         return placement.plan_placement(profile, self.share, self.machine, self.space.host_limit)
 
-    def add(self, weight: Weight, storage: torch.UntypedStorage) -> None:
+    def add(self, weight: Weight, home: torch.Tensor) -> None:
+        storage = home.untyped_storage()
         WEIGHTS[id(storage)] = weight
         self._weights.add(weight)
         tracing.name(weight.address, weight.nbytes, weight.name, tracing.Kind.WEIGHT)
         self.homes.hold(weight.block)
-        weakref.finalize(storage, self._remove, id(storage), weight).atexit = False
+        remove = weakref.finalize(storage, self._remove, id(storage), weight)
+        remove.atexit = False
+        self.target.when_left(home, remove)
 
     def track_writes(self, weight: Weight, contents: torch.Tensor) -> None:
         """Call this once a new weight is filled, and before anything else can see it."""
@@ -218,15 +222,19 @@ class Pager(Reader):
         WEIGHTS.pop(key, None)
         self._weights.discard(weight)
         self.homes.let_go(weight.block)
-        replaced = weight.owner is not None and weight.owner() is not None
-        outside_budget.note_change(weight.nbytes * replaced)
-        if replaced and weight.nbytes >= MIB and not self.replaced_bytes:
-            self.replaced_bytes = weight.nbytes
-            warn(
-                f"The weight {weight.name!r} ({format_size(weight.nbytes)}) was replaced by a new "
-                "tensor, which is outside the budget. Call overspill.offload on the model again to "
-                "page it."
-            )
+        if weight.owner is not None and weight.owner() is not None:
+            self._note_replaced(weight)
+
+    def _note_replaced(self, weight: Weight) -> None:
+        outside_budget.note_change(weight.nbytes)
+        if self.replaced_bytes < MIB:
+            self.replaced_bytes += weight.nbytes
+            if self.replaced_bytes >= MIB:
+                warn(
+                    f"The weight {weight.name!r} was replaced by a new tensor or moved to shared "
+                    f"memory, so {format_size(self.replaced_bytes)} of weights has left the budget "
+                    "so far. To page new tensors, call overspill.offload on the model again."
+                )
 
     def _set_spills(self, spills: bool) -> None:
         if spills != self.spills:

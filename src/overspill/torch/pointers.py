@@ -4,19 +4,32 @@ Views, DLPack and NumPy hold a reference, which can be counted. `data_ptr()` and
 none. The copy-on-write flag is no help here: it cannot be raised before a tensor is first seen.
 """
 
-import functools
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from overspill.torch import internals
-from overspill.torch.storage import is_alone, is_plain
+from overspill.torch.patches import Patch, replace
+from overspill.torch.storage import bytes_of, is_alone, is_plain
+from overspill.torch.weights import WEIGHTS
 
 _FORGETFUL = frozenset(("bitsandbytes", "overspill", "torch", "triton"))
 """These use an address only for the call at hand."""
+_SAVING = frozenset(
+    (
+        "accelerate.utils.modeling",
+        "huggingface_hub.serialization._torch",
+        "safetensors.torch",
+        "torch.serialization",
+        "transformers.modeling_utils",
+    )
+)
+"""These only compare addresses, to find tied weights. A weight keeps its copy-on-write flag."""
 _KEPT = "_overspill_address_is_kept"
 
 captures = 0
@@ -36,42 +49,46 @@ def may_move(tensor: torch.Tensor, native_references: int = 0) -> bool:
     if not is_alone(tensor) or internals.native_references(tensor) > native_references:
         return False
     owner = SimpleNamespace(storage=tensor.untyped_storage())
-    if is_kept(owner.storage) or (tensor.is_cpu and tensor.is_shared()):
-        return False
-    return not internals.python_references(owner, "storage")
+    return not (is_kept(owner.storage) or internals.python_references(owner, "storage"))
 
 
-@functools.cache
-def install() -> None:
-    """Wrap the methods that give out an address, for the rest of the process's life."""
-    _wrap(torch.UntypedStorage, "data_ptr", lambda storage: storage)
-    _wrap(torch.TypedStorage, "data_ptr", internals.untyped)
+def _apply(undo: ExitStack) -> None:
+    replace(torch.UntypedStorage, "data_ptr", partial(_noted, lambda storage: storage), undo)
+    replace(torch.TypedStorage, "data_ptr", partial(_noted, internals.untyped), undo)
     for name in ("data_ptr", "const_data_ptr"):
         if hasattr(torch.Tensor, name):
-            _wrap(torch.Tensor, name, _storage_under)
-    begin = torch.cuda.CUDAGraph.capture_begin
+            replace(torch.Tensor, name, partial(_noted, _storage_under), undo)
+    replace(torch.cuda.CUDAGraph, "capture_begin", _counted, undo)
 
-    @functools.wraps(begin)
+
+WRAPPERS = Patch(_apply)
+"""Wrappers of the methods that give out an address."""
+
+
+def _counted(begin: Callable[..., None]) -> Callable[..., None]:
     def capture_begin(*args: Any, **kwargs: Any) -> None:
         global captures
         captures += 1
         begin(*args, **kwargs)
 
-    torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]
+    return capture_begin
 
 
-def _wrap(kind: type, name: str, storage_of: Callable[[Any], torch.UntypedStorage | None]) -> None:
-    original = getattr(kind, name)
-
-    @functools.wraps(original)
+def _noted(
+    storage_of: Callable[[Any], torch.UntypedStorage | None], original: Callable[[Any], int]
+) -> Callable[[Any], int]:
     @internals.untraced
-    def data_ptr(self: Any) -> Any:
-        address = original(self)
-        if _may_keep(sys._getframe().f_back) and (storage := storage_of(self)) is not None:
+    def data_ptr(self: Any) -> int:
+        caller = sys._getframe().f_back
+        if caller and caller.f_globals.get("__name__") in _SAVING:
+            if (storage := storage_of(self)) is not None and id(storage) in WEIGHTS:
+                is_tensor = isinstance(self, torch.Tensor)
+                return internals.address_for_reading(self if is_tensor else bytes_of(storage))
+        elif _may_keep(caller) and (storage := storage_of(self)) is not None:
             keep(storage)
-        return address
+        return original(self)
 
-    setattr(kind, name, data_ptr)
+    return data_ptr
 
 
 def _storage_under(tensor: torch.Tensor) -> torch.UntypedStorage | None:

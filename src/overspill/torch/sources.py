@@ -14,7 +14,14 @@ from overspill._errors import ArgumentError
 from overspill._sizes import MIB
 from overspill.policy.cost import Access
 from overspill.torch import internals
-from overspill.torch.storage import bytes_of, fills_storage, is_strided, storage_key, view_on
+from overspill.torch.storage import (
+    bytes_of,
+    fills_storage,
+    is_in_shared_memory,
+    is_strided,
+    storage_key,
+    view_on,
+)
 
 CPU_ALIGNMENT = 64
 _LEAST_EXPERT = MIB // 2  # smaller ones share a page with too many others
@@ -94,7 +101,7 @@ def find_sources(model: nn.Module, device: torch.device) -> list[Source]:
     """The model's pageable storages on their way to `device`, in the order of definition."""
     sources: dict[object, Source] = {}
     for name, module, tensor in named_leaves(model):
-        if not is_pageable(tensor):
+        if not is_pageable(tensor) or (device.type == "cpu" and is_in_shared_memory(tensor)):
             continue
         compacted = needs_compacting(tensor, device)
         key = ("tensor", id(tensor)) if compacted else storage_key(tensor)

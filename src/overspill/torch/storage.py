@@ -58,9 +58,14 @@ def fills_storage(tensor: torch.Tensor) -> bool:
     return tensor.nbytes == span(tensor) == tensor.untyped_storage().nbytes()
 
 
+def is_in_shared_memory(tensor: torch.Tensor) -> bool:
+    """Other processes may use such a tensor's memory, so it must stay there."""
+    return tensor.is_cpu and bool(tensor.is_shared())
+
+
 def is_alone(tensor: torch.Tensor) -> bool:
     """Whether it fills a storage that no other tensor views, and so can be pointed elsewhere."""
-    if not (is_plain(tensor) and fills_storage(tensor)):
+    if not (is_plain(tensor) and fills_storage(tensor)) or is_in_shared_memory(tensor):
         return False
     return internals.tensors_on(tensor.untyped_storage()) == 1
 

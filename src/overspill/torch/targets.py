@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -70,6 +71,9 @@ class Target(ABC):
     def home(self, address: int, nbytes: int) -> torch.Tensor:
         """A tensor of bytes over part of a buffer."""
 
+    def when_left(self, home: torch.Tensor, callback: Callable[[], object]) -> None:  # noqa: B027
+        """On the CPU, call back once its storage has moved elsewhere, as in `share_memory_`."""
+
     def stream(self) -> int:
         return 0
 
@@ -118,6 +122,10 @@ class Target(ABC):
         return space.link_bytes_per_second
 
 
+class _Owner:
+    """It lives for as long as a storage keeps the memory that it was made with."""
+
+
 class Cpu(Target):
     memory_name = "RAM"
     copy_piece = 8 * MIB
@@ -142,7 +150,12 @@ class Cpu(Target):
         return Machine.cpu(self._measure_link(space, self.folder))
 
     def home(self, address: int, nbytes: int) -> torch.Tensor:
-        return bytes_at(address, nbytes, self.device)
+        home = bytes_at(address, nbytes, self.device, owner := _Owner())
+        vars(home)["owner"] = owner
+        return home
+
+    def when_left(self, home: torch.Tensor, callback: Callable[[], object]) -> None:
+        weakref.finalize(vars(home)["owner"], callback).atexit = False
 
 
 class Gpu(Target):
@@ -226,7 +239,7 @@ class Gpu(Target):
         internals.backward_pass()
 
     def check_pytorch(self) -> None:
-        """Try the private calls that `offload` stages with, and do without it if one has changed."""
+        """Try the private calls that staging needs, and do without it if one has changed."""
         with self.open(GRANULE, 0) as space:
             try:
                 self.check_staging()

@@ -67,7 +67,7 @@ def _exported(
         if not view.requires_grad  # such a tensor cannot be exported
         and (
             key in held_by_others
-            or view._use_count() - 1 > bases.count(key)
+            or internals.native_references(view) > bases.count(key)
             or (key not in held and view.is_cpu and not view.untyped_storage().resizable())
         )
     ]

@@ -1,4 +1,4 @@
-"""Overrides that let PyTorch write and save an offloaded weight without exposing its address.
+"""Overrides that let PyTorch write an offloaded weight in place without exposing its address.
 
 Anything that is not overridden here still works. It leaves the weight's copy-on-write flag down,
 so that the weight is no longer prefetched or packed.
@@ -7,17 +7,15 @@ so that the weight is no longer prefetched or packed.
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 
 from overspill.torch import internals, operators
-from overspill.torch.patches import Patch, replace
-from overspill.torch.storage import bytes_of, storage_key
+from overspill.torch.patches import Patch
+from overspill.torch.storage import storage_key
 from overspill.torch.weights import WEIGHTS
 from overspill.torch.write_tracking import FlagTracker
 
@@ -32,30 +30,15 @@ _ON_LISTS = (
     *(f"_foreach_{name}_" for name in (*_ARITHMETIC, "addcdiv", "addcmul", "copy", "lerp", "zero")),
     *(f"_fused_{name}_" for name in ("adagrad", "adam", "adamw", "sgd")),
 )
-_SAVING_MODULES = frozenset(
-    {
-        "accelerate.utils.modeling",
-        "huggingface_hub.serialization._torch",
-        "safetensors.torch",
-        "torch.serialization",
-        "transformers.modeling_utils",
-    }
-)
-"""They ask for addresses only to find tied weights."""
 
 
 @functools.cache
 def overrides_on(device_type: str) -> Patch:
-    def apply(undo: ExitStack) -> None:
-        _override_kernels(device_type, undo)
-        replace(torch.Tensor, "data_ptr", partial(_for_saving, lambda tensor: tensor), undo)
-        replace(torch.UntypedStorage, "data_ptr", partial(_for_saving, bytes_of), undo)
-
-    return Patch(apply)
+    return Patch(functools.partial(_override_kernels, device_type))
 
 
 @contextmanager
-def writing(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+def _writing(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """Declare that the block writes to the tensors, and keeps no pointer into them."""
     weights = [
         (weight, tensor, internals.is_unwritten(tensor))
@@ -98,7 +81,7 @@ def _tracked(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         weights = [tensor for tensor in written if _is_weight(tensor)]
         if not weights:
             return run(keys, args, kwargs)
-        with writing(weights):
+        with _writing(weights):
             return run(keys, args, kwargs)
 
     return kernel
@@ -121,22 +104,9 @@ def _with_number(
     """PyTorch hands a Python kernel a number where its own kernels take a wrapped one."""
     tensor, number, *rest = args
     operator = name.partition("_.")[0]
-    with torch._C.DisableTorchFunction():
+    with internals.without_torch_function():
         if operator in _ARITHMETIC:  # the same kernel, with the same type promotion
             return getattr(torch, operator)(tensor, number, **kwargs, out=tensor)
         exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
         value = torch.tensor(number, dtype=exact, device="cpu")
     return original(keys, tensor, value, *rest, **kwargs)
-
-
-def _for_saving(
-    as_tensor: Callable[[Any], torch.Tensor], original: Callable[[Any], int]
-) -> Callable[[Any], int]:
-    @internals.untraced
-    def data_ptr(self: Any) -> int:
-        is_saving = sys._getframe(1).f_globals.get("__name__") in _SAVING_MODULES
-        if is_saving and _is_weight(tensor := as_tensor(self)):
-            return internals.address_for_reading(tensor)
-        return original(self)
-
-    return data_ptr

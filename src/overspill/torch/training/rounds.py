@@ -223,11 +223,6 @@ class Training:
         space, demand = self._annex.space, self._demand()
         if may_move:
             self._apply(demand)
-        self._annex.warn_outside(
-            "trained weights",
-            demand.gradients - demand.trained,
-            "They were added or replaced after overspill.offload. Call it again.",
-        )
         self._standing, self._gradient_bytes = self._gradients.resident.total, demand.gradients
         self._stash.room = max(0, space.room() + space.held.total - self._growth.squeeze)
         self._stash.expect(int(self._saved_per_input * self._input_size))
@@ -263,8 +258,8 @@ class Training:
             annex.move(state)
         return_freed_memory(annex.device)  # the pages may need what activations gave up
         annex.pager.set_share(shares.weights)
-        annex.move(state)
-        self._shares, self._placed_state = shares, heap.used_bytes
+        if annex.move(state) and not annex.pager.was_put_off:
+            self._shares, self._placed_state = shares, heap.used_bytes
 
     def _is_close_to(self, shares: Shares, demand: Demand) -> bool:
         """Small changes are not worth a move, unless they decide whether anything spills."""

@@ -105,7 +105,7 @@ class ArrayItem(Item):
     can_be_copied = False
 
     def __init__(self, array: Array, name: str) -> None:
-        if not array._layout.is_contiguous or array.address % ALIGNMENT:
+        if not array._layout.is_contiguous or array._address % ALIGNMENT:
             raise ArgumentError(f"Cannot keep the slice {name!r}. Give the whole array.")
         self.value, memory = array, array._memory
         self.ordinal = memory.device.ordinal if isinstance(memory.device, Card) else None
@@ -120,11 +120,11 @@ class ArrayItem(Item):
             if isinstance(memory := self.value._memory, Paged):
                 window = memory.window(self.value._layout, writes=writes)
                 declared.enter_context(access.use(memory.pager, [window], brings=False))
-            yield self.value.address
+            yield self.value._address
 
     def footprint(self) -> Footprint:
         itemsize, shape = self.spec.itemsize, self.spec.shape
-        return Footprint(self.value.address, itemsize, shape, row_major(shape, itemsize))
+        return Footprint(self.value._address, itemsize, shape, row_major(shape, itemsize))
 
 
 def covering(spec: Spec, stretch: Stretch | None) -> tuple[tuple[slice, ...], int]:
