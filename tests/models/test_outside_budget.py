@@ -34,7 +34,7 @@ def test_weights_that_expand_at_first_use_are_reported_with_their_size(device):
     plain, paged, inputs = pair(build, device, 4 * MIB)
     with pytest.warns(overspill.OverspillWarning) as warned:
         assert_same(paged(**inputs), plain(**inputs))
-    assert "24 MiB of it is now in ordinary memory" in str(warned[-1].message)
+    assert "24 MiB of the weights is in ordinary memory" in str(warned[-1].message)
     overspill.offload(paged, 4 * MIB, device=device)
     zoo.assert_same_calls(plain, paged, inputs)
 

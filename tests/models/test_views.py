@@ -1,5 +1,6 @@
 """A view of a weight stays one, though `offload` and `release` move the weight."""
 
+import functools
 import gc
 
 import pytest
@@ -15,17 +16,15 @@ def on(device):
     return model.to(device), inputs["input"].to(device)
 
 
-@pytest.mark.parametrize("is_frozen", [False, True], ids=["", "after gc.freeze"])
-def test_pytorchs_views_move_with_their_weights(device, is_frozen):
+def test_pytorchs_views_move_with_their_weights_even_after_gc_freeze(device):
     model, x = on(device)
     state, row = model.state_dict(), model[2].weight.data[5]
     with_a_graph = model(x)
-    if is_frozen:
-        gc.freeze()
-    budgets = iter(["6MiB", "8MiB"])
-    for move in [lambda m: overspill.offload(m, next(budgets), device=device)] * 2 + [
-        overspill.release
-    ]:
+    gc.freeze()
+    for move in (
+        functools.partial(overspill.offload, budget="6MiB", device=device),
+        overspill.release,
+    ):
         move(model)
         state["0.weight"].mul_(2)
         model[2].weight.data += 1

@@ -231,7 +231,8 @@ def test_a_lora_trains_on_it(loaded):
 
 def test_it_is_saved_copied_and_released(loaded, tmp_path):
     plain, paged, inputs = loaded()
-    assert_same_calls(plain, copy.deepcopy(paged), inputs, calls=1)
+    with pytest.warns(overspill.OverspillWarning, match="deepcopy"):
+        assert_same_calls(plain, copy.deepcopy(paged), inputs, calls=1)
     with pytest.raises(overspill.UnsupportedError, match=r"overspill\.release"):
         paged.save_pretrained(tmp_path)
     torch.save(paged.state_dict(), file := io.BytesIO())

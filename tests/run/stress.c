@@ -146,13 +146,16 @@ static void stage(CUstream stream) {
     unsigned char seen = array.value;
     FIND(ovs_run_claim)(array.address, true);
     FIND(ovs_run_rearrange)(0, &(struct move){array.address, OVS_SLOW}, 1, OVS_GRANULE, &arena);
-    OK(FIND(ovs_run_ring_begin)(0, stream, true));
+    FIND(ovs_run_watch)(array.address, CHECKED);
+    ovs_status began = FIND(ovs_run_ring_begin)(0, stream, true);
+    OK(began == OVS_BUSY ? FIND(ovs_run_ring_begin)(0, stream, false) : began);
     OK(FIND(ovs_run_ring_fetch)(0, array.address, CHECKED, &slot));
     if (slot) {
         OK(FIND(ovs_ring_acquire)(slot, stream, &copy));
         OK(cuMemcpyAsync((CUdeviceptr)&seen, copy, 1, stream));
         OK(FIND(ovs_ring_release)(&slot));
     }
+    FIND(ovs_run_unwatch)(array.address);
     check_and_free(&array, stream);
     assert(seen == array.value);
 }

@@ -198,7 +198,7 @@ def add_weights(model):
         (keep_activations, "MiB of the saved activations"),
         (keep_gradients, "MiB of the gradients"),
         (keep_state, "6.01 MiB of the optimizer's state"),
-        (add_weights, "6.01 MiB of it is now in ordinary memory"),
+        (add_weights, "6.01 MiB of the weights"),
     ],
 )
 def test_what_stays_outside_the_budget_is_reported_once(device, monkeypatch, prepare, message):

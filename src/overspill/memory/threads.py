@@ -5,8 +5,9 @@ unmaps, `native/cuda_threads.c` waits for those that are inside one.
 """
 
 import contextlib
+import itertools
+import operator
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from ctypes import c_uint64
@@ -62,10 +63,14 @@ def _library_threads() -> list[int]:
     with contextlib.suppress(OSError):  # a thread has exited, and the next attempt will do better
         tasks = Path("/proc/self/task").iterdir()
         ids = {int(t.name) for t in tasks if not (t / "comm").read_bytes().startswith(_AUTOGRAD)}
-    known = {thread.ident: thread.native_id for thread in threading.enumerate()}
-    if None in known.values() or sys._current_frames().keys() - known.keys():
-        return []
-    return list(ids.difference(known.values()))
+    return list(ids - _python_threads())
+
+
+def _python_threads() -> set[int]:
+    """`threading` does not know them all. The number of a thread's CPU clock holds its id."""
+    # No bytecode runs between listing the threads and asking about them, so none can end.
+    threads = itertools.chain.from_iterable(map(operator.call, [sys._current_frames]))
+    return {~(clock >> 3) for clock in list(map(time.pthread_getcpuclockid, threads))}
 
 
 def _counted(values: Sequence[int]) -> tuple[object, int]:

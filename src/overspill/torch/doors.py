@@ -18,6 +18,7 @@ from torch import nn
 
 from overspill._errors import warn
 from overspill.memory.lease import Lease
+from overspill.policy.layout import GRANULE
 from overspill.torch import groups, internals
 from overspill.torch.annex import Annex
 from overspill.torch.cache.tapes import Tapes
@@ -44,7 +45,7 @@ class _House:
         self.annex = Annex(pager)
         self.tapes = Tapes(self.annex, _layers_read_directly(models))
         self.training = Training(self.annex, self.tapes, models)
-        self._new_weights = NewWeights(models, pager.space.budget)
+        self._new_weights = NewWeights(models)
 
     @internals.untraced
     def enter(
@@ -76,8 +77,11 @@ class _House:
             from overspill.torch.cache.cache import end_call
 
             end_call(cache, self.tapes)
-        if self.annex.is_open:
-            self._new_weights.check(self.annex.pager.replaced_bytes)
+        if self.annex.is_open and not self.annex.has_warned("weights"):
+            # The pager has warned of the first that were replaced, which then matter at any size.
+            replaced, nbytes = self.annex.pager.replaced_bytes, self._new_weights.measure()
+            why = "They were added or replaced after overspill.offload. Call it again."
+            self.annex.warn_outside("weights", nbytes, why, least=replaced and replaced + GRANULE)
 
     @internals.untraced
     def settle(self) -> None:

@@ -22,7 +22,6 @@ from overspill.torch.sources import is_pageable, named_leaves, unpaged_sizes
 from overspill.torch.storage import storage_key
 from overspill.torch.weights import WEIGHTS
 
-_TOLERATED_SHARE = 1 / 32  # of the budget, which leaves room for an adapter
 _LEAST_REPORTED = 2 * MIB
 _WAS_MET = object()  # a key in deepcopy's memo
 
@@ -51,25 +50,17 @@ def note_change(nbytes: int) -> None:
 class NewWeights:
     """Notices weights that offloaded models get later, as when one decompresses at first use."""
 
-    def __init__(self, models: Sequence[nn.Module], budget: int) -> None:
+    def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = [weakref.ref(model) for model in models]
-        self._tolerated = max(_LEAST_REPORTED, int(budget * _TOLERATED_SHARE))
         self._looked_at = _changed_bytes
-        self._reported = sum(self._sizes().values())
+        self._at_first = sum(self._sizes().values())
 
-    def check(self, reported_elsewhere: int = 0) -> None:
-        """This looks through the models only if enough may have changed."""
-        if _changed_bytes - self._looked_at < self._tolerated // 2:
-            return
-        self._looked_at, sizes = _changed_bytes, self._sizes()
-        total = sum(sizes.values())
-        if total - self._reported - reported_elsewhere >= self._tolerated:
-            self._reported = 2 * total
-            warn(
-                f"The model has new weights, such as {max(sizes, key=sizes.__getitem__)!r}, so "
-                f"{format_size(total)} of it is now in ordinary memory, outside the budget. Call "
-                "overspill.offload on it again to page them."
-            )
+    def measure(self) -> int:
+        """Return their size, or 0 if too little has changed since the last look to need another."""
+        if _changed_bytes - self._looked_at < MIB:
+            return 0
+        self._looked_at = _changed_bytes
+        return sum(self._sizes().values()) - self._at_first
 
     def _sizes(self) -> dict[str, int]:
         models = (model for reference in self._models if (model := reference()) is not None)

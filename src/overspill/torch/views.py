@@ -15,6 +15,7 @@ from overspill.torch.sources import Source
 from overspill.torch.storage import is_plain, storage_key
 
 _PLAIN_HOLDERS = ("builtins", "collections")
+_HOLDERS_AT_ONCE = 256
 
 
 def add_outside_views(sources: Sequence[Source]) -> list[Source]:
@@ -54,10 +55,11 @@ def _exported(
     views: dict[int, torch.Tensor], objects: list[Any], held: set[int]
 ) -> list[torch.Tensor]:
     """DLPack holds a tensor natively, CuPy and Numba in objects of theirs, and NumPy unseen."""
-    held_by_others = set()
-    for holder in objects:
-        if found := views.keys() & map(id, gc.get_referents(holder)):
-            held |= found
+    held_by_others: set[int] = set()
+    for start in range(0, len(objects), _HOLDERS_AT_ONCE):
+        holders = objects[start : start + _HOLDERS_AT_ONCE]
+        for holder in holders if _held_by(holders, views) else ():
+            held |= (found := _held_by([holder], views))
             if type(holder).__module__ not in _PLAIN_HOLDERS:
                 held_by_others |= found
     bases = [id(base) for view in views.values() if (base := internals.base_of(view)) is not view]
@@ -71,3 +73,7 @@ def _exported(
             or (key not in held and view.is_cpu and not view.untyped_storage().resizable())
         )
     ]
+
+
+def _held_by(holders: list[Any], views: dict[int, torch.Tensor]) -> set[int]:
+    return views.keys() & map(id, gc.get_referents(*holders))

@@ -45,6 +45,21 @@ assert all(torch.equal(model(x), expected) for _ in range(5))
 gc.unfreeze()
 
 
+def grow_activations(*_):
+    activations.append(cuda.allocate(16 * MIB))
+
+
+activations, before = [], cuda.account().spilled_bytes
+hook = model[5].register_forward_pre_hook(grow_activations)
+assert torch.equal(model(x), expected)
+assert cuda.account().spilled_bytes >= before + 28 * MIB, "the weights made no room in mid-call"
+hook.remove()
+assert all(torch.equal(model(x), expected) for _ in range(5))
+
+with ThreadPoolExecutor(3, initializer=lambda: cuda.cuCtxSetCurrent(cuda.context)) as threads:
+    assert all(threads.map(lambda _: torch.equal(model(x), expected), range(9)))
+
+
 def flip_a_sign(layer, _):
     cuda.add(layer.weight.data_ptr() + 3, 1, amount=128)
     cuda.cuCtxSynchronize()
@@ -61,21 +76,6 @@ assert torch.equal(got, expected)
 for hook in hooks:
     hook.remove()
 del layer
-
-
-def grow_activations(*_):
-    activations.append(cuda.allocate(16 * MIB))
-
-
-activations, before = [], cuda.account().spilled_bytes
-hook = model[5].register_forward_pre_hook(grow_activations)
-assert torch.equal(model(x), expected)
-assert cuda.account().spilled_bytes >= before + 28 * MIB, "the weights made no room in mid-call"
-hook.remove()
-assert all(torch.equal(model(x), expected) for _ in range(5))
-
-with ThreadPoolExecutor(3, initializer=lambda: cuda.cuCtxSetCurrent(cuda.context)) as threads:
-    assert all(threads.map(lambda _: torch.equal(model(x), expected), range(9)))
 
 # Once all fits again, the planner brings the weights back and takes itself out.
 model = model[:2]

@@ -8,7 +8,6 @@ from typing import Any
 
 from overspill.torch import pointers
 from overspill.torch.cache.layer import PagedLayer
-from overspill.torch.cache.layer import pair_in as pair_in
 from overspill.torch.cache.prefetch import Prefetch
 from overspill.torch.cache.tape import Fetched, Pair
 from overspill.torch.cache.tapes import Tapes
