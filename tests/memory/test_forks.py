@@ -391,10 +391,8 @@ def test_training_across_a_fork_gives_what_it_gives_unpaged(program, tmp_path):
 @pytest.mark.parametrize("then", [Job.step, Job.offload, lambda job: overspill.release(job.model)])
 def test_what_is_put_in_shared_memory_stays_shared(then):
     results = []
-    with (
-        one_thread(),
-        pytest.warns(overspill.OverspillWarning, match="shared memory|of the weights is in"),
-    ):  # noqa: PT031
+    warns = pytest.warns(overspill.OverspillWarning, match="shared memory|of the weights is in")
+    with one_thread(), warns:
         for is_paged in (False, True):
             job = Job(is_paged)
             job.step(), job.step()
