@@ -4,6 +4,7 @@ Python runs a signal's handler between almost any two steps. An exception from i
 finalizer is running, and leaks whatever had been made but not yet stored.
 """
 
+import ctypes
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 _Handler = Callable[[int, FrameType | None], Any]
+_SIGACTION_BYTES = 256
 
 _handlers: dict[int, _Handler] = {}
 _pending: list[int] = []
@@ -25,10 +27,18 @@ def _put_off(number: int, frame: FrameType | None) -> None:
         _handlers[number](number, frame)
 
 
+def _set_handler(number: int, handler: _Handler) -> None:
+    """`signal.signal` would also replace a handler in C, such as `faulthandler`'s."""
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(number, None, action)
+    signal.signal(number, handler)
+    sigaction(number, action, None)
+
+
 def _put_back() -> None:
     for number, handler in _handlers.items():
         if signal.getsignal(number) is _put_off:
-            signal.signal(number, handler)
+            _set_handler(number, handler)
 
 
 def _is_main_thread() -> bool:
@@ -47,7 +57,7 @@ def deferred() -> Iterator[None]:
         for number in signal.valid_signals():
             if callable(handler := signal.getsignal(number)) and handler is not _put_off:
                 _handlers[number] = handler
-                signal.signal(number, _put_off)
+                _set_handler(number, _put_off)
         yield
     finally:
         _depth = 0

@@ -232,7 +232,9 @@ def test_a_dispatch_mode_sees_what_it_saw_before(device):
 
 def test_copies_are_ordinary_models(device):
     plain, paged, inputs = pair(zoo.mlp, device)
-    with pytest.warns(overspill.OverspillWarning, match="putting 32.* MiB of offloaded") as warned:
+    with pytest.warns(
+        overspill.OverspillWarning, match=r"putting 3\d.* MiB of offloaded"
+    ) as warned:
         twins = copy.deepcopy(paged), pickle.loads(pickle.dumps(paged))
     assert len(warned) == 1
     for twin in twins:

@@ -1,5 +1,6 @@
 """A signal during `offload` or `release` is never lost, and leaves nothing behind."""
 
+import faulthandler
 import gc
 import os
 import random
@@ -75,3 +76,17 @@ def test_ctrl_c_ends_a_long_offload_early(monkeypatch):
         overspill.offload(model, zoo.BUDGET, device="cpu")
     assert len(copied) == 6, "three weights go in and come back"
     assert torch.isfinite(model[0].weight).all()
+
+
+def test_a_handler_in_c_stays(tmp_path):
+    seen, before = [], signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+    with (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        try:
+            overspill.offload(nn.Linear(4, 4), device="cpu")
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, before)
+    assert seen == [1]
+    assert "test_a_handler_in_c_stays" in (tmp_path / "stacks").read_text()

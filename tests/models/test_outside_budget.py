@@ -49,11 +49,22 @@ def test_weights_that_expand_at_first_use_are_reported_with_their_size(device):
     ],
     ids=["model", "state_dict", "optimizer", "layer"],
 )
-def test_a_deep_copy_is_reported_once_with_its_size(device, part, size):
+def test_a_deep_copy_is_reported_once_with_its_size(device, monkeypatch, part, size):
+    monkeypatch.setattr("overspill.torch.outside_budget._copied_bytes", 0)
     _, paged, _ = pair(zoo.mlp, device)
     with pytest.warns(overspill.OverspillWarning, match=rf"putting {size}(\.0\d)? MiB") as warned:
         copy.deepcopy(part(paged))
     assert len(warned) == 1
+
+
+def test_small_copies_add_up_and_a_cycle_does_no_harm():
+    _, paged, _ = pair(lambda: zoo.mlp(width=512), "cpu", 4 * MIB)
+    for layer in paged:
+        layer.config = {}
+        layer.config["itself"] = layer.config
+    with pytest.warns(overspill.OverspillWarning, match="deepcopy"):
+        copies = [copy.deepcopy(layer) for layer in paged]
+    assert copies[0].config["itself"] is copies[0].config
 
 
 def test_a_copy_for_an_average_can_join_the_budget(device):

@@ -109,6 +109,6 @@ def _explain(exposed: Sequence[tuple[str, int]]) -> str:
     others = f" and {len(exposed) - 1} more" if exposed[1:] else ""
     return (
         f"Nothing is staged ahead for {largest}{others}, whose address was taken: by data_ptr() or "
-        ".address, a view in another library, a custom kernel, or a CUDA graph. Calling "
-        "overspill.offload again gives weights new addresses."
+        ".address, a view in another library, a custom kernel, or a CUDA graph. Once "
+        "nothing uses those addresses, call overspill.offload again to give weights new ones."
     )

@@ -97,7 +97,8 @@ class Finder:
 def _unknown_weights(device: torch.device) -> Iterator[Source]:
     """A module may be half built, or be changing in another thread, and its class may do anything.
     None of that may raise into the program."""
-    modules = [thing for thing in live_objects() if issubclass(type(thing), nn.Module)]
+    with live_objects() as objects:
+        modules = [thing for thing in objects if issubclass(type(thing), nn.Module)]
     children = set()
     for module in modules:
         with contextlib.suppress(Exception):

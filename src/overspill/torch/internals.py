@@ -1,9 +1,10 @@
 """Every private PyTorch call that Overspill makes. `Gpu` tries them before it relies on them."""
 
+import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from types import CellType, FrameType, SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -193,6 +194,22 @@ def _least_references() -> dict[tuple[bool, bool], int]:
         owner.view = owner.base[:]
     counts = (_count_references(owner, name) for name in ("lone", "base", "storage", "viewed"))
     return {case: count for count, case in counts}
+
+
+def saved_for_backward(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """Return what the autograd graphs behind those tensors have saved."""
+    saved: list[Any] = []
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (child for child, _ in node.next_functions)
+            for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+                with contextlib.suppress(AttributeError, RuntimeError):  # the backward pass has run
+                    value = getattr(node, name)
+                    saved += (each.data for each in (value if type(value) is tuple else [value]))
+    return saved
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

@@ -2,32 +2,69 @@
 
 import gc
 import inspect
+import itertools
+import operator
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
 
-def live_objects() -> list[Any]:
-    """Return every object that the garbage collector tracks and the program can reach.
+@contextmanager
+def live_objects() -> Iterator[list[Any]]:
+    """List the objects that the collector tracks and the program can reach, for the block only.
 
     `gc.get_objects` leaves out what is frozen. Unfreezing cannot be undone for just those objects,
     so they are found by following references from the modules and the running functions.
     """
-    found = gc.get_objects()
-    if not gc.get_freeze_count() or any(thing is sys.modules for thing in found):
-        return found
+    found = _all_but_tuples()
+    try:
+        if gc.get_freeze_count() and not any(thing is sys.modules for thing in found):
+            _add_frozen(found)
+        yield found
+    finally:
+        found.clear()  # it holds itself, and so would keep everything until a collection
+
+
+def _all_but_tuples() -> list[Any]:
+    """A thread that is building a tuple fails if another refers to that tuple. These steps run no
+    bytecode, so no other thread runs until the tuples have been dropped."""
+    listed: list[Any] = []
+    found: list[Any] = []
+    is_wanted = map(operator.is_not, map(type, listed), itertools.repeat(tuple))
+    steps = (
+        partial(listed.extend, itertools.chain.from_iterable(map(operator.call, [gc.get_objects]))),
+        partial(found.extend, itertools.compress(listed, is_wanted)),
+        listed.clear,
+    )
+    list(map(operator.call, steps))
+    return found
+
+
+def _add_frozen(found: list[Any]) -> None:
     seen = set(map(id, found))
-    reached = [sys.modules, *local_variables(), *gc.get_referents(*found)]
+    reached = [sys.modules, *_local_variables(), *gc.get_referents(*found)]
     while new := {id(x): x for x in filter(gc.is_tracked, reached) if id(x) not in seen}:
         seen.update(new)
         found += new.values()
         reached = gc.get_referents(*new.values())
-    return found
 
 
-def local_variables() -> Iterator[Any]:
+def untracked_objects(objects: Sequence[Any]) -> Iterator[Any]:
+    """Yield what those objects and the running functions hold that the collector does not list."""
+    reached = [*_local_variables(), *gc.get_referents(*objects)]
+    while reached:
+        yield from itertools.filterfalse(gc.is_tracked, reached)
+        unlisted = (
+            x for x in reached if type(x) is tuple or (type(x) is dict and not gc.is_tracked(x))
+        )
+        reached = gc.get_referents(*{id(x): x for x in unlisted}.values())
+
+
+def _local_variables() -> Iterator[Any]:
     """Yield their values for every running function, which the collector does not list."""
     frame: FrameType | None
     for frame in sys._current_frames().values():

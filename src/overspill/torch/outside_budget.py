@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -23,10 +23,12 @@ from overspill.torch.storage import storage_key
 from overspill.torch.weights import WEIGHTS
 
 _LEAST_REPORTED = 2 * MIB
-_WAS_MET = object()  # a key in deepcopy's memo
+_COUNTED = object()  # the key in deepcopy's memo of the weights that were counted
 
 _changed_bytes = 0
 """The size of all the parameters and buffers that were registered, or paged and then freed."""
+_copied_bytes = 0
+"""The size of the deep copies of weights that no warning has named yet."""
 
 
 def warn_of_unpaged(model: nn.Module, is_paged: Callable[[torch.Tensor], bool]) -> None:
@@ -90,36 +92,37 @@ def _on_registration(module: nn.Module, name: str, tensor: torch.Tensor | None) 
 
 def _with_warning(original: Callable[..., Any]) -> Callable[..., Any]:
     def deepcopy(self: torch.Tensor, memo: dict[Any, Any]) -> Any:
-        if _WAS_MET not in memo and _is_paged(self):
-            memo[_WAS_MET] = True
-            if (nbytes := _paged_bytes(_things_being_copied()) or self.nbytes) >= _LEAST_REPORTED:
-                warn(
-                    f"copy.deepcopy is putting {format_size(nbytes)} of offloaded weights into "
-                    "ordinary memory, outside the budget. To page a copy of a model with the "
-                    "model, call overspill.offload([model, its_copy], budget)."
-                )
+        if _is_paged(self) and storage_key(self) not in memo.setdefault(_COUNTED, set()):
+            keys = {storage_key(tensor) for tensor in (self, *_being_copied()) if _is_paged(tensor)}
+            _note_copies(sum(WEIGHTS[key].nbytes for key in keys - memo[_COUNTED]))
+            memo[_COUNTED] |= keys
         return original(self, memo)
 
     return deepcopy
 
 
-def _things_being_copied() -> list[Any]:
-    things: list[Any] = []
+def _note_copies(nbytes: int) -> None:
+    """Small ones add up, as when a model is copied layer by layer."""
+    global _copied_bytes
+    _copied_bytes += nbytes
+    if _copied_bytes >= _LEAST_REPORTED:
+        nbytes, _copied_bytes = _copied_bytes, 0
+        warn(
+            f"copy.deepcopy is putting {format_size(nbytes)} of offloaded weights into ordinary "
+            "memory, outside the budget. To page a copy of a model with the model, call "
+            "overspill.offload([model, its_copy], budget)."
+        )
+
+
+def _being_copied() -> Iterator[torch.Tensor]:
+    """Yield the tensors in the modules, lists and dictionaries that `deepcopy` is in."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code is copy.deepcopy.__code__:
-            things.append(frame.f_locals[frame.f_code.co_varnames[0]])
+            thing = frame.f_locals[frame.f_code.co_varnames[0]]
+            if isinstance(thing, nn.Module):
+                yield from (leaf for _, _, leaf in named_leaves(thing))
+            elif isinstance(thing, dict | list | tuple):
+                values = thing.values() if isinstance(thing, dict) else thing
+                yield from (value for value in values if isinstance(value, torch.Tensor))
         frame = frame.f_back
-    return things
-
-
-def _paged_bytes(things: Sequence[Any]) -> int:
-    """Count the weights in those that are modules, tensors or containers of them."""
-    tensors: list[torch.Tensor] = []
-
-    def add(found: torch.Tensor | nn.Module) -> None:
-        is_tensor = isinstance(found, torch.Tensor)
-        tensors.extend([found] if is_tensor else (leaf for *_, leaf in named_leaves(found)))  # type: ignore[arg-type,list-item]
-
-    internals.map_tensors((torch.Tensor, nn.Module), add, things)
-    return sum(WEIGHTS[key].nbytes for key in set(map(storage_key, filter(_is_paged, tensors))))

@@ -70,8 +70,8 @@ def _movable(
     if staying:
         warn(
             f"{format_size(sum(source.nbytes for source in staying))} of weights stay paged, such "
-            f"as {staying[0].names[0]!r}, since another library has a view of them. Delete that "
-            "view, and release the model again."
+            f"as {staying[0].names[0]!r}, since another library or a storage refers to them. "
+            "Delete that, and release the model again."
         )
     return [(source, weight) for source, weight in paged if source not in staying]
 

@@ -82,6 +82,7 @@ class Slots:
     def _arena(self, dtype: torch.dtype) -> torch.Tensor:
         key = (self._space.arena, self._space.ring_bytes, dtype)
         if key not in self._arenas:
+            self._arenas = {k: view for k, view in self._arenas.items() if k[:2] == key[:2]}
             with torch.inference_mode(False):
                 self._arenas[key] = bytes_at(key[0], 2 * key[1], self._target.device).view(dtype)
         return self._arenas[key]

@@ -1,79 +1,123 @@
 """Views of a model's weights that the program keeps elsewhere, as a `state_dict` does.
 
-Moving a weight within one device must not part it from them.
+Moving a weight within one device must not part it from them. PyTorch's own views move with it. If
+another library has one, the weight stays where it is.
 """
 
 import gc
-from collections.abc import Sequence
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 
 from overspill.torch import internals
-from overspill.torch.live_objects import live_objects, local_variables
+from overspill.torch.live_objects import live_objects, untracked_objects
 from overspill.torch.sources import Source
-from overspill.torch.storage import is_plain, storage_key
+from overspill.torch.storage import bytes_of, is_strided, storage_key
+from overspill.torch.weights import WEIGHTS
 
-_PLAIN_HOLDERS = ("builtins", "collections")
-_HOLDERS_AT_ONCE = 256
+_ARRAY_LIBRARIES = frozenset(("cupy", "numba", "pycuda", "warp"))
+"""Their arrays keep the tensor whose `__cuda_array_interface__` they were made from."""
 
 
 def add_outside_views(sources: Sequence[Source]) -> list[Source]:
-    """Add each source's outside views to its tensors, so that they move with it.
+    """Add each source's outside views to its tensors. Return the sources that must not move.
 
-    Return the sources that must not move, since another library may be pointing into them. What
-    autograd saved is not found, and need not be: it refuses a saved weight that was written since.
+    What autograd saved need not move with its weight, since it refuses one that was written since.
     """
-    shared = {id(source.storage): source for source in sources if _has_outside_views(source)}
-    if not shared:
-        return []
+    staying = [source for source in sources if _is_storage_kept(source)]
+    files = _mapped_files() if any(source.device.type == "cpu" for source in sources) else []
+    viewed = {id(source.storage): source for source in sources if _may_be_viewed(source, files)}
+    if not viewed:
+        return staying
     gc.collect()
-    in_variables, objects = set(map(id, local_variables())), live_objects()
-    known = {id(tensor) for source in shared.values() for tensor in _with_bases(source)}
-    views = {
-        id(thing): thing
-        for thing in objects
-        if issubclass(type(thing), torch.Tensor) and id(thing) not in known
-        if is_plain(thing) and storage_key(thing) in shared
-    }
-    exported = set(map(storage_key, _exported(views, objects, in_variables) if views else ()))
-    for view in views.values():
-        shared[storage_key(view)].add_view(view)
-    return [shared[key] for key in exported]
+    with live_objects() as objects, internals.without_torch_function():
+        tensors = [thing for thing in objects if issubclass(type(thing), torch.Tensor)]
+        views = _on_storages(tensors, viewed)
+        exported = {
+            *_held_natively(views, tensors, viewed),
+            *map(storage_key, _on_storages(_held_by_array_libraries(objects), viewed)),
+            *_under_numpy_arrays(objects, viewed),
+        }
+    bases = {id(internals.base_of(t)) for source in viewed.values() for t in source.tensors}
+    for view in views:
+        if id(view) not in bases:
+            viewed[storage_key(view)].add_view(view)
+    return [*staying, *(viewed[key] for key in exported)]
 
 
-def _with_bases(source: Source) -> list[torch.Tensor]:
-    return [*source.tensors, *map(internals.base_of, source.tensors)]
+def _is_storage_kept(source: Source) -> bool:
+    return internals.python_references(SimpleNamespace(storage=source.storage), "storage") > 0
 
 
-def _has_outside_views(source: Source) -> bool:
-    own = {id(t) for t in _with_bases(source) if t.untyped_storage() is source.storage}
-    return internals.tensors_on(source.storage) > len(own)
+def _may_be_viewed(source: Source, files: Sequence[range]) -> bool:
+    """Rule most sources out, since looking through the heap takes a second or so."""
+    storage = source.storage
+    own = {id(t): t for tensor in source.tensors for t in (tensor, internals.base_of(tensor))}
+    if internals.tensors_on(storage) > sum(t.untyped_storage() is storage for t in own.values()):
+        return True
+    exportable = [tensor for tensor in source.tensors if not tensor.requires_grad]
+    if any(map(internals.native_references, exportable)):
+        return True
+    if source.device.type != "cpu":
+        return bool(exportable) and not _ARRAY_LIBRARIES.isdisjoint(sys.modules)
+    is_borrowed = not storage.resizable() and id(storage) not in WEIGHTS
+    return is_borrowed and not any(storage.data_ptr() in file for file in files)
 
 
-def _exported(
-    views: dict[int, torch.Tensor], objects: list[Any], held: set[int]
-) -> list[torch.Tensor]:
-    """DLPack holds a tensor natively, CuPy and Numba in objects of theirs, and NumPy unseen."""
-    held_by_others: set[int] = set()
-    for start in range(0, len(objects), _HOLDERS_AT_ONCE):
-        holders = objects[start : start + _HOLDERS_AT_ONCE]
-        for holder in holders if _held_by(holders, views) else ():
-            held |= (found := _held_by([holder], views))
-            if type(holder).__module__ not in _PLAIN_HOLDERS:
-                held_by_others |= found
-    bases = [id(base) for view in views.values() if (base := internals.base_of(view)) is not view]
+def _mapped_files() -> list[range]:
+    lines = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
+    ranges = (line[0].split(b"-") for line in lines if line[5:] and line[5].startswith(b"/"))
+    return [range(int(start, 16), int(end, 16)) for start, end in ranges]
+
+
+def _on_storages(things: Collection[Any], keys: Collection[int]) -> list[torch.Tensor]:
     return [
-        view
-        for key, view in views.items()
-        if not view.requires_grad  # such a tensor cannot be exported
-        and (
-            key in held_by_others
-            or internals.native_references(view) > bases.count(key)
-            or (key not in held and view.is_cpu and not view.untyped_storage().resizable())
-        )
+        thing
+        for thing in things
+        if issubclass(type(thing), torch.Tensor) and is_strided(thing)
+        if internals.has_own_data(thing) and storage_key(thing) in keys
     ]
 
 
-def _held_by(holders: list[Any], views: dict[int, torch.Tensor]) -> set[int]:
-    return views.keys() & map(id, gc.get_referents(*holders))
+def _held_natively(
+    views: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor], viewed: dict[int, Source]
+) -> set[int]:
+    """DLPack holds a tensor from C++. So do its views, autograd and TorchScript, harmlessly."""
+    bases = Counter(id(base) for view in views if (base := internals.base_of(view)) is not view)
+    held = {
+        storage_key(view)
+        for view in views
+        if not view.requires_grad and internals.native_references(view) > bases[id(view)]
+    }
+    if held:
+        held -= set(map(storage_key, _on_storages(internals.saved_for_backward(tensors), viewed)))
+    return {key for key in held if not isinstance(viewed[key].owner, torch.jit.ScriptModule)}
+
+
+def _held_by_array_libraries(objects: Sequence[Any]) -> list[Any]:
+    kinds = {
+        kind
+        for kind in set(map(type, objects))
+        if str(getattr(kind, "__module__", "")).partition(".")[0] in _ARRAY_LIBRARIES
+    }
+    held = gc.get_referents(*(thing for thing in objects if type(thing) in kinds))
+    return held + gc.get_referents(*(thing for thing in held if type(thing) is dict))
+
+
+def _under_numpy_arrays(objects: Sequence[Any], viewed: dict[int, Source]) -> Iterator[int]:
+    spans = {
+        key: (start := internals.address_for_reading(bytes_of(s.storage)), start + s.nbytes)
+        for key, s in viewed.items()
+        if s.device.type == "cpu" and not s.storage.resizable()  # as NumPy leaves what it views
+    }
+    for thing in untracked_objects(objects) if spans else ():
+        if type(thing) is np.ndarray:
+            low, high = byte_bounds(thing)
+            yield from (key for key, (start, end) in spans.items() if low < end and start < high)
