@@ -7,18 +7,18 @@ import sys
 import pytest
 
 from overspill import cli
-from overspill.cli import output
+from overspill.trace.file import read
 
 
 @pytest.fixture
 def refused(tmp_path, monkeypatch, capsys):
-    def run(*arguments):
+    def run(*arguments, reason="which the command names too"):
         before = {path: path.read_bytes() for path in tmp_path.iterdir()}
         monkeypatch.setattr(sys, "argv", ["overspill", *arguments])
         with pytest.raises(SystemExit) as end:
             cli.main()
         assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-        return end.value.code == 2 and "which the command names too" in capsys.readouterr().err
+        return end.value.code == 2 and reason in capsys.readouterr().err
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -32,34 +32,41 @@ def refused(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("option", ["--stats", "--trace"])
 def test_a_file_that_the_command_names_is_refused(refused, option):
-    for words in (["link"], ["--config=in.py"], ["-fin.py"], ["cat <'in.py'"], ["-m", "in"]):
+    for words in (["link"], ["--config=in.py"], ["-fin.py"], ["cat <'in.py'"]):
         assert refused("run", option, "./in.py", "--", "program", *words)
     assert refused("run", option, "new", "--", "program", "new")
 
 
+@pytest.mark.parametrize("option", ["--stats", "--trace"])
+def test_a_file_that_is_not_earlier_output_is_refused(refused, option, tmp_path):
+    other = {"reason": f"Give {option} another name, or remove the file"}
+    assert refused("run", option, "link", "--", "python", "-m", "in", **other)
+    for text in ('MARK = "overspill_trace"', json.dumps({"command": ["train"]}, indent=2)):
+        (tmp_path / "in.py").write_text(text)
+        assert refused("run", option, "in.py", "--", "program", **other)
+
+
 def test_a_file_of_the_model_is_refused(refused):
-    assert refused("generate", ".", "Hello", "--trace", "in.py")
+    assert refused("generate", ".", "Hello", "--trace", "in.py", reason="remove the file")
 
 
-def test_a_file_that_the_program_uses_unannounced_is_spared(tmp_path):
-    (tmp_path / "job").write_text("cat in.json; echo made > out.json")
-    (tmp_path / "in.json").write_text("mine")
-    run = [sys.executable, "-m", "overspill", "run", "--no-daemon", "--stats", "in.json"]
-    options = {"cwd": tmp_path, "capture_output": True, "text": True}
-    done = subprocess.run([*run, "--trace", "out.json", "sh", "job"], **options)
-    assert "the stats are in in.1.json" in done.stderr
-    assert "the trace in out.1.json" in done.stderr
-    assert json.loads((tmp_path / "in.1.json").read_text())["exit_code"] == 0
-    with (tmp_path / "in.json").open() as file:
-        assert subprocess.run([*run, "cat"], stdin=file, **options).returncode == 2
-    assert [(tmp_path / name).read_text() for name in ("in.json", "out.json")] == ["mine", "made\n"]
+def test_earlier_output_is_replaced_unless_the_program_writes_or_is_given_it(tmp_path):
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "overspill", "run", "--no-daemon", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
 
-
-def test_a_file_that_cannot_be_watched_is_spared(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "_watch", lambda _: None)
-    (tmp_path / "a").write_text("mine")
-    with output.Output(tmp_path / "a", "the stats") as stats:
-        stats.spare([], "--stats")
-        with stats.writing() as file:
-            file.write("new")
-    assert [(tmp_path / name).read_text() for name in ("a", "a.1")] == ["mine", "new"]
+    both, stats = ["--stats", "s.json", "--trace", "t.json"], tmp_path / "s.json"
+    stats.touch()
+    for program in ("true", "false"):
+        run(*both, program)
+        assert json.loads(stats.read_text())["command"] == [program]
+        assert read(tmp_path / "t.json").command == [program]
+    assert "remove the file" in run("--stats", "t.json", "true").stderr
+    with stats.open() as file:
+        assert run(*both, "cat", stdin=file).returncode == 2
+    (tmp_path / "job").write_text("echo made > s.json; echo moved > new; mv new t.json")
+    done = run(*both, "sh", "job")
+    assert "the stats are in s.1.json" in done.stderr
+    assert "the trace in t.1.json" in done.stderr
+    assert json.loads((tmp_path / "s.1.json").read_text())["exit_code"] == 0
+    assert [stats.read_text(), (tmp_path / "t.json").read_text()] == ["made\n", "moved\n"]

@@ -201,7 +201,7 @@ def test_a_wrong_call_is_explained_and_runs_nothing(run_on_fake, arguments, stat
 
 
 def test_the_stats_replace_a_file_but_follow_the_programs_output(run_on_fake, tmp_path):
-    (tmp_path / "old.json").write_text("x" * 5000)
+    run_on_fake.plain([*RUN, "--stats", "old.json", "true", "x" * 5000])
     run_on_fake.plain([*RUN, "--stats", "old.json", "false"])
     assert json.loads((tmp_path / "old.json").read_text())["exit_code"] == 1
     run_on_fake.plain(

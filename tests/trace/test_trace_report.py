@@ -197,8 +197,8 @@ def report(tmp_path, monkeypatch, capsys):
 
 
 def test_the_page_goes_beside_the_trace_or_where_it_is_told(report, tmp_path):
-    (tmp_path / "other").write_text("old" * 100_000)
     assert report("t.json") == (0, "overspill: the report is in t.html\n")
+    (tmp_path / "other").write_bytes((tmp_path / "t.html").read_bytes() + b"old" * 100_000)
     assert report("t.json", "-o", "other")[0] == 0
     assert (tmp_path / "t.html").read_bytes() == (tmp_path / "other").read_bytes()
     assert b"prefetch()" in (tmp_path / "other").read_bytes()
@@ -208,12 +208,14 @@ def test_the_page_goes_beside_the_trace_or_where_it_is_told(report, tmp_path):
     ("arguments", "message"),
     [
         (["t.json", "-o", "./t.json"], "would replace the trace"),
+        (["t.json", "-o", "mine.html"], "Give -o another name, or remove the file"),
         (["t.json", "-o", "no/page.html"], "Cannot write the page"),
         (["a\x1b[2J", "-o", "t.json"], r"Cannot read the trace a\x1b[2J"),
         (["."], "Is a directory"),
     ],
 )
 def test_a_wrong_call_changes_nothing(report, tmp_path, arguments, message):
+    (tmp_path / "mine.html").write_text("<!doctype html><title>Mine</title>")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     status, errors = report(*arguments)
     assert status == 2

@@ -159,7 +159,8 @@ def test_a_program_that_does_not_start_leaves_no_file(here):
     [
         (["--trace", "no/t.json"], "Cannot write the trace"),
         (["--trace", "./train.py"], "which the command names too"),
-        (["--trace", "old.json", "--stats", "old.json"], "the same file"),
+        (["--trace", "old.json"], "remove the file"),
+        (["--trace", "new.json", "--stats", "new.json"], "the same file"),
     ],
 )
 def test_a_wrong_file_is_refused_first(tmp_path, monkeypatch, capsys, arguments, message):

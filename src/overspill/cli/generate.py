@@ -13,7 +13,6 @@ import typer
 
 from overspill._api import require
 from overspill._sizes import format_size, parse_size
-from overspill.cli.paths import expanded
 from overspill.cli.terminal import say, stream
 from overspill.cli.tracing import TraceOption, Tracer
 
@@ -95,12 +94,8 @@ def generate(
 def _trace(arguments: list[str], path: Path) -> NoReturn:
     """In a child, so that the trace is written even if that is killed for lack of memory."""
     from overspill.sharing.child import Child, exit_like, original_environment
-    from overspill.trace.file import is_trace
 
-    *_, model, _prompt = arguments
-    files = (each for each in expanded(Path(model)).glob("*") if each.is_file())
-    inputs = [each for each in files if each.stat().st_size and not is_trace(each)]
-    with Tracer(path, [Path(model), *inputs]) as tracer:
+    with Tracer(path) as tracer:
         command = [sys.executable, "-P", "-m", "overspill", *arguments]
         exit_code = Child(command, original_environment() | tracer.environment).wait()
         line = tracer.finish(["overspill", *arguments])

@@ -1,44 +1,38 @@
 """A file that a command writes at its end, and never in place of an input."""
 
 import contextlib
-import ctypes
 import itertools
 import os
 import re
-import select
-import shutil
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self, TextIO
 
 from overspill._errors import ArgumentError
+from overspill._sizes import MIB
 from overspill.cli.paths import expanded
 
 STANDARD_INPUT = Path("/proc/self/fd/0")
 
 _SEPARATORS = re.compile(r"""[\s=,:;@<>|&()\[\]{}'"`]+""")
-_IN_ACCESS_MODIFY_OR_OPEN = 0x1 | 0x2 | 0x20
+_HEAD_BYTES = 16 * MIB  # the stats start with the whole command
 
 
 def named_by(command: Sequence[str]) -> Iterator[Path]:
     """The files that a command may mean, as in `--config=FILE`, `-cFILE` or `sh -c "cat FILE"`."""
     yield STANDARD_INPUT
-    for before, word in itertools.pairwise(["", *command]):
+    for word in command:
         names = [word, word.partition("=")[2], *_SEPARATORS.split(word)]
         if word.startswith("-"):
             names.append(word[2:] * (word[1:2] != "-"))
-        if before == "-m":
-            names.append(word.replace(".", "/") + ".py")
-        if not before:
-            names.append(shutil.which(word) or "")
         yield from map(Path, filter(None, names))
 
 
 class Output:
     """Opened before the work, so that a wrong path costs nothing. It changes only at the end.
 
-    If another program has used the file by then, it is left alone, and `path` becomes a new one.
+    If another program has written the file by then, it is left alone, and `path` becomes a new one.
     """
 
     def __init__(self, path: Path, what: str) -> None:
@@ -54,8 +48,8 @@ class Output:
         for output in (1, 2):  # /dev/stdout may be a file that holds the program's output
             with contextlib.suppress(OSError):
                 self._replaces &= not os.path.sameopenfile(self._fd, output)
-        self._watch: int | None = None
-        self._is_watched = self._is_written = False
+        self._opened_as = self._version()
+        self._is_written = False
 
     def __enter__(self) -> Self:
         return self
@@ -66,8 +60,6 @@ class Output:
             if self._is_new and self.replaces(self.path) and not os.fstat(self._fd).st_size:
                 expanded(self.path).unlink()
             os.close(self._fd)
-        if self._watch is not None:
-            os.close(self._watch)
 
     def replaces(self, path: Path) -> bool:
         """Whether writing would wipe out that file."""
@@ -76,21 +68,26 @@ class Output:
         except OSError:
             return False
 
-    def spare(self, inputs: Iterable[Path], option: str) -> None:
-        """Refuse these inputs of a program, and notice if it uses the file even so."""
+    def spare(self, inputs: Iterable[Path], option: str, earlier: bytes) -> None:
+        """Refuse a program's inputs, and contents whose start does not match the pattern `earlier`.
+
+        What a program depends on cannot be watched for: Python only stats a cached module's source.
+        """
         if any(map(self.replaces, inputs)):
             raise ArgumentError(
                 f"{self._what.capitalize()} would replace {self.path}, which the command names "
                 f"too. Give {option} a file of its own."
             )
-        self._is_watched = self._replaces
-        if self._is_watched and os.fstat(self._fd).st_size:
-            self._watch = _watch(self._fd)
+        if self._replaces and os.fstat(self._fd).st_size and not self._starts_with(earlier):
+            raise ArgumentError(
+                f"{self._what.capitalize()} would replace {self.path}, which holds something else. "
+                f"Give {option} another name, or remove the file."
+            )
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[TextIO]:
         """Once."""
-        if self._is_watched and self._was_used():
+        if self._replaces and not (self.replaces(self.path) and self._is_unchanged()):
             fd, self._fd = self._fd, self._create_another()
             os.close(fd)
         self._is_written = True
@@ -99,16 +96,20 @@ class Output:
                 file.truncate(0)
             yield file
 
-    def _was_used(self) -> bool:
-        """A file with contents that could not be watched is taken to have been."""
-        if not self.replaces(self.path):
-            return True
-        if not os.fstat(self._fd).st_size:
+    def _starts_with(self, pattern: bytes) -> bool:
+        try:
+            with expanded(self.path).open("rb") as file:
+                return bool(re.match(pattern, file.read(_HEAD_BYTES), re.DOTALL))
+        except OSError:
             return False
-        if self._watch is None:
-            return True
-        (events := select.poll()).register(self._watch)
-        return bool(events.poll(0))
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self._fd)
+        return status.st_size, status.st_mtime_ns
+
+    def _is_unchanged(self) -> bool:
+        """A file that was only touched or emptied has nothing to lose."""
+        return self._version() == self._opened_as or not os.fstat(self._fd).st_size
 
     def _create_another(self) -> int:
         first = self.path
@@ -119,14 +120,3 @@ class Output:
                 break
         self.path = path
         return fd
-
-
-def _watch(fd: int) -> int | None:
-    """An inotify descriptor, which becomes readable once any process uses that file."""
-    libc = ctypes.CDLL(None)
-    if (watch := int(libc.inotify_init1(os.O_CLOEXEC))) < 0:
-        return None
-    if libc.inotify_add_watch(watch, b"/proc/self/fd/%d" % fd, _IN_ACCESS_MODIFY_OR_OPEN) < 0:
-        os.close(watch)
-        return None
-    return watch

@@ -10,6 +10,8 @@ from overspill.cli.output import Output
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say
 
+_EARLIER_PAGE = rb"<!doctype html>.*<title>Overspill report</title>"
+
 
 def report(
     trace: Annotated[
@@ -39,6 +41,7 @@ def report(
     with Output(path, "the page") as page_file:
         if page_file.replaces(trace):
             raise ArgumentError(f"The page would replace the trace {trace}. Name another with -o.")
+        page_file.spare([], "-o", _EARLIER_PAGE)
         with page_file.writing() as file:
             file.write(page)
     say(f"overspill: the report is in {path}")

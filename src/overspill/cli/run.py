@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as in a shell
 _TENANT = "As a tenant"
+_EARLIER_STATS = rb'\{\s*"command": \[.*"exit_code": -?\d+,\s*"driver_found":'
 _REMARKS = {
     "managed": "{size} of managed memory passed through, outside the budget",
     "communication": "{size} for NCCL or the like stayed resident",
@@ -125,7 +126,7 @@ def run(
     with contextlib.ExitStack() as stack:
         stats_file = None if stats is None else stack.enter_context(Output(stats, "the stats"))
         if stats_file:
-            stats_file.spare(named_by(command), "--stats")
+            stats_file.spare(named_by(command), "--stats", _EARLIER_STATS)
         tracer = None if trace is None else stack.enter_context(Tracer(trace, named_by(command)))
         if stats_file and tracer and stats_file.replaces(tracer.path):
             raise ArgumentError("--stats and --trace name the same file. Give each its own.")
@@ -144,7 +145,7 @@ def run(
             except OSError as error:
                 line += f"; the stats could not be written to {stats}: {error.strerror}"
             if stats_file.path != stats:
-                line += f"; the stats are in {stats_file.path}, since {stats} was in use"
+                line += f"; the stats are in {stats_file.path}, since {stats} changed meanwhile"
     with contextlib.suppress(OSError):  # the status must be the program's, come what may
         say(f"overspill: {line}")
     exit_like(report.exit_code)

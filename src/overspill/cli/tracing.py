@@ -9,6 +9,8 @@ import typer
 
 from overspill.cli.output import Output
 
+_EARLIER_TRACE = rb'\{"traceEvents":\[\s*\{"ph":"M","name":"overspill_trace"'
+
 TraceOption = Annotated[
     Path | None,
     typer.Option(
@@ -20,12 +22,12 @@ TraceOption = Annotated[
 
 
 class Tracer:
-    def __init__(self, path: Path, inputs: Iterable[Path]) -> None:
+    def __init__(self, path: Path, inputs: Iterable[Path] = ()) -> None:
         from overspill.trace.recording import Recording
 
         with contextlib.ExitStack() as stack:
             self._output = stack.enter_context(Output(path, "the trace"))
-            self._output.spare(inputs, "--trace")
+            self._output.spare(inputs, "--trace", _EARLIER_TRACE)
             self._recording = stack.enter_context(contextlib.closing(Recording()))
             self._stack = stack.pop_all()
         self.environment = self._recording.environment()
