@@ -253,11 +253,12 @@ def restore(
     Args:
         state: The models, optimizers, caches and so on to fill in, under the keys that they had.
             One that is left out is passed over. Plain values need no place here. Each is loaded by
-            its own `load_state_dict`, with its hooks.
+            its own `load_state_dict`, which runs its hooks and casts to its dtypes.
 
     Raises:
         CheckpointError: If it is missing, damaged or too new. The state is then as it was.
-        ArgumentError: If the state has a key that was not kept, or is unlike what was.
+        ArgumentError: If the state has a key, or a tensor or model within a container, that was
+            not kept, or if it is unlike what was.
     """
     from overspill.transfer.checkpoints.restoring import restore_job
     from overspill.transfer.state.job import Job

@@ -124,7 +124,6 @@ def test_what_a_models_own_code_does_not_take_is_refused_and_undone(tmp_path):
     for model, message in [
         (nn.Linear(4, 4, bias=False), "'bias' is only in that one"),
         (nn.Linear(5, 4), "size mismatch for weight"),
-        (nn.Linear(4, 4).double(), "'weight' is float64"),
     ]:
         model.register_load_state_dict_pre_hook(lambda *_: None)
         before, mine = outcome(model), torch.zeros(2)

@@ -183,8 +183,8 @@ def test_it_restores_on_the_other_back_end(tmp_path, kind):
 
 
 def test_an_unlike_job_is_refused_before_anything_is_loaded(tmp_path):
-    def state(width=3, dtype=torch.float32, bias=True, kind=torch.optim.Adam, trained=2, layers=1):
-        model = nn.Linear(3, width, bias, dtype=dtype)
+    def state(width=3, bias=True, kind=torch.optim.Adam, trained=2, layers=1):
+        model = nn.Linear(3, width, bias)
         config = transformers.LlamaConfig(num_hidden_layers=layers)
         optimizer = kind(list(model.parameters())[:trained])
         return {
@@ -196,7 +196,6 @@ def test_an_unlike_job_is_refused_before_anything_is_loaded(tmp_path):
     overspill.checkpoint(tmp_path, state())
     for change, message in [
         ({"width": 4}, r"'weight' is float32 \(4, 3\), and was float32 \(3, 3\)"),
-        ({"dtype": torch.bfloat16}, "is bfloat16"),
         ({"bias": False}, "'bias' is only in that one"),
         ({"kind": torch.optim.SGD}, "it is SGD, and was Adam"),
         ({"trained": 1}, r"have \[1\] parameters, and had \[2\]"),

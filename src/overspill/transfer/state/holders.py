@@ -35,6 +35,8 @@ class Holder:
 
     def __init__(self, held: Any, key: str) -> None:
         self.held, self.key = held, key
+        self.cast: set[int] = set()
+        """The ids of the state's parameters that `check` found to have had another dtype."""
 
     def count(self) -> int:
         return 1
@@ -64,7 +66,7 @@ class Holder:
         return False
 
     def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
-        """The items that it must load from copies, since its code may use the old values."""
+        """The items that it must load from copies, to cast them or to use the old values."""
         return set()
 
     def in_files(self, copies: Sequence[Spec], own: Mapping[str, Item]) -> Sequence[Spec]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -61,6 +61,38 @@ class Job:
             for specs in plain:
                 specs[:] = [shared.get(spec.name, spec) for spec in specs]
         return capture
+
+    def require_kept(self, holder: Holder, part: Part) -> None:
+        """Raise if a plain value that is given has something that `part` would leave unfilled."""
+        items: dict[str, Item] = {}
+        try:
+            self._capture_part(holder, 0, holder.held, items)
+        except ArgumentError as error:
+            if not self._has_place_to_fill(holder.held, set()):
+                return
+            raise ArgumentError(
+                f"Cannot fill in {holder.key!r}. Leave it out, and load it from the state that is "
+                f"returned. It has something that cannot have been kept. {error}"
+            ) from None
+        kept = set(values.names_in(self.decode(holder, 0, part, str), holder.key)) if items else ()
+        for name, item in items.items():
+            if name not in kept and not _may_be_dropped(name, item):
+                raise ArgumentError(
+                    f"No {name!r} was kept, so it would not be filled in. Give only what was kept, "
+                    f"or leave {holder.key!r} out and take it from the state that is returned."
+                )
+
+    def _has_place_to_fill(self, value: Any, seen: set[int]) -> bool:
+        """Whether it is or holds a tensor, an array, a model or the like."""
+        tensor = getattr(sys.modules.get("torch"), "Tensor", Array)
+        if isinstance(value, (tensor, np.ndarray, Array)) or self._holder(value, "").kind != PLAIN:
+            return True
+        seen.add(id(value))
+        if not isinstance(value, list | tuple | set | frozenset | deque):
+            value = (
+                value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+            ).values()
+        return any(id(each) not in seen and self._has_place_to_fill(each, seen) for each in value)
 
     def require_complete(self, capture: Capture) -> None:
         """Raise if the state has data that the capture lacks."""
@@ -179,6 +211,13 @@ def module(name: str) -> Any:
     """One of this package's that needs PyTorch."""
     require("torch")
     return importlib.import_module(f"overspill.transfer.state.{name}")
+
+
+def _may_be_dropped(name: str, item: Item) -> bool:
+    """A gradient may, and so may a number in a series, such as a loss that is still a tensor."""
+    is_trained = getattr(item.value, "requires_grad", False) and item.value.is_leaf
+    key = name.rpartition(".")[2]
+    return key == GRADIENT or (key.isdigit() and not item.spec.shape and not is_trained)
 
 
 def _encoded_metadata(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:

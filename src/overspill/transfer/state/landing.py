@@ -24,7 +24,7 @@ from overspill.transfer.state.outline import (
     require,
     specs_in,
 )
-from overspill.transfer.state.overlap import Claim, clusters, latecomers
+from overspill.transfer.state.overlap import Claim, Footprint, clusters, latecomers
 from overspill.transfer.state.reach import Buffer, Reach
 
 
@@ -40,6 +40,8 @@ class Landing:
         """The names of those that can be, and do."""
         self._given: set[str] = set()
         """The names of the items that are the job's own."""
+        self._twins: dict[str, Item] = {}
+        """The job's own plain values under the further names of an item."""
         self.items: dict[str, Item] = {}
         """In the outline's order."""
 
@@ -69,7 +71,12 @@ class Landing:
                 holder.check([self._with_specs(holder, *each) for each in enumerate(entry.parts)])
             except (AttributeError, LookupError, TypeError):
                 raise MalformedError(f"the values of {key!r:.80} cannot be right") from None
+            if holder.kind == PLAIN and self._fixed is None:  # later it may hold what has landed
+                self._job.require_kept(holder, entry.parts[0])
             wanted[key] = entry
+        cast = {each for holder in holders.values() for each in holder.cast}
+        for holder in holders.values():
+            holder.cast = cast
         if self._fixed is None:
             self._survey()
         return wanted
@@ -105,7 +112,9 @@ class Landing:
                 if digest(specs[first.name]) != digest(specs[claim.name]):
                     raise _disagreement(first, claim)
             if read and len(places) > 1:
-                _rehearse(list(places.values()), lambda name: read(specs[name]))
+                origin = min(claim.footprint.start for claim in group)
+                kept = [_as_kept(claim, specs[claim.name], origin) for claim in places.values()]
+                _rehearse(kept, lambda name: read(specs[name]))
 
     def prepare(self, outline: Outline, reach: Reach) -> None:
         """For what `check` returned. An item that has landed before keeps its first bytes."""
@@ -121,6 +130,7 @@ class Landing:
     def finish(self) -> dict[str, Any]:
         """Load it all, and return the state."""
         self._lay_out()
+        self._fill_twins()
         for key, entry in self._outline.items():
             for index, part in enumerate(entry.parts):
                 self._load(self._holders[key], index, part)
@@ -133,14 +143,17 @@ class Landing:
         own = {} if is_known else self._job.items_in(holder, index, holder.targets(index))[0]
         names = {spec.name: spec.name for spec in part.specs} | part.aliases
         copies = {names[name] for name in holder.from_copies(index, names)}
-        copies -= {name for name, item in own.items() if not item.can_be_copied}
+        alike = {s.name for s in part.specs if s.name in own and own[s.name].spec.is_like(s)}
+        copies -= {name for name in alike if not own[name].can_be_copied}
+        if holder.kind == PLAIN:
+            self._twins |= {n: own[n] for n in (part.aliases.keys() & own.keys()) - self._displaced}
         large = holder.in_files([s for s in part.specs if s.name in copies and s.nbytes], own)
         in_files, has_new = {spec.name for spec in large if spec.library == TORCH}, False
         for spec in part.specs:
             item = before = earlier.pop(spec.name, None)
-            if before is None and spec.name in copies:
-                before = own.get(spec.name)  # so that pages which agree need not arrive
-            elif before is None and spec.name in own and spec.name not in self._displaced:
+            if before is None and spec.name in alike and spec.name in copies:
+                before = own[spec.name]  # so that pages which agree need not arrive
+            elif before is None and spec.name in alike and spec.name not in self._displaced:
                 item = own[spec.name]
                 self._given.add(spec.name)
             if item is None or not (item.spec.is_like(spec) and item.can_be_written()):
@@ -197,6 +210,20 @@ class Landing:
             for item, spec in group:
                 self.items[spec.name] = module("tensors").TensorItem(item.value, spec.name, ())
 
+    def _fill_twins(self) -> None:
+        parts = (part for entry in self._outline.values() for part in entry.parts)
+        pairs = [
+            (twin, self.items[name])
+            for part in parts
+            for alias, name in part.aliases.items()
+            if (twin := self._twins.get(alias)) and twin.spec.is_like(self.items[name].spec)
+        ]
+        if pairs:
+            with Reach() as reach:
+                for twin, item in pairs:
+                    if twin.spec.nbytes and twin.can_be_written():
+                        reach.copy_start(twin, item)
+
     def _load(self, holder: Holder, index: int, part: Part) -> None:
         names = [spec.name for spec in part.specs if spec.library == TORCH]
         with contextlib.ExitStack() as stack:
@@ -218,8 +245,17 @@ class Landing:
 
 
 def _fits(claim: Claim, spec: Spec | None) -> bool:
-    ours = claim.footprint
-    return spec is not None and (ours.itemsize, ours.shape) == (spec.itemsize, spec.shape)
+    """A tensor of another dtype does, since it is cast."""
+    if spec is None or claim.footprint.shape != spec.shape:
+        return False
+    return spec.library == TORCH or claim.footprint.itemsize == spec.itemsize
+
+
+def _as_kept(claim: Claim, spec: Spec, origin: int) -> Claim:
+    """Return where it would lie, counted from `origin`, if its elements had the kept size."""
+    address, size, shape, strides = claim.footprint
+    start, *steps = (each * spec.itemsize // size for each in (address - origin, *strides))
+    return Claim(claim.name, Footprint(start, spec.itemsize, shape, tuple(steps)))
 
 
 def _rehearse(group: list[Claim], read: Callable[[str], Buffer]) -> None:

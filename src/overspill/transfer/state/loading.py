@@ -101,7 +101,7 @@ class InPlace(TorchDispatchMode):
             written = args[at] if at < len(args) else kwargs.get(name)
             internals.map_tensors(torch.Tensor, self._set_aside, written)
         result = op(*args, **kwargs)
-        for tensor in args[:2] if is_copy else ():
+        for tensor in args[:2] if is_copy or op is torch.ops.aten._to_copy.default else ():
             _drop_pages(tensor)
         return result
 
@@ -138,8 +138,9 @@ def mapped_tensor(spec: Spec) -> torch.Tensor:
             flat = torch.from_file(path, shared=True, size=count, dtype=dtype_named(spec.dtype))
     except (ArgumentError, OSError):
         warn(
-            f"No temporary file fits in {spill.cache_folder()}, so weights with loading code of "
-            "their own are held in RAM twice. Set XDG_CACHE_HOME to a folder on a disk with room."
+            f"No temporary file fits in {spill.cache_folder()}, so tensors that are cast, or have "
+            "loading code of their own, are held in RAM twice. Set XDG_CACHE_HOME to a folder on a "
+            "disk with room."
         )
         return tensor
     tensor.data = flat.as_strided(tensor.shape, tensor.stride())

@@ -24,7 +24,7 @@ from overspill.transfer.state.outline import GRADIENT, TORCH, Spec
 from overspill.transfer.state.tensors import TensorItem, new_tensor
 
 _TOKENS_FIRST = (2, 0, 1, 3)
-_SHAPES, _STRIDES, _EXTRA = "(shapes)", "(strides)", "_extra_state"
+_SHAPES, _STRIDES, _DTYPES, _EXTRA = "(shapes)", "(strides)", "(dtypes)", "_extra_state"
 _MOST_HELD_TWICE = 1 << 30
 _CACHE_SETTINGS = "layers", "offloading", "only_non_sliding", "prefetch_stream"
 
@@ -38,6 +38,7 @@ class Model(Holder):
     def __init__(self, held: nn.Module, key: str) -> None:
         super().__init__(held, key)
         self._kept_strides: dict[str, tuple[int, ...] | None] = {}
+        self._cast_names: set[str] = set()
 
     @functools.cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -64,8 +65,10 @@ class Model(Holder):
 
     def check(self, parts: Sequence[Any]) -> None:
         self._kept_strides = {n: s.strides for n, s in parts[0].items() if isinstance(s, Spec)}
-        self.is_doubtful = False
-        if difference := next(_differences(self.values(0), parts[0]), None):
+        self.is_doubtful, ours = False, self.values(0)
+        self._cast_names = {name for name, each in ours.items() if _casts(each, parts[0].get(name))}
+        self.cast = {id(each) for name, each in self.parameters.items() if name in self._cast_names}
+        if difference := next(_differences(ours, parts[0]), None):
             if not (self._own_loaders or loading.has_later_code(self.held)):
                 raise self.refuse(difference)
             self.is_doubtful = True
@@ -76,7 +79,13 @@ class Model(Holder):
     def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
         prefixes = ("",) if self.is_doubtful else self._own_loaders
         starts = tuple(f"{self.key}.{each}" if self.key else each for each in prefixes)
-        return set() if part else {n for n in names if n.startswith(starts) and _EXTRA not in n}
+        start = self.name(part) and f"{self.name(part)}."
+        return {
+            name
+            for name in names
+            if name.removeprefix(start) in self._cast_names
+            or (not part and name.startswith(starts) and _EXTRA not in name)
+        }
 
     def in_files(self, copies: Sequence[Spec], own: Mapping[str, Item]) -> Sequence[Spec]:
         """All or none, so that a hook finds them on one device."""
@@ -112,18 +121,12 @@ class Model(Holder):
         missing, unexpected = loading.load(self.held, values, is_doubtful=self.is_doubtful)
         for name in (name for name in missing if name in ours):
             raise self.refuse(f"{name!r} is only in this one")
-        now = self.values(0) if unexpected or self.is_doubtful else {}
+        now = self.values(0) if unexpected else {}
         for name in unexpected:
             if name not in now or name not in values:
                 raise self.refuse(f"{name!r} is only in that one")
             if not _is_equal(now[name], values[name]):
                 raise self.refuse(f"its load_state_dict does not take {name!r}")
-        for name, tensor in now.items():
-            is_weight = _EXTRA not in name and is_tensor(tensor) and is_tensor(values.get(name))
-            if is_weight and tensor.dtype != values[name].dtype:
-                raise self.refuse(
-                    f"{name!r} is {_describe(tensor)}, and was {_describe(values[name])}"
-                )
 
     def _load_gradients(self, values: Mapping[str, Any]) -> None:
         parameters = dict(self.held.named_parameters())
@@ -131,7 +134,8 @@ class Model(Holder):
             raise self.refuse(f"it has no parameter {name!r} for the gradient that was kept")
         for name, parameter in parameters.items():
             if (gradient := values.get(name)) is not None:
-                gradient = gradient.to(parameter.device)
+                dtype = getattr(parameter, "grad_dtype", parameter.dtype) or gradient.dtype
+                gradient = gradient.to(parameter.device, dtype)
                 if self._kept_strides.get(name) != _strides(parameter):
                     gradient = _laid_out_like(parameter, gradient)
             parameter.grad = gradient
@@ -150,11 +154,14 @@ class Optimizer(Stateful):
     kind = "optimizer"
     adopts = True
     held: torch.optim.Optimizer
+    _indices: Sequence[Any] = ()
+    """The keys of its parameters in the state that was kept."""
 
     def values(self, part: int) -> Any:
         """The layouts are text, which is the quickest to encode."""
         own = {CLASS: type(self.held).__name__, _SHAPES: self._shapes()}
         own[_STRIDES] = [str(_strides(parameter)) for parameter in self._parameters()]
+        own[_DTYPES] = [str(parameter.dtype) for parameter in self._parameters()]
         return {**self.held.state_dict(), **own}
 
     def check(self, parts: Sequence[Any]) -> None:
@@ -172,6 +179,20 @@ class Optimizer(Stateful):
         for index, here in enumerate(self._shapes()):
             if here and here != (there := parts[0][_SHAPES][index]):
                 raise self.refuse(f"its parameter {index} has the shape {here}, and had {there}")
+        self._indices = [index for group in parts[0]["param_groups"] for index in group["params"]]
+        dtypes = zip(self._parameters(), parts[0].get(_DTYPES, ()), strict=False)
+        self.cast = {id(parameter) for parameter, dtype in dtypes if str(parameter.dtype) != dtype}
+
+    def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
+        starts = tuple(f"{self.key}.state.{index}." for index in self._cast_indices())
+        return {name for name in names if self.is_doubtful or name.startswith(starts)}
+
+    def in_files(self, copies: Sequence[Spec], own: Mapping[str, Item]) -> Sequence[Spec]:
+        """A step count is not cast, and so would stay in its file."""
+        if self.is_doubtful:
+            return super().in_files(copies, own)
+        is_large = sum(spec.nbytes for spec in copies) > MOST_PAGED_TWICE
+        return [spec for spec in copies if is_large and spec.shape]
 
     def make(self, spec: Spec) -> Any:
         """Loading pages one at a time, and till then it takes no memory."""
@@ -180,10 +201,11 @@ class Optimizer(Stateful):
     def adopt(self, part: int, values: Any) -> Any:
         """A bare optimizer does the paging, so that this one's hooks never see unfilled tensors."""
         bare = _Bare([{"params": group["params"]} for group in self.held.param_groups], {})
+        cast = self._cast_indices()
         tensors = {
             index: {name: each for name, each in state.items() if is_tensor(each)}
             for index, state in values["state"].items()
-            if isinstance(state, dict)
+            if isinstance(state, dict) and index not in cast
         }
         groups = [
             {key: group[key] for key in group.keys() & {"params", "capturable", "fused"}}
@@ -193,30 +215,37 @@ class Optimizer(Stateful):
         return bare.state_dict()
 
     def load(self, part: int, values: Any) -> None:
-        """PyTorch casts state to its parameter's dtype, which is undone. If a parameter's strides
-        are not what they were, its state follows them."""
-        ours = (CLASS, _SHAPES, _STRIDES)
+        """PyTorch casts state to its parameter's dtype, which is undone if that is as it was. If a
+        parameter's strides are not what they were, its state follows them."""
+        ours, cast = (CLASS, _SHAPES, _STRIDES, _DTYPES), self._cast_indices()
         try:
-            self.held.load_state_dict({k: each for k, each in values.items() if k not in ours})
+            with loading.InPlace(()) if cast else contextlib.nullcontext():  # it drops files' pages
+                self.held.load_state_dict({k: each for k, each in values.items() if k not in ours})
         except ValueError as error:
             if self.is_doubtful:
                 raise self.refuse(str(error)) from error
             raise
         if self.is_doubtful:  # a hook has said which state is whose
             return
-        indices = (index for group in values["param_groups"] for index in group["params"])
         strides = itertools.chain(values.get(_STRIDES, ()), itertools.repeat(None))
-        for parameter, index, before in zip(self._parameters(), indices, strides, strict=False):
+        for parameter, index, before in zip(
+            self._parameters(), self._indices, strides, strict=False
+        ):
             state = self.held.state.get(parameter, {})
             for name, kept in values["state"].get(index, {}).items():
                 if is_tensor(kept) and is_tensor(loaded := state.get(name)):
-                    if loaded.dtype != kept.dtype and _is_equal(loaded, kept.to(loaded.dtype)):
+                    is_undone = index not in cast and loaded.dtype != kept.dtype
+                    if is_undone and _is_equal(loaded, kept.to(loaded.dtype)):
                         loaded = kept.to(loaded.device)
                     is_as_it_was = before == str(_strides(parameter))
                     state[name] = loaded if is_as_it_was else _laid_out_like(parameter, loaded)
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.held.param_groups for parameter in group["params"]]
+
+    def _cast_indices(self) -> set[Any]:
+        pairs = zip(self._indices, self._parameters(), strict=False)
+        return {index for index, parameter in pairs if id(parameter) in self.cast}
 
     def _shapes(self) -> list[str]:
         return ["" if is_lazy(each) else str([*each.shape]) for each in self._parameters()]
@@ -345,8 +374,16 @@ def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator
     for name, each in ours.items():
         if _EXTRA in name or not isinstance(spec := theirs.get(name), Spec):
             continue
-        if (here := _describe(each)) != spec.describe():
+        if (here := _describe(each)) != spec.describe() and not _casts(each, spec):
             yield f"{name!r} is {here}, and was {spec.describe()}"
+
+
+def _casts(ours: Any, theirs: Any) -> bool:
+    """Whether a tensor differs from the one that was kept only in its dtype."""
+    if not (is_tensor(ours) and isinstance(theirs, Spec)) or is_lazy(ours):
+        return False
+    is_alike = theirs.library == TORCH and ours.shape == theirs.shape
+    return is_alike and _describe(ours) != theirs.describe()
 
 
 def _describe(tensor: Any) -> str:

@@ -80,6 +80,14 @@ def state_dicts_in(value: Any, name: str) -> Iterator[tuple[str, OrderedDict[Any
             yield from state_dicts_in(each, f"{name}.{key}" if name else str(key))
 
 
+def names_in(value: Any, name: str) -> Iterator[str]:
+    """Yield the names that `encode` gives to a value and to all that is in it."""
+    yield name
+    if type(value) in _CONTAINERS:
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from names_in(each, f"{name}.{key}" if name else str(key))
+
+
 def decode(encoded: Any, foreign: Mapping[str, Callable[[Any], Any]]) -> Any:
     """`foreign` has a function for each further tag."""
     try:
