@@ -130,9 +130,9 @@ def test_it_grows_in_place_and_the_next_one_reuses_its_pages(device):
     for _ in range(2):
         cache = paged(tokens(device)).past_key_values
         assert isinstance(cache, overspill.KVCache)
-        addresses = [layer.keys.data_ptr() for layer in cache.layers]
+        addresses = [vars(layer)["keys"].data_ptr() for layer in cache.layers]
         paged(tokens(device), past_key_values=cache)
-        assert [layer.keys.data_ptr() for layer in cache.layers] == addresses
+        assert [vars(layer)["keys"].data_ptr() for layer in cache.layers] == addresses
         sizes.append(overspill.stats(paged).cache_bytes)
         del cache
     assert sizes == [4 * 6 * MIB] * 2

@@ -58,6 +58,19 @@ def keep_and_write_after_the_prefetch(keep, cache, add):
     return add(1)[1].clone()
 
 
+def write_to_the_tape_after_the_prefetch(keep, cache, add):
+    write = keep(vars(cache.layers[1])["keys"])
+    add(0)
+    write()
+    return add(1)[0].clone()
+
+
+def keep_the_tape_after_the_prefetch(keep, cache, add):
+    add(0)
+    keep(vars(cache.layers[1])["values"])()
+    return add(1)[1].clone()
+
+
 def write_to_what_update_returned(keep, cache, add):
     keep(add(0)[0])()
 
@@ -71,6 +84,8 @@ def write_to_what_update_returned_long_ago(keep, cache, add):
 USES = [
     write_after_the_prefetch,
     keep_and_write_after_the_prefetch,
+    write_to_the_tape_after_the_prefetch,
+    keep_the_tape_after_the_prefetch,
     write_to_what_update_returned,
     write_to_what_update_returned_long_ago,
 ]
@@ -113,7 +128,8 @@ def test_decoding_fetches_each_layer_once_and_writes_none_back(device, dtype):
     for index in range(LAYERS):
         cache.update(*torch.ones(2, 1, 2, 2100, 128, dtype=dtype, device=device), index)
     model(token, past_key_values=cache)
-    before, held = overspill.stats(model), sum(2 * layer.keys.nbytes for layer in cache.layers)
+    held = sum(2 * vars(layer)["keys"].nbytes for layer in cache.layers)
+    before = overspill.stats(model)
     model(token, past_key_values=cache)
     after = overspill.stats(model)
     assert (after.returned_bytes - before.returned_bytes, after.sent_bytes) == (held, 0)

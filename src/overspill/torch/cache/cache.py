@@ -11,6 +11,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -19,9 +20,10 @@ from transformers.cache_utils import DynamicCache
 from overspill._errors import ArgumentError
 from overspill.policy.layout import GRANULE
 from overspill.torch import doors, internals
+from overspill.torch.cache import strides
 from overspill.torch.cache.paging import Paging
 from overspill.torch.cache.tapes import Tapes
-from overspill.torch.storage import is_plain, ordinary_bytes, tensors_in
+from overspill.torch.storage import ordinary_bytes, tensors_in
 
 _CHANGES = ("reorder_cache", "batch_repeat_interleave", "batch_select_indices", "reset")
 _CACHE_NOT_PAGED = (
@@ -93,7 +95,8 @@ def end_call(cache: Any, tapes: Tapes) -> None:
         return
     for part, _ in _parts(cache):
         if paging := paging_of(part):
-            paging.end_pass()
+            with paging.source.annex.lock:
+                paging.end_pass()
         if not annex.has_warned("KV cache"):
             others = (value for name, value in vars(part).items() if name != "layers")
             layers = () if paging else getattr(part, "layers", ())
@@ -139,6 +142,7 @@ def _wrap_methods() -> None:
     for name in ("update", *_CHANGES):
         _wrap(name, _update if name == "update" else functools.partial(_change_each, name))
     kind.__copy__, kind.__deepcopy__, kind.__reduce_ex__ = _copy, _deepcopy, _reduce
+    ForkingPickler.register(kind, functools.partial(_reduce, protocol=4, is_shared=True))
     kind._paging = property(paging_of)
 
 
@@ -167,7 +171,8 @@ def _update(
     **kwargs: Any,
 ) -> Any:
     new = (key_states, value_states)
-    return paging.update(layer_idx, new, lambda: original(*new, layer_idx, *args, **kwargs))
+    with paging.source.annex.lock:  # another thread's `layer.keys` would rewrite the tape
+        return paging.update(layer_idx, new, lambda: original(*new, layer_idx, *args, **kwargs))
 
 
 @internals.untraced
@@ -203,13 +208,19 @@ def _deepcopy(cache: Any, memo: dict[int, Any]) -> Any:
     return twin
 
 
-def _reduce(cache: Any, protocol: int) -> Any:
-    """It is stored as an ordinary cache, which opens without Overspill."""
+def _reduce(cache: Any, protocol: int, *, is_shared: bool = False) -> Any:
+    """It is stored as an ordinary cache, which opens without Overspill.
+
+    A layer with only keys and values is read from its pages, unless another process is to map it.
+    """
     reduced: Any = object.__reduce_ex__(cache, protocol)
     if (paging := paging_of(cache)) is None or not isinstance(reduced[2], dict):
         return reduced
     memo: dict[int, Any] = {}
-    layers = [_copy_layer(paging, index, memo) for index in range(len(cache.layers))]
+    layers = [
+        _copy_layer(paging, index, memo) if is_shared or paging[index].has_others else layer
+        for index, layer in enumerate(cache.layers)
+    ]
     return *reduced[:2], reduced[2] | {"layers": layers}, *reduced[3:]
 
 
@@ -217,12 +228,12 @@ def _copy_layer(paging: Paging, index: int, memo: dict[int, Any]) -> Any:
     """`deepcopy` alone would copy a view's whole tape, and its memo would keep every copy alive."""
     with paging.source.annex.lock:
         paging.drop_prefetch()
-        layer, tape = paging.layers[index], paging[index].tape
-        tensors = filter(is_plain, tensors_in(vars(layer).values())) if tape else ()
-        views = (tensor for tensor in tensors if tape and tape.holds(tensor))
-        apart = {id(view): view.clone(memory_format=torch.contiguous_format) for view in views}
+        layer = paging.layers[index]
         if not paging[index].regions():
             return copy.deepcopy(layer, memo)
+        views = filter(strides.is_tape_view, vars(layer).values())
+        apart = {id(view): strides.unpaged_copy(view) for view in views}
         own = {key: value for key, value in memo.items() if key not in (id(memo), "torch")}
-        memo[id(layer)] = copy.deepcopy(layer, own | apart)
-        return memo[id(layer)]
+        twin = memo[id(layer)] = own[id(layer)] = object.__new__(type(layer))
+        vars(twin).update(copy.deepcopy(vars(layer), own | apart))
+        return twin

@@ -6,6 +6,8 @@ indexer's keys or recurrent state, gets a region, where the layer's own code use
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +18,8 @@ from overspill._errors import NoRoomError
 from overspill._sizes import round_up
 from overspill.memory.tally import Claim
 from overspill.policy.layout import ALIGNMENT, GRANULE
-from overspill.torch import pointers
+from overspill.torch import internals, pointers
+from overspill.torch.cache import strides
 from overspill.torch.cache.moves import Move, override_attention
 from overspill.torch.cache.prefetch import Prefetch
 from overspill.torch.cache.region import Region
@@ -27,11 +30,15 @@ from overspill.torch.targets import return_freed_memory
 
 _SIMPLE = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 """They hold only keys and values, and return and keep the last so many tokens."""
-_PAIR = ("keys", "values")
+_PAIR = strides.PAIR
 _GROWTH_RESERVED = 16
 
 _Slot = tuple[Any, ...]
 """Names a tensor of a layer: an attribute, and a key if that is a dict. `_PAIR` names the two."""
+
+_taped: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[PagedLayer], Tapes]]
+_taped = weakref.WeakKeyDictionary()
+"""What put each layer on a tape. A layer may outlive its cache, and so its `PagedLayer`."""
 
 
 def _is_paged(kind: type) -> bool:
@@ -50,8 +57,10 @@ def _only_appends(kind: type) -> bool:
 
 def pair_in(layer: Any) -> Pair | None:
     """Its keys and values, if they can go on a tape."""
-    keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
-    if keys is None or values is None or not _only_appends(type(layer)):
+    if not _only_appends(type(layer)):
+        return None
+    keys, values = map(vars(layer).get, _PAIR)
+    if keys is None or values is None:
         return None
     return (keys, values) if _can_be_paged((keys, values)) else None
 
@@ -112,6 +121,8 @@ class PagedLayer:
         if pair is None or not self._may_page(*pair):
             return
         if tape is None or not tape.rows_of(pair):
+            if any(map(_overlaps, pair)):  # no copy could be given such strides again
+                return
             nbytes = sum(tensor.untyped_storage().nbytes() for tensor in pair)
             if tape is None and (nbytes <= GRANULE or (may_stay and self._claim(_PAIR, nbytes))):
                 self.allowed = round_up(nbytes, GRANULE)
@@ -119,7 +130,7 @@ class PagedLayer:
             try:
                 if tape is None or tape.is_viewed() or not tape.fits(pair, 0):
                     tape = None  # first, so that its pages can be the new one's
-                    tape = Tape(self._source, pair, self._share_among(), self._name)
+                    tape = self._new_tape(pair)
                 tape.make_room(pair[0].shape[2], resident=may_stay)
             except NoRoomError as error:
                 self._source.annex.warn_full("KV cache", error)
@@ -128,6 +139,30 @@ class PagedLayer:
             if was_counted:  # the layers before it have been freed by now
                 return_freed_memory(self._source.annex.device)
         self.tape, self.allowed = tape, 0
+
+    def restride(self) -> None:
+        """Lay out keys and values as they would be unpaged, on the tape's pages if it can.
+
+        They are then no rows of the tape, so the next update is the layer's own.
+        """
+        annex, attributes = self._source.annex, vars(self.layer)
+        names = [name for name in _PAIR if strides.is_tape_view(attributes.get(name))]
+        if not names or annex.target.is_capturing():  # a copy would be recorded, and not made
+            for name in names:
+                strides.forget_layout(attributes[name])
+            return
+        self.moves = [move for move in self.moves if move.key not in _PAIR]
+        _synchronize(annex.device)  # the caller knows of no copy, and may be on any stream
+        copies = [strides.unpaged_copy(attributes[name]) for name in names]
+        sizes = (round_up(copy.untyped_storage().nbytes(), ALIGNMENT) for copy in copies)
+        *starts, end = itertools.accumulate(sizes, initial=0)
+        attributes.update(zip(names, copies, strict=True))
+        try:
+            if tape := self._empty_tape((copies[0], copies[-1]), end):
+                attributes.update(zip(names, map(tape.copy_in, copies, starts), strict=True))
+        except NoRoomError as error:
+            annex.warn_full("KV cache", error)
+        _synchronize(annex.device)
 
     def settle(self, *, may_stay: bool = True, is_ours: bool = False) -> None:
         """Its tensors are no longer in use. Move those that have no room, unless they are held."""
@@ -175,7 +210,7 @@ class PagedLayer:
         assert tape is not None
         whole = tape.gather(rows, fetched, new)
         returned, kept = _lengths_after(layer, len(rows), count)
-        layer.keys, layer.values = _last(whole, kept)
+        vars(layer)["keys"], vars(layer)["values"] = _last(whole, kept)
         live = range(rows.stop + count - kept, rows.stop + count)
         # A window slides back to the start once it has left its own length behind. A view from
         # before this update must stop being the cache, as it does after `torch.cat`.
@@ -201,16 +236,35 @@ class PagedLayer:
         return max(0, ordinary_bytes(outside, self._source.annex.device) - allowed)
 
     def _is_pair_placed(self) -> bool:
-        keys, values = self.layer.keys, self.layer.values
+        keys, values = map(vars(self.layer).get, _PAIR)
         if keys is None or values is None:
             return True
         return self.tape.holds(keys) if self.tape else keys.nbytes + values.nbytes <= self.allowed
+
+    def _empty_tape(self, pair: Pair, nbytes: int) -> Tape | None:
+        """Return a tape of that size that nothing views, unless no pages can be had any more."""
+        tape, self.tape = self.tape, None
+        if tape and (tape.is_viewed() or nbytes > tape.buffer.capacity):
+            tape = None
+        if self._source.annex.is_usable():
+            tape = tape or self._new_tape(pair, nbytes)
+            tape.grow(nbytes)
+        if tape and nbytes <= tape.buffer.size:
+            self.tape, self.allowed, tape.end = tape, 0, 0
+        return self.tape
+
+    def _new_tape(self, pair: Pair, least: int = 0) -> Tape:
+        strides.install(_restride)
+        _taped[self.layer] = weakref.ref(self), self._source
+        return Tape(self._source, pair, self._share_among(), self._name, least)
 
     def _start_moves(self, homes: Pair) -> None:
         if homes[0].is_cuda:
             override_attention()
         owner = vars(self.layer)
-        self.moves += [Move(owner, name, home) for name, home in zip(_PAIR, homes, strict=True)]
+        for name, home in zip(_PAIR, homes, strict=True):
+            strides.record_layout(home, owner[name])
+            self.moves.append(Move(owner, name, home))
 
     def _place_others(self, *, may_stay: bool) -> None:
         regions, self._regions = self._regions, {}
@@ -269,6 +323,23 @@ class PagedLayer:
         return all(tensor.device == annex.device for tensor in tensors) and annex.is_usable()
 
 
+@internals.untraced
+def _restride(layer: Any) -> None:
+    if layer not in _taped:  # it was given another layer's `vars`
+        for name in _PAIR:
+            if strides.is_tape_view(view := vars(layer).get(name)):
+                vars(layer)[name] = strides.unpaged_copy(view)
+        return
+    owner, source = _taped[layer]
+    with source.annex.lock:
+        (owner() or PagedLayer(source, [layer], 0, is_read_directly=False)).restride()
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def _overlaps(tensor: torch.Tensor) -> bool:
     return span(tensor) < tensor.nbytes
 
@@ -279,10 +350,11 @@ def _fits(tensor: torch.Tensor, region: Region) -> bool:
 
 def _lengths_after(layer: Any, before: int, count: int) -> tuple[int, int]:
     """How many tokens the layer returns and keeps, by its own code run on tensors with no data."""
-    layer.keys = layer.values = torch.empty(0, 0, before, 0, device="cpu")
+    attributes = vars(layer)
+    attributes["keys"] = attributes["values"] = torch.empty(0, 0, before, 0, device="cpu")
     new = torch.empty(0, 0, count, 0, device="cpu")
     returned, _ = layer.update(new, new)
-    return returned.shape[2], layer.keys.shape[2]
+    return returned.shape[2], attributes["keys"].shape[2]
 
 
 def _last(pair: Pair, count: int) -> Pair:

@@ -13,7 +13,7 @@ from overspill.policy.layout import ALIGNMENT, GRANULE
 from overspill.torch import internals, pointers
 from overspill.torch.annex import Lease
 from overspill.torch.cache.tapes import Tapes
-from overspill.torch.storage import span
+from overspill.torch.storage import bytes_of, layout_of, span, view_at
 
 
 class Region:
@@ -53,6 +53,14 @@ class Region:
         offset = int(tensor.storage_offset()) % (ALIGNMENT // tensor.itemsize)
         self.grow(offset * tensor.itemsize + span(tensor), resident=resident)
         return self._as(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+
+    def copy_in(self, tensor: torch.Tensor, start: int) -> torch.Tensor:
+        """Copy the tensor's whole storage to that byte, and return the tensor's like there."""
+        self._loans.add(loan := Lease(self._lease))
+        source = bytes_of(tensor.untyped_storage())
+        memory = self.tapes.annex.bytes_at(self.buffer.address + start, source.nbytes, loan)
+        with torch.inference_mode(False):
+            return view_at(memory.copy_(source).untyped_storage(), tensor.dtype, layout_of(tensor))
 
     def _as(self, dtype: torch.dtype) -> torch.Tensor:
         if dtype not in self._memory:

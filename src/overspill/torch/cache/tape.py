@@ -53,7 +53,7 @@ def _fields_of(keys: torch.Tensor, values: torch.Tensor) -> tuple[_Field, _Field
 
 
 class Tape(Region):
-    def __init__(self, tapes: Tapes, pair: Pair, layers: int, name: str) -> None:
+    def __init__(self, tapes: Tapes, pair: Pair, layers: int, name: str, least: int = 0) -> None:
         self.end = 0
         """Rows up to here are in use."""
         self._fields = _fields_of(*pair)
@@ -61,7 +61,7 @@ class Tape(Region):
         # Copies go by the widest word, which is several times faster.
         self._word = _WORDS[math.gcd(8, *(field.width_bytes for field in self._fields))]
         capacity = min(self._row * _TOKENS_RESERVED, _MOST_RESERVED)
-        capacity = max(capacity, 2 * self._row * pair[0].shape[2])
+        capacity = max(capacity, 2 * self._row * pair[0].shape[2], least)
         super().__init__(tapes, capacity, layers, name)
 
     def fits(self, pair: Pair, start: int) -> bool:
