@@ -1,8 +1,9 @@
 /* Waiting until no other thread can launch work, so that pages can be unmapped for a moment.
  *
  * The caller holds a lock that other threads need to begin a native call: Python's GIL. So only a
- * thread that is already inside such a call can launch. It is done with that once it sleeps, unless
- * it waits for the GPU or for another thread. So all must be asleep at once, with the GPU idle.
+ * thread that is already inside such a call can launch, or a library's own that was given work. It
+ * is done with that once it sleeps, unless it waits for the GPU or for another thread. So all must
+ * be asleep at once, with the GPU idle.
  */
 #include <dirent.h>
 #include <fcntl.h>
@@ -17,12 +18,6 @@
 #define WAKING_US 200 /* for a thread that slept until the GPU was done */
 #define LEAST_DRAINS 3 /* the first may use up the patience */
 #define A_THREAD_RUNS UINT64_MAX
-
-static bool is_ignored(const ovs_threads *threads, uint64_t id) {
-    for (size_t i = 0; i < threads->ignored_count; i++)
-        if (threads->ignored[i] == id) return true;
-    return false;
-}
 
 /* A thread that has exited since it was listed counts as awake, until the next listing. */
 static bool is_asleep(DIR *tasks, uint64_t id) {
@@ -45,13 +40,13 @@ static uint64_t cpu_ns(uint64_t id) {
 }
 
 /* The CPU time that the other threads have used so far, if all of them are asleep. */
-static uint64_t time_if_asleep(const ovs_threads *threads) {
+static uint64_t time_if_asleep(void) {
     DIR *tasks = opendir("/proc/self/task");
     if (!tasks) return A_THREAD_RUNS;
     uint64_t self = (uint64_t)syscall(SYS_gettid), sum = 0;
     for (struct dirent *task; sum != A_THREAD_RUNS && (task = readdir(tasks));) {
         uint64_t id = strtoull(task->d_name, NULL, 10);
-        if (!id || id == self || is_ignored(threads, id)) continue;
+        if (!id || id == self) continue;
         sum = is_asleep(tasks, id) ? sum + cpu_ns(id) : A_THREAD_RUNS;
     }
     closedir(tasks);
@@ -63,7 +58,7 @@ ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads) {
     if (!threads) return space->backend->drain(space);
     uint64_t deadline = now_ns() + threads->patience_ms * 1000000;
     for (uint64_t before = A_THREAD_RUNS, drains = 0;; sleep_us(WAKING_US)) {
-        uint64_t now = time_if_asleep(threads);
+        uint64_t now = time_if_asleep();
         if (now != A_THREAD_RUNS && now == before) return OVS_OK;
         if (now_ns() > deadline && (now == A_THREAD_RUNS || drains >= LEAST_DRAINS))
             return fail(OVS_THREAD_BUSY, "another thread is still running in a native call");

@@ -64,11 +64,9 @@ typedef struct {
 } ovs_change;
 
 /* For a caller that holds a lock without which no other thread can begin a call that launches work.
- * The core then waits until those that are inside such a call have left it. */
+ * The core then waits until all other threads are asleep. */
 typedef struct {
     uint64_t patience_ms;
-    const uint64_t *ignored; /* the ids of threads that need not be asleep */
-    size_t ignored_count;
     const uint64_t *contexts; /* to drain, besides the space's */
     size_t context_count;
 } ovs_threads;

@@ -37,6 +37,19 @@ void *spin(void *unused) {
 
 void spin_in_a_native_thread(pthread_t *thread) { pthread_create(thread, NULL, spin, NULL); }
 
+static void *spin_briefly(void *unused) {
+    for (long end = now_us() + 60000; now_us() < end;) continue;
+    inside = 0;
+    return unused;
+}
+
+void spin_briefly_in_a_native_thread(void) {
+    pthread_t thread;
+    inside = 1;
+    pthread_create(&thread, NULL, spin_briefly, NULL);
+    pthread_detach(thread);
+}
+
 /* One native call that launches all the time, as a framework's operator may. */
 void fill(int (*set)(size_t, unsigned char, size_t, void *), size_t address, size_t size) {
     inside = 1;
@@ -123,20 +136,49 @@ def test_a_busy_thread_does_not_delay_an_array_that_it_cannot_reach(fake_card, c
         assert 1 in resident(array)
 
 
-def test_idle_threads_and_a_librarys_own_do_not_keep_pages_from_moving(card, calls):
+@contextlib.contextmanager
+def spinning_library_thread(calls):
+    spinner = c_void_p()
+    with inside_call(calls, lambda: calls.spin_in_a_native_thread(ctypes.byref(spinner))):
+        yield
+    ctypes.CDLL(None).pthread_join(spinner, None)
+
+
+def test_a_thread_that_python_does_not_know_puts_moves_off(card, calls):
+    with card.space(2) as space:
+        card.add(array := pages(space, 4), 1)
+        with spinning_library_thread(calls), pytest.warns(OverspillWarning) as caught:
+            array[1::2].prefetch()
+        assert "another thread" in str(caught[0].message)
+        assert resident(array) == [0, 2]
+        array.prefetch("host")
+        assert resident(array) == []
+
+
+def test_a_move_outwaits_a_librarys_thread_that_spins_for_a_while(card, calls):
+    with card.space(2) as space:
+        card.add(array := pages(space, 4), 1)
+        calls.spin_briefly_in_a_native_thread()
+        array[1::2].prefetch()
+        assert resident(array) == [1, 3]
+        assert not c_int.in_dll(calls, "inside").value
+
+
+def test_idle_threads_and_our_own_do_not_keep_pages_from_moving(card):
     def poll():
         while not is_done.wait(0.001):
             pass
 
-    is_done, jobs, spinner = threading.Event(), queue.Queue(), c_void_p()
-    idle = [threading.Thread(target=work) for work in (poll, jobs.get, is_done.wait)]
-    with card.space(2) as space:
+    is_done, jobs = threading.Event(), queue.Queue()
+    with card.space(2) as space, card.space(1, device="cpu") as on_cpu:
         card.add(array := pages(space, 4), 1)
-        for thread in idle:
-            thread.start()
-        with inside_call(calls, lambda: calls.spin_in_a_native_thread(ctypes.byref(spinner))):
+        list((swept := pages(on_cpu, 4)).chunks(1))
+        try:
+            for work in (poll, jobs.get, *[is_done.wait] * 50):
+                threading.Thread(target=work).start()
             array[1::2].prefetch()
-        ctypes.CDLL(None).pthread_join(spinner, None)
-        is_done.set()
-        jobs.put(None)
+        finally:
+            is_done.set()
+            jobs.put(None)
         assert resident(array) == [1, 3]
+        del swept

@@ -50,8 +50,6 @@ class Change(ctypes.Structure):
 class Threads(ctypes.Structure):
     _fields_ = (
         ("patience_ms", c_uint64),
-        ("ignored", POINTER(c_uint64)),
-        ("ignored_count", ctypes.c_size_t),
         ("contexts", POINTER(c_uint64)),
         ("context_count", ctypes.c_size_t),
     )
