@@ -105,46 +105,11 @@ ovs_status ovs_view_map(ovs_buffer *buffer, uint64_t address) {
     return space_leave(buffer->space, status);
 }
 
-/* Page by page, since the driver judges a copy by its first byte. */
-static ovs_status write_back(ovs_buffer *home, uint64_t offset, uint64_t end, uint64_t start) {
-    struct cuda_space *cuda = cuda_of(home->space);
-    for (uint64_t size; offset < end; offset += size) {
-        size = min_u64(end - offset, home->page_size - offset % home->page_size);
-        TRY(CU(cuda, cuMemcpyAsync, home->address + offset, start + offset, size, cuda->copies));
-    }
-    return CU(cuda, cuStreamSynchronize, cuda->copies);
-}
-
-static ovs_status replace_pages(ovs_buffer *slots, ovs_buffer *home, struct view alias) {
-    ovs_status status = OVS_OK;
-    for (size_t i = 0; !status && i < slots->page_count; i++)
-        if (!(status = cuda_unmap(&slots->pages[i]))) slots->pages[i].mapped = false;
-    if (!status) status = add_view(home, alias);
-    for (size_t i = 0; i < slots->page_count; i++) {
-        if (status) page_remap(&slots->pages[i]);
-        else frame_destroy(slots->space, &slots->pages[i].frame);
-    }
-    if (status) return status;
-    slots->page_count = slots->size = 0;
-    TRACE(slots->space, OVS_FREED, .address = slots->address);
-    return OVS_OK;
-}
-
-ovs_status ovs_alias(ovs_buffer *slots, uint64_t address, ovs_buffer *home, uint64_t offset,
-                     uint64_t size, const ovs_threads *threads) {
-    ovs_space *space = slots->space;
-    uint64_t position = address - slots->address, start = address - offset;
-    if (home->space != space || !size || offset + size > home->size || address < slots->address ||
-        position + size > slots->size || (position - offset) % OVS_GRANULE ||
-        slots->margin < home->page_size)
-        return fail(OVS_INVALID, "those pages cannot be mapped there");
-    TRY(space_enter(space));
-    struct view alias = {NULL, start, 0, cuda_of(space)->writers, slots,
-                         offset / home->page_size, (offset + size - 1) / home->page_size + 1};
-    ovs_status status = cuda_quiesce(space, threads);
-    if (!status) status = write_back(home, offset, offset + size, start);
-    if (status) cuda_copier.settle(space);
-    return space_leave(space, status ? status : replace_pages(slots, home, alias));
+static ovs_status add_alias(ovs_buffer *slots, ovs_buffer *home, ovs_piece piece) {
+    size_t first = piece.offset / home->page_size;
+    size_t end = (piece.offset + piece.size - 1) / home->page_size + 1;
+    uint64_t start = piece.address - piece.offset, writers = cuda_of(home->space)->writers;
+    return add_view(home, (struct view){NULL, start, 0, writers, slots, first, end});
 }
 
 static void end_aliases(ovs_buffer *home, const ovs_buffer *ending) {
@@ -156,10 +121,68 @@ static void end_aliases(ovs_buffer *home, const ovs_buffer *ending) {
         }
         for (size_t i = view->first; i < view->end; i++)
             if (home->pages[i].mapped) undo_map_in(view, &home->pages[i]);
+        if (view->slots == home) TRACE(home->space, OVS_FREED, .address = view->address);
         if (before) before->next = next;
         else home->detail = next;
         free(view);
     }
+}
+
+static bool has_room(const ovs_buffer *slots, ovs_piece piece, uint64_t around) {
+    return piece.size && piece.address >= slots->address && around <= slots->margin &&
+           piece.address + piece.size + around <= slots->address + slots->size + slots->margin &&
+           !((piece.address - slots->address - piece.offset) % OVS_GRANULE);
+}
+
+ovs_status ovs_repeat(ovs_buffer *buffer, uint64_t address) {
+    ovs_piece whole = {address, .size = buffer->size};
+    if (!has_room(buffer, whole, 0)) return fail(OVS_INVALID, "that is not in the buffer's margin");
+    TRY(space_enter(buffer->space));
+    /* To a trace it is a buffer with no pages, so that its uses are not taken for the program's. */
+    TRACE(buffer->space, OVS_BUFFER, address, buffer->size, .value = buffer->page_size);
+    return space_leave(buffer->space, add_alias(buffer, buffer, whole));
+}
+
+/* Page by page, since the driver judges a copy by its first byte. */
+static ovs_status write_back(ovs_buffer *home, ovs_piece piece) {
+    struct cuda_space *cuda = cuda_of(home->space);
+    uint64_t start = piece.address - piece.offset, end = piece.offset + piece.owned;
+    for (uint64_t offset = piece.offset, size; offset < end; offset += size) {
+        size = min_u64(end - offset, home->page_size - offset % home->page_size);
+        TRY(CU(cuda, cuMemcpyAsync, home->address + offset, start + offset, size, cuda->copies));
+    }
+    return CU(cuda, cuStreamSynchronize, cuda->copies);
+}
+
+static ovs_status replace_pages(ovs_buffer *slots, ovs_buffer *home, const ovs_piece *pieces,
+                                size_t count) {
+    ovs_status status = OVS_OK;
+    for (size_t i = 0; !status && i < slots->page_count; i++)
+        if (!(status = cuda_unmap(&slots->pages[i]))) slots->pages[i].mapped = false;
+    for (size_t i = 0; !status && i < count; i++) status = add_alias(slots, home, pieces[i]);
+    if (status) end_aliases(home, slots);
+    for (size_t i = 0; i < slots->page_count; i++) {
+        if (status) page_remap(&slots->pages[i]);
+        else frame_destroy(slots->space, &slots->pages[i].frame);
+    }
+    if (status) return status;
+    slots->page_count = slots->size = 0;
+    TRACE(slots->space, OVS_FREED, .address = slots->address);
+    return OVS_OK;
+}
+
+ovs_status ovs_alias(ovs_buffer *slots, ovs_buffer *home, const ovs_piece *pieces, size_t count,
+                     const ovs_threads *threads) {
+    ovs_space *space = slots->space;
+    for (const ovs_piece *piece = pieces; piece < pieces + count; piece++)
+        if (home->space != space || piece->offset + piece->size > home->size ||
+            piece->owned > piece->size || !has_room(slots, *piece, home->page_size))
+            return fail(OVS_INVALID, "those pages cannot be mapped there");
+    TRY(space_enter(space));
+    ovs_status status = cuda_quiesce(space, threads);
+    for (size_t i = 0; !status && i < count; i++) status = write_back(home, pieces[i]);
+    if (status) cuda_copier.settle(space);
+    return space_leave(space, status ? status : replace_pages(slots, home, pieces, count));
 }
 
 void cuda_end_aliases(ovs_buffer *buffer) {

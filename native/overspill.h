@@ -71,6 +71,11 @@ typedef struct {
     size_t context_count;
 } ovs_threads;
 
+/* The copy at `address` of a range of another buffer. Its first `owned` bytes are the newest. */
+typedef struct {
+    uint64_t address, offset, size, owned;
+} ovs_piece;
+
 /* Why the calling thread's last failed call failed. */
 OVS_API const char *ovs_error(void);
 
@@ -124,11 +129,13 @@ OVS_API ovs_status ovs_await_moves(ovs_space *space);
 
 /* On CUDA, buffers that are made from now on reserve so many more addresses on each side. */
 OVS_API void ovs_set_margin(ovs_space *space, uint64_t bytes);
-/* `slots` has a copy of a range of `home` at `address`. This writes it back, frees the pages of
- * `slots`, and maps those of the range in their place until either buffer is freed. The copy must
- * lie at the range's offset modulo OVS_GRANULE, with a margin that holds a page of `home`. */
-OVS_API ovs_status ovs_alias(ovs_buffer *slots, uint64_t address, ovs_buffer *home, uint64_t offset,
-                             uint64_t size, const ovs_threads *threads);
+/* Maps a buffer that has all its pages once more, at an address in its margin. */
+OVS_API ovs_status ovs_repeat(ovs_buffer *buffer, uint64_t address);
+/* `slots` has copies of pieces of `home`. This writes them back, frees the pages of `slots`, and
+ * maps those of each piece in its copy's place until either buffer is freed. A copy must lie at its
+ * offset modulo OVS_GRANULE, with addresses of its own for a page of `home` on each side. */
+OVS_API ovs_status ovs_alias(ovs_buffer *slots, ovs_buffer *home, const ovs_piece *pieces,
+                             size_t count, const ovs_threads *threads);
 
 /* Lets the CPU reach a host page, until that leaves the host. `in_mirror` is for reading a twin
  * too, in a second range of addresses. `start` receives where the buffer then starts. */

@@ -14,6 +14,7 @@ from backends import FakeBackend
 import overspill
 from overspill import OverspillError
 from overspill.arrays import exports
+from overspill.memory.native import Piece
 from overspill.memory.space import Buffer
 
 ROWS, ROW, PROBE = 24, 300_001, 32
@@ -132,16 +133,152 @@ def test_a_declared_read_sees_a_write_to_a_piece_that_is_only_read(card):
             assert seen[0] == expected
 
 
-def test_a_write_to_a_piece_with_a_halo_is_kept_and_is_an_error(card):
+@pytest.mark.parametrize("budget", [4, 32])
+@pytest.mark.parametrize(("rows", "halo"), [(3, 1), (1, 2)])
+@pytest.mark.parametrize("protocol", ["address", "dlpack"])
+def test_a_write_to_a_piece_with_a_halo_reaches_the_next_piece(card, budget, rows, halo, protocol):
+    with card.space(budget) as space:
+        array, expected = spilled(space, row=ROW // 2), np.zeros(ROWS, int)
+        array[14].prefetch()
+        for amount in (1, 255):  # the second leaves some rows as they were fetched
+            for chunk in array.chunks(rows, writes=False, halo=halo):
+                piece = View(chunk, protocol)
+                for row in range(len(chunk)):
+                    step = amount if chunk.start % 2 else 1
+                    card.add_at(piece.address + row * array.strides[0], 1, step)
+                    expected[chunk.start + row] += step
+                space.synchronize() if chunk.start == 5 else None
+        assert probes(array) == (expected % 256).tolist()
+        assert space.stats().staged_bytes
+
+
+def test_a_write_to_rows_that_a_later_piece_has_taken_over_is_kept_and_is_an_error(card):
     def sweep():
+        earlier = None
         for chunk in array.chunks(2, writes=False, halo=1):
-            card.add(chunk[1, :1], chunk.start == 3)
+            card.add_at(earlier.address + 3 * ROW, 1, 1) if chunk.start == 3 else None
+            earlier = View(chunk)
 
     with card.space(4) as space:
         array = spilled(space)
         with pytest.raises(OverspillError, match="may have missed the write"):
             sweep()
         assert probes(array)[3:6] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("halo", [0, 1])
+def test_sweeps_of_the_same_rows_see_each_others_writes(card, halo):
+    with card.space(8) as space:
+        array = spilled(space)
+        sweeps = array.chunks(3, writes=False), array.chunks(3, writes=False, halo=halo)
+        for one, other in zip(*sweeps, strict=True):
+            card.add(one[0, :1], 1)
+            card.add(other[one.start - other.start, :1], 2)
+        assert probes(array) == [3, 0, 0] * (ROWS // 3)
+
+
+def _copied(array):
+    overspill.copy(result := np.empty(array.shape, np.uint8), array)
+    return result[:, 0].tolist()
+
+
+@pytest.mark.parametrize("protocol", ["dlpack", "cuda"])
+@pytest.mark.parametrize("kept", [1, ROWS // 2])
+@pytest.mark.parametrize("options", [{}, {"writes": False}, {"writes": False, "halo": 1}])
+def test_a_chunks_view_stays_a_view_of_the_array(card, protocol, kept, options):
+    def add_through_views():
+        for start, view in views:
+            card.add_at(view.address, 1, 1)
+            expected[start] += 1
+
+    with card.space(4) as space:
+        array, expected = spilled(space), [0] * ROWS
+        views = [(each.start, View(each, protocol)) for each in array.chunks(2, **options)][-kept:]
+        for look in (_copied, probes) if protocol == "cuda" else (probes, _copied):
+            add_through_views()
+            assert look(array) == expected
+        for _ in array.chunks(3):
+            add_through_views()
+        assert probes(array) == expected
+
+
+@pytest.mark.parametrize("then", ["dies", "pointer", "sweep", "checkpoint", "no room"])
+def test_a_write_through_the_last_view_after_its_loop_is_kept(card, then, tmp_path):
+    with card.space(4) as space:
+        array = spilled(space)
+        for chunk in array.chunks(3):
+            view = View(chunk)
+        card.add_at(view.address, 1, 1)
+        if then == "dies":
+            del view
+        elif then == "pointer":
+            card.add(array[21, :1], 1)
+            assert card.backend.read(view.address, 1)[0] == 2
+        elif then == "sweep":
+            for chunk in array.chunks(3):
+                card.add(chunk[0, :1], 1)
+        elif then == "checkpoint":
+            overspill.checkpoint(tmp_path, {"array": array})
+            assert overspill.restore(tmp_path)["array"][21, 0] == 1
+        else:
+            (other := spilled(space, 4, PAGE)).prefetch()
+            assert other.resident_bytes == 4 * PAGE
+            card.add_at(view.address, 1, 1)
+        assert probes(array)[21] == 1 + (then in ("pointer", "sweep", "no room"))
+
+
+def test_the_last_view_of_a_loop_shows_what_is_restored(card, tmp_path):
+    with card.space(4) as space:
+        overspill.checkpoint(tmp_path, {"array": (array := spilled(space))})
+        for chunk in array.chunks(3):
+            card.add_at((view := View(chunk)).address, 1, 1)
+        overspill.restore(tmp_path, {"array": array})
+        assert card.backend.read(view.address, 1)[0] == 0
+        del view
+        assert probes(array) == [0] * ROWS
+
+
+def test_earlier_views_and_a_pointer_that_is_taken_in_mid_sweep_are_the_same_bytes(card):
+    with card.space(4) as space:
+        array, views = spilled(space), []
+        for chunk in array.chunks(1):
+            views = [*views[-2:], View(chunk)]
+            whole = View(array) if chunk.start >= 8 else None
+            for view in views:
+                card.add_at(view.address, 1, 1)
+            card.add_at(whole.address + (chunk.start - 1) * ROW, 1, 10) if whole else None
+        assert probes(array) == [3] * 7 + [13] * 15 + [12, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"writes": False, "halo": 1}])
+def test_an_ordinary_loop_with_views_maps_nothing_and_stages_every_piece(fake_card, options):
+    def counts():
+        return fake_card.backend.count("memory_calls"), space.stats().staged_bytes
+
+    with fake_card.space(16) as space:
+        (array := spilled(space, 8, PAGE // 2)).advise(preferred="host")
+        seen = []
+        for _ in range(4):
+            for chunk in array.chunks(1, **options):
+                view = View(chunk)
+                fake_card.add_at(view.address, 1, 1)
+            seen.append(counts())
+        assert seen[3][0] - seen[1][0] == 2, "a sweep makes one event, and maps nothing"
+        assert seen[3][1] == 4 * seen[0][1] >= 4 * array.nbytes
+
+
+def test_a_view_that_outlived_its_sweep_stops_a_capture_before_any_loss(fake_card):
+    with fake_card.space(4) as space:
+        array, graph = spilled(space), c_void_p()
+        for chunk in array.chunks(3):
+            view = View(chunk)
+        fake_card.add_at(view.address, 1, 1)
+        fake_card.backend.call("cuStreamBeginCapture_v2", None, 0)
+        with pytest.raises(OverspillError, match="Delete that view before"):
+            View(array)
+        fake_card.backend.call("cuStreamEndCapture", None, byref(graph))
+        fake_card.backend.call("cuGraphDestroy", graph)
+        assert probes(array)[21] == 1
 
 
 def use_on_other_streams(rig, named, reads):
@@ -228,6 +365,7 @@ def test_a_failure_while_a_pointer_leaves_in_mid_sweep_loses_nothing(fake_card):
     with fake_card.space(4) as space:
         array = spilled(space, 2, PAGE // 2 + 1)
         array.advise(preferred="host")
+        offset, size = array[1]._layout.offset, array[1].nbytes
         for call in range(60):
             with array[1:].chunks(1) as chunks:
                 fake_card.add_at(address := next(chunks).address, 1, 1)
@@ -235,7 +373,7 @@ def test_a_failure_while_a_pointer_leaves_in_mid_sweep_loses_nothing(fake_card):
                 home, slots = array._memory, next(iter(array._memory.region.sweeps))._courier._slots
                 try:
                     with fake.failing(call):
-                        slots.show(home, address, array[1]._layout.offset, array[1].nbytes)
+                        slots.show(home, [Piece(address, offset, size, size)], True)
                 except OverspillError:
                     failures += 1
                     fake_card.add_at(address, 1, 1)

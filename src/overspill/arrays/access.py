@@ -103,6 +103,8 @@ def declare(pager: Pager, window: Window, hold: Hold) -> Claim:
     for sweep in list(region.sweeps):
         if layout.overlaps(sweep.window.layout):
             sweep.interrupt() if writes or sweep.window.writes else sweep.write_back()
+    if region.leftovers and hold is not Hold.NONE:  # a sweep does this as it gets to each piece
+        region.clear_leftovers(pages)
     if pager.audit.is_on:
         pager.audit.check(_pages(window))
         pager.audit.excuse(region, pages if writes else ())

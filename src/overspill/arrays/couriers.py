@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +15,8 @@ from overspill._sizes import round_up
 from overspill.arrays.devices import Card
 from overspill.arrays.pager import Paged
 from overspill.arrays.region import Export, Hold
-from overspill.arrays.slots import Slots, take_slots
+from overspill.arrays.slots import Slots, WriteDetector, take_slots
+from overspill.memory import native
 from overspill.memory.gpu import Gpu, Stopwatch
 from overspill.memory.staging import Extent, Stager
 from overspill.memory.tracing import Happening
@@ -99,18 +102,25 @@ class _Staged:
     slot: int
     position: int
     was_written: bool
+    owned: int
+    """How many of its bytes go home from here. The next piece takes over those that they share."""
+    is_tail_hashed: bool = False
 
 
 class GpuCourier:
     """A piece is used at its home if it is resident, or if the program can reach it there
-    meanwhile. Any other is used in a slot, which is then the only way to it."""
+    meanwhile. Any other is used in a slot, which is then the only way to it.
 
-    def __init__(self, route: Route, card: Card) -> None:
+    It outlasts its sweep, in `Region.leftovers`, while a framework's view of a slot lives.
+    """
+
+    def __init__(self, route: Route, card: Card, in_place: set[int]) -> None:
         self._route, self._card = route, card
         self._pager, self._region = pager, region = route.memory.pager, route.memory.region
         self.address = 0
         """Of the present piece."""
-        self.alias: Paged | None = None
+        self._piece = Piece(0, 0)
+        self._alias: Paged | None = None
         """The addresses of slots that now show the array's own pages."""
         self._gpu = Gpu(card.gpu.driver, card.ordinal)
         self._handover = self._gpu.event()
@@ -119,16 +129,19 @@ class GpuCourier:
         if self._is_captured and route.stream is None:
             self._stream = card.current_streams()[-1]
         first, last = route.pieces[0], route.pieces[-1]
-        self._pages = region.pages_in(first.offset, last.offset + last.size - first.offset)
+        span = last.offset + last.size - first.offset
+        self._pages: Collection[int] = region.pages_in(first.offset, span)
         self._others: set[int | None] = set() if route.stream is not None else {None}
         """The further streams that pieces are used on. None stands for every stream."""
         self._ready = 0
         """The event that the present piece's users must wait for, if any."""
         self._admitted: set[int | None] = set()
-        self._shared = region.open_to_writes() | region.exported()
+        self._shared = in_place | region.open_to_writes() | region.exported()
         self._shared |= region.held(Hold.VIEW, Hold.MIRROR) if route.writes else set()
-        self._has_other_copies = route.has_halo or bool(region.sweeps)
-        self._is_inconsistent = False
+        self._earlier_views = weakref.WeakSet(region.piece_exports)
+        """Of other sweeps' chunks. Most die long before this sweep gets to their pages."""
+        self._once_viewed = {page for view in self._earlier_views for page in view.pages}
+        self._is_inconsistent = self._has_raised = False
         self._present: _Staged | None = None
         self._fetched: deque[_Staged] = deque()
         self._in_use: deque[_Staged] = deque()
@@ -144,11 +157,13 @@ class GpuCourier:
 
     def serve(self, index: int) -> None:
         route, gpu, piece = self._route, self._gpu, self._route.pieces[index]
+        self._region.clear_leftovers(pages := self._region.pages_in(*piece))
+        self._piece = piece
         self.address, self._ready = self._region.buffer.address + piece.offset, 0
         staged = self._serve_from(self._slots, index) if self._slots else None
         self._require_consistent()
         if not route.reads:
-            is_reachable = not self._shared.isdisjoint(self._region.pages_in(*piece))
+            is_reachable = any(page in self._shared or page in self._once_viewed for page in pages)
             if not (staged or self._is_captured) and (is_reachable or not index):
                 self._follow_earlier_work()
             for offset, size, _ in self._region.runs(*piece):
@@ -170,13 +185,21 @@ class GpuCourier:
         self._put_behind_piece(stream)
 
     def export(self) -> object:
-        if self._present is None or self._slots is None:
-            return self._route.memory
-        self._slots.views[export := Export(self._slots.memory)] = self._present
+        export = Export((self._route.memory, self._alias), self._region.pages_in(*self._piece))
+        if self._present and self._slots:
+            export.owner, self._slots.views[export] = self._slots.memory, self._present
+        self._region.piece_exports.add(export)
+        self._region.has_bare_pointer |= self._is_captured  # a graph outlives the view
         return export
 
     def note_export(self, pages: Sequence[int]) -> None:
         if not self._shared.issuperset(each for each in pages if each in self._pages):
+            if self in self._region.leftovers and self._card.is_capturing():
+                raise OverspillError(
+                    f"A view of a chunk of {self._region.label} has outlived its sweep, and its "
+                    "slot cannot be given up while a graph is captured. Delete that view before "
+                    "the capture begins."
+                )
             self.leave_slots()
 
     def write_back(self) -> None:
@@ -189,17 +212,22 @@ class GpuCourier:
                 self._keep_write(slots, staged)
             self._gpu.finish(slots.outward)
 
-    def leave_slots(self) -> None:
-        """Use the rest of the pieces in place. The program may have a pointer to the present slot,
-        so the array's own pages take that slot's place."""
+    def leave_slots(self, *, is_required: bool = True) -> None:
+        """Use the rest of the pieces in place. The program may have pointers to the present slot
+        and to those with views, so the array's own pages take those slots' places."""
         if slots := self._slots:
             self._pager.space.drain()
             self.write_back()
+            pieces = []
+            for each in self._reachable(slots):
+                is_stale = self._is_inconsistent and not each.was_written
+                address = slots.starts[each.slot] + each.position
+                pieces.append(native.Piece(address, *each.piece, 0 if is_stale else each.owned))
             try:
-                if self._present:
-                    slots.show(self._route.memory, self.address, *self._present.piece)
+                if pieces:
+                    slots.show(self._route.memory, pieces, is_required)
             finally:
-                if not (self._present and slots.size):  # even if Ctrl-C came with the return
+                if not (pieces and slots.size):  # even if Ctrl-C came with the return
                     self._give_back(slots)
         self._shared = set(self._pages)
 
@@ -211,11 +239,40 @@ class GpuCourier:
             self._released.append(in_use.popleft())
 
     def close(self) -> None:
+        self._present = None
         try:
-            self.leave_slots()
+            if self._slots and self._reachable(self._slots):
+                self._stay_for_views(self._slots)
+            else:
+                self.leave_slots()
         finally:
-            self._gpu.close()
+            if self not in self._region.leftovers:
+                self._gpu.close()
         self._require_consistent()
+
+    def _reachable(self, slots: Slots) -> list[_Staged]:
+        viewed = list(slots.views.values())
+        return [each for each in self._in_use if each is self._present or each in viewed]
+
+    def _stay_for_views(self, slots: Slots) -> None:
+        """The last view of an ordinary loop outlives it. It mostly dies before anything else needs
+        its rows, and then one more copy takes the place of a remapping."""
+        views = list(slots.views)
+        self._pager.space.drain()
+        self.write_back()
+        self._stopwatch.report()
+        self._in_use, self._others = deque(self._reachable(slots)), {None}
+        self._pages = {page for view in views for page in view.pages}
+        self._region.leftovers[self], self._shared = None, set()
+        for view in views:
+            weakref.finalize(view, self._pager.soon, self._leave_if_unviewed).atexit = False
+        if any(each.owned < each.piece.size for each in self._in_use):
+            self.leave_slots()  # the rows that a later piece took over must be the array's own
+
+    def _leave_if_unviewed(self) -> None:
+        if self._slots and not self._reachable(self._slots):
+            with contextlib.suppress(OverspillError):  # the next access tries again
+                self.leave_slots()
 
     def _next_away(self, slots: Slots, start: int) -> int | None:
         """Return the index of the next piece that is to have a slot."""
@@ -223,7 +280,10 @@ class GpuCourier:
             offset, size = self._route.pieces[index]
             pages = self._region.pages_in(offset, size)
             is_away = not all(map(self._region.is_resident, pages))
-            if is_away and self._shared.isdisjoint(pages) and offset % GRANULE + size <= slots.size:
+            is_shared = not self._shared.isdisjoint(pages) or any(
+                page in view.pages for view in self._earlier_views for page in pages
+            )
+            if is_away and not is_shared and offset % GRANULE + size <= slots.size:
                 return index
         return None
 
@@ -234,12 +294,41 @@ class GpuCourier:
             self._coming = self._next_away(slots, index + 1)
         if staged := next((each for each in self._fetched if each.index == index), None):
             self._ready = slots.filled[staged.slot]
-            home, self.address = self.address, slots.memory.address + staged.position
+            home, self.address = self.address, slots.starts[staged.slot] + staged.position
             with self._stopwatch.around(self._stream, Happening.STALLED, home, staged.piece.size):
                 self._gpu.wait(self._stream, self._ready)
+        if self._route.has_halo:
+            self._pass_halo(slots, index, staged)
         if self._route.reads and len(self._fetched) == bool(staged) and self._coming is not None:
             self._fetch(slots, self._coming)
         return staged
+
+    def _pass_halo(self, slots: Slots, index: int, staged: _Staged | None) -> None:
+        """Give a piece the newest bytes of the rows that it shares with the one before, which may
+        have been written since it was fetched. They pass through the array, so that the slot
+        equals the array when it is hashed."""
+        gpu, piece, handover = self._gpu, self._piece, self._handover
+        held = (*self._released, *self._in_use)
+        before = held[-1] if held and held[-1].index == index - 1 else None
+        if not (before or staged):
+            return
+        size = sum(self._route.pieces[index - 1]) - piece.offset if index else 0
+        self._follow_users(slots.outward, handover)
+        if before:
+            before.owned = before.piece.size - size
+            self._copy_range(slots, before, Piece(piece.offset, size), slots.outward, inward=False)
+            gpu.record(slots.emptied[before.slot], slots.outward)
+        if staged:
+            gpu.wait(slots.outward, slots.filled[staged.slot])
+            self._copy_range(slots, staged, Piece(piece.offset, size), slots.outward, inward=True)
+        gpu.record(handover, slots.outward)
+        if before and size and before in slots.views.values():
+            tail, before.is_tail_hashed = WriteDetector.TAIL + before.slot, True
+            slots.writes.begin(tail, before.position + before.owned, size, handover)
+        if staged:
+            slots.writes.begin(staged.slot, staged.position, piece.size, handover)
+        gpu.wait(self._stream, handover)
+        self._ready = handover
 
     def _fetch(self, slots: Slots, index: int) -> bool:
         """Return False if pieces that are still in use leave no room."""
@@ -249,11 +338,14 @@ class GpuCourier:
                 return False
             self._keep_write(slots, earlier := self._released.popleft())
             gpu.wait(slots.inward, slots.emptied[earlier.slot])
-        staged = _Staged(index, piece, *place, was_written=route.writes)
+        staged = _Staged(index, piece, *place, was_written=route.writes, owned=piece.size)
+        self._region.clear_leftovers(pages := self._region.pages_in(*piece))
+        if not self._once_viewed.isdisjoint(pages):
+            gpu.wait_for_all(slots.inward, slots.filled[staged.slot])  # the view's work is queued
         if route.reads:
             self._copy(slots, staged, inward=True)
         gpu.record(filled := slots.filled[staged.slot], slots.inward)
-        if not route.writes:
+        if not (route.writes or route.has_halo):
             slots.writes.begin(staged.slot, staged.position, piece.size, filled)
         self._fetched.append(staged)
         self._coming = self._next_away(slots, index + 1)
@@ -271,35 +363,44 @@ class GpuCourier:
     def _send(self, slots: Slots, staged: _Staged) -> None:
         """After the work that is queued so far, copy the piece home, or hash it once more."""
         gpu, emptied = self._gpu, slots.emptied[staged.slot]
-        if None in self._others:
-            gpu.wait_for_all(slots.outward, emptied)
-        else:
-            for stream in (self._stream, *self._others):
-                gpu.record(emptied, stream or 0)
-                gpu.wait(slots.outward, emptied)
+        self._follow_users(slots.outward, emptied)
         if staged.was_written:
             self._copy(slots, staged, inward=False)
         else:
             slots.writes.end(staged.slot, slots.outward)
         gpu.record(emptied, slots.outward)
 
+    def _follow_users(self, stream: int, event: int) -> None:
+        if None in self._others:
+            self._gpu.wait_for_all(stream, event)
+            return
+        for user in (self._stream, *self._others):
+            self._gpu.record(event, user or 0)
+            self._gpu.wait(stream, event)
+
     def _keep_write(self, slots: Slots, staged: _Staged) -> None:
         """Copy home a piece that was only to be read, if its digests show that it was written."""
-        if staged.was_written:
-            return
-        self._gpu.call("cuEventSynchronize", slots.emptied[staged.slot])
-        if slots.writes.happened(staged.slot):
+        if not staged.was_written:
+            self._gpu.call("cuEventSynchronize", slots.emptied[staged.slot])
+            if not slots.writes.happened(staged.slot):
+                return
             staged.was_written = True
-            self._is_inconsistent |= self._has_other_copies
             self._send(slots, staged)
+        if staged.is_tail_hashed:
+            slots.writes.end(tail := WriteDetector.TAIL + staged.slot, slots.outward)
+            self._gpu.finish(slots.outward)
+            if slots.writes.happened(tail):
+                self._is_inconsistent, staged.is_tail_hashed = True, False
+                self._copy_range(slots, staged, staged.piece, slots.outward, inward=False)
+                self._gpu.finish(slots.outward)
 
     def _require_consistent(self) -> None:
-        if self._is_inconsistent:
-            self._is_inconsistent = self._has_other_copies = False
+        if self._is_inconsistent and not self._has_raised:
+            self._has_raised = True
             raise OverspillError(
-                f"A chunk of {self._region.label} was written, though a halo or another sweep has "
-                "a copy of the same rows, which may have missed the write. Write to the chunks of "
-                "another array instead."
+                f"A view of an earlier chunk of {self._region.label} was written in rows that a "
+                "later chunk shares, which may have missed the write. Write to those rows through "
+                "the present chunk."
             )
 
     def _put_behind_piece(self, stream: int | None) -> None:
@@ -317,22 +418,34 @@ class GpuCourier:
         self._gpu.wait_for_all(self._stream, self._handover)
 
     def _copy(self, slots: Slots, staged: _Staged, *, inward: bool) -> None:
-        home, space, piece = self._region.buffer.address, self._pager.space, staged.piece
-        copy = slots.memory.address + staged.position - piece.offset
-        to, source, stream = (copy, home, slots.inward) if inward else (home, copy, slots.outward)
-        runs = list(self._region.runs(*piece))
-        crossing = sum(size for _, size, is_resident in runs if not is_resident)
+        space, piece = self._pager.space, Piece(staged.piece.offset, staged.owned)
+        stream = slots.inward if inward else slots.outward
+        crossing = sum(
+            size for _, size, is_resident in self._region.runs(*piece) if not is_resident
+        )
         what = Happening.FETCHED if inward else Happening.SENT
-        with self._stopwatch.around(stream, what, home + piece.offset, piece.size, crossing):
-            for offset, size, _ in runs:
-                self._gpu.copy(to + offset, source + offset, size, stream)
+        home = self._region.buffer.address + piece.offset
+        with self._stopwatch.around(stream, what, home, piece.size, crossing):
+            self._copy_range(slots, staged, piece, stream, inward=inward)
         space.swept_bytes += crossing * inward
         space.sent_bytes += crossing * (not inward)
+
+    def _copy_range(
+        self, slots: Slots, staged: _Staged, part: Piece, stream: int, *, inward: bool
+    ) -> None:
+        home = self._region.buffer.address
+        copy = slots.starts[staged.slot] + staged.position - staged.piece.offset
+        to, source = (copy, home) if inward else (home, copy)
+        for offset, size, _ in self._region.runs(*part):
+            self._gpu.copy(to + offset, source + offset, size, stream)
 
     def _give_back(self, slots: Slots) -> None:
         self._slots = None
         if self._present:
             self.address = self._region.buffer.address + self._present.piece.offset
-            self.alias, self._present = slots.memory, None
+            self._alias, self._present = slots.memory, None
         self._stopwatch.report()
         slots.give_back()
+        if self in self._region.leftovers:
+            del self._region.leftovers[self]
+            self._gpu.close()

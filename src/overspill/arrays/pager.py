@@ -72,6 +72,7 @@ class Paged(Memory):
             pages = region.pages_in(layout.offset, layout.span)
         with self.pager.space.lock:
             self.pager.residency.reveal(region)
+            region.clear_leftovers(pages)
             for sweep in list(region.sweeps):
                 sweep.note_export(pages)
             region.exports.add(export := Export(self, pages))

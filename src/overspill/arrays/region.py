@@ -39,14 +39,23 @@ class Claim:
     thread: int = field(default_factory=threading.get_ident)
 
 
-class Sweep(Protocol):
-    window: Window
+class Copies(Protocol):
+    """Pieces of a region that are in slots."""
 
     def write_back(self) -> None:
         """Copy what was written in slots to the array. The present piece stays in use."""
 
     def note_export(self, pages: Sequence[int]) -> None:
-        """A pointer to those pages is being handed out, so they can have no copy in a slot."""
+        """Those pages are about to be reached in place, so they can have no copy in a slot."""
+
+
+class Leftover(Copies, Protocol):
+    def leave_slots(self, *, is_required: bool = True) -> None:
+        """Map the array's own pages under the views, and give up the slots' room."""
+
+
+class Sweep(Copies, Protocol):
+    window: Window
 
     def interrupt(self) -> None:
         """End it for another access. Pointers to the present piece stay valid."""
@@ -77,7 +86,11 @@ class Region:
         self.claims: weakref.WeakSet[Claim] = weakref.WeakSet()
         self.sweeps: dict[Sweep, None] = {}
         """Those that are under way."""
+        self.leftovers: dict[Leftover, None] = {}
+        """The slots of finished sweeps, while frameworks' views of their pieces live."""
         self.was_swept = False
+        self.piece_exports: weakref.WeakSet[Export] = weakref.WeakSet()
+        """Frameworks' live views of chunks."""
         self.exports: weakref.WeakSet[Export] = weakref.WeakSet()
         self.has_bare_pointer = False
         """Whether the program was given a pointer whose end cannot be seen."""
@@ -116,6 +129,11 @@ class Region:
         if self.has_bare_pointer:
             return set(range(len(self.pages)))
         return {page for export in list(self.exports) for page in export.pages}
+
+    def clear_leftovers(self, pages: Sequence[int]) -> None:
+        """Make those pages the only copy of their bytes that a finished sweep's views reach."""
+        for leftover in list(self.leftovers):
+            leftover.note_export(pages)
 
     def used_elsewhere(self) -> set[int]:
         this = threading.get_ident()

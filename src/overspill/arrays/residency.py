@@ -115,7 +115,9 @@ class Residency:
         displaces, victims = self._choose([page.size for page in missing])
         coming = [missing[index] for index in displaces]
         regions = {page.region for page in coming}
-        queues = is_prefetch and not any(region.exported() or region.sweeps for region in regions)
+        queues = is_prefetch and not any(
+            region.exported() or region.piece_exports or region.sweeps for region in regions
+        )
         for region in regions:
             region.is_arriving |= queues
         try:
@@ -178,6 +180,17 @@ class Residency:
 
     def _choose(self, sizes: Sequence[int]) -> tuple[dict[int, bool], list[Page]]:
         """Which of the sizes get room, each with whether that takes victims; and the victims."""
+        chosen, victims = self._choose_among_pages(sizes)
+        leftovers = [leftover for region in self.regions for leftover in region.leftovers]
+        if len(chosen) == len(sizes) or not leftovers:
+            return chosen, victims
+        with contextlib.suppress(ThreadBusyError):
+            for leftover in leftovers:
+                leftover.leave_slots(is_required=False)
+        self._drop_idle_slots()
+        return self._choose_among_pages(sizes)
+
+    def _choose_among_pages(self, sizes: Sequence[int]) -> tuple[dict[int, bool], list[Page]]:
         room, candidates = self.room(), self._candidates()
         chosen: dict[int, bool] = {}
         victims: list[Page] = []

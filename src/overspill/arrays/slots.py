@@ -6,6 +6,7 @@ import array
 import ctypes
 import functools
 import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from overspill._errors import NoRoomError
@@ -13,10 +14,10 @@ from overspill._sizes import format_enough, format_size
 from overspill.arrays.devices import Card
 from overspill.arrays.pager import Paged, Pager
 from overspill.arrays.region import Claim, Export, Hold, Region
-from overspill.memory import hashing
+from overspill.memory import hashing, native
 from overspill.memory.gpu import Gpu
 from overspill.memory.tracing import Kind
-from overspill.policy.layout import GRANULE, page_size
+from overspill.policy.layout import GRANULE
 from overspill.policy.prefetch import LARGEST_PAGE, MOST_SLOTS, slot_count, slots_bytes
 
 if TYPE_CHECKING:
@@ -28,7 +29,11 @@ _NAME = "a sweep's slots"
 
 
 class Slots:
-    """Room for a few pieces, with a stream for each direction of the link."""
+    """Room for a few pieces, with a stream for each direction of the link.
+
+    The program reaches each slot through a mapping of its own. Those lie far apart, so that the
+    array's pages, which are larger than pieces, can be mapped in the place of several slots.
+    """
 
     def __init__(self, memory: Paged, gpu: Gpu) -> None:
         self.memory, self._gpu = memory, gpu
@@ -40,6 +45,10 @@ class Slots:
         self.count = 0
         """How many slots the present sweep divides the room into."""
         self._claim: Claim | None = None
+        self.starts = [memory.address + n * _spacing(self.size) for n in range(MOST_SLOTS)]
+        """Where the room starts in each slot's mapping."""
+        for start in self.starts[1:]:
+            memory.region.buffer.repeat(start)
 
     @property
     def size(self) -> int:
@@ -60,11 +69,11 @@ class Slots:
         if self.size and not self.memory.pager.is_closed:
             self.memory.pager.idle_slots.append(self)
 
-    def show(self, home: Paged, address: int, offset: int, size: int) -> None:
-        """Let the addresses of one slot lead to that range of the array, and free all the room."""
+    def show(self, home: Paged, pieces: Sequence[native.Piece], is_required: bool) -> None:
+        """Let the addresses of those pieces lead to the array's pages, and free all the room."""
         region, residency = self.memory.region, self.memory.pager.residency
         try:
-            region.buffer.alias(address, home.region.buffer, offset, size)
+            region.buffer.alias(home.region.buffer, pieces, is_required)
         finally:
             if not self.size:
                 self.memory.keep(home)
@@ -74,16 +83,25 @@ class Slots:
 
 
 class WriteDetector:
-    """Hashes each slot before and after its use. The kernel reads its spans from pinned memory."""
+    """Hashes each slot before and after its use. The kernel reads its spans from pinned memory.
+
+    The number `TAIL + slot` is for the rows that a slot shares with the next piece.
+    """
+
+    TAIL = MOST_SLOTS
 
     def __init__(self, gpu: Gpu, kernel: hashing.Kernel, start: int, size: int) -> None:
+        def divided(allocate: Callable[[int], int], each: int) -> range:
+            first = allocate(total := 2 * MOST_SLOTS * each)
+            return range(first, first + total, each)
+
         self._gpu, self._kernel, self._start = gpu, kernel, start
         self._stream = gpu.stream()
         pages = hashing.page_count(size)
-        self._spans = [gpu.pinned(_SPAN_BYTES * pages) for _ in range(MOST_SLOTS)]
-        self._on_gpu = [gpu.allocate(2 * _DIGEST_BYTES * pages) for _ in range(MOST_SLOTS)]
-        self._on_host = [gpu.pinned(2 * _DIGEST_BYTES * pages) for _ in range(MOST_SLOTS)]
-        self._counts = [0] * MOST_SLOTS
+        self._spans = divided(gpu.pinned, _SPAN_BYTES * pages)
+        self._on_gpu = divided(gpu.allocate, 2 * _DIGEST_BYTES * pages)
+        self._on_host = divided(gpu.pinned, 2 * _DIGEST_BYTES * pages)
+        self._counts = [0] * len(self._spans)
 
     def begin(self, slot: int, position: int, size: int, filled: int) -> None:
         """The event `filled` then stands for the hash too. It has a stream of its own, since the
@@ -136,6 +154,10 @@ def take_slots(pager: Pager, region: Region, card: Card, route: Route) -> Slots 
     return slots
 
 
+def _spacing(size: int) -> int:
+    return size + 2 * LARGEST_PAGE
+
+
 def _can_hash(slots: Slots) -> bool:
     try:
         return bool(slots.memory.pager.residency.hash_kernel() and slots.writes)
@@ -148,7 +170,7 @@ def _idle(pager: Pager, size: int) -> Slots | None:
         slots
         for slots in pager.idle_slots
         if size <= slots.size <= 2 * size + GRANULE
-        if not (slots.views or slots.memory.region.buffer.slow_bytes)
+        if not slots.memory.region.buffer.slow_bytes
     ]
     if not fitting:
         return None
@@ -160,8 +182,8 @@ def _new(pager: Pager, card: Card, size: int) -> Slots | None:
     if not pager.residency.make_room(size):
         return None
     try:
-        pager.space.set_margin(LARGEST_PAGE)  # for `Slots.show`
-        memory = pager.allocate(size, page_size(size), _NAME, _NAME, Kind.SCRATCH)
+        pager.space.set_margin(MOST_SLOTS * _spacing(size))
+        memory = pager.allocate(size, min(size, LARGEST_PAGE), _NAME, _NAME, Kind.SCRATCH)
     except NoRoomError:  # another process took the room meanwhile
         return None
     finally:

@@ -125,8 +125,8 @@ class Space:
         with self._pager:
             self._pager.space.drain()
             for region in list(self._pager.residency.regions):
-                for sweep in list(region.sweeps):
-                    sweep.write_back()
+                for copies in (*region.sweeps, *region.leftovers):
+                    copies.write_back()
                 self._pager.residency.update_views(region)
             self._pager.audit.check_all()
 

@@ -113,7 +113,14 @@ class _Sweep:
         region.was_swept = True
         pager.residency.reveal(region)
         route, card = self._route, pager.device
-        self._courier = GpuCourier(route, card) if isinstance(card, Card) else CpuCourier(route)
+        if isinstance(card, Card):
+            others = [each for each in region.sweeps if each.window.layout.overlaps(window.layout)]
+            for other in others:  # either sweep could write to a piece, so neither may have a copy
+                other.note_export(window.pages)
+            in_place = {page for other in others for page in other.window.pages}
+            self._courier = GpuCourier(route, card, in_place)
+        else:
+            self._courier = CpuCourier(route)
         region.sweeps[self] = None
         if isinstance(card, Card) and not card.is_integrated:
             shared = region.open_to_writes()
@@ -158,8 +165,8 @@ class _Sweep:
 
     def interrupt(self) -> None:
         if isinstance(courier := self._courier, GpuCourier):
+            self._interrupted = courier.export()
             courier.leave_slots()
-            self._interrupted = courier.alias
         self.end()
 
     def end(self) -> None:

@@ -47,6 +47,10 @@ class Change(ctypes.Structure):
     _fields_ = (("buffer", c_void_p), ("page", c_uint64), ("tier", c_int32))
 
 
+class Piece(ctypes.Structure):
+    _fields_ = tuple((name, c_uint64) for name in ("address", "offset", "size", "owned"))
+
+
 class Threads(ctypes.Structure):
     _fields_ = (
         ("patience_ms", c_uint64),
@@ -98,7 +102,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_move_among": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t, c_bool, _THREADS),
     "ovs_await_moves": (STATUS, _HANDLE),
     "ovs_set_margin": (None, _HANDLE, c_uint64),
-    "ovs_alias": (STATUS, _HANDLE, c_uint64, _HANDLE, c_uint64, c_uint64, _THREADS),
+    "ovs_repeat": (STATUS, _HANDLE, c_uint64),
+    "ovs_alias": (STATUS, _HANDLE, _HANDLE, POINTER(Piece), ctypes.c_size_t, _THREADS),
     "ovs_pool_add": (STATUS, _HANDLE, c_uint64),
     "ovs_pool_trim": (STATUS, _HANDLE, c_uint64),
     "ovs_keep_windows": (None, _HANDLE),

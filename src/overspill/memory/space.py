@@ -334,16 +334,20 @@ class Buffer:
             core().ovs_expose(self.handle, page, in_mirror, start)
         return start.value
 
-    def alias(self, address: int, home: Buffer, offset: int, size: int) -> None:
-        """Write the copy at `address` back to its range of `home`, and map that range in its place.
+    def repeat(self, address: int) -> None:
+        """Map it once more, at an address in its margin."""
+        core().ovs_repeat(self.handle, address)
+
+    def alias(self, home: Buffer, pieces: Sequence[native.Piece], is_required: bool) -> None:
+        """Write these copies back to `home`, and map its pages in their places.
 
         This buffer is left with no pages of its own.
         """
         alias = native.exclusive_core().ovs_alias
-        arguments = (self.handle, address, home.handle, offset, size)
+        arguments = (self.handle, home.handle, (native.Piece * len(pieces))(*pieces), len(pieces))
         with self.space.lock:
             try:
-                self.space.gate.call(functools.partial(alias, *arguments), is_required=True)
+                self.space.gate.call(functools.partial(alias, *arguments), is_required=is_required)
             finally:
                 if core().ovs_page_tier(self.handle, 0) < 0:
                     self.size, self.page_sizes = 0, []
