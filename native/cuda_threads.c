@@ -39,15 +39,19 @@ static uint64_t cpu_ns(uint64_t id) {
     return (uint64_t)time.tv_sec * 1000000000u + (uint64_t)time.tv_nsec;
 }
 
-/* The CPU time that the other threads have used so far, if all of them are asleep. */
-static uint64_t time_if_asleep(void) {
+/* The CPU time that the other threads have used so far, if all of them are asleep.
+ *
+ * Reading the states is most of the cost. A first look does without them where clocks are exact,
+ * since a thread that is awake then has used more time when it is found asleep. */
+static uint64_t time_if_asleep(bool is_first) {
     DIR *tasks = opendir("/proc/self/task");
     if (!tasks) return A_THREAD_RUNS;
     uint64_t self = (uint64_t)syscall(SYS_gettid), sum = 0;
+    bool skips_states = is_first && cpu_ns(self) != cpu_ns(self);
     for (struct dirent *task; sum != A_THREAD_RUNS && (task = readdir(tasks));) {
         uint64_t id = strtoull(task->d_name, NULL, 10);
         if (!id || id == self) continue;
-        sum = is_asleep(tasks, id) ? sum + cpu_ns(id) : A_THREAD_RUNS;
+        sum = skips_states || is_asleep(tasks, id) ? sum + cpu_ns(id) : A_THREAD_RUNS;
     }
     closedir(tasks);
     return sum;
@@ -57,8 +61,8 @@ static uint64_t time_if_asleep(void) {
 ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads) {
     if (!threads) return space->backend->drain(space);
     uint64_t deadline = now_ns() + threads->patience_ms * 1000000;
-    for (uint64_t before = A_THREAD_RUNS, drains = 0;; sleep_us(WAKING_US)) {
-        uint64_t now = time_if_asleep();
+    for (uint64_t before = A_THREAD_RUNS, looks = 0, drains = 0;; sleep_us(WAKING_US)) {
+        uint64_t now = time_if_asleep(!looks++);
         if (now != A_THREAD_RUNS && now == before) return OVS_OK;
         if (now_ns() > deadline && (now == A_THREAD_RUNS || drains >= LEAST_DRAINS))
             return fail(OVS_THREAD_BUSY, "another thread is still running in a native call");
