@@ -35,12 +35,13 @@ def _all_but_tuples() -> list[Any]:
     listed: list[Any] = []
     found: list[Any] = []
     is_wanted = map(operator.is_not, map(type, listed), itertools.repeat(tuple))
+    call: Any = operator.call
     steps = (
-        partial(listed.extend, itertools.chain.from_iterable(map(operator.call, [gc.get_objects]))),
+        partial(listed.extend, itertools.chain.from_iterable(map(call, [gc.get_objects]))),
         partial(found.extend, itertools.compress(listed, is_wanted)),
         listed.clear,
     )
-    list(map(operator.call, steps))
+    list(map(call, steps))
     return found
 
 
