@@ -60,9 +60,12 @@ def deferred() -> Iterator[None]:
                 _set_handler(number, _put_off)
         yield
     finally:
-        _depth = 0
-        _put_back()
-        deliver()
+        try:
+            _put_back()
+        finally:
+            _depth = 0
+            _put_back()  # the first handler to be back may have raised before the others were
+            deliver()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import itertools
 import os
 import random
 import signal
@@ -14,6 +15,7 @@ import zoo
 from torch import nn
 
 import overspill
+from overspill import _interrupts
 
 
 def resources():
@@ -90,3 +92,30 @@ def test_a_handler_in_c_stays(tmp_path):
             signal.signal(signal.SIGUSR1, before)
     assert seen == [1]
     assert "test_a_handler_in_c_stays" in (tmp_path / "stacks").read_text()
+
+
+def test_handlers_are_put_back_wherever_the_signal_comes():
+    def defer(signal_at):
+        steps = itertools.count()
+
+        def profile(frame, event, _):
+            is_ours = frame.f_code.co_filename == _interrupts.__file__
+            if is_ours and event in ("call", "c_return") and next(steps) == signal_at:
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(profile)
+        try:
+            with _interrupts.deferred():
+                pass
+        finally:
+            sys.setprofile(None)
+        return next(steps)
+
+    def handlers():
+        return list(map(signal.getsignal, signal.valid_signals()))
+
+    before = handlers()
+    for signal_at in range(defer(None)):
+        with pytest.raises(KeyboardInterrupt):
+            defer(signal_at)
+        assert handlers() == before

@@ -112,6 +112,9 @@ class PackedReader(Reader):
         except Exception as error:  # Triton may be missing, or lack a compiler
             self._fail(error)
             return raw
+        except BaseException:  # Ctrl-C, perhaps while Triton compiles
+            self._review_soon()
+            raise
         return plan
 
     def _packable(self) -> dict[int, list[Member]]:
