@@ -138,3 +138,21 @@ def test_a_process_that_saves_once_finishes_its_reading(tmp_path):
         overspill.checkpoint({str(tmp_path)!r}, {{"a": numpy.ones(34 << 20, "u1")}}, keep=2)"""
     subprocess.run([sys.executable, "-c", script], check=True)
     assert (tmp_path / "000001.damaged").exists()
+
+
+@pytest.mark.usefixtures("large")
+def test_the_thread_puts_no_file_into_a_folder_that_is_being_removed(tmp_path, state, monkeypatch):
+    def late(*arguments, scrub=scrubbing._scrub):
+        is_removed.wait()
+        scrub(*arguments)
+
+    is_removed = threading.Event()
+    monkeypatch.setattr(scrubbing, "_scrub", late)
+    save(tmp_path, state, 2)
+    (tmp_path / "000001.pages").unlink()
+    left = set(tmp_path.iterdir())
+    is_removed.set()
+    join()
+    assert set(tmp_path.iterdir()) == left
+    save(tmp_path, state, 2)
+    np.testing.assert_equal(overspill.restore(tmp_path), state)

@@ -102,7 +102,8 @@ def _scrub(folder: Folder, hasher: Hasher, due: Rows, record: Path) -> None:
                 with record.open("r+b") as file:
                     file.write(b"%s %d\n" % (name, count))
         except _DamageError as damage:
-            if record.exists():  # else a later save may have pruned the page
+            # Otherwise a later save may have pruned the page, or the folder is being removed.
+            if record.exists() and folder.file(damage.args[0], PAGES).exists():
                 folder.file(damage.args[0], DAMAGED).touch()
 
 
