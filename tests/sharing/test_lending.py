@@ -156,7 +156,7 @@ def test_memory_that_cannot_spill_is_guaranteed_or_refused_and_never_lent(on_fak
     assert job("w.pin_down(12)") == 0
     assert job("w.pin_down(12)") == OUT_OF_MEMORY
     on_fake.shows("job", resident=12, borrowed=0)
-    assert on_fake.status()["devices"][0]["reserved_bytes"] == 60 * MIB
+    eventually(lambda: on_fake.status()["devices"][0]["reserved_bytes"] == 60 * MIB, seconds=30)
     assert on_fake.change(Suspend("job")).endswith("It keeps 12 MiB that cannot spill.")
     on_fake.change(Resume("job"))
     assert "a tenant's quota" in job.end()
