@@ -148,6 +148,7 @@ def test_a_write_to_a_piece_with_a_halo_reaches_the_next_piece(card, budget, row
                     card.add_at(piece.address + row * array.strides[0], 1, step)
                     expected[chunk.start + row] += step
                 space.synchronize() if chunk.start == 5 else None
+                del piece
         assert probes(array) == (expected % 256).tolist()
         assert space.stats().staged_bytes
 
@@ -164,6 +165,54 @@ def test_a_write_to_rows_that_a_later_piece_has_taken_over_is_kept_and_is_an_err
         with pytest.raises(OverspillError, match="may have missed the write"):
             sweep()
         assert probes(array)[3:6] == [0, 1, 0]
+
+
+@pytest.mark.parametrize(("rows", "halo"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize("through", ["earlier", "present", "both"])
+@pytest.mark.parametrize("kept", [1, 3])
+def test_overlapping_views_are_the_same_bytes_or_a_write_is_an_error(
+    card, rows, halo, through, kept
+):
+    def write_and_read(array, at):
+        views = []
+        for index, chunk in enumerate(array.chunks(rows, writes=False, halo=halo)):
+            views.append((chunk.start, View(chunk)))
+            if index == at:
+                both = [view.address + (chunk.start - start) * ROW for start, view in views[-2:]]
+                for address in {"earlier": both[:1], "present": both[1:], "both": both}[through]:
+                    card.add_at(address, 1, 1)
+                seen = [card.backend.read(address, 1)[0] for address in both]
+            del views[:-kept]
+        return seen
+
+    errors, writes = [], 1 + (through == "both")
+    for at in range(1, 12):
+        with card.space(8) as space:
+            (array := spilled(space))[7].prefetch()  # so resident and staged pieces are neighbours
+            array[:6].advise(preferred="host")
+            try:
+                assert write_and_read(array, at) == [writes] * 2
+                assert sum(probes(array)) == writes
+            except OverspillError as error:
+                errors.append(str(error))
+                assert probes(array)[max(0, at * rows - halo)] in (1, writes)
+    assert all("may have missed the write" in error for error in errors)
+    assert 0 < len(errors) <= (10 if kept == 1 else 1)
+
+
+@pytest.mark.parametrize("last", range(1, 12))
+def test_overlapping_views_are_the_same_bytes_after_their_sweep(card, last):
+    with card.space(8) as space:
+        (array := spilled(space))[7].prefetch()
+        views = []
+        with array.chunks(2, writes=False, halo=1) as chunks:
+            for _, chunk in zip(range(last + 1), chunks, strict=False):
+                views = [*views[-1:], (chunk.start, View(chunk))]
+        both = [view.address + (chunk.start - start) * ROW for start, view in views]
+        for address in both:
+            card.add_at(address, 1, 1)
+        assert [card.backend.read(address, 1)[0] for address in both] == [2, 2]
+        assert probes(array)[chunk.start] == 2
 
 
 @pytest.mark.parametrize("halo", [0, 1])
@@ -261,7 +310,7 @@ def test_an_ordinary_loop_with_views_maps_nothing_and_stages_every_piece(fake_ca
         for _ in range(4):
             for chunk in array.chunks(1, **options):
                 view = View(chunk)
-                fake_card.add_at(view.address, 1, 1)
+                fake_card.add_at(view.address, 1, not options)
             seen.append(counts())
         assert seen[3][0] - seen[1][0] == 2, "a sweep makes one event, and maps nothing"
         assert seen[3][1] == 4 * seen[0][1] >= 4 * array.nbytes

@@ -7,7 +7,7 @@ import ctypes
 import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from overspill._errors import OverspillError
@@ -93,6 +93,14 @@ class CpuCourier:
             pager.readers[self._stager.cancel] = part
 
 
+class _Overlap(NamedTuple):
+    """Rows that an earlier piece's view and the next piece have at different addresses, so that
+    neither sees a write through the other. These are the numbers of the two copies' hashes."""
+
+    earlier: int
+    later: int
+
+
 @dataclass(eq=False)
 class _Staged:
     """A piece that has a slot."""
@@ -104,7 +112,7 @@ class _Staged:
     was_written: bool
     owned: int
     """How many of its bytes go home from here. The next piece takes over those that they share."""
-    is_tail_hashed: bool = False
+    overlaps: list[_Overlap] = field(default_factory=list)
 
 
 class GpuCourier:
@@ -119,7 +127,11 @@ class GpuCourier:
         self._pager, self._region = pager, region = route.memory.pager, route.memory.region
         self.address = 0
         """Of the present piece."""
-        self._piece = Piece(0, 0)
+        self._index, self._piece = 0, Piece(0, 0)
+        self._views: weakref.WeakKeyDictionary[Export, int] = weakref.WeakKeyDictionary()
+        """Frameworks' live views of this sweep's pieces, each with its piece's index."""
+        self._overlap: _Overlap | None = None
+        """Of the present piece."""
         self._alias: Paged | None = None
         """The addresses of slots that now show the array's own pages."""
         self._gpu = Gpu(card.gpu.driver, card.ordinal)
@@ -158,7 +170,9 @@ class GpuCourier:
     def serve(self, index: int) -> None:
         route, gpu, piece = self._route, self._gpu, self._route.pieces[index]
         self._region.clear_leftovers(pages := self._region.pages_in(*piece))
-        self._piece = piece
+        if self._has_halo_view_before(index - 1):  # only neighbours' shared rows are hashed
+            self.leave_slots()
+        self._index, self._piece = index, piece
         self.address, self._ready = self._region.buffer.address + piece.offset, 0
         staged = self._serve_from(self._slots, index) if self._slots else None
         self._require_consistent()
@@ -188,6 +202,7 @@ class GpuCourier:
         export = Export((self._route.memory, self._alias), self._region.pages_in(*self._piece))
         if self._present and self._slots:
             export.owner, self._slots.views[export] = self._slots.memory, self._present
+        self._views[export] = self._index
         self._region.piece_exports.add(export)
         self._region.has_bare_pointer |= self._is_captured  # a graph outlives the view
         return export
@@ -205,6 +220,7 @@ class GpuCourier:
     def write_back(self) -> None:
         """Bring the array up to date with its slots. It is done on return."""
         if slots := self._slots:
+            self._hash_overlap_again()
             while self._released:
                 self._keep_write(slots, self._released.popleft())
             for staged in self._in_use:
@@ -233,7 +249,8 @@ class GpuCourier:
 
     def take_back(self) -> None:
         """A piece keeps its slot for as long as a framework's view of it lives."""
-        self._present, in_use = None, self._in_use
+        self._hash_overlap_again()
+        self._present, self._overlap, in_use = None, None, self._in_use
         while (slots := self._slots) and in_use and in_use[0] not in slots.views.values():
             self._send(slots, in_use[0])
             self._released.append(in_use.popleft())
@@ -254,6 +271,13 @@ class GpuCourier:
         viewed = list(slots.views.values())
         return [each for each in self._in_use if each is self._present or each in viewed]
 
+    def _has_halo_view_before(self, index: int) -> bool:
+        return (
+            self._route.has_halo
+            and self._slots is not None
+            and any(each < index for each in self._views.values())
+        )
+
     def _stay_for_views(self, slots: Slots) -> None:
         """The last view of an ordinary loop outlives it. It mostly dies before anything else needs
         its rows, and then one more copy takes the place of a remapping."""
@@ -266,8 +290,8 @@ class GpuCourier:
         self._region.leftovers[self], self._shared = None, set()
         for view in views:
             weakref.finalize(view, self._pager.soon, self._leave_if_unviewed).atexit = False
-        if any(each.owned < each.piece.size for each in self._in_use):
-            self.leave_slots()  # the rows that a later piece took over must be the array's own
+        if self._has_halo_view_before(self._index):
+            self.leave_slots()  # the rows that two pieces share must be the array's own
 
     def _leave_if_unviewed(self) -> None:
         if self._slots and not self._reachable(self._slots):
@@ -310,7 +334,10 @@ class GpuCourier:
         gpu, piece, handover = self._gpu, self._piece, self._handover
         held = (*self._released, *self._in_use)
         before = held[-1] if held and held[-1].index == index - 1 else None
-        if not (before or staged):
+        if not (owner := before or staged):
+            if held and held[-1].overlaps and held[-1].index == index - 2:
+                self._ready = slots.emptied[held[-1].slot]  # a write must not overtake the hashes
+                gpu.wait(self._stream, self._ready)
             return
         size = sum(self._route.pieces[index - 1]) - piece.offset if index else 0
         self._follow_users(slots.outward, handover)
@@ -322,13 +349,28 @@ class GpuCourier:
             gpu.wait(slots.outward, slots.filled[staged.slot])
             self._copy_range(slots, staged, Piece(piece.offset, size), slots.outward, inward=True)
         gpu.record(handover, slots.outward)
-        if before and size and before in slots.views.values():
-            tail, before.is_tail_hashed = WriteDetector.TAIL + before.slot, True
-            slots.writes.begin(tail, before.position + before.owned, size, handover)
+        if size and self._has_halo_view_before(index):
+            self._overlap = _Overlap(*WriteDetector.pair(owner.slot, is_tail=owner is before))
+            owner.overlaps.append(self._overlap)
+            for number, each in zip(self._overlap, (before, staged), strict=True):
+                slots.writes.begin(number, self._start(slots, each) + piece.offset, size, handover)
         if staged:
-            slots.writes.begin(staged.slot, staged.position, piece.size, handover)
+            start = slots.memory.address + staged.position
+            slots.writes.begin(staged.slot, start, piece.size, handover)
         gpu.wait(self._stream, handover)
         self._ready = handover
+
+    def _hash_overlap_again(self) -> None:
+        if (slots := self._slots) and self._overlap:
+            self._follow_users(slots.outward, self._handover)
+            for number in self._overlap:
+                slots.writes.end(number, slots.outward)
+
+    def _start(self, slots: Slots, staged: _Staged | None) -> int:
+        """Return the address that offsets count from, in a piece's slot or else in the array."""
+        if staged is None:
+            return self._route.memory.address
+        return slots.starts[staged.slot] + staged.position - staged.piece.offset
 
     def _fetch(self, slots: Slots, index: int) -> bool:
         """Return False if pieces that are still in use leave no room."""
@@ -346,7 +388,8 @@ class GpuCourier:
             self._copy(slots, staged, inward=True)
         gpu.record(filled := slots.filled[staged.slot], slots.inward)
         if not (route.writes or route.has_halo):
-            slots.writes.begin(staged.slot, staged.position, piece.size, filled)
+            start = slots.memory.address + staged.position
+            slots.writes.begin(staged.slot, start, piece.size, filled)
         self._fetched.append(staged)
         self._coming = self._next_away(slots, index + 1)
         return True
@@ -380,27 +423,25 @@ class GpuCourier:
 
     def _keep_write(self, slots: Slots, staged: _Staged) -> None:
         """Copy home a piece that was only to be read, if its digests show that it was written."""
-        if not staged.was_written:
+        if staged.overlaps or not staged.was_written:
             self._gpu.call("cuEventSynchronize", slots.emptied[staged.slot])
-            if not slots.writes.happened(staged.slot):
-                return
+        if not staged.was_written and slots.writes.happened(staged.slot):
             staged.was_written = True
             self._send(slots, staged)
-        if staged.is_tail_hashed:
-            slots.writes.end(tail := WriteDetector.TAIL + staged.slot, slots.outward)
+        written = {each for pair in staged.overlaps for each in pair if slots.writes.happened(each)}
+        if written:
+            self._is_inconsistent, staged.overlaps = True, []
+        if _Overlap(*WriteDetector.pair(staged.slot, is_tail=True)).earlier in written:
+            self._copy_range(slots, staged, staged.piece, slots.outward, inward=False)
             self._gpu.finish(slots.outward)
-            if slots.writes.happened(tail):
-                self._is_inconsistent, staged.is_tail_hashed = True, False
-                self._copy_range(slots, staged, staged.piece, slots.outward, inward=False)
-                self._gpu.finish(slots.outward)
 
     def _require_consistent(self) -> None:
         if self._is_inconsistent and not self._has_raised:
             self._has_raised = True
             raise OverspillError(
-                f"A view of an earlier chunk of {self._region.label} was written in rows that a "
-                "later chunk shares, which may have missed the write. Write to those rows through "
-                "the present chunk."
+                f"Rows of {self._region.label} were written that a chunk shares with a view of "
+                "the one before, and one of the two may have missed the write. Delete each "
+                "chunk's views before the next is asked for, or write to another array."
             )
 
     def _put_behind_piece(self, stream: int | None) -> None:
@@ -433,8 +474,7 @@ class GpuCourier:
     def _copy_range(
         self, slots: Slots, staged: _Staged, part: Piece, stream: int, *, inward: bool
     ) -> None:
-        home = self._region.buffer.address
-        copy = slots.starts[staged.slot] + staged.position - staged.piece.offset
+        home, copy = self._region.buffer.address, self._start(slots, staged)
         to, source = (copy, home) if inward else (home, copy)
         for offset, size, _ in self._region.runs(*part):
             self._gpu.copy(to + offset, source + offset, size, stream)

@@ -58,7 +58,7 @@ class Slots:
     def writes(self) -> WriteDetector:
         kernel = self.memory.pager.residency.hash_kernel()
         assert kernel is not None
-        return WriteDetector(self._gpu, kernel, self.memory.address, self.size)
+        return WriteDetector(self._gpu, kernel, self.size)
 
     def take(self, count: int) -> None:
         region, self.count = self.memory.region, count
@@ -85,17 +85,16 @@ class Slots:
 class WriteDetector:
     """Hashes each slot before and after its use. The kernel reads its spans from pinned memory.
 
-    The number `TAIL + slot` is for the rows that a slot shares with the next piece.
+    A slot's hashes go by its number. It has two more pairs of numbers, for both copies of the rows
+    that its piece shares with each neighbour.
     """
 
-    TAIL = MOST_SLOTS
-
-    def __init__(self, gpu: Gpu, kernel: hashing.Kernel, start: int, size: int) -> None:
+    def __init__(self, gpu: Gpu, kernel: hashing.Kernel, size: int) -> None:
         def divided(allocate: Callable[[int], int], each: int) -> range:
-            first = allocate(total := 2 * MOST_SLOTS * each)
+            first = allocate(total := 5 * MOST_SLOTS * each)
             return range(first, first + total, each)
 
-        self._gpu, self._kernel, self._start = gpu, kernel, start
+        self._gpu, self._kernel = gpu, kernel
         self._stream = gpu.stream()
         pages = hashing.page_count(size)
         self._spans = divided(gpu.pinned, _SPAN_BYTES * pages)
@@ -103,10 +102,15 @@ class WriteDetector:
         self._on_host = divided(gpu.pinned, 2 * _DIGEST_BYTES * pages)
         self._counts = [0] * len(self._spans)
 
-    def begin(self, slot: int, position: int, size: int, filled: int) -> None:
+    @staticmethod
+    def pair(slot: int, *, is_tail: bool) -> tuple[int, int]:
+        first = MOST_SLOTS + 4 * slot + 2 * is_tail
+        return first, first + 1
+
+    def begin(self, slot: int, start: int, size: int, filled: int) -> None:
         """The event `filled` then stands for the hash too. It has a stream of its own, since the
         next copy must not wait for a kernel."""
-        start, end = self._start + position, self._start + position + size
+        end = start + size
         starts = range(start - start % hashing.ALIGNMENT, end, hashing.PAGE)
         spans = array.array("Q", [hashing.PAGE]) * (2 * len(starts))
         spans[::2], spans[-1] = array.array("Q", starts), end - starts[-1]
