@@ -6,7 +6,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 find_package(Threads REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS native/*.c)
+file(GLOB sources CONFIGURE_DEPENDS native/core/*.c native/core/*/*.c)
 file(GLOB interposer_sources CONFIGURE_DEPENDS native/interposer/*.c)
 
 # Before glibc 2.34 these functions were in libraries of their own. Linking against stand-ins for
@@ -25,7 +25,7 @@ add_stand_in(libpthread.so.0 pthread_condattr_setclock pthread_create pthread_de
   pthread_rwlock_unlock pthread_setname_np pthread_sigmask)
 
 add_library(overspill SHARED ${sources})
-add_library(interposer SHARED ${interposer_sources} native/old_glibc.c)
+add_library(interposer SHARED ${interposer_sources} native/core/old_glibc.c)
 foreach(target overspill interposer)
   set_target_properties(${target} PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
   target_compile_definitions(${target} PRIVATE _GNU_SOURCE)

@@ -1,5 +1,5 @@
 BIN := .venv/bin
-INPUTS := pyproject.toml CMakeLists.txt scripts/setup.sh $(wildcard native/*.[ch] native/*/*.[ch])
+INPUTS := pyproject.toml CMakeLists.txt scripts/setup.sh $(wildcard native/*/*.[ch] native/*/*/*.[ch])
 
 # Packages are compiled as they are imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE

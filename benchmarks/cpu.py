@@ -81,7 +81,7 @@ def memory_limit(nbytes: int) -> Iterator[Path]:
 
 def forget_checkpoint(name: str) -> None:
     """What another process has cached would not count against the limit."""
-    from overspill.torch.checkpoint import Checkpoint
+    from overspill.torch.loading.checkpoint import Checkpoint
 
     for shard in Checkpoint.find(name, None).shards:
         with shard.open("rb") as file:

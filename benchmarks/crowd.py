@@ -10,8 +10,8 @@ import tempfile
 import time
 
 from overspill import NoRoomError
-from overspill.sharing.client import Client
-from overspill.sharing.protocol import Join
+from overspill.quota.client import Client
+from overspill.quota.protocol import Join
 
 OVERSPILL = [sys.executable, "-m", "overspill"]
 TENANTS = 200

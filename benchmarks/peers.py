@@ -26,7 +26,7 @@ from shared import (
 )
 
 import overspill
-from overspill.torch import operators
+from overspill.torch.weights import operators
 
 BUDGET = 8 * GIB
 WORK = ("One token", "4,096 tokens", "16,384 tokens")

@@ -18,10 +18,10 @@ import transformers
 from shared import GIB, free_memory, judge, link_speed, llama_config, set_up, timed
 
 import overspill
-from overspill._sizes import format_size
-from overspill.plan.here import Here
-from overspill.plan.job import Outcome, Work
-from overspill.plan.request import Request, report_on
+from overspill._base.sizes import format_size
+from overspill.diagnostics.plan.here import Here
+from overspill.diagnostics.plan.job import Outcome, Work
+from overspill.diagnostics.plan.request import Request, report_on
 
 SHARES = (0.4, 0.65, 0.9)  # of the weights
 SETTLING_TOKENS, PROMPTS, TOKENS_EACH = 20, 5, 16

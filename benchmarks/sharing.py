@@ -21,8 +21,8 @@ from typing import Any
 import torch
 from shared import GIB, free_memory, judge, link_speed
 
-from overspill.sharing.client import Client
-from overspill.sharing.protocol import Done, Overview, Resume, Status, Suspend
+from overspill.quota.client import Client
+from overspill.quota.protocol import Done, Overview, Resume, Status, Suspend
 
 OVERSPILL = [sys.executable, "-m", "overspill"]
 JOB = [sys.executable, str(Path(__file__).with_name("sharing_jobs.py"))]

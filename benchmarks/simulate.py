@@ -12,9 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from overspill.simulate.scenario import Policy
-from overspill.trace.file import write
-from overspill.trace.model import Buffer, Space, Trace, Use
+from overspill.diagnostics.simulate.scenario import Policy
+from overspill.diagnostics.trace.file import write
+from overspill.diagnostics.trace.model import Buffer, Space, Trace, Use
 
 REQUESTS = 1_000_000
 TARGET_SECONDS = 10

@@ -24,9 +24,9 @@ from shared import judge, llama_config, set_up
 
 import overspill
 from overspill.memory.hashing import PAGE
-from overspill.transfer.state.job import Job
-from overspill.transfer.state.ledger import Ledger
-from overspill.transfer.state.reach import Reach
+from overspill.state.job.device_io import Reach
+from overspill.state.job.job import Job
+from overspill.state.job.ledger import Ledger
 
 ROUNDS, CHECKED_TOKENS, MAX_PAUSE = 5, 8, 0.25
 State = dict[str, Any]

@@ -15,11 +15,10 @@ import sys
 from pathlib import Path
 
 from overspill import OverspillError
-from overspill._sizes import MIB, parse_size, round_up
-from overspill.host import ram
+from overspill._base import ram
+from overspill._base.sizes import GRANULE, MIB, parse_size, round_up
 from overspill.memory.driver import Driver
 from overspill.memory.space import DRIVER, Space
-from overspill.policy.layout import GRANULE
 
 ROUNDS = 3
 CHARGE = "the group's usage"

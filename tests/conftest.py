@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from backends import CpuBackend, CudaBackend, FakeBackend, build_fake
 from hypothesis import settings
+
+from tests.support.backends import CpuBackend, CudaBackend, FakeBackend, build_fake
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic products on a GPU
 os.environ["OVERSPILL_SOCKET"] = "/nonexistent/daemon.sock"  # never the machine's own daemon
@@ -138,7 +139,7 @@ def late_lanes(monkeypatch):
     """The CPU copies at once. Here it does so as late as a GPU might, and leaves NaNs till then."""
     import torch
 
-    from overspill.torch import lanes
+    from overspill.torch import copy_streams
 
     def copy(_, pairs, stream):
         for destination, _ in pairs:
@@ -149,6 +150,6 @@ def late_lanes(monkeypatch):
             for destination, source in pairs:
                 destination.copy_(source)
 
-        return lanes.Transfer(wait)
+        return copy_streams.Transfer(wait)
 
-    monkeypatch.setattr(lanes.Lane, "copy", copy)
+    monkeypatch.setattr(copy_streams.Lane, "copy", copy)

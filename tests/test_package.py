@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from backends import ROOT
+
+from tests.support.backends import ROOT
 
 LAYERS = [
     *("policy", "host", "memory", "trace", "torch", "sharing"),
@@ -22,8 +23,8 @@ def test_importing_loads_neither_pytorch_nor_the_driver():
 
 def test_the_launcher_starts_without_what_it_seldom_needs():
     script = (
-        "import sys, overspill.cli.run, overspill.sharing.launcher\n"
-        "assert not {'numpy', 'pynvml', 'rich', 'overspill.host.facts'} & set(sys.modules)"
+        "import sys, overspill.cli.run, overspill.launcher.run\n"
+        "assert not {'numpy', 'pynvml', 'rich', 'overspill.machine.facts'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#include "../cuda_driver.h"
+#include "../core/cuda/driver.h"
 
 #ifndef CUDA_VERSION
 typedef uint64_t cuuint64_t;

@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "../clock.h"
+#include "../core/clock.h"
 #include "run.h"
 #include "wrap.h"
 

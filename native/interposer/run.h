@@ -2,7 +2,7 @@
 #ifndef OVS_RUN_H
 #define OVS_RUN_H
 
-#include "../overspill.h"
+#include "../core/overspill.h"
 
 /* --- The ledger: shared memory, so that the launcher can read it however the process ends. --- */
 

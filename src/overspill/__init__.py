@@ -20,7 +20,7 @@ from overspill._api import (
     restore,
     stats,
 )
-from overspill._errors import (
+from overspill._base.errors import (
     ArgumentError,
     BudgetError,
     CheckpointError,
@@ -32,14 +32,14 @@ from overspill._errors import (
     PauseError,
     UnsupportedError,
 )
-from overspill._results import CheckpointInfo, MigrationProgress
 from overspill.memory.stats import Stats
+from overspill.state.results import CheckpointInfo, MigrationProgress
 
 if TYPE_CHECKING:
     from overspill.arrays.array import Array, Chunk
     from overspill.arrays.space import Space
-    from overspill.torch.cache.cache import KVCache
-    from overspill.transfer.migration.source import Migration
+    from overspill.state.migration.source import Migration
+    from overspill.torch.kv_cache.cache import KVCache
 
 __all__ = [
     "ArgumentError",
@@ -76,7 +76,7 @@ _NEED_NUMPY = {
     "Array": "arrays.array",
     "Chunk": "arrays.array",
     "Space": "arrays.space",
-    "Migration": "transfer.migration.source",
+    "Migration": "state.migration.source",
 }
 
 if not TYPE_CHECKING:

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from overspill._errors import UnsupportedError
-from overspill._results import CheckpointInfo
-from overspill._sizes import Size
+from overspill._base.errors import UnsupportedError
+from overspill._base.sizes import Size
 from overspill.memory.stats import Stats
+from overspill.state.results import CheckpointInfo
 
 if TYPE_CHECKING:
     import torch
@@ -75,10 +75,10 @@ def offload(
         OverspillError: With the cause and the remedy. The model is then as it was.
     """
     require("torch")
-    from overspill.sharing.library import leased
-    from overspill.torch.groups import as_module
-    from overspill.torch.offload import offload_model
-    from overspill.torch.settings import Settings
+    from overspill.torch.loading.groups import as_module
+    from overspill.torch.loading.offload import offload_model
+    from overspill.torch.loading.settings import Settings
+    from overspill.torch.loading.tenant import leased
 
     module = as_module(model)
     options = (host_limit, keep, spill_dir, pack, only_weights)
@@ -114,10 +114,10 @@ def load(
         revision: A branch, tag or commit on the Hub.
     """
     require("torch", "transformers")
-    from overspill.sharing.library import leased
-    from overspill.torch.checkpoint import Checkpoint
-    from overspill.torch.load import load_model
-    from overspill.torch.settings import Settings
+    from overspill.torch.loading.checkpoint import Checkpoint
+    from overspill.torch.loading.load import load_model
+    from overspill.torch.loading.settings import Settings
+    from overspill.torch.loading.tenant import leased
 
     settings = Settings.of(None, budget, device, host_limit, keep, spill_dir, pack, only_weights)
     checkpoint = Checkpoint.find(name_or_folder, revision)
@@ -131,8 +131,8 @@ def release(model: Model) -> Model:
     A model from `load` came from the CPU. A model that is not offloaded is left alone.
     """
     require("torch")
-    from overspill.torch.groups import as_module
-    from overspill.torch.release import release_model
+    from overspill.torch.loading.groups import as_module
+    from overspill.torch.loading.release import release_model
 
     release_model(as_module(model))
     return model
@@ -166,9 +166,9 @@ def enable(
     Raises:
         OverspillError: If it is too late, with the remedy.
     """
-    from overspill.sharing.enable import enable_here
-    from overspill.sharing.settings import Settings
-    from overspill.sharing.tenancy import Application
+    from overspill.launcher.enable import enable_here
+    from overspill.launcher.settings import Settings
+    from overspill.quota.tenancy import Application
 
     enable_here(Settings.of(budget, host_limit, staging, pack), Application(quota, name))
 
@@ -180,7 +180,7 @@ def stats(model: object = None) -> Stats:
     if (spaces := sys.modules.get("overspill.arrays.space")) and isinstance(model, spaces.Space):
         return cast(Stats, model.stats())
     from overspill.torch.accounts import stats_of
-    from overspill.torch.groups import as_module
+    from overspill.torch.loading.groups import as_module
 
     return stats_of(as_module(model))
 
@@ -236,8 +236,8 @@ def checkpoint(
     Raises:
         OverspillError: With the cause and the remedy. Earlier checkpoints are then as they were.
     """
-    from overspill.transfer.checkpoints.saving import save
-    from overspill.transfer.state.job import Job
+    from overspill.state.checkpoint.saving import save
+    from overspill.state.job.job import Job
 
     return save(path, Job(state), keep, full=full)
 
@@ -260,21 +260,21 @@ def restore(
         ArgumentError: If the state has a key, or a tensor or model within a container, that was
             not kept, or if it is unlike what was.
     """
-    from overspill.transfer.checkpoints.restoring import restore_job
-    from overspill.transfer.state.job import Job
+    from overspill.state.checkpoint.restoring import restore_job
+    from overspill.state.job.job import Job
 
     return restore_job(path, Job({} if state is None else state), number)
 
 
 def checkpoint_space(path: Any, space: Space, keep: int | None, full: bool) -> CheckpointInfo:
-    from overspill.transfer.checkpoints.saving import save
-    from overspill.transfer.state.job import Job
+    from overspill.state.checkpoint.saving import save
+    from overspill.state.job.job import Job
 
     return save(path, Job({"space": space}, with_random=False), keep, full=full)
 
 
 def restore_space(path: Any, space: Space, number: int | None) -> None:
-    from overspill.transfer.checkpoints import restoring
+    from overspill.state.checkpoint import restoring
 
     restoring.restore_space(path, space, number)
 
@@ -299,9 +299,9 @@ def receive(
         MigrationError: The source goes on. What `state` holds is partly overwritten.
         HandoverError: All arrived, but the source may not have let go.
     """
-    from overspill.transfer.migration.destination import receive_job
-    from overspill.transfer.migration.transport import Endpoint
-    from overspill.transfer.state.job import Job
+    from overspill.state.job.job import Job
+    from overspill.state.migration.destination import receive_job
+    from overspill.state.migration.transport import Endpoint
 
     return receive_job(Endpoint(address, secret, timeout), Job({} if state is None else state))
 
@@ -312,6 +312,6 @@ def kv_cache_class() -> type:
         require("torch", "transformers")
     except UnsupportedError:  # `from overspill import *` must not fail
         return type("KVCache", (), {"__init__": lambda *_: require("torch", "transformers")})
-    from overspill.torch.cache.cache import KVCache
+    from overspill.torch.kv_cache.cache import KVCache
 
     return KVCache

@@ -1,6 +1,7 @@
 import pytest
-from array_rigs import rig_on
-from backends import CpuBackend, CudaBackend, FakeBackend
+
+from tests.support.array_rigs import rig_on
+from tests.support.backends import CpuBackend, CudaBackend, FakeBackend
 
 _GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from array_rigs import PAGE, moved, pages
-from backends import CC, ROOT
 
 import overspill
 from overspill import ArgumentError, OverspillError, UnsupportedError
 from overspill.arrays import copying, external
 from overspill.memory import gpu
+from tests.support.array_rigs import PAGE, moved, pages
+from tests.support.backends import CC, ROOT
 
 
 def noise(shape):

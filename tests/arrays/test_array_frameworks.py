@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from array_rigs import PAGE
 
 import overspill
+from tests.support.array_rigs import PAGE
 
 NODE = np.dtype([("left", np.uint64), ("right", np.uint64), ("value", np.int64)])
 

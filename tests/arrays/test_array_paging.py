@@ -5,9 +5,9 @@ from ctypes import byref, c_long, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 import pytest
-from array_rigs import PAGE, moved, pages, resident
 
 from overspill import ArgumentError, OverspillError, OverspillWarning, UnsupportedError
+from tests.support.array_rigs import PAGE, moved, pages, resident
 
 
 def use_each(space, array, rows):

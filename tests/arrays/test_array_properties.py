@@ -6,10 +6,10 @@ import warnings
 
 import numpy as np
 import pytest
-from array_rigs import PAGE
 
 import overspill
 from overspill import OverspillWarning
+from tests.support.array_rigs import PAGE
 
 ROWS, ROW = 24, 350_000
 PROBE = 64  # only each row's first bytes are written, which keeps this quick

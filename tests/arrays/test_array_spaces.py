@@ -5,10 +5,10 @@ from ctypes import c_long
 
 import numpy as np
 import pytest
-from array_rigs import PAGE, pages, resident
 
 import overspill
 from overspill import ArgumentError, BudgetError, NoRoomError, OverspillError, Space
+from tests.support.array_rigs import PAGE, pages, resident
 
 
 def test_an_array_larger_than_the_budget_starts_as_zeros_and_takes_writes(rig):

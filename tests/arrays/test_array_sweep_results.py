@@ -8,14 +8,14 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 import pytest
-from array_rigs import PAGE, rig_on
-from backends import FakeBackend
 
 import overspill
 from overspill import OverspillError
 from overspill.arrays import exports
 from overspill.memory.native import Piece
 from overspill.memory.space import Buffer
+from tests.support.array_rigs import PAGE, rig_on
+from tests.support.backends import FakeBackend
 
 ROWS, ROW, PROBE = 24, 300_001, 32
 

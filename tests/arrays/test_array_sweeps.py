@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from array_rigs import PAGE, moved, pages
 
 from overspill import ArgumentError, OverspillError, OverspillWarning, UnsupportedError
+from tests.support.array_rigs import PAGE, moved, pages
 
 ROW = 100_003  # so that pieces straddle pages
 

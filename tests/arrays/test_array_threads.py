@@ -8,14 +8,14 @@ import threading
 from ctypes import c_int, c_size_t, c_uint64, c_void_p
 
 import pytest
-from array_rigs import PAGE, moved, pages, resident
-from backends import CC
 
 from overspill import OverspillError, OverspillWarning
 from overspill.memory import threads
-from overspill.memory.lease import Lease
 from overspill.memory.rearrange import move_pages
-from overspill.policy.lease import Terms
+from overspill.policy.quotas.lease import Terms
+from overspill.quota.lease import Lease
+from tests.support.array_rigs import PAGE, moved, pages, resident
+from tests.support.backends import CC
 
 _CALLS = r"""
 #include <pthread.h>

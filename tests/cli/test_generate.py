@@ -7,10 +7,10 @@ import sys
 import pytest
 import tokenizers
 import transformers
-import zoo
 
 from overspill import cli
 from overspill.cli.terminal import inert
+from tests.support import zoo
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from overspill import cli
-from overspill.trace.file import read
+from overspill.diagnostics.trace.file import read
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def refused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("warnings.showwarning", None)
-    monkeypatch.setattr("overspill.sharing.launcher.launch", None)
-    monkeypatch.setattr("overspill.sharing.child.Child", None)
+    monkeypatch.setattr("overspill.launcher.run.launch", None)
+    monkeypatch.setattr("overspill.launcher.child.Child", None)
     (tmp_path / "in.py").write_text("mine")
     (tmp_path / "link").symlink_to("in.py")
     return run

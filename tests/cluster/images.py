@@ -9,7 +9,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from backends import CC, ROOT, build_fake
+from tests.support.backends import CC, ROOT, build_fake
 
 TENANT, PLUGIN = "localhost/tenant:1", "localhost/overspill:0.1.0"
 FAULTS = Path("/var/lib/faults")
@@ -33,9 +33,7 @@ def archives(folder):
     settings = {"Entrypoint": ["/tenant"], "Cmd": ["0", "stay"], "Env": ["LD_BIND_NOW=1"]}
     yield _archive(TENANT, files, settings)
 
-    script = (
-        f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/kubernetes/plugin_on_the_fake.py" "$@"'
-    )
+    script = f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/support/plugin_on_the_fake.py" "$@"'
     files = {name: f"usr/{name}" for name in ("bin", "lib", "lib64")}
     files["app/overspill"] = script.encode()
     files["app/libcuda.so.1"] = Path(build_fake(folder / "libcuda.so.1", *old)).read_bytes()

@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-import images
+from tests.cluster import images
 
 NAME = "node"
 ADDRESS = "198.18.0.1"

@@ -9,12 +9,13 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
-import images
 import pytest
 import yaml
-from backends import ROOT
-from daemon_on_the_fake import uuid_of
-from one_node import NAME, Cluster, run
+
+from tests.cluster import images
+from tests.cluster.one_node import NAME, Cluster, run
+from tests.support.backends import ROOT
+from tests.support.daemon_on_the_fake import uuid_of
 
 RESOURCE = "overspill.dev/gpu-memory"
 MIB = 1 << 20

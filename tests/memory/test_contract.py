@@ -3,7 +3,6 @@
 import random
 
 import pytest
-from backends import MIB
 
 from overspill import NoRoomError, OverspillError
 from overspill.memory.link import measure_link
@@ -11,6 +10,7 @@ from overspill.memory.native import FAST, SLOW, BusyError
 from overspill.memory.rearrange import rearrange
 from overspill.memory.space import Change
 from overspill.memory.staging import Extent, Stager
+from tests.support.backends import MIB
 
 
 def filled(backend, space, size, fast_bytes, seed=0):

@@ -12,12 +12,12 @@ import time
 from pathlib import Path
 
 import pytest
-from backends import MIB, CpuBackend
-from spill_files import eventually, limited, new_spill_file
 
 from overspill import ArgumentError, NoRoomError
 from overspill.memory import spill
 from overspill.memory.staging import Extent, Stager
+from tests.support.backends import MIB, CpuBackend
+from tests.support.spill_files import eventually, limited, new_spill_file
 
 
 def cached_bytes(buffer):

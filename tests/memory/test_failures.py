@@ -6,7 +6,6 @@ import random
 from ctypes import c_uint64
 
 import pytest
-from backends import MIB, FakeBackend
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ from overspill import NoRoomError, OverspillError, UnsupportedError
 from overspill.memory.native import FAST, SLOW, BusyError
 from overspill.memory.space import Change
 from overspill.memory.staging import Extent, Stager
+from tests.support.backends import MIB, FakeBackend
 
 PAGE = 2 * MIB
 STAMP = 64

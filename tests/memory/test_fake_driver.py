@@ -6,12 +6,13 @@ import subprocess
 import sys
 
 import pytest
-from backends import CC, ROOT
+
+from tests.support.backends import CC, ROOT
 
 MISUSE = """
 import sys
 from ctypes import byref, c_size_t, c_uint64
-from backends import FakeBackend
+from tests.support.backends import FakeBackend
 fake = FakeBackend(sys.argv[1])
 buffer = fake.open(2**30).allocate(2**26, 0)
 address, page = c_uint64(buffer.address), c_size_t(buffer.page_sizes[0])
@@ -39,14 +40,14 @@ address, page = c_uint64(buffer.address), c_size_t(buffer.page_sizes[0])
 )
 def test_it_aborts_where_the_real_driver_faults(fake_driver, misuse, violation):
     command = [sys.executable, "-c", MISUSE + misuse, fake_driver]
-    result = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == -signal.SIGABRT
     assert violation in result.stderr
 
 
 def test_our_declarations_match_cuda_h(tmp_path, cuda_h):
     ours = "".join(
-        (ROOT / "native" / h).read_text() for h in ("cuda_driver.h", "interposer/driver.h")
+        (ROOT / "native" / h).read_text() for h in ("core/cuda/driver.h", "interposer/driver.h")
     )
     constants = re.findall(r"^ +(CU\w+) = \d+,", ours, re.MULTILINE)
     facts = [

@@ -12,11 +12,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from spill_files import limited
 
 from overspill import CheckpointError, NoRoomError
-from overspill.memory.files import File, ReadAhead, Region
-from overspill.torch.shelf.origins import Origins
+from overspill.memory.disk import File, ReadAhead, Region
+from overspill.torch.loading.file_offsets import Origins
+from tests.support.spill_files import limited
 
 DATA = random.Random(0).randbytes(300_001)
 SPANS = st.lists(st.tuples(st.integers(0, len(DATA) - 1), st.integers(1, 150_000)), max_size=4)

@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from backends import MIB, CpuBackend
-from spill_files import eventually, limited, new_spill_file
 from torch import nn
 
 import overspill
 from overspill.memory import spill
 from overspill.memory.staging import Extent, Stager
+from tests.support.backends import MIB, CpuBackend
+from tests.support.spill_files import eventually, limited, new_spill_file
 
 pytestmark = pytest.mark.timeout(120)
 

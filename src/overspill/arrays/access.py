@@ -7,14 +7,14 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 
-from overspill._sizes import format_size
+from overspill._base.sizes import format_size
 from overspill.arrays.devices import Card
 from overspill.arrays.pager import Pager
 from overspill.arrays.region import Claim, Hold, Page, Region, Trail, Window
 from overspill.memory import tracing
 from overspill.memory.native import BOTH, SLOW
 from overspill.memory.tracing import Use
-from overspill.policy.prefetch import lookahead_bytes
+from overspill.policy.paging.prefetch import lookahead_bytes
 
 
 class use:  # noqa: N801 - it is called as a function is

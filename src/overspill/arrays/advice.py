@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from overspill._errors import ArgumentError, UnsupportedError
+from overspill._base.errors import ArgumentError, UnsupportedError
 from overspill.arrays.devices import Card, Device, ordinal_of
 from overspill.arrays.pager import Pager
 from overspill.arrays.region import Window

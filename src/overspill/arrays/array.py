@@ -9,16 +9,16 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from overspill._errors import ArgumentError, UnsupportedError
+from overspill._base.errors import ArgumentError, UnsupportedError
 from overspill.arrays import access, advice, exports
-from overspill.arrays.couriers import Route
 from overspill.arrays.devices import Card, stream_of
 from overspill.arrays.dtypes import DType, dtype_of
 from overspill.arrays.layout import Layout
 from overspill.arrays.pager import Memory, Paged
+from overspill.arrays.prefetcher import Route
 from overspill.arrays.region import Window
 from overspill.arrays.sweep import Pieces, sweep
-from overspill.policy.prefetch import piece_bytes
+from overspill.policy.paging.prefetch import piece_bytes
 
 _NO_ORDERING = -1  # DLPack's word for it
 

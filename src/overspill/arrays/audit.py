@@ -6,8 +6,8 @@ import functools
 import hashlib
 from collections.abc import Iterable
 
-from overspill._errors import OverspillError
-from overspill._sizes import MIB
+from overspill._base.errors import OverspillError
+from overspill._base.sizes import MIB
 from overspill.arrays.devices import Device
 from overspill.arrays.region import Page, Region
 from overspill.memory.space import Space

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from overspill._errors import ArgumentError
-from overspill._sizes import MIB
+from overspill._base.errors import ArgumentError
+from overspill._base.sizes import MIB
 from overspill.arrays import access
 from overspill.arrays.array import Array
 from overspill.arrays.devices import Card, driver, stream_of

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from overspill._errors import ArgumentError, OverspillError, UnsupportedError, warn
-from overspill.host.ram import read_ram
-from overspill.host.selection.default import default_choice
+from overspill._base.errors import ArgumentError, OverspillError, UnsupportedError, warn
+from overspill._base.ram import read_ram
+from overspill.machine.selection.default import default_choice
 from overspill.memory.driver import INTEGRATED, NO_DEVICE, Driver
 from overspill.memory.gpu import Gpu
 from overspill.memory.space import UNLIMITED

@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - it teaches NumPy their names
 import numpy as np
 
-from overspill._errors import ArgumentError
+from overspill._base.errors import ArgumentError
 
 DType = np.dtype[Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from overspill._errors import ArgumentError, OverspillError
-from overspill._sizes import Size, parse_size
+from overspill._base.errors import ArgumentError, OverspillError
+from overspill._base.sizes import Size, parse_size
 from overspill.arrays.array import Array
 from overspill.arrays.devices import Card, device_named
 from overspill.arrays.layout import Layout

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from overspill._errors import ArgumentError
+from overspill._base.errors import ArgumentError
 from overspill.arrays.dtypes import DType
 
 _MOST_DIMENSIONS = 32

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 
-from overspill._errors import ArgumentError, BudgetError, warn
-from overspill._sizes import Size, format_size, parse_size
+from overspill._base.errors import ArgumentError, BudgetError, warn
+from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
+from overspill._base.sizes import GRANULE, Size, format_size, page_size, parse_size
 from overspill.arrays.devices import Card, device_named, driver
 from overspill.arrays.pager import Pager
-from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill.memory import spill
 from overspill.memory.space import Space
-from overspill.policy.layout import GRANULE, page_size
-from overspill.sharing.protocol import CPU
-from overspill.sharing.tenancy import Application
+from overspill.quota.protocol import CPU
+from overspill.quota.tenancy import Application
 
 _DEFAULT_SHARE_OF_FREE = 0.75
 _STRAY_PAGES = 2

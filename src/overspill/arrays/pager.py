@@ -11,19 +11,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from overspill._errors import NoRoomError, OverspillError
-from overspill._sizes import format_enough, format_size, round_up
+from overspill._base.errors import NoRoomError, OverspillError
+from overspill._base.ram import read_ram
+from overspill._base.sizes import GRANULE, format_enough, format_size, round_up
 from overspill.arrays.audit import Audit
 from overspill.arrays.devices import Card, Device
 from overspill.arrays.layout import Layout
 from overspill.arrays.region import Export, Region, Window
 from overspill.arrays.residency import Residency
-from overspill.host.ram import read_ram
 from overspill.memory import spill, tracing
-from overspill.memory.lease import Lease
 from overspill.memory.space import Space, page_sizes
-from overspill.policy.layout import GRANULE
-from overspill.policy.prefetch import spread
+from overspill.policy.paging.prefetch import spread
+from overspill.quota.lease import Lease
 
 _PATIENCE = 60.0
 _FINALIZERS_PATIENCE = 0.05  # enough for a lease's report, and a way out of any deadlock

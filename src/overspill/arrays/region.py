@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from overspill._errors import warn
+from overspill._base.errors import warn
 from overspill.arrays.layout import Layout
 from overspill.memory.native import SLOW
 from overspill.memory.space import Buffer, Change
-from overspill.policy.bouncing import Guard
-from overspill.policy.prefetch import Stride
+from overspill.policy.paging.prefetch import Stride
+from overspill.policy.paging.thrashing import Guard
 
 
 class Hold(Enum):

@@ -7,8 +7,8 @@ import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from overspill._errors import NoRoomError, OverspillError
-from overspill._sizes import format_enough, format_size
+from overspill._base.errors import NoRoomError, OverspillError
+from overspill._base.sizes import format_enough, format_size
 from overspill.arrays.audit import Audit
 from overspill.arrays.devices import Card, Device
 from overspill.arrays.region import Hold, Page, Region
@@ -16,7 +16,7 @@ from overspill.memory.hashing import Hasher, Kernel
 from overspill.memory.native import BOTH, FAST, SLOW, ThreadBusyError
 from overspill.memory.rearrange import exchange
 from overspill.memory.space import Change, Space
-from overspill.policy.eviction import Reuse
+from overspill.policy.paging.eviction import Reuse
 
 _MOST_UP = 8 << 30  # in a batch. The link idles for most of a millisecond between two.
 _FREE_MEMORY = "Free memory, or raise host_limit."

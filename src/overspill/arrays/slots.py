@@ -9,19 +9,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from overspill._errors import NoRoomError
-from overspill._sizes import format_enough, format_size
+from overspill._base.errors import NoRoomError
+from overspill._base.sizes import GRANULE, format_enough, format_size
 from overspill.arrays.devices import Card
 from overspill.arrays.pager import Paged, Pager
 from overspill.arrays.region import Claim, Export, Hold, Region
 from overspill.memory import hashing, native
 from overspill.memory.gpu import Gpu
 from overspill.memory.tracing import Kind
-from overspill.policy.layout import GRANULE
-from overspill.policy.prefetch import LARGEST_PAGE, MOST_SLOTS, slot_count, slots_bytes
+from overspill.policy.paging.prefetch import LARGEST_PAGE, MOST_SLOTS, slot_count, slots_bytes
 
 if TYPE_CHECKING:
-    from overspill.arrays.couriers import Route
+    from overspill.arrays.prefetcher import Route
 
 _LEAST_FOR_OVERLAP = 2
 _SPAN_BYTES, _DIGEST_BYTES = 16, 8 * hashing.DIGEST_WORDS

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from overspill import _api
-from overspill._errors import ArgumentError, NoRoomError, OverspillError
-from overspill._results import CheckpointInfo
-from overspill._sizes import Size, format_size, parse_size
+from overspill._base import sizes as layout_policy
+from overspill._base.errors import ArgumentError, NoRoomError, OverspillError
+from overspill._base.sizes import Size, format_size, parse_size
 from overspill.arrays import access
 from overspill.arrays.array import Array
 from overspill.arrays.devices import Card
@@ -22,9 +22,9 @@ from overspill.arrays.opening import open_pager
 from overspill.arrays.pager import Paged
 from overspill.arrays.region import Window
 from overspill.memory.stats import Stats
-from overspill.policy import layout as layout_policy
-from overspill.policy.prefetch import LARGEST_PAGE
-from overspill.sharing.tenancy import Application
+from overspill.policy.paging.prefetch import LARGEST_PAGE
+from overspill.quota.tenancy import Application
+from overspill.state.results import CheckpointInfo
 
 _LARGEST_ARRAY = 1 << 46
 _LONGEST_NAME = 1024

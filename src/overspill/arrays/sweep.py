@@ -6,16 +6,16 @@ import threading
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from overspill._errors import OverspillError
+from overspill._base.errors import OverspillError
 from overspill.arrays.access import declare, finish_for_views, warn_of_views
-from overspill.arrays.couriers import CpuCourier, GpuCourier, Piece, Route
 from overspill.arrays.devices import Card
 from overspill.arrays.layout import Layout
 from overspill.arrays.pager import Memory, Pager
+from overspill.arrays.prefetcher import CpuCourier, GpuCourier, Piece, Route
 from overspill.arrays.region import Claim, Hold, Window
 from overspill.memory import tracing
 from overspill.memory.tracing import Use
-from overspill.policy.prefetch import spread
+from overspill.policy.paging.prefetch import spread
 
 _on_last_piece: dict[_Sweep, tuple[int, int]] = {}
 """In the order in which they got there, each with its thread and its number of pieces."""

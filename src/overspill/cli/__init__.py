@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from overspill._errors import ArgumentError, BudgetError, OverspillError
+from overspill._base.errors import ArgumentError, BudgetError, OverspillError
 from overspill.cli.terminal import say
 
 _EXPLAINING = {"rich_help_panel": "Explaining the cost"}

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from overspill._errors import ArgumentError, NoRoomError, OverspillError, UnsupportedError
-from overspill._sizes import parse_size
+from overspill._base.errors import ArgumentError, NoRoomError, OverspillError, UnsupportedError
+from overspill._base.sizes import parse_size
 from overspill.cli.machine import PATIENCE, Json, show
 from overspill.cli.terminal import stream
 
 if TYPE_CHECKING:
-    from overspill.host.pcie import Link
+    from overspill.machine.pcie import Link
     from overspill.memory.link_bench import LinkSpeeds
 
 bench = typer.Typer(no_args_is_help=True, help="Measure this machine.")
@@ -43,10 +43,10 @@ def link(
     as_json: Json = False,
 ) -> None:
     """Measure copies each way and both at once, and reads in place, beside the link's rate."""
-    from overspill.host import live, pcie
-    from overspill.host.facts import Gpu
-    from overspill.host.live.deadline import Deadline
-    from overspill.host.selection.default import default_choice
+    from overspill.machine import live, pcie
+    from overspill.machine.facts import Gpu
+    from overspill.machine.live.deadline import Deadline
+    from overspill.machine.selection.default import default_choice
     from overspill.memory import link_bench
     from overspill.memory.driver import Driver
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from overspill._errors import CheckpointError
-from overspill._sizes import counted, format_size
+from overspill._base.errors import CheckpointError
+from overspill._base.sizes import counted, format_size
 from overspill.cli.machine import Json
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import inert, say, stream
 
 if TYPE_CHECKING:
-    from overspill.transfer.checkpoints.folder import Folder
+    from overspill.state.checkpoint.folder import Folder
 
 checkpoint = typer.Typer(no_args_is_help=True, help="Check, describe, export or prune checkpoints.")
 
@@ -50,7 +50,7 @@ def verify(
 @checkpoint.command()
 def info(path: Where, number: Number = None, as_json: Json = False) -> None:
     """List a folder's checkpoints, and what one of them holds. It reads no pages."""
-    from overspill.transfer.checkpoints.describing import describe
+    from overspill.state.checkpoint.describing import describe
 
     described = describe(_folder(path), number)
     stream(json.dumps(described, indent=2) + "\n" if as_json else _rendered(described))
@@ -68,7 +68,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a checkpoint's tensors and arrays as safetensors."""
-    from overspill.transfer.checkpoints import exporting
+    from overspill.state.checkpoint import exporting
 
     folder = _folder(path)
     specs = exporting.export(folder, folder.open(number), expanded(file), only)
@@ -81,13 +81,13 @@ def prune(
     path: Where, keep: Annotated[int, typer.Option(metavar="N", min=1, help="How many to keep.")]
 ) -> None:
     """Verify the last checkpoints, and remove the others and the pages that only those use."""
-    from overspill.transfer.checkpoints import pruning
+    from overspill.state.checkpoint import pruning
 
     say(f"overspill: removed {counted(len(pruning.prune(_folder(path), keep)), 'checkpoint')}")
 
 
 def _folder(path: Path) -> Folder:
-    from overspill.transfer.checkpoints.folder import Folder
+    from overspill.state.checkpoint.folder import Folder
 
     return Folder(path)
 

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from overspill._errors import ArgumentError
+from overspill._base.errors import ArgumentError
 from overspill.cli.machine import PATIENCE, From, MoreFiles, Root, saved_files, show
 from overspill.cli.terminal import stream
-from overspill.host.purposes import Purpose
+from overspill.diagnostics.host.purposes import Purpose
 
 
 def configure(
@@ -24,10 +24,11 @@ def configure(
     sources: From = None,
 ) -> None:
     """Say which memory mode suits a purpose, and show the changes that set it."""
-    from overspill.host import live, saved
-    from overspill.host.configure import plan_for, plan_undo
-    from overspill.host.edits import write_all
-    from overspill.host.live.deadline import Deadline
+    from overspill.diagnostics.host import saved
+    from overspill.diagnostics.host.configure import plan_for, plan_undo
+    from overspill.diagnostics.host.edits import write_all
+    from overspill.machine import live
+    from overspill.machine.live.deadline import Deadline
 
     files = saved_files(sources, more)
     if undo and apply:

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from overspill._errors import ArgumentError, UnsupportedError
-from overspill._sizes import format_size
+from overspill._base.errors import ArgumentError, UnsupportedError
+from overspill._base.sizes import format_size
 from overspill.cli.paths import Socket, expanded
 from overspill.cli.terminal import say, stream
 
 if TYPE_CHECKING:
-    from overspill.sharing.daemon.devices import Device
-    from overspill.sharing.daemon.service import Service
-    from overspill.sharing.kubernetes.plugin import Plugin
+    from overspill.daemon.devices import Device
+    from overspill.daemon.kubernetes.plugin import Plugin
+    from overspill.daemon.service import Service
 
 _METRICS = "127.0.0.1:9477"
 _KUBELET_DIR, _STATE_DIR = Path("/var/lib/kubelet"), Path("/var/lib/overspill")
@@ -91,11 +91,11 @@ def daemon(
     ] = None,
 ) -> None:
     """Share this machine's GPUs among jobs, under quotas."""
-    from overspill.sharing.client import socket_paths
-    from overspill.sharing.daemon import devices
-    from overspill.sharing.daemon.config import check_policy, check_size, read_config
-    from overspill.sharing.daemon.desk import Desk
-    from overspill.sharing.daemon.service import Service, listening_at
+    from overspill.daemon import devices
+    from overspill.daemon.config import check_policy, check_size, read_config
+    from overspill.daemon.requests import Desk
+    from overspill.daemon.service import Service, listening_at
+    from overspill.quota.client import socket_paths
 
     folders = (kubelet_dir, state_dir, cdi_dir, feature_dir)
     if any(folders) and not kubernetes:
@@ -135,7 +135,7 @@ def _require_grpc() -> None:
 
 
 def _plugin(served: list[Device], *given: Path | None) -> Plugin:
-    from overspill.sharing.kubernetes.plugin import Folders, Plugin
+    from overspill.daemon.kubernetes.plugin import Folders, Plugin
 
     kubelet, state, cdi, features = (path and expanded(path).absolute() for path in given)
     folders = Folders(kubelet or _KUBELET_DIR, state or _STATE_DIR, cdi, features)
@@ -148,13 +148,13 @@ def _note(text: str) -> None:
 
 
 def _unit() -> str:
-    template = importlib.resources.files("overspill.sharing.daemon") / "overspill.service"
+    template = importlib.resources.files("overspill.daemon") / "overspill.service"
     python = json.dumps(sys.executable, ensure_ascii=False).replace("%", "%%")
     return template.read_text().format(python=python)
 
 
 def _start_metrics(address: str | None, service: Service) -> str:
-    from overspill.sharing.daemon.metrics import parse_address, serve_metrics
+    from overspill.daemon.metrics import parse_address, serve_metrics
 
     host, port = parse_address(_METRICS if address is None else address)
     try:

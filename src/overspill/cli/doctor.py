@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from overspill._errors import ArgumentError
-from overspill._sizes import counted, format_size
+from overspill._base.errors import ArgumentError
+from overspill._base.sizes import counted, format_size
 from overspill.cli.machine import From, Json, MoreFiles, saved_files, show
 from overspill.cli.output import STANDARD_INPUT
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say, stream
 
 if TYPE_CHECKING:
-    from overspill.host.checks.finding import Finding
-    from overspill.host.facts import Facts, Gpu
+    from overspill.diagnostics.host.checks.finding import Finding
+    from overspill.machine.facts import Facts, Gpu
 
 _MARGIN = 13
 
@@ -39,8 +39,8 @@ def doctor(
     ] = 1.4,
 ) -> None:
     """Say how this machine's GPU memory is wired, and what is wrong. It changes nothing."""
-    from overspill.host import saved
-    from overspill.host.checks import judge
+    from overspill.diagnostics.host import saved
+    from overspill.diagnostics.host.checks import judge
 
     files = saved_files(sources, more)
     facts = saved.read_saved(files) if files else _read_live(wait)
@@ -56,8 +56,8 @@ def doctor(
 
 
 def _read_live(seconds: float) -> Facts:
-    from overspill.host import live
-    from overspill.host.live.deadline import Deadline
+    from overspill.machine import live
+    from overspill.machine.live.deadline import Deadline
     from overspill.memory.probe import Probe
 
     deadline = Deadline(seconds)
@@ -68,7 +68,7 @@ def _read_live(seconds: float) -> Facts:
 
 
 def _save(facts: Facts, path: Path, inputs: list[Path]) -> None:
-    from overspill.host import bundle
+    from overspill.diagnostics.host import bundle
 
     try:
         if path.is_file() and path.stat().st_size and not bundle.is_bundle(path):
@@ -89,7 +89,7 @@ def _save(facts: Facts, path: Path, inputs: list[Path]) -> None:
 
 
 def _as_object(facts: Facts, findings: list[Finding]) -> dict[str, object]:
-    from overspill.host import wiring
+    from overspill.machine import wiring
 
     gpus = [
         {
@@ -125,8 +125,8 @@ def describe(gpu: Gpu) -> str:
 
 
 def _show_wiring(facts: Facts) -> None:
-    from overspill.host import wiring
-    from overspill.host.checks.memory_mode import NAMES
+    from overspill.diagnostics.host.checks.memory_mode import NAMES
+    from overspill.machine import wiring
 
     for gpu in facts.gpus:
         show(describe(gpu), "GPU" if gpu.index is None else f"GPU {gpu.index}", _MARGIN)

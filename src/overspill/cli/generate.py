@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from overspill._api import require
-from overspill._sizes import format_size, parse_size
+from overspill._base.sizes import format_size, parse_size
 from overspill.cli.terminal import say, stream
 from overspill.cli.tracing import TraceOption, Tracer
 
 if TYPE_CHECKING:
-    from overspill.torch.generate import Generation
+    from overspill.generation.greedy import Generation
 
 
 def generate(
@@ -75,9 +75,9 @@ def generate(
         options += [f"--{name}" for name, is_set in flags.items() if is_set]
         _trace(["generate", *options, "--", model, prompt], trace)
     require("torch", "transformers")
-    from overspill.sharing.library import leased
-    from overspill.torch.generate import generate as run
-    from overspill.torch.settings import Settings
+    from overspill.generation.greedy import generate as run
+    from overspill.torch.loading.settings import Settings
+    from overspill.torch.loading.tenant import leased
 
     with leased(Settings.of(None, budget, device, host_limit, (), spill_dir, pack)) as settings:
         on_text = (lambda _: None) if as_json else stream
@@ -93,7 +93,7 @@ def generate(
 
 def _trace(arguments: list[str], path: Path) -> NoReturn:
     """In a child, so that the trace is written even if that is killed for lack of memory."""
-    from overspill.sharing.child import Child, exit_like, original_environment
+    from overspill.launcher.child import Child, exit_like, original_environment
 
     with Tracer(path) as tracer:
         command = [sys.executable, "-P", "-m", "overspill", *arguments]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from overspill._errors import ArgumentError
+from overspill._base.errors import ArgumentError
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import inert, stream
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self, TextIO
 
-from overspill._errors import ArgumentError
-from overspill._sizes import MIB
+from overspill._base.errors import ArgumentError
+from overspill._base.sizes import MIB
 from overspill.cli.paths import expanded
 
 STANDARD_INPUT = Path("/proc/self/fd/0")

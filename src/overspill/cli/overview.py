@@ -7,7 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from overspill._sizes import format_size
+from overspill._base.sizes import format_size
 
 Figures = Mapping[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from overspill._api import require
-from overspill._errors import ArgumentError
-from overspill._sizes import parse_size
+from overspill._base.errors import ArgumentError
+from overspill._base.sizes import parse_size
 from overspill.cli.machine import Json, show
 from overspill.cli.terminal import stream
 from overspill.policy.platforms import HERE, PLATFORMS, Platform, key_of
@@ -61,12 +61,12 @@ def plan(
             parse_size(size, name=name)
     chosen = _platform(platform)
     require("torch", "transformers")
-    from overspill.plan.config import read_config
+    from overspill.diagnostics.plan.config import read_config
 
     config = read_config(model)  # before the seconds that importing PyTorch takes
-    from overspill.plan import record, wording
-    from overspill.plan.job import Refusal, Work
-    from overspill.plan.request import Request, report_on
+    from overspill.diagnostics.plan import record, wording
+    from overspill.diagnostics.plan.job import Refusal, Work
+    from overspill.diagnostics.plan.request import Request, report_on
 
     work = Work.LORA if lora else Work.FINE_TUNE if train else Work.GENERATE
     request = Request(budget, host_limit, context, batch, work, checkpointing, pack)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from overspill._errors import ArgumentError
+from overspill._base.errors import ArgumentError
 from overspill.cli.output import Output
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say
@@ -30,8 +30,8 @@ def report(
     ] = None,
 ) -> None:
     """Write a page that explains a trace: what cost most, and what to do about it."""
-    from overspill.trace.file import many_objects, read
-    from overspill.trace.report.page import render
+    from overspill.diagnostics.trace.file import many_objects, read
+    from overspill.diagnostics.trace.report.page import render
 
     with many_objects():
         page = render(read(expanded(trace)))

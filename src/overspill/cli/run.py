@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from overspill._errors import ArgumentError
-from overspill._sizes import format_size
+from overspill._base.errors import ArgumentError
+from overspill._base.sizes import format_size
 from overspill.cli.output import Output, named_by
 from overspill.cli.paths import Socket
 from overspill.cli.terminal import say
 from overspill.cli.tracing import TraceOption, Tracer
 
 if TYPE_CHECKING:
-    from overspill.sharing.report import Report
+    from overspill.launcher.report import Report
 
 _NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as in a shell
 _TENANT = "As a tenant"
@@ -111,11 +111,11 @@ def run(
     socket: Socket = None,
 ) -> None:
     """Run an unmodified CUDA program, which then slows down instead of running out of memory."""
-    from overspill.sharing.child import exit_like
-    from overspill.sharing.helpers import Forked
-    from overspill.sharing.launcher import StartError, launch
-    from overspill.sharing.settings import Settings
-    from overspill.sharing.tenancy import Application
+    from overspill.launcher.child import exit_like
+    from overspill.launcher.run import StartError, launch
+    from overspill.launcher.settings import Settings
+    from overspill.quota.helpers import Forked
+    from overspill.quota.tenancy import Application
 
     settings = Settings.of(budget, host_limit, staging, pack)
     application = Application(

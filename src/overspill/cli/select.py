@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from overspill._errors import ArgumentError, UnsupportedError
+from overspill._base.errors import ArgumentError, UnsupportedError
 from overspill.cli.doctor import describe
 from overspill.cli.machine import PATIENCE, From, MoreFiles, Root, saved_files, show
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say, stream
 
 if TYPE_CHECKING:
-    from overspill.host.facts import Facts
-    from overspill.host.selection.choice import Choice
+    from overspill.machine.facts import Facts
+    from overspill.machine.selection.choice import Choice
 
 _MARGIN = 24
 _CONTAINERS = (
@@ -64,10 +64,12 @@ def select(
     root: Root = Path("/"),
 ) -> None:
     """Order the GPUs by UUID, the coherent one first, for a shell, a container or a service."""
-    from overspill.host import live, saved
-    from overspill.host.live.deadline import Deadline
-    from overspill.host.selection import formats, profiles
-    from overspill.host.selection.choice import choose, is_ats
+    from overspill.diagnostics.host import saved
+    from overspill.diagnostics.host.selection import formats
+    from overspill.machine import live
+    from overspill.machine.live.deadline import Deadline
+    from overspill.machine.selection import profiles
+    from overspill.machine.selection.choice import choose, is_ats
 
     files = saved_files(sources, more)
     if explain and (prefer or only or spec or form is not Format.SHELL):
@@ -97,8 +99,8 @@ def select(
 def _defer_to_station(
     choice: Choice, facts: Facts, root: Path, form: Format, is_asked: bool
 ) -> Choice:
-    from overspill.host.selection import station
-    from overspill.host.selection.explain import stations_choice
+    from overspill.diagnostics.host.selection.explain import stations_choice
+    from overspill.machine.selection import station
 
     if not station.has_station_service(root):
         return choice
@@ -114,11 +116,11 @@ def _defer_to_station(
 
 
 def _written(choice: Choice, facts: Facts, form: Format, spec: Path | None) -> str:
-    from overspill.host.edits import write_all
-    from overspill.host.selection import formats
+    from overspill.diagnostics.host.edits import write_all
+    from overspill.diagnostics.host.selection import formats
 
     if form is Format.WORKBENCH:
-        from overspill.host.selection import workbench
+        from overspill.diagnostics.host.selection import workbench
 
         edits = workbench.edits_for(expanded(spec or Path()), choice, len(facts.gpus))
         write_all(edits)
@@ -136,8 +138,8 @@ def _written(choice: Choice, facts: Facts, form: Format, spec: Path | None) -> s
 
 
 def _explain(facts: Facts, root: Path, program: str | None, ask_cuda: bool) -> None:
-    from overspill.host.live.deadline import Deadline
-    from overspill.host.selection.explain import explain
+    from overspill.diagnostics.host.selection.explain import explain
+    from overspill.machine.live.deadline import Deadline
     from overspill.memory.probe import Probe
 
     seen = Probe(Deadline(PATIENCE)).add_to(facts) if ask_cuda else None

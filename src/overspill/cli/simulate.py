@@ -6,13 +6,12 @@ from typing import Annotated
 
 import typer
 
-from overspill._errors import ArgumentError
-from overspill._sizes import is_percentage, parse_size
+from overspill._base.errors import ArgumentError
+from overspill._base.sizes import is_percentage, parse_size
 from overspill.cli.machine import Json, show
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import inert, stream
-from overspill.policy.platforms import PLATFORMS, Platform, key_of
-from overspill.simulate.scenario import (
+from overspill.diagnostics.simulate.scenario import (
     FAULTS_IN_FLIGHT,
     MOST_TENANTS,
     Pager,
@@ -21,6 +20,7 @@ from overspill.simulate.scenario import (
     Sharing,
     check_page_size,
 )
+from overspill.policy.platforms import PLATFORMS, Platform, key_of
 
 _MARGIN = 12
 _MACHINE, _TENANTS = "The machine", "Many tenants"
@@ -97,10 +97,10 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     """Replay a trace under an eviction policy, count its misses and predict its time."""
-    from overspill.simulate import wording
-    from overspill.simulate.reading import read_tenants
-    from overspill.simulate.record import as_object
-    from overspill.simulate.replay import replay
+    from overspill.diagnostics.simulate import wording
+    from overspill.diagnostics.simulate.reading import read_tenants
+    from overspill.diagnostics.simulate.record import as_object
+    from overspill.diagnostics.simulate.replay import replay
 
     if faults_in_flight and pager is not Pager.FAULTS:
         raise ArgumentError(f"The pager {pager} has no faults in flight. Add --pager faults.")

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from overspill._errors import OverspillError
-from overspill._sizes import parse_size
+from overspill._base.errors import OverspillError
+from overspill._base.sizes import parse_size
 from overspill.cli.paths import Socket
 from overspill.cli.terminal import inert, stream
 
 if TYPE_CHECKING:
-    from overspill.sharing.protocol import Request
+    from overspill.quota.protocol import Request
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As overspill status shows it.")]
 
@@ -63,14 +63,14 @@ def top(
 
 def suspend(name: Name, socket: Socket = None) -> None:
     """Empty a tenant's GPU pages, free its quota, and hold its work."""
-    from overspill.sharing.protocol import Suspend
+    from overspill.quota.protocol import Suspend
 
     _change(Suspend(name), socket)
 
 
 def resume(name: Name, socket: Socket = None) -> None:
     """Bring a suspended tenant back. If its quota does not fit, nothing changes."""
-    from overspill.sharing.protocol import Resume
+    from overspill.quota.protocol import Resume
 
     _change(Resume(name), socket)
 
@@ -81,23 +81,23 @@ def resize(
     socket: Socket = None,
 ) -> None:
     """Change a tenant's quota while it runs."""
-    from overspill.sharing.protocol import Resize
+    from overspill.quota.protocol import Resize
 
     parse_size(size, name="quota")
     _change(Resize(name, size), socket)
 
 
 def _status(socket: Path | None) -> dict[str, Any]:
-    from overspill.sharing.client import Client
-    from overspill.sharing.protocol import Overview, Status
+    from overspill.quota.client import Client
+    from overspill.quota.protocol import Overview, Status
 
     with Client(socket) as client:
         return client.ask(Status(), Overview).status
 
 
 def _change(request: Request, socket: Path | None) -> None:
-    from overspill.sharing.client import Client
-    from overspill.sharing.protocol import Done
+    from overspill.quota.client import Client
+    from overspill.quota.protocol import Done
 
     with Client(socket) as client:
         stream(inert(client.ask(request, Done).message) + "\n")

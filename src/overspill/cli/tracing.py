@@ -23,7 +23,7 @@ TraceOption = Annotated[
 
 class Tracer:
     def __init__(self, path: Path, inputs: Iterable[Path] = ()) -> None:
-        from overspill.trace.recording import Recording
+        from overspill.diagnostics.trace.recording import Recording
 
         with contextlib.ExitStack() as stack:
             self._output = stack.enter_context(Output(path, "the trace"))
@@ -44,7 +44,7 @@ class Tracer:
 
     def finish(self, command: Sequence[str]) -> str:
         """Write the file, and return what to say of it. The exit status stays the program's."""
-        from overspill.trace.file import dump, many_objects
+        from overspill.diagnostics.trace.file import dump, many_objects
 
         try:
             with many_objects():

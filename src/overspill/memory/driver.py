@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint64
 
-from overspill._errors import NoRoomError, OverspillError, UnsupportedError
+from overspill._base.errors import NoRoomError, OverspillError, UnsupportedError
 from overspill.memory.space import DRIVER
 
 USES_HOST_PAGE_TABLES = 100

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_float, c_uint64
 
-from overspill._errors import OverspillError
+from overspill._base.errors import OverspillError
 from overspill.memory import tracing
 from overspill.memory.driver import Driver
 from overspill.memory.native import Event

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 
-from overspill._sizes import GIB, round_up
+from overspill._base.sizes import ALIGNMENT, GIB, page_size, round_up
 from overspill.memory.space import Buffer, Space
-from overspill.policy.gaps import Gaps
-from overspill.policy.layout import ALIGNMENT, page_size
+from overspill.policy.paging.free_ranges import Gaps
 
 _MOST_ADDRESSES = 1024 * GIB
 

@@ -3,10 +3,9 @@
 import ctypes
 import random
 
-from overspill._sizes import MIB
+from overspill._base.sizes import GRANULE, MIB
 from overspill.memory.space import Space
 from overspill.memory.staging import Extent, Stager
-from overspill.policy.layout import GRANULE
 
 _LARGEST_PROBE = 32 * MIB
 _ROUNDS = 3

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from ctypes import c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 
-from overspill._errors import ArgumentError
-from overspill._sizes import format_size
-from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
+from overspill._base.errors import ArgumentError
+from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
+from overspill._base.sizes import GRANULE, format_size
 from overspill.memory.driver import Driver
 from overspill.memory.space import Space
-from overspill.policy.layout import GRANULE
 
 _ROUNDS, _IN_A_ROW = 5, 4
 _NON_BLOCKING, _MULTIPROCESSORS = 1, 16

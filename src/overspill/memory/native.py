@@ -1,4 +1,4 @@
-"""The binding to the C core. `native/overspill.h` documents each call."""
+"""The binding to the C core. `native/core/overspill.h` documents each call."""
 
 import ctypes
 import functools
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import overspill
-from overspill._errors import NoRoomError, OverspillError, UnsupportedError
+from overspill._base.errors import NoRoomError, OverspillError, UnsupportedError
 
 FAST, SLOW, BOTH = 0, 1, 2
 CORE, INTERPOSER = "liboverspill.so", "libinterposer.so"

@@ -10,9 +10,9 @@ import os
 import sys
 from ctypes import c_void_p
 
-from overspill._errors import OverspillError
-from overspill.host.facts import Addressing, Facts
-from overspill.host.live.deadline import Command, Deadline
+from overspill._base.errors import OverspillError
+from overspill.machine.facts import Addressing, Facts
+from overspill.machine.live.deadline import Command, Deadline
 from overspill.memory.driver import INTEGRATED, NO_DEVICE, USES_HOST_PAGE_TABLES, Driver
 from overspill.memory.native import core
 

@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
-from overspill._sizes import MIB
+from overspill._base.sizes import GRANULE, MIB
 from overspill.memory.native import BOTH, FAST, ThreadBusyError
 from overspill.memory.space import UNLIMITED, Buffer, Change, Resident, Space
-from overspill.policy.layout import GRANULE
 
 _LARGEST_BATCH = 512 * MIB  # other threads stand still for one batch at a time
 

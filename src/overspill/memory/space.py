@@ -12,13 +12,12 @@ from ctypes import c_uint64, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
-from overspill._errors import OverspillError, UnsupportedError
-from overspill._sizes import round_up
+from overspill._base.errors import OverspillError, UnsupportedError
+from overspill._base.sizes import page_size, round_up
 from overspill.memory import native, spill
 from overspill.memory.native import FAST, SLOW, FastTierFullError, core
 from overspill.memory.tally import Tally
 from overspill.memory.threads import Gate
-from overspill.policy.layout import page_size
 
 DRIVER = "libcuda.so.1"
 UNLIMITED = (1 << 64) - 1

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from overspill._errors import ArgumentError, NoRoomError
-from overspill._sizes import format_size
+from overspill._base.errors import ArgumentError, NoRoomError
+from overspill._base.sizes import format_size
 from overspill.memory.native import core
 
 _REMEDY = "Name a folder on a disk with spill_dir= (--spill-dir on the command line)."

@@ -5,8 +5,8 @@ from collections.abc import Container, Iterable
 from ctypes import c_uint64, c_void_p
 from typing import NamedTuple, Protocol
 
+from overspill._base.sizes import GRANULE
 from overspill.memory.native import core
-from overspill.policy.layout import GRANULE
 
 
 class Home(Protocol):

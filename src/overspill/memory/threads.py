@@ -1,7 +1,7 @@
 """Keeping other threads' launches off pages that are unmapped for a moment.
 
 A call that unmaps keeps the GIL, so no other thread begins a native call meanwhile. Before it
-unmaps, `native/cuda_threads.c` waits until all other threads are asleep, Python's or not.
+unmaps, `native/core/cuda/threads.c` waits until all other threads are asleep, Python's or not.
 """
 
 import time

@@ -11,14 +11,14 @@ from overspill.memory.native import Event, core
 JOURNAL, NVTX = "_OVERSPILL_TRACE", "_OVERSPILL_NVTX"
 """In the environment of a program that is traced."""
 LONGEST_NAME = 200
-"""In bytes, as in `native/trace.c`."""
+"""In bytes, as in `native/core/trace.c`."""
 PACKED_SUFFIX = " (packed)"
 WHAT_IS_SPILLED = (1 << 64) - 1
 """For the bytes of a copy that crossed the link, if the caller does not know."""
 
 
 class Happening(IntEnum):
-    """`native/overspill.h` says what each means."""
+    """`native/core/overspill.h` says what each means."""
 
     OPENED = 0
     BUDGET = 1

@@ -3,8 +3,8 @@
 from torch import nn
 
 from overspill.memory.stats import Stats
-from overspill.torch.shelf.tensor import shelved_in
-from overspill.torch.weights import weights_of
+from overspill.torch.disk_tier.tensor import shelved_in
+from overspill.torch.weights.registry import weights_of
 
 
 def stats_of(model: nn.Module) -> Stats:

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from overspill.torch import internals
+from overspill.torch import compat
 from overspill.torch.patches import Patch, replace
 from overspill.torch.storage import bytes_of, is_alone, is_plain
-from overspill.torch.weights import WEIGHTS
+from overspill.torch.weights.registry import WEIGHTS
 
 _FORGETFUL = frozenset(("bitsandbytes", "overspill", "torch", "triton"))
 """These use an address only for the call at hand."""
@@ -46,15 +46,15 @@ def is_kept(storage: torch.UntypedStorage) -> bool:
 
 def may_move(tensor: torch.Tensor, native_references: int = 0) -> bool:
     """Whether the tensor is the only way to its memory. It may have so many holders in C++."""
-    if not is_alone(tensor) or internals.native_references(tensor) > native_references:
+    if not is_alone(tensor) or compat.native_references(tensor) > native_references:
         return False
     owner = SimpleNamespace(storage=tensor.untyped_storage())
-    return not (is_kept(owner.storage) or internals.python_references(owner, "storage"))
+    return not (is_kept(owner.storage) or compat.python_references(owner, "storage"))
 
 
 def _apply(undo: ExitStack) -> None:
     replace(torch.UntypedStorage, "data_ptr", partial(_noted, lambda storage: storage), undo)
-    replace(torch.TypedStorage, "data_ptr", partial(_noted, internals.untyped), undo)
+    replace(torch.TypedStorage, "data_ptr", partial(_noted, compat.untyped), undo)
     for name in ("data_ptr", "const_data_ptr"):
         if hasattr(torch.Tensor, name):
             replace(torch.Tensor, name, partial(_noted, _storage_under), undo)
@@ -77,13 +77,13 @@ def _counted(begin: Callable[..., None]) -> Callable[..., None]:
 def _noted(
     storage_of: Callable[[Any], torch.UntypedStorage | None], original: Callable[[Any], int]
 ) -> Callable[[Any], int]:
-    @internals.untraced
+    @compat.untraced
     def data_ptr(self: Any) -> int:
         caller = sys._getframe().f_back
         if caller and caller.f_globals.get("__name__") in _SAVING:
             if (storage := storage_of(self)) is not None and id(storage) in WEIGHTS:
                 is_tensor = isinstance(self, torch.Tensor)
-                return internals.address_for_reading(self if is_tensor else bytes_of(storage))
+                return compat.address_for_reading(self if is_tensor else bytes_of(storage))
         elif _may_keep(caller) and (storage := storage_of(self)) is not None:
             keep(storage)
         return original(self)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from overspill.torch import internals
+from overspill.torch import compat
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -45,7 +45,7 @@ def stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its storage, sizes and strides say all about it."""
-    return type(tensor) in _PLAIN_TYPES and is_strided(tensor) and internals.has_own_data(tensor)
+    return type(tensor) in _PLAIN_TYPES and is_strided(tensor) and compat.has_own_data(tensor)
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
@@ -67,7 +67,7 @@ def is_alone(tensor: torch.Tensor) -> bool:
     """Whether it fills a storage that no other tensor views, and so can be pointed elsewhere."""
     if not (is_plain(tensor) and fills_storage(tensor)) or is_in_shared_memory(tensor):
         return False
-    return internals.tensors_on(tensor.untyped_storage()) == 1
+    return compat.tensors_on(tensor.untyped_storage()) == 1
 
 
 def view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
@@ -98,7 +98,7 @@ def ordinary_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int
         if is_plain(tensor):
             storage = tensor.untyped_storage()
             sizes[storage] = storage.nbytes()
-        elif parts := internals.inner_tensors(tensor):
+        elif parts := compat.inner_tensors(tensor):
             sizes[id(tensor)] = ordinary_bytes(parts, device)
         elif tensor.layout is torch.strided:
             sizes[id(tensor)] = tensor.numel() * tensor.itemsize

@@ -13,17 +13,17 @@ from typing import ClassVar
 
 import torch
 
-from overspill._errors import NoRoomError, warn
-from overspill._sizes import GIB, MIB, format_enough, format_size
-from overspill.host.ram import read_ram
+from overspill._base.errors import NoRoomError, warn
+from overspill._base.ram import read_ram
+from overspill._base.sizes import GIB, GRANULE, MIB, format_enough, format_size
 from overspill.memory import link, spill
 from overspill.memory.space import Space
-from overspill.policy.cost import Machine
-from overspill.policy.layout import GRANULE
-from overspill.torch import internals, operators, write_overrides
-from overspill.torch.lanes import GpuLane, Lane
-from overspill.torch.settings import Settings
+from overspill.policy.weights.cost import Machine
+from overspill.torch import compat
+from overspill.torch.copy_streams import GpuLane, Lane
+from overspill.torch.loading.settings import Settings
 from overspill.torch.storage import bytes_at, stream_at
+from overspill.torch.weights import operators, write_overrides
 
 _AS_IT_IS = nullcontext()
 
@@ -165,7 +165,7 @@ class Gpu(Target):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._lender: internals.Lender | None = None
+        self._lender: compat.Lender | None = None
 
     def total_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[1]
@@ -184,7 +184,7 @@ class Gpu(Target):
         return Machine.gpu(self._measure_link(space, self.device))
 
     def stream(self) -> int:
-        return internals.current_stream(self.device)
+        return compat.current_stream(self.device)
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
@@ -234,9 +234,9 @@ class Gpu(Target):
         if self.stream() != torch.cuda.current_stream(self.device).cuda_stream:
             raise RuntimeError("the current stream cannot be found")
         view = torch.zeros(2, device="cpu")[1:]
-        if internals.address_for_reading(view) != view.data_ptr():
+        if compat.address_for_reading(view) != view.data_ptr():
             raise RuntimeError("a tensor's address cannot be found")
-        internals.backward_pass()
+        compat.backward_pass()
 
     def check_pytorch(self) -> None:
         """Try the private calls that staging needs, and do without it if one has changed."""
@@ -244,7 +244,7 @@ class Gpu(Target):
             try:
                 self.check_staging()
                 self._check_write_tracking(space.allocate(GRANULE, GRANULE).address)
-                self._lender = internals.Lender()
+                self._lender = compat.Lender()
             except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
                 self.can_stage = self.can_pack = False
                 warn(
@@ -255,13 +255,13 @@ class Gpu(Target):
                 )
 
     def _check_write_tracking(self, address: int) -> None:
-        probe = internals.Lender().bytes_at(address, 1, self.device)
+        probe = compat.Lender().bytes_at(address, 1, self.device)
         with write_overrides.overrides_on(self.device.type):
             for expose in (lambda: probe.data.add_(1), probe.data_ptr, probe.__dlpack__):
-                internals.mark_unwritten(probe)
-                stood = internals.address_for_reading(probe) and internals.is_unwritten(probe)
+                compat.mark_unwritten(probe)
+                stood = compat.address_for_reading(probe) and compat.is_unwritten(probe)
                 expose()
-                if not stood or internals.is_unwritten(probe) or probe.data_ptr() != address:
+                if not stood or compat.is_unwritten(probe) or probe.data_ptr() != address:
                     raise RuntimeError("the copy-on-write flag does not follow writes")
 
 

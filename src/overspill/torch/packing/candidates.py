@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from overspill._sizes import round_up
-from overspill.policy.cost import Profile
-from overspill.policy.layout import GRANULE
+from overspill._base.sizes import GRANULE, round_up
+from overspill.policy.weights.cost import Profile
 from overspill.torch.packing.copies import Member
 from overspill.torch.packing.form import FORMS
-from overspill.torch.weights import Watched
+from overspill.torch.weights.registry import Watched
 
 _WRITES_BEFORE_GIVING_UP = 3
 

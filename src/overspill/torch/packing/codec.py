@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from overspill.torch import internals
+from overspill.torch import compat
 from overspill.torch.packing import kernels
 from overspill.torch.packing.form import COLUMNS, FORMS, HEADER_BYTES, Form
 
@@ -59,11 +59,11 @@ def pack(raw: torch.Tensor, surveyed: Survey, packed: torch.Tensor) -> None:
 
 def unpack(packed: torch.Tensor, form: Form, raw: torch.Tensor, raw_bytes: int) -> None:
     """Into the start of `raw`."""
-    device, addresses = raw.device, (internals.address_for_reading(packed), raw.data_ptr())
+    device, addresses = raw.device, (compat.address_for_reading(packed), raw.data_ptr())
     # Triton's own search for the compiled kernel, and its hooks, take longer than the launch.
     if known := _unpackers.get((form, raw_bytes, device)):
         launch, kernel, sizes = known
-        launch(internals.current_stream(device), *kernel, *addresses, *sizes)
+        launch(compat.current_stream(device), *kernel, *addresses, *sizes)
         return
     tiles, rest = divmod(raw_bytes, form.raw_tile_bytes)
     grid, sizes = (tiles + (rest > 0), 1, 1), (tiles, rest, *_constants(form))

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from overspill._sizes import round_up
+from overspill._base.sizes import ALIGNMENT, GRANULE, round_up
 from overspill.memory import tracing
 from overspill.memory.staging import Extent, Home
-from overspill.policy.layout import ALIGNMENT, GRANULE
 from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.storage import bytes_at
 from overspill.torch.targets import Relay, Target
-from overspill.torch.weights import Watched
-from overspill.torch.write_tracking import WriteTracker
+from overspill.torch.weights.registry import Watched
+from overspill.torch.weights.write_tracking import WriteTracker
 
 
 class Allocation(Home, Protocol):

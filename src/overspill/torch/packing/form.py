@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from overspill._errors import warn
+from overspill._base.errors import warn
 
 COLUMNS = 256
 """32-bit words in a row. A tile has 16 rows of heads."""

@@ -6,14 +6,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from overspill.memory.guest import GuestSpace, Page, Span
-from overspill.policy import packing
-from overspill.policy.cost import Plan, Profile
-from overspill.torch import calls
-from overspill.torch.guest_pager import MACHINE, Adopted, GuestPager
+from overspill.memory.interposed import GuestSpace, Page, Span
+from overspill.policy.weights import packing
+from overspill.policy.weights.cost import Plan, Profile
+from overspill.torch.loading.storages import Source
 from overspill.torch.packing.reader import PackedReader
-from overspill.torch.sources import Source
 from overspill.torch.targets import Target
+from overspill.torch.weights import calls
+from overspill.torch.weights.interposed_pager import MACHINE, Adopted, GuestPager
 
 _MOST_OF_HOST_LIMIT = 3 / 4  # the rest is for what the program allocates next
 _GIVING_WAY_AT = 7 / 8

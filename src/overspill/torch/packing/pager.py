@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from overspill.memory.space import Buffer, Resident, Space
-from overspill.policy import packing
-from overspill.policy.cost import Plan, Profile
+from overspill.policy.weights import packing
+from overspill.policy.weights.cost import Plan, Profile
 from overspill.torch.packing.reader import PackedReader
-from overspill.torch.pager import Pager
 from overspill.torch.storage import span
 from overspill.torch.targets import Target
-from overspill.torch.weights import Watched, Weight
+from overspill.torch.weights.pager import Pager
+from overspill.torch.weights.registry import Watched, Weight
 
 
 class PackingPager(PackedReader, Pager):

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from overspill.host.ram import DEFAULT_PINNED_SHARE, read_ram
+from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill.memory.staging import Extent
-from overspill.policy import packing
-from overspill.policy.cost import Machine, Plan, Profile
+from overspill.policy.weights import packing
+from overspill.policy.weights.cost import Machine, Plan, Profile
 from overspill.torch.packing.candidates import Candidates
 from overspill.torch.packing.copies import Copies, Member, Memory
 from overspill.torch.packing.form import load_codec, warn_unpacked
-from overspill.torch.reader import Reader
-from overspill.torch.weights import Watched
-from overspill.torch.write_tracking import ANY_TIME
+from overspill.torch.weights.reader import Reader
+from overspill.torch.weights.registry import Watched
+from overspill.torch.weights.write_tracking import ANY_TIME
 
 
 class PackedReader(Reader):

@@ -10,9 +10,9 @@ import torch
 
 from overspill.memory.heap import Heap
 from overspill.memory.tally import Claim, Tally
-from overspill.torch import internals, pointers
-from overspill.torch.annex import Annex
-from overspill.torch.lanes import Transfer
+from overspill.torch import compat, pointers
+from overspill.torch.copy_streams import Transfer
+from overspill.torch.runtime import Annex
 from overspill.torch.storage import (
     bytes_of,
     fills_storage,
@@ -21,7 +21,7 @@ from overspill.torch.storage import (
     storage_key,
     view_on,
 )
-from overspill.torch.training.stash import LEAST_PAGED, Stash
+from overspill.torch.training.activations import LEAST_PAGED, Stash
 
 
 class _Leaving(NamedTuple):
@@ -71,16 +71,16 @@ class Gradients:
         gradient = param.grad
         if gradient is None:
             return
-        if self._backward_pass != (backward_pass := internals.backward_pass()):
+        if self._backward_pass != (backward_pass := compat.backward_pass()):
             self._backward_pass = backward_pass
-            internals.after_backward(self.finish)
-            internals.after_backward(self._report)
+            compat.after_backward(self.finish)
+            compat.after_backward(self._report)
         if gradient.requires_grad or not is_plain(gradient):
             self._uncounted[id(param)] = ordinary_bytes([gradient], self._annex.device)
         elif gradient.nbytes < LEAST_PAGED or not fills_storage(gradient):  # as in a bucket
             self._uncounted[id(param)] = gradient.nbytes
         elif gradient.untyped_storage().resizable():
-            self._waiting.append(_Waiting(gradient, internals.gradient_hooks(param) > 1))
+            self._waiting.append(_Waiting(gradient, compat.gradient_hooks(param) > 1))
 
     def finish(self) -> None:
         with self._annex.lock:
@@ -116,7 +116,7 @@ class Gradients:
 
     def _may_move(self, gradient: torch.Tensor) -> bool:
         """A CUDA graph may hold its address. One that was added to may be older than this round."""
-        since = self._annex.captures if internals.version(gradient) else self._captures
+        since = self._annex.captures if compat.version(gradient) else self._captures
         return since == pointers.captures and pointers.may_move(gradient, native_references=1)
 
     def _keep(self, storage: torch.UntypedStorage, *tallies: Tally) -> None:
@@ -131,7 +131,7 @@ class Gradients:
             self._annex.space.drain()
         storage = gradient.untyped_storage()
         transfer = self._annex.send([(home, bytes_of(storage))])
-        internals.mark_unwritten(gradient)
+        compat.mark_unwritten(gradient)
         claim = Claim(gradient.nbytes, self._annex.space.held, self._in_flight)
         self._leaving.append(_Leaving(gradient, weakref.ref(storage), home, transfer, claim))
         self._to_send -= gradient.nbytes
@@ -143,7 +143,7 @@ class Gradients:
         gradient, storage, home, transfer, _ = self._leaving.popleft()
         transfer.finish()
         if gradient.untyped_storage() is storage() and self._may_move(gradient):
-            if not internals.is_unwritten(gradient):
+            if not compat.is_unwritten(gradient):
                 self._annex.space.drain()
                 home.copy_(bytes_of(gradient.untyped_storage()))
             gradient.data = view_on(home.untyped_storage(), gradient)

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from overspill.torch import internals, pointers
+from overspill.torch import compat, pointers
 from overspill.torch.training import steps
 from overspill.torch.training.parameters import Parameters
 from overspill.torch.training.state import State
@@ -45,10 +45,8 @@ def serve(trainee: Trainee) -> None:
 @functools.cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(
-        functools.partial(_after_step, internals.run_eagerly(_report))
-    )
-    internals.after_loading_state(_after_loading)
+    register_optimizer_step_post_hook(functools.partial(_after_step, compat.run_eagerly(_report)))
+    compat.after_loading_state(_after_loading)
 
 
 def _owners(params: Sequence[torch.Tensor]) -> dict[int, Trainee]:
@@ -75,7 +73,7 @@ def _owners_in(optimizer: Optimizer) -> dict[int, Trainee]:
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
-    cell = internals.step_cell(type(optimizer))
+    cell = compat.step_cell(type(optimizer))
     is_wrapped = cell is not None and cell.cell_contents in _wrappers
     if (is_wrapped and not pointers.captures) or not (owners := _owners_in(optimizer)):
         return

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from overspill.torch import internals
+from overspill.torch import compat
 from overspill.torch.storage import is_plain
 
 
@@ -25,7 +25,7 @@ class _Place(NamedTuple):
         module = self.module()
         if module is None or self.hook.hooks_dict_ref() is None:
             return None
-        return internals.own_parameters(module).get(self.name)
+        return compat.own_parameters(module).get(self.name)
 
 
 class Parameters:
@@ -64,7 +64,7 @@ class Parameters:
         for module in root.modules():
             if isinstance(module, nn.Linear):
                 self.widest_layer = max(self.widest_layer, module.out_features)
-            for name, param in internals.own_parameters(module).items():
+            for name, param in compat.own_parameters(module).items():
                 if param is not None and param.requires_grad and param not in self:
                     is_new |= self._add(module, name, param)
         return is_new

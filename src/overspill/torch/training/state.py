@@ -8,10 +8,10 @@ import torch
 
 from overspill.memory.heap import Heap
 from overspill.torch import pointers
-from overspill.torch.annex import HOMES, Annex
+from overspill.torch.runtime import HOMES, Annex
 from overspill.torch.storage import is_plain, ordinary_bytes, storage_key, tensors_in, view_on
-from overspill.torch.training.stash import LEAST_PAGED
-from overspill.torch.weights import WEIGHTS
+from overspill.torch.training.activations import LEAST_PAGED
+from overspill.torch.weights.registry import WEIGHTS
 
 _WHAT = "optimizer's state"
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from overspill.torch import internals
-from overspill.torch.lanes import Transfer
+from overspill.torch import compat
+from overspill.torch.copy_streams import Transfer
 from overspill.torch.storage import is_plain, span, storage_key
 from overspill.torch.training.state import State
 
@@ -82,7 +82,7 @@ class _Part:
     def enter(self, twin_state: dict[torch.Tensor, Any]) -> list[torch.Tensor]:
         if self._fetch is not None:
             self._fetch.finish()
-        self._versions = [internals.version(copy) for copy, _ in self._staged]
+        self._versions = [compat.version(copy) for copy, _ in self._staged]
         twin_state.update(zip(self._stand_ins, self._values, strict=True))
         return self._stand_ins
 
@@ -99,7 +99,7 @@ class _Part:
         pairs = [
             (home.detach(), copy)
             for (copy, home), version in zip(self._staged, self._versions, strict=True)
-            if id(copy) not in gradients or internals.version(copy) != version
+            if id(copy) not in gradients or compat.version(copy) != version
         ]
         states = (self._optimizer.state.get(param, {}) for param in self._params)
         new = [pair for values in states for pair in self._state.homes_for(values.values())]

@@ -1,0 +1,72 @@
+/* What the files of the CUDA back end share. */
+#ifndef OVS_CUDA_BACKEND_H
+#define OVS_CUDA_BACKEND_H
+
+#include "../core.h"
+#include "driver.h"
+
+struct driver {
+#define DECLARE(symbol, parameters) CUresult(*symbol) parameters;
+    CUDA_REQUIRED_CALLS(DECLARE)
+    CUDA_OPTIONAL_CALLS(DECLARE)
+#undef DECLARE
+};
+
+struct cuda_space {
+    ovs_space base;
+    struct driver driver;
+    CUdevice device;
+    CUcontext context;         /* NULL while a guest is not lodged */
+    bool holds_primary;
+    uint64_t writers;          /* a bit for the device, and for each admitted peer */
+    CUmemLocation location[2]; /* by tier */
+    CUstream copies;           /* the side stream, for moves and the ring */
+    CUevent everything;        /* stands for all work queued in the context */
+    struct cuda_ring *ring;
+    ovs_hasher hasher;
+};
+
+static inline struct cuda_space *cuda_of(ovs_space *space) { return (struct cuda_space *)space; }
+
+/* Calls the driver, and turns a failure into a status and a message. */
+#define CU(cuda, symbol, ...) cuda_check(cuda, #symbol, (cuda)->driver.symbol(__VA_ARGS__))
+
+/* For calls that undo something. It leaves the message of the failure being handled alone. */
+#define CU_UNDO(cuda, symbol, ...)                                     \
+    for (int attempt_ = 0; attempt_ < UNDO_ATTEMPTS; attempt_++)       \
+        if ((cuda)->driver.symbol(__VA_ARGS__) == CUDA_SUCCESS) break
+
+/* space.c */
+ovs_status cuda_check(const struct cuda_space *cuda, const char *symbol, CUresult result);
+ovs_status cuda_mark_everything(struct cuda_space *cuda);
+ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t context);
+
+/* pages.c */
+ovs_status cuda_reserve(ovs_buffer *buffer);
+void cuda_unreserve(ovs_buffer *buffer);
+ovs_status cuda_create(ovs_space *space, struct frame *frame);
+void cuda_destroy(ovs_space *space, const struct frame *frame);
+extern const struct copier cuda_copier;
+
+/* views.c */
+ovs_status cuda_map_at(struct cuda_space *cuda, uint64_t address, const struct frame *frame);
+ovs_status cuda_map(const struct page *page);
+ovs_status cuda_unmap(const struct page *page);
+/* Ends the aliases that lie in the buffer, or show its pages. Its own pages are unmapped by then. */
+void cuda_end_aliases(ovs_buffer *buffer);
+
+/* threads.c */
+ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads);
+
+/* hash.c */
+uint64_t *cuda_digest(const struct page *page);
+
+/* mirror.c */
+ovs_status cuda_expose(const struct page *page);
+ovs_status cuda_mirror(const struct page *page);
+void cuda_unmirror(const struct page *page);
+
+/* ring.c */
+extern const struct ring_backend cuda_ring_backend;
+
+#endif

@@ -1,0 +1,255 @@
+/* The CUDA ring: slots of any size, laid end to end on an endless tape.
+ *
+ * Tape position p is byte p % capacity of the arena. The arena is mapped twice in a row, so a slot
+ * that runs off its end is still contiguous and no room is lost to wrapping. All copies run on one
+ * side stream, ordered against their users by events alone: the host never waits.
+ */
+#include <stdlib.h>
+
+#include "backend.h"
+
+/* Slots are retired a few at each release, which keeps that work off the start of a call. */
+#define RETIRED_PER_RELEASE 2
+/* Timing a wait costs the user's stream about 10 us, so after the first few only a sample is. */
+#define ALWAYS_TIMED 128
+#define ONE_TIMED_IN 8
+
+struct cuda_slot {
+    ovs_slot base; /* of size 0 for the mark that ovs_ring_begin leaves */
+    struct cuda_slot *next;
+    uint64_t start; /* on the tape */
+    bool acquired, released;
+    unsigned stands_for; /* how many slots its stall is counted for; 0 if it is not timed */
+    CUstream user;
+    uint64_t queued_ns; /* for a trace */
+    CUevent wanted; /* the user reached the slot */
+    CUevent ready;  /* the copy is complete */
+    CUevent done;   /* the user is through with it */
+};
+
+struct cuda_ring {
+    struct frame frame;
+    CUdeviceptr arena;
+    int mappings;
+    uint64_t head;                     /* where the next slot starts */
+    struct cuda_slot *oldest, *newest; /* not yet retired, in the order of their copies */
+    struct cuda_slot *occupying;       /* the first whose user the side stream has not waited for */
+    struct cuda_slot *retired;         /* the last retired, whose `ready` the next is timed from */
+    struct cuda_slot *spare;
+    uint64_t acquisitions;
+    unsigned seed;
+    CUevent epoch; /* for a trace: it ties the GPU's clock to the host's */
+    uint64_t epoch_ns;
+};
+
+static void destroy_slots(struct cuda_space *cuda, struct cuda_slot *slot) {
+    while (slot) {
+        struct cuda_slot *next = slot->next;
+        CUevent events[] = {slot->wanted, slot->ready, slot->done};
+        for (size_t i = 0; i < sizeof events / sizeof *events; i++)
+            if (events[i]) CU_UNDO(cuda, cuEventDestroy_v2, events[i]);
+        free(slot);
+        slot = next;
+    }
+}
+
+/* Leaves a slot with all its events on top of the spares. */
+static ovs_status ensure_spare(struct cuda_space *cuda) {
+    struct cuda_ring *ring = cuda->ring;
+    if (!ring->spare && !(ring->spare = calloc(1, sizeof *ring->spare))) return out_of_heap();
+    struct cuda_slot *slot = ring->spare;
+    if (!slot->wanted) TRY(CU(cuda, cuEventCreate, &slot->wanted, CU_EVENT_DEFAULT));
+    if (!slot->ready) TRY(CU(cuda, cuEventCreate, &slot->ready, CU_EVENT_DEFAULT));
+    if (!slot->done) TRY(CU(cuda, cuEventCreate, &slot->done, CU_EVENT_DISABLE_TIMING));
+    return OVS_OK;
+}
+
+/* Makes the top spare the newest slot, ready when the side stream gets this far. */
+static ovs_status append(struct cuda_space *cuda, const ovs_slot *range, uint64_t start) {
+    struct cuda_ring *ring = cuda->ring;
+    struct cuda_slot *slot = ring->spare;
+    TRY(CU(cuda, cuEventRecord, slot->ready, cuda->copies));
+    ring->spare = slot->next;
+    slot->base = *range;
+    slot->next = NULL;
+    slot->start = start;
+    slot->acquired = false;
+    slot->released = !range->size;
+    *(ring->oldest ? &ring->newest->next : &ring->oldest) = slot;
+    ring->newest = slot;
+    if (!ring->occupying) ring->occupying = slot;
+    ring->head = start + range->size;
+    return OVS_OK;
+}
+
+static uint64_t elapsed_ns(struct cuda_space *cuda, CUevent from, CUevent to) {
+    float milliseconds = 0;
+    if (cuda->driver.cuEventElapsedTime(&milliseconds, from, to) || milliseconds < 0) return 0;
+    return (uint64_t)(milliseconds * 1e6);
+}
+
+/* A copy starts when the one before it ends, at the earliest. */
+static void trace_slot(struct cuda_space *cuda, const struct cuda_slot *slot) {
+    const struct cuda_ring *ring = cuda->ring;
+    const ovs_slot *range = &slot->base;
+    uint64_t ready = ring->epoch_ns + elapsed_ns(cuda, ring->epoch, slot->ready);
+    uint64_t took = ready - min_u64(ready, slot->queued_ns);
+    if (ring->retired) took = min_u64(took, elapsed_ns(cuda, ring->retired->ready, slot->ready));
+    TRACE(&cuda->base, OVS_FETCHED, range->home, range->size, range->spilled_bytes, ready - took,
+          took);
+    uint64_t waited = slot->acquired ? elapsed_ns(cuda, slot->wanted, slot->ready) : 0;
+    if (waited) TRACE(&cuda->base, OVS_STALLED, range->home, range->size, 0, ready - waited, waited);
+}
+
+/* Counts the oldest slot's times and recycles it, if the GPU is through with it. */
+static bool retire_oldest(struct cuda_space *cuda) {
+    struct cuda_ring *ring = cuda->ring;
+    struct cuda_slot *slot = ring->oldest;
+    if (!slot || !slot->released) return false;
+    if (cuda->driver.cuEventQuery(slot->acquired ? slot->done : slot->ready)) return false;
+
+    ovs_counters *counters = &cuda->base.counters;
+    if (slot->acquired && slot->stands_for)
+        counters->stall_ns += slot->stands_for * elapsed_ns(cuda, slot->wanted, slot->ready);
+    if (ring->epoch && slot->base.size) trace_slot(cuda, slot);
+    if (ring->retired) {
+        if (slot->base.size)
+            counters->staging_ns += elapsed_ns(cuda, ring->retired->ready, slot->ready);
+        ring->retired->next = ring->spare;
+        ring->spare = ring->retired;
+    }
+    ring->oldest = slot->next;
+    if (ring->occupying == slot) ring->occupying = slot->next;
+    slot->next = NULL;
+    ring->retired = slot;
+    return true;
+}
+
+static void tally(ovs_space *space) {
+    while (retire_oldest(cuda_of(space))) continue;
+}
+
+/* Also takes a ring that is only partly open. */
+static void close_ring(ovs_space *space) {
+    struct cuda_space *cuda = cuda_of(space);
+    struct cuda_ring *ring = cuda->ring;
+    size_t capacity = ring->frame.size;
+    tally(space);
+    destroy_slots(cuda, ring->oldest);
+    destroy_slots(cuda, ring->retired);
+    destroy_slots(cuda, ring->spare);
+    if (ring->epoch) CU_UNDO(cuda, cuEventDestroy_v2, ring->epoch);
+    for (int i = 0; i < ring->mappings; i++)
+        CU_UNDO(cuda, cuMemUnmap, ring->arena + i * capacity, capacity);
+    if (ring->arena) CU_UNDO(cuda, cuMemAddressFree, ring->arena, 2 * capacity);
+    if (ring->frame.handle) cuda_destroy(space, &ring->frame);
+    free(ring);
+    cuda->ring = NULL;
+}
+
+static ovs_status map_arena(struct cuda_space *cuda, struct cuda_ring *ring) {
+    size_t capacity = ring->frame.size;
+    TRY(cuda_create(&cuda->base, &ring->frame));
+    TRY(CU(cuda, cuMemAddressReserve, &ring->arena, 2 * capacity, 0, 0, 0));
+    for (; ring->mappings < 2; ring->mappings++)
+        TRY(cuda_map_at(cuda, ring->arena + ring->mappings * capacity, &ring->frame));
+    return OVS_OK;
+}
+
+static ovs_status mark_epoch(struct cuda_space *cuda, struct cuda_ring *ring) {
+    TRY(CU(cuda, cuEventCreate, &ring->epoch, CU_EVENT_DEFAULT));
+    TRY(CU(cuda, cuEventRecord, ring->epoch, cuda->copies));
+    TRY(CU(cuda, cuEventSynchronize, ring->epoch));
+    ring->epoch_ns = now_ns();
+    return OVS_OK;
+}
+
+static ovs_status open_ring(ovs_space *space, size_t capacity, uint64_t *arena) {
+    struct cuda_space *cuda = cuda_of(space);
+    if (!(cuda->ring = calloc(1, sizeof *cuda->ring))) return out_of_heap();
+    cuda->ring->frame = (struct frame){.size = capacity, .tier = OVS_FAST};
+    ovs_status status = map_arena(cuda, cuda->ring);
+    if (!status && ovs_is_tracing()) status = mark_epoch(cuda, cuda->ring);
+    if (status) close_ring(space);
+    else *arena = cuda->ring->arena;
+    return status;
+}
+
+static ovs_status begin(ovs_space *space, void *stream, bool every_stream) {
+    struct cuda_space *cuda = cuda_of(space);
+    retire_oldest(cuda);
+    TRY(ensure_spare(cuda));
+    CUevent queued = every_stream ? cuda->everything : cuda->ring->spare->done;
+    TRY(every_stream ? cuda_mark_everything(cuda) : CU(cuda, cuEventRecord, queued, stream));
+    TRY(CU(cuda, cuStreamWaitEvent, cuda->copies, queued, 0));
+    return append(cuda, &(ovs_slot){0}, cuda->ring->head);
+}
+
+static uint64_t address_of(const struct cuda_ring *ring, uint64_t position) {
+    return ring->arena + position % ring->frame.size;
+}
+
+/* Whether the tape up to `end` comes round to this slot's bytes. */
+static bool in_the_way(const struct cuda_ring *ring, const struct cuda_slot *slot, uint64_t end) {
+    return slot && slot->start + ring->frame.size < end;
+}
+
+static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
+    struct cuda_space *cuda = cuda_of(range->space);
+    struct cuda_ring *ring = cuda->ring;
+    uint64_t home = range->home;
+    uint64_t start = ring->head + (home - ring->head) % OVS_ALIGNMENT, end = start + range->size;
+    if (range->size > ring->frame.size) return OVS_OK;
+    for (struct cuda_slot *slot = ring->occupying; in_the_way(ring, slot, end); slot = slot->next)
+        if (!slot->released) return OVS_OK;
+    TRY(ensure_spare(cuda));
+    if (ring->epoch) ring->spare->queued_ns = now_ns();
+
+    /* Copy as far as is free before waiting for the next user, so the link stays busy. */
+    for (uint64_t at = start; at < end;) {
+        struct cuda_slot *slot = ring->occupying;
+        bool blocked = in_the_way(ring, slot, end);
+        uint64_t free_until = blocked ? slot->start + ring->frame.size : end;
+        if (blocked && !slot->acquired) free_until = at;
+        if (free_until > at) {
+            TRY(CU(cuda, cuMemcpyAsync, address_of(ring, at), home + (at - start), free_until - at,
+                   cuda->copies));
+            at = free_until;
+        }
+        if (!blocked) continue;
+        if (slot->acquired) TRY(CU(cuda, cuStreamWaitEvent, cuda->copies, slot->done, 0));
+        ring->occupying = slot->next;
+    }
+    TRY(append(cuda, range, start));
+    cuda->base.counters.staged_bytes += range->spilled_bytes;
+    *out = &ring->newest->base;
+    return OVS_OK;
+}
+
+static ovs_status acquire(ovs_slot *base, void *stream, uint64_t *address) {
+    struct cuda_slot *slot = (struct cuda_slot *)base;
+    struct cuda_space *cuda = cuda_of(base->space);
+    if (slot->acquired) return fail(OVS_INVALID, "a slot is acquired once");
+    struct cuda_ring *ring = cuda->ring;
+    if (ring->acquisitions++ < ALWAYS_TIMED || ring->epoch) slot->stands_for = 1;
+    else slot->stands_for = rand_r(&ring->seed) % ONE_TIMED_IN ? 0 : ONE_TIMED_IN;
+    if (slot->stands_for) TRY(CU(cuda, cuEventRecord, slot->wanted, stream));
+    TRY(CU(cuda, cuStreamWaitEvent, stream, slot->ready, 0));
+    slot->acquired = true;
+    slot->user = stream;
+    *address = address_of(ring, slot->start);
+    return OVS_OK;
+}
+
+static ovs_status release(ovs_slot *base) {
+    struct cuda_slot *slot = (struct cuda_slot *)base;
+    struct cuda_space *cuda = cuda_of(base->space);
+    if (slot->acquired) TRY(CU(cuda, cuEventRecord, slot->done, slot->user));
+    slot->released = true;
+    for (int i = 0; i < RETIRED_PER_RELEASE && retire_oldest(cuda); i++) continue;
+    return OVS_OK;
+}
+
+const struct ring_backend cuda_ring_backend = {
+    open_ring, close_ring, begin, fetch, acquire, release, tally,
+};

@@ -1,0 +1,241 @@
+/* The CUDA back end: loading the driver, finding host pages that work, and draining. */
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "backend.h"
+
+#define DRAIN_SPIN_NS 200000
+#define DRAIN_POLL_US 100
+
+static const char *error_name(const struct cuda_space *cuda, CUresult result) {
+    const char *name = NULL;
+    return cuda->driver.cuGetErrorName(result, &name) || !name ? "an unknown error" : name;
+}
+
+ovs_status cuda_check(const struct cuda_space *cuda, const char *symbol, CUresult result) {
+    if (result == CUDA_SUCCESS) return OVS_OK;
+    return fail(OVS_FAILED, "%s failed with %s", symbol, error_name(cuda, result));
+}
+
+static ovs_status enter(ovs_space *space) {
+    struct cuda_space *cuda = cuda_of(space);
+    return cuda->context ? CU(cuda, cuCtxPushCurrent_v2, cuda->context) : OVS_OK;
+}
+
+static void leave(ovs_space *space) {
+    CUcontext popped;
+    if (cuda_of(space)->context) CU_UNDO(cuda_of(space), cuCtxPopCurrent_v2, &popped);
+}
+
+/* Makes `everything` complete when all work queued so far, on any stream, has. An older driver
+ * can only wait for that work here, without a time limit. */
+static ovs_status mark(struct cuda_space *cuda, CUcontext context, CUevent everything) {
+    if (cuda->driver.cuCtxRecordEvent) return CU(cuda, cuCtxRecordEvent, context, everything);
+    return cuda_check(cuda, "cuCtxSynchronize", cuda->driver.cuCtxSynchronize());
+}
+
+ovs_status cuda_mark_everything(struct cuda_space *cuda) {
+    return mark(cuda, cuda->context, cuda->everything);
+}
+
+static ovs_status drain_with(ovs_space *space, CUcontext context, CUevent everything) {
+    struct cuda_space *cuda = cuda_of(space);
+    TRY(mark(cuda, context, everything));
+    for (uint64_t start = now_ns();;) {
+        CUresult result = cuda->driver.cuEventQuery(everything);
+        if (result != CUDA_ERROR_NOT_READY) return cuda_check(cuda, "cuEventQuery", result);
+        uint64_t waited = now_ns() - start;
+        if (waited / 1000000 >= space->drain_timeout_ms)
+            return fail(OVS_BUSY, "work on the GPU was still running after %" PRIu64 " ms",
+                        space->drain_timeout_ms);
+        if (waited > DRAIN_SPIN_NS) sleep_us(DRAIN_POLL_US);
+    }
+}
+
+static ovs_status drain(ovs_space *space) {
+    return drain_with(space, cuda_of(space)->context, cuda_of(space)->everything);
+}
+
+ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t handle) {
+    CUcontext context = (CUcontext)handle;
+    CUevent everything;
+    TRY(CU(cuda, cuCtxPushCurrent_v2, context));
+    ovs_status status = CU(cuda, cuEventCreate, &everything, CU_EVENT_DISABLE_TIMING);
+    if (!status) {
+        status = drain_with(&cuda->base, context, everything);
+        CU_UNDO(cuda, cuEventDestroy_v2, everything);
+    }
+    CU_UNDO(cuda, cuCtxPopCurrent_v2, &context);
+    return status;
+}
+
+ovs_status ovs_drain_context(ovs_space *space, uint64_t context) {
+    TRY(space_enter(space));
+    return space_leave(space, cuda_drain_context(cuda_of(space), context));
+}
+
+static void unequip(struct cuda_space *cuda) {
+    if (cuda->everything) CU_UNDO(cuda, cuEventDestroy_v2, cuda->everything);
+    if (cuda->copies) CU_UNDO(cuda, cuStreamDestroy_v2, cuda->copies);
+    cuda->everything = NULL;
+    cuda->copies = NULL;
+    cuda->context = NULL;
+}
+
+/* Also takes a space that is only partly open. The driver itself is never unloaded. */
+static void close_space(ovs_space *space) {
+    struct cuda_space *cuda = cuda_of(space);
+    unequip(cuda);
+    if (cuda->holds_primary) CU_UNDO(cuda, cuDevicePrimaryCtxRelease_v2, cuda->device);
+    pthread_mutex_destroy(&space->lock);
+    free(cuda);
+}
+
+static const struct backend backend = {
+    .enter = enter,
+    .leave = leave,
+    .drain = drain,
+    .close = close_space,
+    .reserve = cuda_reserve,
+    .unreserve = cuda_unreserve,
+    .create = cuda_create,
+    .destroy = cuda_destroy,
+    .map = cuda_map,
+    .unmap = cuda_unmap,
+    .expose = cuda_expose,
+    .mirror = cuda_mirror,
+    .unmirror = cuda_unmirror,
+    .copier = &cuda_copier,
+    .ring = &cuda_ring_backend,
+};
+
+static ovs_status load_driver(struct driver *driver, const char *path) {
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library) return fail(OVS_UNSUPPORTED, "the CUDA driver did not load (%s)", dlerror());
+#define LOAD(symbol, parameters) *(void **)&driver->symbol = dlsym(library, #symbol);
+#define REQUIRE(symbol, parameters) \
+    if (!driver->symbol) return fail(OVS_UNSUPPORTED, "the CUDA driver has no " #symbol);
+    CUDA_REQUIRED_CALLS(LOAD)
+    CUDA_OPTIONAL_CALLS(LOAD)
+    CUDA_REQUIRED_CALLS(REQUIRE)
+    return OVS_OK;
+}
+
+static CUresult try_host_page(struct cuda_space *cuda, CUdeviceptr address, CUmemLocation place) {
+    const struct driver *driver = &cuda->driver;
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = place};
+    CUmemAccessDesc access = {cuda->location[OVS_FAST], CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle handle;
+    CUresult result = driver->cuMemCreate(&handle, OVS_GRANULE, &properties, 0);
+    if (result) return result;
+    result = driver->cuMemMap(address, OVS_GRANULE, 0, handle, 0);
+    if (!result) {
+        result = driver->cuMemSetAccess(address, OVS_GRANULE, &access, 1);
+        CU_UNDO(cuda, cuMemUnmap, address, OVS_GRANULE);
+    }
+    CU_UNDO(cuda, cuMemRelease, handle);
+    return result;
+}
+
+/* The device's attributes cannot be trusted here: under Docker's default seccomp profile they
+ * promise NUMA pages that then fail. So make one page of each kind until one works. */
+static ovs_status find_host_pages(struct cuda_space *cuda) {
+    int node = 0;
+    if (cuda->driver.cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, cuda->device) ||
+        node < 0)
+        node = 0;
+    CUdeviceptr address;
+    TRY(CU(cuda, cuMemAddressReserve, &address, OVS_GRANULE, 0, 0, 0));
+    CUmemLocation *place = &cuda->location[OVS_SLOW];
+    *place = (CUmemLocation){CU_MEM_LOCATION_TYPE_HOST_NUMA, node};
+    CUresult numa = try_host_page(cuda, address, *place), plain = CUDA_SUCCESS;
+    if (numa) {
+        *place = (CUmemLocation){CU_MEM_LOCATION_TYPE_HOST, 0};
+        plain = try_host_page(cuda, address, *place);
+    }
+    CU_UNDO(cuda, cuMemAddressFree, address, OVS_GRANULE);
+    if (!plain) return OVS_OK;
+    return fail(OVS_UNSUPPORTED, "the CUDA driver refuses host pages (HOST_NUMA: %s; HOST: %s)",
+                error_name(cuda, numa), error_name(cuda, plain));
+}
+
+static ovs_status equip(struct cuda_space *cuda) {
+    TRY(enter(&cuda->base));
+    ovs_status status = CU(cuda, cuStreamCreate, &cuda->copies, CU_STREAM_NON_BLOCKING);
+    if (!status) status = CU(cuda, cuEventCreate, &cuda->everything, CU_EVENT_DISABLE_TIMING);
+    leave(&cuda->base);
+    return status;
+}
+
+static ovs_status lodge(struct cuda_space *cuda, CUcontext context) {
+    if (context == cuda->context) return OVS_OK;
+    if (cuda->ring) return fail(OVS_BUSY, "the ring is open");
+    unequip(cuda);
+    cuda->context = context;
+    ovs_status status = context ? equip(cuda) : OVS_OK;
+    if (status) unequip(cuda);
+    return status;
+}
+
+ovs_status ovs_lodge(ovs_space *space, void *context) {
+    pthread_mutex_lock(&space->lock);
+    ovs_status status = lodge(cuda_of(space), context);
+    pthread_mutex_unlock(&space->lock);
+    return status;
+}
+
+static ovs_status lodge_in_primary(struct cuda_space *cuda) {
+    CUcontext primary;
+    TRY(CU(cuda, cuDevicePrimaryCtxRetain, &primary, cuda->device));
+    cuda->holds_primary = true;
+    return lodge(cuda, primary);
+}
+
+static ovs_status open_space(struct cuda_space *cuda, int ordinal, bool guest) {
+    TRY(CU(cuda, cuInit, 0));
+    TRY(CU(cuda, cuDeviceGet, &cuda->device, ordinal));
+    int supported = 0;
+    TRY(CU(cuda, cuDeviceGetAttribute, &supported,
+           CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, cuda->device));
+    if (!supported) return fail(OVS_UNSUPPORTED, "this GPU has no virtual memory management");
+    cuda->location[OVS_FAST] = (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, cuda->device};
+    cuda->writers = (uint64_t)1 << cuda->device;
+    if (!guest) TRY(lodge_in_primary(cuda));
+    TRY(space_enter(&cuda->base));
+    return space_leave(&cuda->base, find_host_pages(cuda));
+}
+
+static ovs_status new_space(const struct driver *driver, int ordinal, uint64_t budget,
+                            uint64_t host_limit, bool guest, ovs_space **out) {
+    if (ordinal >= OVS_MOST_DEVICES) return fail(OVS_UNSUPPORTED, "only 64 GPUs can page");
+    struct cuda_space *cuda = calloc(1, sizeof *cuda);
+    if (!cuda) return out_of_heap();
+    space_init(&cuda->base, &backend, ordinal, budget, host_limit);
+    cuda->driver = *driver;
+    ovs_status status = open_space(cuda, ordinal, guest);
+    if (status) close_space(&cuda->base);
+    else *out = &cuda->base;
+    return status;
+}
+
+ovs_status ovs_open_cuda(const char *driver, int ordinal, uint64_t budget, uint64_t host_limit,
+                         ovs_space **out) {
+    struct driver loaded;
+    TRY(load_driver(&loaded, driver));
+    return new_space(&loaded, ordinal, budget, host_limit, false, out);
+}
+
+static struct driver guest_driver;
+
+ovs_status ovs_load_guest_driver(const char *driver) {
+    struct driver loaded;
+    TRY(load_driver(&loaded, driver));
+    guest_driver = loaded;
+    return OVS_OK;
+}
+
+ovs_status ovs_open_guest(int ordinal, uint64_t budget, ovs_space **out) {
+    if (!guest_driver.cuInit) return fail(OVS_UNSUPPORTED, "the CUDA driver lacks a call");
+    return new_space(&guest_driver, ordinal, budget, UINT64_MAX, true, out);
+}

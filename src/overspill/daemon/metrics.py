@@ -1,0 +1,81 @@
+"""Prometheus metrics: the figures of `status`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from overspill._base.errors import ArgumentError
+
+_LOOPBACK = "127.0.0.1"
+_STATES = ("running", "idle", "waiting", "suspended", "stuck")
+_OF_DEVICES = {
+    "pool_bytes": "The pool's size.",
+    "capacity_bytes": "What tenants' pages may take, given what else is on the card.",
+    "reserved_bytes": "What is guaranteed to tenants.",
+    "resident_bytes": "What tenants have resident.",
+    "other_bytes": "Contexts, and programs that are no tenants.",
+}
+_OF_TENANTS = {
+    "quota_bytes": "What is guaranteed.",
+    "budget_bytes": "What it may have resident now.",
+    "resident_bytes": "What is in fast memory.",
+    "spilled_bytes": "What is in the slow tier.",
+    "borrowed_bytes": "What is resident beyond the quota.",
+    "pinned_bytes": "Host RAM, with the pages that would repay its loan.",
+    "is_thrashing": "Whether it spends much of its time moving pages to and fro.",
+}
+_COUNTERS = {
+    "traffic_bytes": "Moved and staged over the link.",
+    "stall_seconds": "Time spent waiting for a turn, for pages or for slots.",
+}
+
+
+def parse_address(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:(?:\[(.+)\]|([^:\s]*)):)?([0-9]{1,5})", address.strip())
+    if not match or int(match[3]) > 65535:
+        raise ArgumentError(
+            f"Cannot serve metrics at {address!r:.80}. Give a port, HOST:PORT, [IPV6]:PORT or off."
+        )
+    return match[1] or match[2] or _LOOPBACK, int(match[3])
+
+
+def serve_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> int:
+    """In a thread. Return the port, which for 0 is a free one."""
+    registry = CollectorRegistry()
+    registry.register(_Figures(status))
+    server, _ = start_http_server(port, host, registry)
+    return server.server_port
+
+
+class _Figures(Collector):
+    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        for key, meaning in _OF_DEVICES.items():
+            gauge = GaugeMetricFamily(f"overspill_device_{key}", meaning, labels=["device"])
+            for device in status["devices"]:
+                gauge.add_metric([device["id"]], device[key])
+            yield gauge
+        labels = ["tenant", "user", "device"]
+        tenants = [([t["name"], t["user"], t["device"]], t) for t in status["tenants"]]
+        for key, meaning in (_OF_TENANTS | _COUNTERS).items():
+            kind = CounterMetricFamily if key in _COUNTERS else GaugeMetricFamily
+            family = kind(f"overspill_tenant_{key}", meaning, labels=labels)
+            for values, tenant in tenants:
+                family.add_metric(values, tenant[key])
+            yield family
+        meaning = "1 for the state that it is in."
+        states = GaugeMetricFamily("overspill_tenant_state", meaning, labels=[*labels, "state"])
+        for values, tenant in tenants:
+            for state in _STATES:
+                states.add_metric([*values, state], tenant["state"] == state)
+        yield states
+        yield GaugeMetricFamily("overspill_queued", "Jobs that wait.", len(status["queue"]))

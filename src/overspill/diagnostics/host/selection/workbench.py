@@ -1,0 +1,94 @@
+"""Choosing GPUs for an AI Workbench project.
+
+Its spec.yaml asks for a number of GPUs, and cannot name one. So it is made to ask for them all, and
+the project's variables.env names the chosen ones.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from overspill._base.errors import ArgumentError
+from overspill.diagnostics.host.edits import Edit, read_text
+from overspill.machine.quick_facts import MODALITY, VISIBLE
+from overspill.machine.selection.choice import Choice
+
+_PLACE = ("execution", "resources", "gpu", "requested")
+_MOST_GPUS = 8
+_BOM = "\ufeff"
+
+
+def edits_for(spec: Path, choice: Choice, gpu_count: int) -> list[Edit]:
+    if spec.is_dir():
+        spec /= "spec.yaml" if spec.name == ".project" else ".project/spec.yaml"
+    if (before := read_text(spec)) is None:
+        raise ArgumentError(
+            f"There is no {spec}. Name the project's .project/spec.yaml with --spec."
+        )
+    try:
+        after = _with_request(before, min(gpu_count, _MOST_GPUS))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise ArgumentError(
+            f"{spec} was not changed: {cause}. Check it with nvwb validate project-spec."
+        ) from None
+    folder = spec.absolute().parent
+    variables = (folder.parent if folder.name == ".project" else folder) / "variables.env"
+    old = read_text(variables)
+    return [Edit(spec, before, after), Edit(variables, old, _with_variables(old or "", choice))]
+
+
+def _newline_of(text: str) -> str:
+    return "\r\n" if "\r\n" in text else "\n"
+
+
+def _with_request(whole: str, count: int) -> str:
+    """Only those characters change, so comments and layout stay."""
+    text = whole.removeprefix(_BOM)
+    expected = yaml.safe_load(text)
+    if not isinstance(expected, dict) or not expected.keys() & {"specVersion", "execution"}:
+        raise ValueError("it is not an AI Workbench project's specification")
+    mapping = expected
+    for key in _PLACE[:-1]:
+        mapping[key] = mapping.get(key) or {}
+        if not isinstance(mapping := mapping[key], dict):
+            raise ValueError(f"its {key} is not a mapping")
+    mapping[_PLACE[-1]] = count
+    edited = _set(text, yaml.compose(text, yaml.SafeLoader), _PLACE, count)
+    if yaml.safe_load(edited) != expected:
+        raise ValueError(f"{'.'.join(_PLACE)} cannot be set alone. Set it to {count} by hand")
+    return whole[: len(whole) - len(text)] + edited
+
+
+def _set(text: str, node: Any, keys: tuple[str, ...], count: int) -> str:
+    inline = "".join(f"{{{key}: " for key in keys) + str(count) + "}" * len(keys)
+    start, end = int(node.start_mark.index), int(node.end_mark.index)
+    if not (isinstance(node, yaml.MappingNode) and node.value):
+        return text[:start] + " " * (start == end) + inline + text[end:]
+    for key, value in node.value:
+        if key.value == keys[0]:
+            return _set(text, value, keys[1:], count)
+    first = node.value[0][0].start_mark
+    if node.flow_style:
+        addition = f"{inline[1:-1]}, "
+    else:
+        newline = _newline_of(text) + " " * first.column
+        addition = f"{keys[0]}:"
+        addition += "".join(
+            f"{newline}{'  ' * depth}{key}:" for depth, key in enumerate(keys[1:], 1)
+        )
+        addition += f" {count}{newline}"
+    return text[: int(first.index)] + addition + text[int(first.index) :]
+
+
+def _with_variables(whole: str, choice: Choice) -> str:
+    text, newline = whole.removeprefix(_BOM), _newline_of(whole)
+    mark = whole[: len(whole) - len(text)]
+    for name in (VISIBLE, MODALITY):
+        line = f"{name}={choice.environment[name]}{newline}" if name in choice.environment else ""
+        text, found = re.subn(rf"(?m)^[ \t]*(?:export +)?{name}[ \t]*=.*\n?", line, text)
+        if line and not found:
+            text += newline * (text[-1:] not in ("", "\n")) + line
+    return mark + text

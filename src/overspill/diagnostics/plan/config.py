@@ -1,0 +1,99 @@
+"""Finding a model's config.json, and refusing a bad one before PyTorch is imported."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from overspill._base.errors import CheckpointError
+from overspill._base.sizes import MIB, format_size
+
+Config = dict[str, Any]
+
+_FILE = "config.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
+_HUB_ADDRESS = re.compile(r"https?://(?:huggingface|hf)\.co/([\w.-]+(?:/[\w.-]+)?).*")
+_LARGEST = 8 * MIB
+_DEEPEST = 16
+_WHAT_TO_GIVE = "Give a model's name on the Hugging Face Hub, its folder, or its config.json."
+# transformers makes an object for each of these, some of them as it reads the config.
+_MOST = (
+    (re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth"), 512),
+    (re.compile(r"num_labels"), 100_000),
+)
+_CHOICES_OF_CODE = ("attn_implementation", "experts_implementation", "auto_map")
+
+
+def read_config(model: str) -> Config:
+    path = _find(model)
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST + 1)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. {_WHAT_TO_GIVE}") from None
+    if len(data) > _LARGEST:
+        raise CheckpointError(
+            f"{path} is over {format_size(_LARGEST)}, and so is no config. {_WHAT_TO_GIVE}"
+        )
+    try:
+        config = json.loads(data, object_hook=_untagged)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{path} is not valid JSON: {error}. Correct it, or download it again."
+        ) from None
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise CheckpointError(
+            f"{path} names no model_type, and so is no transformers config. {_WHAT_TO_GIVE}"
+        )
+    _clean(config, path, depth=0)
+    return config
+
+
+def _untagged(value: Config) -> Config | float:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
+
+
+def _find(model: str) -> Path:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - it leaves an unknown user alone
+    if model and os.path.exists(path):  # noqa: PTH110 - it takes a name that is too long
+        return path / _FILE if path.is_dir() else path
+    if address := _HUB_ADDRESS.fullmatch(model):
+        raise CheckpointError(f"That is an address. Give the model's name alone: {address[1]}")
+    if not _HUB_NAME.fullmatch(model):
+        raise CheckpointError(f"There is no file or folder {model!r}. {_WHAT_TO_GIVE}")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, _FILE))
+    except Exception as error:  # the Hub's client raises those of its HTTP library too
+        why = sentence(error.__cause__ or error).replace(": None.", ".")
+        raise CheckpointError(
+            f"{model} is no file or folder, and its {_FILE} could not be fetched from the Hugging "
+            f"Face Hub: {why} Check the name, the network and your access to the model."
+        ) from error
+
+
+def _clean(config: Config, path: Path, depth: int) -> None:
+    """Check the counts, and drop what could name code on the Hub."""
+    if depth > _DEEPEST:
+        raise CheckpointError(f"{path} is nested more than {_DEEPEST} deep. {_WHAT_TO_GIVE}")
+    for key, value in list(config.items()):
+        if any(choice in key for choice in _CHOICES_OF_CODE):
+            del config[key]
+        elif isinstance(value, dict):
+            _clean(value, path, depth + 1)
+        elif isinstance(value, int | float):
+            for pattern, most in _MOST:
+                if value > most and pattern.fullmatch(key):
+                    raise CheckpointError(
+                        f"In {path}, {key} is {value:,}, and the most that can be planned is "
+                        f"{most:,}. Correct it, or download the file again."
+                    )
+
+
+def sentence(error: BaseException) -> str:
+    """The start of someone else's message, on one line."""
+    text = " ".join(str(error).split())[:240] or type(error).__name__
+    return text.split(". ")[0].rstrip(".") + "."

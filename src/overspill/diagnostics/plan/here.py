@@ -1,0 +1,153 @@
+"""This machine as a platform: the device that `load` would use, measured if that is harmless."""
+
+import math
+import os
+import shutil
+import statistics
+import time
+from dataclasses import replace
+
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from overspill._base.errors import OverspillError, UnsupportedError
+from overspill._base.ram import read_ram
+from overspill._base.sizes import MIB
+from overspill.machine import live, pcie, wiring
+from overspill.machine.facts import Facts, Gpu
+from overspill.machine.live.deadline import Deadline
+from overspill.machine.quick_facts import VISIBLE
+from overspill.machine.selection.choice import is_ats
+from overspill.memory import spill
+from overspill.policy.platforms import HERE, PLATFORMS, REACHED_SHARE, Platform, Source
+from overspill.torch.loading.settings import Settings
+from overspill.torch.targets import Cpu, Target, target_for
+
+_PATIENCE = 10.0
+_PROBE = 32 * MIB
+# A weight's side, the rows, and how many to queue: waiting for a GPU takes as long as one does.
+_GPU_PRODUCTS, _CPU_PRODUCTS = (8192, 4096, 8), (4096, 64, 1)
+_PRODUCTS_SHARE = 2 / 3  # of a long call's time
+_TINY = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+_TINY_LAYERS, _TINY_TOKENS = 16, 15
+_SECONDS_ON_A_GPU_HOST = 2  # its speed drifts from one second to the next
+_ATTENTION_WITH_NO_PLANNING = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+_GIVE_A_PLATFORM = f"Give --platform, with one of {', '.join(PLATFORMS)}"
+
+
+class Here:
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._facts = live.read_gpus(Deadline(_PATIENCE))  # first, or our own use looks busy
+        self._settings = Settings.of(None, None, None, None, (), None)
+        self._gpu = self._find_gpu()
+
+    @property
+    def has_gpu(self) -> bool:
+        return self._gpu is not None
+
+    def platform(self, dtype: str, *, even_if_busy: bool = False) -> Platform:
+        if self._gpu is None:
+            self.notes.append(
+                "There is no GPU here, so this plan pages between RAM and the disk, and its speeds "
+                f"may be off by a factor of two or more. {_GIVE_A_PLATFORM}, to plan for a GPU."
+            )
+            return _cpu(Cpu(spill.choose_folder(None)), getattr(torch, dtype))
+        if wiring.is_integrated(self._gpu):
+            raise UnsupportedError(
+                f"The {self._gpu.name} shares the CPU's memory, so there is nothing to page to, "
+                f"and a model runs if it fits the RAM. {_GIVE_A_PLATFORM}, to plan for another."
+            )
+        rated, like = _from_datasheets(self._gpu, self._facts)
+        if self._settings.device.type != "cuda":
+            why = "This PyTorch cannot use the GPU"
+        elif self._gpu.is_idle is False and not even_if_busy:
+            why = "The GPU is busy"
+        else:
+            try:
+                return _measured(rated, target_for(self._settings), torch.bfloat16)
+            except (OverspillError, RuntimeError) as error:
+                why = f"The GPU could not be measured ({str(error).splitlines()[0]})"
+        self.notes.append(f"{why}, so its arithmetic and memory speed are those of {like}.")
+        return rated
+
+    def _find_gpu(self) -> Gpu | None:
+        if (device := self._settings.device).type == "cuda":
+            seen = torch.cuda.get_device_properties(device)
+            gpu = self._facts.gpu_with(f"GPU-{seen.uuid}") or Gpu(name=seen.name)
+            return replace(gpu, memory_bytes=seen.total_memory)  # which may be a MIG instance's
+        if os.environ.get(VISIBLE) in ("", "-1"):
+            return None
+        gpus = (gpu for gpu in self._facts.gpus if gpu.name)
+        return min(gpus, key=lambda gpu: (not is_ats(gpu, self._facts), gpu.place), default=None)
+
+
+def _from_datasheets(gpu: Gpu, facts: Facts) -> tuple[Platform, str]:
+    """The nearest known platform, with what NVML says in place of its figures."""
+    is_coherent, name = bool(wiring.is_coherent(gpu, facts)), gpu.name or "GPU"
+    nearest = "gh200" if is_coherent else "pcie5" if (gpu.max_generation or 5) > 4 else "pcie4"
+    like = PLATFORMS[next((key for key in PLATFORMS if key in name.lower()), nearest)]
+    link = pcie.link_of(gpu, facts)
+    speed = link.bytes_per_second * REACHED_SHARE if link else like.link_bytes_per_second
+    platform = replace(
+        like,
+        name=HERE,
+        description=f"this machine's {name}" + (f" on {link.name}" if link else ""),
+        source=Source.DATASHEET,
+        link_bytes_per_second=min(speed, like.link_bytes_per_second) if is_coherent else speed,
+        fast_bytes=gpu.memory_bytes or like.fast_bytes,
+        ram_bytes=read_ram().total,
+    )
+    return platform, like.description
+
+
+def _cpu(target: Cpu, dtype: torch.dtype) -> Platform:
+    unmeasured = Platform(
+        HERE, "this machine's CPU", Source.MEASURED, 0, 0, 0, target.total_bytes(), has_gpu=False
+    )
+    platform = _measured(unmeasured, target, dtype)
+    return replace(platform, disk_bytes=shutil.disk_usage(target.folder).free)
+
+
+def _measured(base: Platform, target: Target, dtype: torch.dtype) -> Platform:
+    """The link as the runtime measures it, products of one row and of many, and the host."""
+    with target.open(_PROBE, _PROBE) as space:
+        link = target.machine(space).link_bytes_per_second
+    side, rows, queued = _GPU_PRODUCTS if base.has_gpu else _CPU_PRODUCTS
+    weight = torch.empty(2 * side, side, dtype=dtype, device=target.device).uniform_(-1, 1)
+
+    def seconds(count: int) -> float:
+        best = math.inf
+        for _ in range(3):
+            start = time.perf_counter()
+            for _ in range(queued):
+                torch.nn.functional.linear(weight[:count], weight)
+            target.waiter()()
+            best = min(best, time.perf_counter() - start)
+        return best / queued
+
+    return replace(
+        base,
+        source=Source.MEASURED,
+        link_bytes_per_second=link,
+        fast_bytes_per_second=weight.nbytes / seconds(1),
+        flops_per_second=2 * rows * weight.numel() / seconds(rows) * _PRODUCTS_SHARE,
+        layer_seconds=_layer_seconds(target, dtype, _SECONDS_ON_A_GPU_HOST * base.has_gpu),
+    )
+
+
+def _layer_seconds(target: Target, dtype: torch.dtype, least_seconds: float) -> float:
+    """A model too small to keep a processor busy decodes as fast as the host can launch."""
+    config = transformers.AutoConfig.for_model("llama", **_TINY, num_hidden_layers=_TINY_LAYERS)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(target.device)
+    token = torch.zeros(1, 1, dtype=torch.long, device=target.device)
+    times: list[float] = []
+    cache = transformers.DynamicCache(config=config)
+    with torch.no_grad(), sdpa_kernel(_ATTENTION_WITH_NO_PLANNING):
+        while len(times) < _TINY_TOKENS or sum(times[1:]) < least_seconds:
+            start = time.perf_counter()
+            model(token, None, None, cache)  # the cache's keyword differs between releases
+            target.waiter()()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times) / _TINY_LAYERS

@@ -1,0 +1,211 @@
+"""What a `quantization_config` makes of each matrix. No quantizer's package is needed."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from overspill._base.errors import CheckpointError, UnsupportedError
+from overspill.diagnostics.plan.config import Config, sentence
+from overspill.diagnostics.plan.shape import Role, Weight
+
+_REMEDY = "Correct it, or remove it from a copy of the config to plan the model at full size."
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    bits: int
+    group: int = 0
+    """The inputs that share a scale, or 0 for all."""
+    group_bits: float = 16
+    """Of a scale, with its zero point."""
+    group_outputs: int = 1
+    input_bits: int = 0
+
+    def matrix_bytes(self, inputs: int, outputs: int) -> float:
+        groups = -(-inputs // (self.group or inputs)) * -(-outputs // self.group_outputs)
+        bits = inputs * (outputs * self.bits + self.input_bits) + groups * self.group_bits
+        return bits / 8
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    name: str
+    formats: dict[str, Format]
+    """By a pattern for the start of a module's name. The first that matches counts."""
+    skipped: list[str] = field(default_factory=list)
+    """Patterns too."""
+    roles: tuple[Role, ...] = (Role.MATRIX, Role.EXPERTS)
+    rereads: bool = True
+    note: str | None = None
+
+    def applied(self, weight: Weight, role: Role) -> Weight:
+        """`role` is the one that the weight has when it is not idle."""
+        modules = _names_of(weight.name, role)
+
+        def matches(pattern: str) -> bool:
+            return any(re.match(pattern, module) for module in modules)
+
+        form = next((form for pattern, form in self.formats.items() if matches(pattern)), None)
+        if form is None or role not in self.roles or any(map(matches, self.skipped)):
+            return weight
+        nbytes = int(weight.matrices * form.matrix_bytes(weight.inputs, weight.outputs))
+        return replace(weight, nbytes=nbytes, packed_bytes=0, is_quantized=True)
+
+
+def quantization_of(settings: Any, *, has_gpu: bool) -> Quantization:
+    try:
+        method = settings.get("quant_method")
+        if not method and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+            method = "bitsandbytes"
+        if (reader := _READERS.get(str(method).lower())) is None:
+            raise UnsupportedError(
+                f"The sizes of the quantization method {method!r} are unknown. Those known are "
+                f"{', '.join(_READERS)}. To plan the model at full size, remove "
+                "quantization_config from a copy of its config."
+            )
+        found = reader(settings)
+        for pattern in (*found.formats, *found.skipped):
+            re.compile(pattern)
+    except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
+        problem = f"it lacks {error}." if isinstance(error, KeyError) else sentence(error)
+        raise CheckpointError(f"Cannot use the quantization_config: {problem} {_REMEDY}") from error
+    if found.name == "fp8" and not has_gpu:
+        return replace(found, formats={}, note="Without a GPU, transformers expands fp8 weights.")
+    return found
+
+
+def _names_of(weight: str, role: Role) -> list[str]:
+    """A checkpoint has a module for each expert, where transformers stacks them."""
+    module, _, leaf = weight.rpartition(".")
+    if role is not Role.EXPERTS or leaf == "weight":
+        return [module]
+    return [module, f"{module}.0.{leaf.removeprefix('gate_')}"]
+
+
+def _whole(settings: Config, key: str, most: int, default: int | None = None) -> int:
+    value = settings[key] if default is None else settings.get(key) or default
+    if type(value) is not int or not 1 <= value <= most:
+        raise ValueError(f"{key} is {value!r}, and must be a whole number from 1 to {most:,}")
+    return value
+
+
+def _group(settings: Config, default: int) -> int:
+    is_whole_row = settings.get("group_size") == -1
+    return 0 if is_whole_row else _whole(settings, "group_size", 1 << 20, default)
+
+
+def _block(sides: Any, scale_bits: int) -> Format:
+    outputs, inputs = (
+        _whole({"a block's side": side}, "a block's side", 1 << 20) for side in sides
+    )
+    return Format(8, inputs, scale_bits, outputs)
+
+
+def _listed(settings: Config, *keys: str) -> list[str]:
+    """A name stands for a module and all within it, wherever in the model it is."""
+    names = [name for key in keys for name in _strings(settings.get(key), key)]
+    return [rf"(.*\.)?(?:{name.rstrip('.')})(\.|$)" for name in names]
+
+
+def _strings(value: Any, key: str) -> list[str]:
+    if value and not (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+        raise ValueError(f"{key} must be a list of names")
+    return list(value or ())
+
+
+def _bitsandbytes(settings: Config) -> Quantization:
+    """Its own list of modules to skip replaces the default, which is the output layer."""
+    skipped = _listed(settings, "llm_int8_skip_modules")
+    has_own_list = settings.get("llm_int8_skip_modules") is not None
+    roles = (Role.MATRIX, Role.HEAD) if has_own_list else (Role.MATRIX,)
+    if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):
+        form = Format(4, 64, 8 + 32 / 256 if settings.get("bnb_4bit_use_double_quant") else 32)
+        # For more than one row it first expands the matrix, which reads it once.
+        return Quantization("bitsandbytes 4-bit", {"": form}, skipped, roles, rereads=False)
+    if settings.get("load_in_8bit") or settings.get("_load_in_8bit"):
+        return Quantization("bitsandbytes 8-bit", {"": Format(8, 0, 32)}, skipped, roles)
+    raise ValueError("it sets neither load_in_4bit nor load_in_8bit")
+
+
+def _gptq(settings: Config) -> Quantization:
+    bits = _whole(settings, "bits", 8)
+    form = Format(bits, _group(settings, 128), 16 + bits, input_bits=32)
+    only = [name for step in settings.get("modules_in_block_to_quantize") or () for name in step]
+    formats = dict.fromkeys(_listed({"modules": only}, "modules") or [""], form)
+    skipped = []
+    for pattern, change in (settings.get("dynamic") or {}).items():
+        if pattern.startswith("-:"):
+            skipped.append(pattern[2:])
+        else:
+            changed = _gptq({"bits": bits, "group_size": form.group or -1} | change)
+            formats = {pattern.removeprefix("+:"): changed.formats[""]} | formats
+    roles = (Role.MATRIX, Role.EXPERTS, *[Role.HEAD] * bool(settings.get("lm_head")))
+    return Quantization(f"GPTQ {bits}-bit", formats, skipped, roles)
+
+
+def _awq(settings: Config) -> Quantization:
+    bits = _whole(settings, "bits", 8, 4)
+    form = Format(bits, _group(settings, 128), 16 + bits * bool(settings.get("zero_point", True)))
+    return Quantization(f"AWQ {bits}-bit", {"": form}, _listed(settings, "modules_to_not_convert"))
+
+
+def _fp8(settings: Config) -> Quantization:
+    sides = settings.get("weight_block_size", (128, 128))
+    form = _block(sides, 32) if sides else Format(8, 0, 0)
+    skipped = _listed(settings, "modules_to_not_convert", "ignored_layers")
+    note = "Before compute capability 8.9, as on an A100, transformers expands fp8 to 16 bits."
+    return Quantization("fp8", {"": form}, skipped, note=note)
+
+
+def _mxfp4(settings: Config) -> Quantization:
+    note = (
+        "These are the checkpoint's sizes. transformers expands mxfp4 to 16 bits if it lacks its "
+        "kernels, and with them holds experts in objects that only overspill run can page."
+    )
+    skipped = _listed(settings, "modules_to_not_convert")
+    return Quantization("mxfp4", {"": Format(4, 32, 8)}, skipped, (Role.EXPERTS,), note=note)
+
+
+def _compressed_tensors(settings: Config) -> Quantization:
+    def patterns(names: Any, key: str) -> list[str]:
+        return [
+            "" if name == "Linear" else name[3:] if name[:3] == "re:" else re.escape(name) + "$"
+            for name in _strings(names, key)
+        ]
+
+    formats = {
+        pattern: _compressed_format(group["weights"])
+        for group in (settings.get("config_groups") or {}).values()
+        if group.get("weights") and (group.get("format") or settings.get("format")) != "dense"
+        for pattern in patterns(group["targets"], "targets")
+    }
+    formats = dict(sorted(formats.items(), key=lambda item: not item[0]))  # a class comes last
+    note = (
+        "These are the checkpoint's sizes. Unless its own kernels run it, compressed-tensors "
+        "expands a model to 16 bits at its first call, outside the budget."
+    )
+    roles, skipped = (Role.MATRIX, Role.EXPERTS, Role.HEAD), settings.get("ignore")
+    return Quantization(
+        "compressed-tensors", formats, patterns(skipped, "ignore"), roles, note=note
+    )
+
+
+def _compressed_format(weights: Config) -> Format:
+    bits, strategy = _whole(weights, "num_bits", 16, 8), weights.get("strategy")
+    if strategy == "block":
+        return replace(_block(weights["block_structure"], 16), bits=bits)
+    scale_bits = 8 if weights.get("type") == "float" and bits == 4 else 16
+    scale_bits += 0 if weights.get("symmetric", True) else bits
+    group = _group(weights, 1) if weights.get("group_size") else 0
+    return Format(bits, group, 0 if strategy == "tensor" else scale_bits)
+
+
+_READERS: dict[str, Callable[[Config], Quantization]] = {
+    "bitsandbytes": _bitsandbytes,
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
+}

@@ -1,0 +1,77 @@
+"""`overspill.enable`: this process is its own launcher."""
+
+import ctypes
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from overspill._base.errors import OverspillError, warn
+from overspill.launcher import autostart, injection
+from overspill.launcher.server import Server
+from overspill.launcher.settings import Settings
+from overspill.machine.selection.default import default_choice
+from overspill.memory.space import DRIVER
+from overspill.quota.tenancy import Application
+
+_FRAMEWORKS = ("torch", "cupy", "jax", "numba", "triton", "tensorflow")
+_enabled: tuple[Settings, Application] | None = None
+_for_life = ExitStack()  # it keeps a tenancy open
+
+
+def enable_here(settings: Settings, application: Application) -> None:
+    global _enabled
+    if (asked := (settings, application)) == _enabled or _is_paged_already():
+        return
+    driver, tenancy = injection.find_driver(os.environ), None
+    if application.needs_daemon:
+        tenancy = application.submit(sys.argv[0], settings, os.environ, driver is not None)
+    if driver is None and tenancy is None:
+        warn("There is no NVIDIA driver here, so overspill.enable has nothing to page.")
+        return
+    with ExitStack() as on_failure:
+        leased = on_failure.enter_context(tenancy).environment() if tenancy else {}
+        if driver is None:
+            os.environ.update(leased)
+        else:
+            _interpose(driver, settings, leased)
+        _for_life.push(on_failure.pop_all())
+    _enabled = asked
+
+
+def _interpose(driver: Path, settings: Settings, leased: dict[str, str]) -> None:
+    if choice := default_choice(os.environ | leased, sys.executable):
+        os.environ.update(choice.environment)
+    links = injection.make_links(driver)
+    server = Server()
+    os.environ.update(injection.inject(os.environ, settings, links, server.name) | leased)
+    server.start()
+    ctypes.CDLL(str(links / DRIVER), os.RTLD_NOW | os.RTLD_GLOBAL)
+    if settings.staging:
+        autostart.watch_for_pytorch()
+
+
+def _is_paged_already() -> bool:
+    """Raise if it is too late to begin."""
+    if _enabled is not None:
+        raise OverspillError(
+            "overspill.enable was already called with other settings, and they last for the life "
+            "of the process. Restart it (in a notebook, the kernel) to change them."
+        )
+    try:
+        driver = ctypes.CDLL(DRIVER, os.RTLD_NOW | os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    if hasattr(driver, "ovs_run_account"):
+        warn(
+            "This process is paged already, by overspill run or by its parent. Those settings "
+            "stay, and overspill.enable does nothing."
+        )
+        return True
+    suspects = [name for name in _FRAMEWORKS if name in sys.modules]
+    raise OverspillError(
+        "It is too late for overspill.enable: the CUDA driver is already loaded"
+        + (f", most likely by importing {suspects[0]}" if suspects else "")
+        + ". Restart the process (in a notebook, the kernel), and call overspill.enable before "
+        "importing anything that uses CUDA."
+    )

@@ -1,0 +1,68 @@
+"""What the user asked for, as the numbers that the interposer reads from its environment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from overspill._base import ram
+from overspill._base.errors import BudgetError
+from overspill._base.sizes import GIB, GRANULE, MIB, Size, format_size, is_percentage, parse_size
+
+PREFIX = "_OVERSPILL_"
+POD_ROOT = PREFIX + "POD_ROOT"
+_MILLION = 10**6
+# What is never pinned, so that the program and its neighbours can go on allocating RAM.
+_RAM_PER_RESERVE, _LEAST_RESERVE, _MOST_RESERVE = 16, 128 * MIB, 4 * GIB
+
+
+def ram_reserve(total: int) -> int:
+    return min(max(total // _RAM_PER_RESERVE, _LEAST_RESERVE), _MOST_RESERVE)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    budget: int | None = None
+    budget_ppm: int | None = None
+    """Millionths of each card."""
+    host_limit: int | None = None
+    staging: bool = True
+    pack: bool = True
+
+    @classmethod
+    def of(
+        cls, budget: Size | None, host_limit: Size | None, staging: bool = True, pack: bool = True
+    ) -> Settings:
+        if host_limit is not None:
+            host_limit = parse_size(host_limit, name="host limit", whole=ram.read_ram().total)
+        if budget is None:
+            return cls(None, None, host_limit, staging, pack)
+        amount = parse_size(budget, name="budget", whole=_MILLION)
+        if amount and is_percentage(budget):
+            return cls(None, amount, host_limit, staging, pack)
+        if 0 < amount < GRANULE:
+            raise BudgetError(
+                f"A budget of {format_size(amount)} holds no page. Give at least 2MiB, with its "
+                "unit, or 0 to keep everything in host RAM."
+            )
+        return cls(amount, None, host_limit, staging, pack)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.budget is not None or self.budget_ppm is not None
+
+    def environment(self, root: Path = Path("/")) -> dict[str, str]:
+        memory = ram.read_ram(root)
+        default_limit = int(memory.available * ram.DEFAULT_PINNED_SHARE)
+        values: dict[str, object] = {
+            "BUDGET": self.budget,
+            "BUDGET_PPM": self.budget_ppm,
+            "HOST_LIMIT": default_limit if self.host_limit is None else self.host_limit,
+            "RAM_RESERVE": ram_reserve(memory.total),
+            "PACK": 1 if self.pack else None,
+            "MEMINFO": root / ram.MEMINFO,
+        }
+        if group := min(ram.limiting_groups(root), key=lambda group: group.left, default=None):
+            values["GROUP_LIMIT"] = group.limit
+            values["GROUP_USAGE"], values["GROUP_STAT"] = group.usage_file, group.stat_file
+        return {PREFIX + name: str(value) for name, value in values.items() if value is not None}

@@ -1,0 +1,107 @@
+"""Which weights go without a raw home, in a model that outgrows both the budget and the host limit.
+
+Dense matrices are packed first. What still does not fit stays in its file: whatever a call reads
+least of, and then dense matrices from all along the call, so that the disk never has to wait.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from overspill._base.sizes import GRANULE, MIB, round_up
+from overspill.policy.weights import layout
+
+LEAST_BUFFER = GRANULE
+SMALLEST = MIB
+"""A smaller weight always has a home."""
+TABLE_HEAT, EXPERT_HEAT = 2.0**-10, 2.0**-3
+_MOST_BUFFER = 256 * MIB
+_SCRATCH_SIZES_TRIED = 4
+
+
+class Item(NamedTuple):
+    size: int
+    packed_size: int
+    """`size`, if it is not to be packed."""
+    heat: float = 1.0
+    """The share of it that a token reads."""
+    scratch: int = 0
+    """What reading it without a home needs."""
+    needs_home: bool = False
+    is_kept: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Shelving:
+    packed: frozenset[int]
+    on_file: frozenset[int]
+    """Both by index among the items."""
+    scratch_bytes: int
+    """Of the budget."""
+    buffer_bytes: int
+    """Of the host limit, for reading ahead."""
+
+
+def choose(items: Sequence[Item], budget: int, host_limit: int) -> Shelving | None:
+    """Return what makes a token read least from disk, or None if nothing fits."""
+
+    def cost(shelving: Shelving) -> tuple[float, int]:
+        return sum(items[i].size * items[i].heat for i in shelving.on_file), shelving.scratch_bytes
+
+    if host_limit < LEAST_BUFFER:
+        return None
+    kept = _in_blocks([item.size for item in items if item.is_kept])
+    needs = {round_up(item.scratch, GRANULE) for item in items if not item.needs_home}
+    sizes = sorted({max(GRANULE, n) for n in needs if n + kept + GRANULE <= budget}, reverse=True)
+    # One outsized matrix, such as an output layer, may take more scratch than it saves.
+    found = (_with_scratch(items, s, budget, host_limit) for s in sizes[:_SCRATCH_SIZES_TRIED])
+    return min(filter(None, found), key=cost, default=None)
+
+
+def _with_scratch(items: Sequence[Item], scratch: int, budget: int, host: int) -> Shelving | None:
+    buffer = max(LEAST_BUFFER, min(_MOST_BUFFER, host // 8) // GRANULE * GRANULE)
+    ring = max(GRANULE, min(2 * scratch, (budget - scratch) // 4))
+    room = (budget - scratch - ring + host - buffer) // GRANULE * GRANULE
+    free = [i for i, item in enumerate(items) if not item.needs_home and item.scratch <= scratch]
+    excess = _in_blocks([item.size for item in items]) - room
+    while True:
+        packed, on_file = _save(items, free, excess)
+        held = (i for i in range(len(items)) if i not in on_file)
+        sizes = [items[i].packed_size if i in packed else items[i].size for i in held]
+        if (over := _in_blocks(sizes) - room) <= 0:
+            return Shelving(frozenset(packed), frozenset(on_file), scratch, buffer)
+        if len(on_file) == len(free):
+            return None
+        excess += over  # blocks are rounded up to whole pages
+
+
+def _save(items: Sequence[Item], free: list[int], excess: int) -> tuple[set[int], set[int]]:
+    """Those to pack, and those to leave in their files."""
+    packed, on_file = set(), set[int]()
+    for index in sorted(free, key=lambda index: -items[index].size):
+        if excess > 0 and (saved := items[index].size - items[index].packed_size) > 0:
+            packed.add(index)
+            excess -= saved
+    for heat in sorted({items[index].heat for index in free}):
+        group = [index for index in free if items[index].heat == heat]
+        # One that does not shrink frees more memory for each byte that is read.
+        for part in ([i for i in group if i not in packed], [i for i in group if i in packed]):
+            chosen = _spread({index: items[index].packed_size for index in part}, excess)
+            excess -= sum(items[index].packed_size for index in chosen)
+            on_file.update(chosen)
+    return packed - on_file, on_file
+
+
+def _spread(sizes: dict[int, int], excess: int) -> list[int]:
+    """At least `excess` bytes of them, or all, at an even pace."""
+    total, passed, taken, chosen = sum(sizes.values()), 0, 0, []
+    for index, size in sizes.items():
+        passed += size
+        if taken * total < excess * passed:
+            taken += size
+            chosen.append(index)
+    return chosen
+
+
+def _in_blocks(sizes: Sequence[int]) -> int:
+    return sum(block.size for block in layout.pack(sizes, [False] * len(sizes)))

@@ -1,0 +1,43 @@
+"""Which pages of experts are resident, by how often the router has chosen them lately."""
+
+import math
+from collections.abc import Sequence
+
+from overspill._base.sizes import GRANULE, page_size
+
+_READS_PER_EXCHANGE = 4
+_DEVIATIONS = 3  # of the counts' own noise, so that even traffic moves nothing
+
+
+def page_for(expert_bytes: int, buffer_size: int) -> int:
+    """The largest page that no two experts share, or else the smallest."""
+    return max(GRANULE, math.gcd(expert_bytes, page_size(buffer_size)))
+
+
+def page_hits(hits: Sequence[float], expert_bytes: int, page: int, pages: int) -> list[float]:
+    """How often each page was read, given how often each expert was."""
+    result = [0.0] * pages
+    for expert, count in enumerate(hits):
+        start, end = expert * expert_bytes, (expert + 1) * expert_bytes
+        for index in range(start // page, -(-end // page)):
+            overlap = min(end, (index + 1) * page) - max(start, index * page)
+            result[index] += count * overlap / page
+    return result
+
+
+def choose(
+    hits: Sequence[float], sizes: Sequence[int], resident: Sequence[bool], room: int
+) -> list[bool]:
+    """Return which pages to have resident. One that is stays, unless another is clearly hotter."""
+
+    def claim(index: int) -> float:
+        # A count's deviation is its root, and a difference of two has about twice the variance.
+        margin = _READS_PER_EXCHANGE + _DEVIATIONS * math.sqrt(2 * hits[index] + _DEVIATIONS**2 / 2)
+        return hits[index] + margin * resident[index]
+
+    chosen = [False] * len(hits)
+    for index in sorted(range(len(hits)), key=claim, reverse=True):
+        if sizes[index] <= room:
+            chosen[index] = True
+            room -= sizes[index]
+    return chosen

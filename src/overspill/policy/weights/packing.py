@@ -1,0 +1,106 @@
+"""Which blocks to serve from packed copies.
+
+A packed block costs time to unpack at every use, and host RAM for its raw home. So it is chosen
+only for calls that the link holds up, and for no more blocks than it takes to make all resident.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+from overspill._base.sizes import GRANULE, round_up
+from overspill.policy.weights import placement
+from overspill.policy.weights.cost import Access, Machine, Plan, Profile, Use, call_seconds
+from overspill.policy.weights.layout import Priority
+
+_MOST_HOST_PER_MODEL = 1.25
+_LEAST_GAIN = 0.1
+_SCRATCH_SIZES_TRIED = 2
+_SHARES_TRIED = (1, 0.75, 0.5, 0.25)  # of the blocks, where host RAM does not allow all
+_PINNING_COST = 15  # against a fetch of the same bytes
+
+
+def choose(
+    profile: Profile, sizes: Mapping[int, int], raw: Plan, budget: int, machine: Machine, host: int
+) -> Plan:
+    """Return `raw`, or a plan that is clearly faster. `sizes` has the packed size of each block
+    that can be packed, and `host` is the most RAM to pin."""
+    host = min(host, int(placement.total_size(profile) * _MOST_HOST_PER_MODEL))
+    paying = [block for block in sizes if _pays(profile[block], sizes[block], machine)]
+    operands = sorted({round_up(profile[block].operand, GRANULE) for block in paying}, reverse=True)
+    best, best_seconds = raw, seconds(profile, raw, machine) * (1 - _LEAST_GAIN)
+    # One outsized operand, such as an output layer, would take more scratch than it saves.
+    for scratch in operands[:_SCRATCH_SIZES_TRIED]:
+        blocks = [block for block in paying if profile[block].operand <= scratch]
+        plans = _plans(profile, {block: sizes[block] for block in blocks}, scratch, budget, machine)
+        plan = next((plan for plan in plans if host_bytes(profile, plan) <= host), None)
+        if plan and (plan_seconds := seconds(profile, plan, machine)) < best_seconds:
+            best, best_seconds = plan, plan_seconds
+    return best
+
+
+def worth_switching(profile: Profile, now: Plan, then: Plan, machine: Machine) -> bool:
+    """For plans of which one at least packs."""
+
+    def raw_bytes(plan: Plan, block: int) -> int:
+        return 0 if block in plan.packed else plan.fast_bytes[block]
+
+    moved = sum(abs(raw_bytes(now, block) - raw_bytes(then, block)) for block in profile)
+    moved += sum(2 * profile[block].size for block in then.packed.keys() - now.packed.keys())
+    moved += sum(
+        abs(now.fast_bytes[b] - then.fast_bytes[b]) for b in then.packed.keys() & now.packed
+    )
+    pinned = max(0, host_bytes(profile, then) - host_bytes(profile, now))
+    cost = (moved + _PINNING_COST * pinned) / machine.link_bytes_per_second
+    return placement.repays(seconds(profile, now, machine), seconds(profile, then, machine), cost)
+
+
+def seconds(profile: Profile, plan: Plan, machine: Machine) -> float:
+    """Of the lightest call that was seen lately, which is the one that the link holds up most."""
+    work = sum(use.size * use.heat * use.fewest_rows for use in profile.values())
+    served = as_served(profile, plan.packed)
+    return call_seconds(served, plan, machine, work / machine.row_bytes_per_second)
+
+
+def host_bytes(profile: Profile, plan: Plan) -> int:
+    return placement.spilled_bytes(profile, plan) + sum(plan.packed.values())
+
+
+def _pays(use: Use, packed_size: int, machine: Machine) -> bool:
+    if use.access is not Access.PRODUCT or use.priority is not Priority.ORDINARY:
+        return False
+    saved = use.operand * (1 - packed_size / use.size) / machine.link_bytes_per_second
+    return saved > machine.unpack_seconds(use.operand)
+
+
+def _plans(
+    profile: Profile, sizes: Mapping[int, int], scratch: int, budget: int, machine: Machine
+) -> Iterator[Plan]:
+    """With ever fewer blocks packed. The largest operands save most for each launch."""
+    room = budget - scratch
+    if room < placement.least_budget(profile):
+        return
+    blocks = sorted(sizes, key=lambda block: -profile[block].operand)
+    excess = sum(use.size for use in profile.values() if use.access is not Access.LOOKUP) - room
+    savings = accumulate(profile[block].size - sizes[block] for block in blocks)
+    needed = min(len(blocks), 1 + sum(saved < excess for saved in savings))
+    for count in dict.fromkeys(max(1, round(needed * share)) for share in _SHARES_TRIED):
+        yield place(profile, {b: sizes[b] for b in blocks[:count]}, scratch, budget, machine)
+
+
+def place(
+    profile: Profile, packed: Mapping[int, int], scratch: int, budget: int, machine: Machine
+) -> Plan:
+    """The best placement, once it is settled what is packed."""
+    room = max(0, budget - scratch)
+    plan = placement.plan_placement(as_served(profile, packed), room, lambda: machine)
+    return replace(plan, packed=packed, scratch_bytes=scratch)
+
+
+def as_served(profile: Profile, packed: Mapping[int, int]) -> Profile:
+    def shrunk(use: Use, size: int) -> Use:
+        return replace(
+            use, size=size, operand=-(-use.operand * size // use.size), raw_size=use.size
+        )
+
+    return {b: shrunk(use, packed[b]) if b in packed else use for b, use in profile.items()}

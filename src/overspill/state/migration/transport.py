@@ -1,0 +1,178 @@
+"""Connections whose other end is known: by its user on a Unix socket, by a secret over TCP."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import math
+import os
+import re
+import socket
+import ssl
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from overspill._api import require
+from overspill._base.errors import ArgumentError, MigrationError, warn
+from overspill.quota.client import LONGEST_PATH, peer_of
+
+SECRET_VARIABLE = "OVERSPILL_SECRET"
+
+_TCP = re.compile(r"(?:tcp://)?(?:\[([^/\s]+)\]|([^/:\s]*)):([0-9]{1,5})")
+_SHORTEST_SECRET, _LONGEST_TIMEOUT = 16, 86400
+_HANDSHAKE_SECONDS, _RETRY_SECONDS = 5.0, 0.05
+_SOCKET_BUFFER = 4 << 20
+_FORMS = 'Give a socket\'s path, such as "/tmp/job.sock", or "HOST:PORT".'
+
+
+def seconds(name: str, given: Any, most: float = math.inf) -> float:
+    if isinstance(given, bool) or not isinstance(given, int | float) or not 0 < given <= most:
+        raise ArgumentError(f"{name}= takes a positive number of seconds, not {given!r:.80}.")
+    return float(given)
+
+
+class Endpoint:
+    def __init__(self, address: Any, secret: Any, timeout: Any) -> None:
+        self.timeout = seconds("timeout", timeout, _LONGEST_TIMEOUT)
+        text = str(address).strip() if isinstance(address, str | os.PathLike) else ""
+        self.name, self._tcp, self._path = text, None, ""
+        if isinstance(address, str) and (match := _TCP.fullmatch(text)):
+            self._tcp = (match[1] or match[2], int(match[3]))
+            if not 0 < self._tcp[1] < 65536:
+                raise ArgumentError(f"There is no port {self._tcp[1]}. {_FORMS}")
+            if not _is_host(self._tcp[0]):
+                raise ArgumentError(f"{self._tcp[0]!r:.80} is no host. {_FORMS}")
+            self._secret = _secret(secret)
+            require("cryptography", extra="tls")
+            return
+        self._path = os.path.expanduser(re.sub("^unix:(//)?", "", text))  # noqa: PTH111
+        is_path = isinstance(address, os.PathLike) or "/" in self._path or text.endswith(".sock")
+        if not (is_path and self._path) or "\0" in text or "://" in self._path:
+            raise ArgumentError(f"{address!r:.80} is no address. {_FORMS}")
+        if len(os.fsencode(self._path)) > LONGEST_PATH:
+            raise ArgumentError(f"A socket's path has at most {LONGEST_PATH} bytes. Shorten it.")
+
+    def connect(self, cancelled: threading.Event) -> socket.socket:
+        """It keeps trying, since the destination may still be starting."""
+        deadline = time.monotonic() + self.timeout
+        while True:
+            try:
+                connection = self._dial(deadline)
+                break
+            except OSError as error:
+                if cancelled.wait(_RETRY_SECONDS) or time.monotonic() >= deadline:
+                    raise MigrationError(
+                        f"Nobody answers at {self.name}: {error.strerror or error}. Start "
+                        "overspill.receive there, or raise timeout."
+                    ) from None
+        try:
+            return self._authenticated(connection, is_server=False)
+        except OSError as error:
+            remedy = "Give both the same secret" if self._tcp else "Run both as one user"
+            raise MigrationError(
+                f"{self.name} is not this source's destination: {_cause(error)}. {remedy}."
+            ) from None
+
+    def accept(self) -> socket.socket:
+        """Whoever else connects is sent away."""
+        with self._listening() as listener:
+            while True:
+                connection, _ = listener.accept()
+                try:
+                    return self._authenticated(connection, is_server=True)
+                except OSError as error:
+                    warn(f"A connection to {self.name} was refused: {_cause(error)}.")
+
+    def _dial(self, deadline: float) -> socket.socket:
+        if self._tcp:
+            patience = min(_HANDSHAKE_SECONDS, max(_RETRY_SECONDS, deadline - time.monotonic()))
+            return socket.create_connection((self._tcp[0] or "localhost", self._tcp[1]), patience)
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.settimeout(self.timeout)
+            connection.connect(self._path)
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    def _authenticated(self, connection: socket.socket, *, is_server: bool) -> socket.socket:
+        try:
+            connection.settimeout(_HANDSHAKE_SECONDS if is_server else self.timeout)
+            if self._tcp:
+                from overspill.state.migration import tls
+
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                context = tls.context(self._secret, is_server=is_server)
+                connection = context.wrap_socket(connection, server_side=is_server)
+            elif (user := peer_of(connection)[1]) != os.geteuid():
+                raise PermissionError(errno.EPERM, f"it is user {user}'s")
+            else:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            if is_server and not isinstance(connection, ssl.SSLSocket):
+                _require_speech(connection)
+        except BaseException:
+            connection.close()
+            raise
+        connection.settimeout(self.timeout)
+        return connection
+
+    @contextlib.contextmanager
+    def _listening(self) -> Iterator[socket.socket]:
+        with contextlib.ExitStack() as stack:
+            try:
+                listener = stack.enter_context(self._listen())
+            except OSError as error:
+                raise ArgumentError(
+                    f"Cannot listen at {self.name}: {error.strerror}. Choose another address."
+                ) from None
+            if self._path:
+                stack.callback(Path(self._path).unlink, missing_ok=True)
+            yield listener
+
+    def _listen(self) -> socket.socket:
+        if self._tcp:
+            family = socket.AF_INET6 if ":" in self._tcp[0] else socket.AF_INET
+            return socket.create_server(self._tcp, family=family)
+        with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+            is_socket = stat.S_ISSOCK(os.lstat(self._path).st_mode)
+            if is_socket and probe.connect_ex(self._path) == errno.ECONNREFUSED:
+                Path(self._path).unlink()  # its process was killed
+        return socket.create_server(self._path, family=socket.AF_UNIX)
+
+
+def _is_host(name: str) -> bool:
+    try:
+        return b"\0" not in name.encode("idna")
+    except UnicodeError:
+        return False
+
+
+def _require_speech(connection: socket.socket) -> None:
+    """One that only looks whether anybody listens is no source."""
+    if not connection.recv(1, socket.MSG_PEEK):
+        raise ConnectionError(errno.ECONNRESET, "it said nothing")
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, ssl.SSLError):
+        return "it did not show that it has the secret"
+    return str(error.strerror or error)
+
+
+def _secret(given: Any) -> bytes:
+    """White space around it is dropped, since it often comes from a file."""
+    given = os.environ.get(SECRET_VARIABLE, "") if given is None else given
+    if isinstance(given, str):
+        given = given.encode(errors="surrogateescape")
+    secret = given.removeprefix(b"\xef\xbb\xbf").strip() if isinstance(given, bytes) else b""
+    if len(secret) < _SHORTEST_SECRET:
+        raise ArgumentError(
+            f"TCP needs a secret of at least {_SHORTEST_SECRET} characters. Give both sides the "
+            f"same in secret= or {SECRET_VARIABLE}, such as what `openssl rand -hex 32` prints."
+        )
+    return secret

@@ -1,0 +1,36 @@
+"""Making an offloaded model a tenant, or a part of the tenant that its process belongs to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from overspill._base.errors import ArgumentError
+from overspill._base.sizes import Size
+from overspill.quota.lease import Lease
+from overspill.quota.protocol import CPU
+from overspill.quota.tenancy import Application
+from overspill.torch.loading.settings import Settings
+
+
+@contextmanager
+def leased(
+    settings: Settings, quota: Size | None = None, name: str | None = None
+) -> Iterator[Settings]:
+    """The lease ends here unless a space took it."""
+    lease = _lease(settings, Application(quota, name))
+    try:
+        yield replace(settings, lease=lease)
+    finally:
+        if lease:
+            lease.close_unless_attached()
+
+
+def _lease(settings: Settings, application: Application) -> Lease | None:
+    if application.needs_daemon and settings.only_weights:
+        raise ArgumentError("A quota is for all that the model takes. Drop only_weights=True.")
+    if settings.device.type == CPU:
+        return application.lease_or_share(CPU)
+    uuid = torch.cuda.get_device_properties(settings.device).uuid
+    return application.lease_or_share(f"GPU-{uuid}")

@@ -1,0 +1,89 @@
+"""Tensors that hold all of a layer's experts, and how often the router chooses each.
+
+A kernel reads only the chosen experts, in place, so nothing else crosses the link. The counts stay
+on the device until a review, since asking for the router's choice would make the host wait.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+import torch
+
+from overspill.memory.native import FAST
+from overspill.memory.space import Buffer
+from overspill.policy.weights import experts
+
+_MOST_ROWS_PER_EXPERT = 2  # a larger batch reads nearly all of them, wherever they lie
+
+
+class Bank:
+    """One such tensor, alone in its buffer."""
+
+    def __init__(self, buffer: Buffer, count: int, expert_bytes: int, device: torch.device) -> None:
+        self.buffer = buffer
+        self.count = count
+        self.expert_bytes = expert_bytes
+        self.is_routed = False
+        self._hits = [0.0] * count
+        self._by_slice = [0] * count
+        with torch.inference_mode(False):
+            self._chosen = torch.zeros(2, count, dtype=torch.int64, device=device)
+            self._by_index, self._group_ends = self._chosen
+
+    def note_slice(self, offset: int) -> None:
+        self.is_routed = True
+        self._by_slice[offset // self.expert_bytes % self.count] += 1
+
+    def note_indices(self, indices: torch.Tensor) -> int:
+        """This and the next return how many bytes are read at most."""
+        if self._is_light(indices.numel()):
+            self._by_index[indices] += 1
+        return indices.numel() * self.expert_bytes
+
+    def note_groups(self, ends: torch.Tensor, rows: int) -> int:
+        if self._is_light(rows):
+            self._group_ends += ends
+        return min(rows, self.count) * self.expert_bytes
+
+    def collect(self) -> tuple[float, float]:
+        """Take in what was noted. Return its reads, and how many of them found a resident page."""
+        by_index, ends = self._chosen.tolist()
+        self._chosen.zero_()
+        by_group = (end - start for start, end in zip([0, *ends], ends, strict=False))
+        # Some devices' grouped products come again as slices, so these are not added.
+        new = list(map(max, by_index, by_group, self._by_slice))
+        self._by_slice = [0] * self.count
+        self._hits = [old / 2 + count for old, count in zip(self._hits, new, strict=True)]
+        reads = [
+            hits * size
+            for hits, size in zip(self._by_page(new), self.buffer.page_sizes, strict=True)
+        ]
+        found = (read for read, tier in zip(reads, self.buffer.tiers, strict=True) if tier == FAST)
+        return sum(reads), sum(found)
+
+    def page_hits(self) -> list[float]:
+        return self._by_page(self._hits)
+
+    def _by_page(self, hits: list[float]) -> list[float]:
+        sizes = self.buffer.page_sizes
+        return experts.page_hits(hits, self.expert_bytes, sizes[0], len(sizes))
+
+    def _is_light(self, rows: int) -> bool:
+        self.is_routed = True
+        return rows <= _MOST_ROWS_PER_EXPERT * self.count
+
+
+def hottest_pages(banks: Iterable[Bank], room: int) -> Mapping[Buffer, list[bool]]:
+    """Layers share the room, so one whose traffic is more even may get less of it."""
+    banks = list(banks)
+    chosen = iter(
+        experts.choose(
+            [hits for bank in banks for hits in bank.page_hits()],
+            [size for bank in banks for size in bank.buffer.page_sizes],
+            [tier == FAST for bank in banks for tier in bank.buffer.tiers],
+            room,
+        )
+    )
+    return {bank.buffer: list(islice(chosen, len(bank.buffer.tiers))) for bank in banks}

@@ -1,0 +1,113 @@
+"""Overrides that let PyTorch write an offloaded weight in place without exposing its address.
+
+Anything that is not overridden here still works. It leaves the weight's copy-on-write flag down,
+so that the weight is no longer prefetched or packed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from overspill.torch import compat
+from overspill.torch.patches import Patch
+from overspill.torch.storage import storage_key
+from overspill.torch.weights import operators
+from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.weights.write_tracking import FlagTracker
+
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_IN_PLACE = (
+    *(f"{name}_.Tensor" for name in (*_ARITHMETIC, "fill")),
+    *("addcdiv_", "addcmul_", "addmm_", "bitwise_and_.Tensor", "clamp_", "fill_.Scalar"),
+    *("index_copy_", "index_fill_.int_Scalar", "lerp_.Scalar", "masked_fill_.Scalar", "neg_"),
+    *("normal_", "uniform_", "zero_"),
+)
+_ON_LISTS = (
+    *(f"_foreach_{name}_" for name in (*_ARITHMETIC, "addcdiv", "addcmul", "copy", "lerp", "zero")),
+    *(f"_fused_{name}_" for name in ("adagrad", "adam", "adamw", "sgd")),
+)
+
+
+@functools.cache
+def overrides_on(device_type: str) -> Patch:
+    return Patch(functools.partial(_override_kernels, device_type))
+
+
+@contextmanager
+def _writing(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Declare that the block writes to the tensors, and keeps no pointer into them."""
+    weights = [
+        (weight, tensor, compat.is_unwritten(tensor))
+        for tensor in tensors
+        if (weight := WEIGHTS.get(storage_key(tensor)))
+    ]
+    try:
+        yield
+    finally:
+        for weight, tensor, was_private in weights:
+            # A graph that captures the write keeps the pointer.
+            is_private = was_private and not weight.pager.target.is_capturing()
+            FlagTracker.note_write(weight, tensor, kept_no_pointer=is_private)
+
+
+def _override_kernels(device_type: str, stack: ExitStack) -> None:
+    lists = (
+        name if overload == "default" else f"{name}.{overload}"
+        for name in _ON_LISTS
+        for overload in getattr(torch.ops.aten, name).overloads()
+    )
+    libraries = [
+        operators.override((*_IN_PLACE, *lists), _tracked, device_type.upper()),
+        # Every cast calls the device's `copy_`, but only a caller's own passes this key.
+        operators.override(["copy_"], _tracked, "ADInplaceOrView"),
+    ]
+    stack.callback(libraries.clear)  # a library's kernels go when it does
+
+
+def _tracked(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    takes_tensor = name == "copy_" or name.endswith("_.Tensor")
+
+    def run(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not takes_tensor or isinstance(args[1], torch.Tensor | list):
+            return original(keys, *args, **kwargs)
+        return _with_number(name, original, keys, args, kwargs)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        written = args[0] if isinstance(args[0], list) else args[:1]
+        weights = [tensor for tensor in written if _is_weight(tensor)]
+        if not weights:
+            return run(keys, args, kwargs)
+        with _writing(weights):
+            return run(keys, args, kwargs)
+
+    return kernel
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    try:
+        return id(tensor.untyped_storage()) in WEIGHTS
+    except (NotImplementedError, RuntimeError):  # a sparse tensor has no storage
+        return False
+
+
+def _with_number(
+    name: str,
+    original: Callable[..., Any],
+    keys: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """PyTorch hands a Python kernel a number where its own kernels take a wrapped one."""
+    tensor, number, *rest = args
+    operator = name.partition("_.")[0]
+    with compat.without_torch_function():
+        if operator in _ARITHMETIC:  # the same kernel, with the same type promotion
+            return getattr(torch, operator)(tensor, number, **kwargs, out=tensor)
+        exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
+        value = torch.tensor(number, dtype=exact, device="cpu")
+    return original(keys, tensor, value, *rest, **kwargs)

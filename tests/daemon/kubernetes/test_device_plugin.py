@@ -1,0 +1,266 @@
+"""The plugin against a stand-in kubelet, on the fake driver. Sizes are in MiB."""
+
+import contextlib
+import json
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import grpc
+import pytest
+
+from overspill import ArgumentError, UnsupportedError
+from overspill.cli.daemon import daemon
+from overspill.daemon.kubernetes import api
+from overspill.quota import protocol
+from tests.support.daemon_on_the_fake import uuid_of
+from tests.support.driver_api import OUT_OF_MEMORY, eventually
+from tests.support.fake_node import RESOURCE, FakeNode, on_host, units
+from tests.support.machines import write
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def node(fake_driver):
+    with contextlib.closing(FakeNode(fake_driver)) as node:
+        yield node
+
+
+def refusal(kubelet, held):
+    with pytest.raises(grpc.RpcError) as raised:
+        kubelet.allocate(held)
+    return raised.value.details()
+
+
+def test_a_container_is_a_tenant_through_restarts_until_its_pod_ends(node):
+    kubelet = node.start("--pool", "2GiB").kubelet
+    (registration,) = kubelet.registrations
+    assert (registration.version, registration.resource) == ("v1beta1", RESOURCE)
+    assert kubelet.inventory() == dict.fromkeys(units(0, 0, 1) + units(1, 0, 1), "Healthy")
+
+    kubelet.allocate(units(0, 0))  # an init container's, which goes when its pod's does
+    supply = kubelet.allocate(units(0, 0), pod="job")
+    assert all(mount.read_only for mount in supply.mounts)
+    job = node.run(supply, PYTHONPATH="/of/the/image")
+    assert job("os.environ['NVIDIA_VISIBLE_DEVICES']") == uuid_of(0)
+    assert not job("'CUDA_VISIBLE_DEVICES' in os.environ")
+    assert job("os.environ['PYTHONPATH'].split(':')[1:]") == ["/of/the/image"]
+    assert job("'_overspill_autostart' in os.sys.modules")
+    job("w.hold(16) or w.start()")
+    node.shows("team/job/main", quota=1024, resident=16)
+    assert node.tenants()["team/job/main"]["device"] == uuid_of(0)
+
+    node.daemon.kill()
+    node.daemon.wait()
+    job.goes_on()
+    late = node.run(supply)  # it waits for the daemon
+    node.start("--pool", "2GiB")
+    late("w.hold(8)")
+    node.shows("team/job/main", quota=1024, resident=24)
+    assert job("w.demoted()") == 0
+
+    kubelet.stop()
+    kubelet.start()
+    eventually(lambda: len(kubelet.registrations) == 3)
+    assert len(kubelet.healthy()) == 4
+
+    late.end()
+    assert "the daemon is away" in job.end()
+    node.shows("team/job/main", quota=1024, resident=0)  # its container may start again
+    del kubelet.pods["job"]
+    eventually(lambda: not node.tenants())
+    kubelet.allocate(units(0, 0, 1), pod="next")
+    eventually(lambda: len(list(node.state.glob("tenants/*.json"))) == 1)
+
+    node.daemon.terminate()
+    assert node.daemon.wait() == 0
+
+
+def test_a_container_borrows_and_spills_and_the_daemon_places_its_pages(node):
+    kubelet = node.start("--pool", "1056MiB", "--device", "0").kubelet
+    job = node.run(kubelet.allocate(units(0, 0), pod="job"))
+    job("w.cuda.make('cuMemAlloc_v2', 1056 << 20)")  # untouched, so it takes no RAM of the fake's
+    node.shows("team/job/main", resident=1056, borrowed=32)
+    node.daemon.kill()  # so that it is the next one that places them
+    node.daemon.wait()
+    node.start("--pool", "1GiB", "--device", "0")
+    node.shows("team/job/main", resident=1024, spilled=32)
+    job("w.hold(4)")
+    is_spilled = "w.cuda.is_spilled(*w.arrays)"
+    assert job(is_spilled)
+    job("w.start()")
+    eventually(lambda: not job(is_spilled))
+    job.end()
+
+
+def test_what_is_offered_can_be_guaranteed_on_one_healthy_gpu(node):
+    kubelet = node.start("--pool", "3GiB").kubelet
+    assert kubelet.call(api.GET_OPTIONS).states_preferences
+    kubelet.allocate(units(0, 0), pod="first")
+    choice = {"available": units(0, 1, 2) + units(1, 0, 1, 2), "size": 2}
+    assert kubelet.call(api.PREFER, containers=[choice]).containers[0].units == units(0, 1, 2)
+
+    for wrong in ([], units(0, 7), units(0, 1, 1), ["../x_0000"]):
+        assert "does not have" in refusal(kubelet, wrong)
+    with node.connect() as outsider:  # a tenant that Kubernetes knows nothing of
+        outsider.sendall(protocol.encode(protocol.Join(quota="1GiB", devices=["0"])))
+        eventually(lambda: kubelet.healthy() == units(0, 0, 1) + units(1, 0, 1, 2))
+        assert "other tenants are guaranteed 2 GiB" in refusal(kubelet, units(0, 1, 2))
+    eventually(lambda: len(kubelet.healthy()) == 6)
+    assert len(list(node.state.glob("tenants/*"))) == 2  # the refused left nothing
+
+    for code in (31, 79):  # the first is a program's own fault
+        assert len(kubelet.healthy()) == 6
+        (fault := node.folder / "xid-1").write_text(str(code))
+        eventually(lambda fault=fault: not fault.exists())
+    eventually(lambda: kubelet.healthy() == units(0, 0, 1, 2))
+    assert "is unhealthy" in refusal(kubelet, units(1, 0))
+    assert "never spans two" in refusal(kubelet, units(0, 1, 2) + units(1, 0))
+    node.daemon.terminate()
+    log = node.daemon.stderr.read()
+    assert "Xid 79, the GPU fell off the bus" in log
+    assert "Xid 31" not in log
+
+
+def test_an_init_container_has_its_own_quota_and_no_say_over_another(node):
+    kubelet = node.start("--pool", "3GiB").kubelet
+    kubelet.allocate(units(0, 2), pod="neighbour")
+    for_init = kubelet.allocate(units(0, 0, 1))
+    kubelet.allocate(units(0, 0), pod="job")
+
+    def quotas():
+        return {name: each["quota_bytes"] // GIB for name, each in node.tenants().items()}
+
+    settled = {"team/neighbour/main": 1, "team/job/main": 1}
+    eventually(lambda: quotas() == settled)
+    init = node.run(for_init)
+    init("w.hold(4)")
+    assert sorted(quotas().values()) == [1, 2]
+    assert "team/job/main" not in quotas()
+    init.end()
+    eventually(lambda: quotas() == settled)
+
+    sockets = [path for m in for_init.mounts for path in Path(m.on_host).rglob("*")]
+    assert sorted(path.name for path in sockets if path.is_socket()) == ["agent", "heat"]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as agent:
+        agent.connect(str(next(path for path in sockets if path.name == "agent")))
+        agent.sendall(protocol.encode(protocol.Resize("team/neighbour/main", "0")))
+        assert agent.recv(1) == b""
+    eventually(lambda: quotas() == settled)
+
+
+def test_all_of_a_pods_units_are_reserved_whichever_container_runs(node):
+    kubelet = node.start("--pool", "4GiB", "--device", "0").kubelet
+
+    def reserved():
+        return node.status()["devices"][0]["reserved_bytes"] // GIB
+
+    kubelet.allocate(units(0, 0))
+    kubelet.allocate(units(0, 0, 1))
+    kubelet.allocate(units(0, 1), pod="job")
+    assert reserved() == 2
+    for_init = kubelet.allocate(units(0, 2))
+    kubelet.allocate(units(0, 2, 3), pod="other")
+    node.run(for_init)("w.hold(4)")
+    assert {tenant["quota_bytes"] for tenant in node.tenants().values()} == {GIB}
+    assert reserved() == len(kubelet.healthy()) == 4
+
+
+def test_pods_that_are_never_listed_leave_little_and_a_refused_one_finds_the_emptiest_gpu(node):
+    kubelet = node.start("--pool", "3GiB").kubelet
+
+    def records():
+        return len(list(node.state.glob("tenants/*.json")))
+
+    kubelet.allocate(units(0, 0, 1), pod="filler")
+    for _ in range(20):
+        kubelet.allocate(units(0, 2))
+    assert records() <= 1 + 17  # a pod may have 16 init containers
+    assert "init container" in refusal(kubelet, units(0, 2) + units(1, 0, 1))
+    assert records() == 1
+    eventually(lambda: kubelet.healthy() == units(0, 0, 1) + units(1, 0, 1, 2))
+
+
+def version_1(limit, used, anonymous, shared=0):
+    files = {"memory.limit_in_bytes": f"{limit << 20}\n", "memory.usage_in_bytes": f"{used << 20}"}
+    files["memory.stat"] = f"rss 0\ntotal_rss {anonymous << 20}\ntotal_shmem {shared << 20}\n"
+    return {"proc/self/cgroup": "5:pids:/\n4:cpu,memory:/not/mounted\n0::/\n"} | {
+        f"sys/fs/cgroup/memory/{name}": text for name, text in files.items()
+    }
+
+
+def version_2(limit, used, anonymous, shared=0):
+    files = {"memory.max": f"{limit << 20}\n", "memory.current": f"{(used + 50) << 20}\n"}
+    files["memory.stat"] = f"anon {anonymous << 20}\nanon_thp 0\ninactive_file {50 << 20}\n"
+    files["memory.stat"] += f"shmem {shared << 20}\nshmem_thp 0\n"
+    files["container/memory.max"] = "max\n"
+    return {"proc/self/cgroup": "0::/pod/container\n"} | {
+        f"sys/fs/cgroup/pod/{name}": text for name, text in files.items()
+    }
+
+
+def test_spilled_pages_keep_within_the_memory_limit_whether_or_not_they_are_charged(node, tmp_path):
+    kubelet = node.start("--pool", "1GiB", "--cdi-dir", node.folder / "cdi").kubelet
+    supply = kubelet.allocate(units(0, 0), pod="job")
+    (spec,) = (json.loads(path.read_text()) for path in (node.folder / "cdi").iterdir())
+    (device,) = spec["devices"]
+    named = [f"nvidia.com/gpu={uuid_of(0)}", f"{spec['kind']}={device['name']}"]
+    assert [each.name for each in supply.cdi_devices] == named
+    variables = dict(line.split("=", 1) for line in device["containerEdits"]["env"])
+    mounts = {m["containerPath"]: m["hostPath"] for m in device["containerEdits"]["mounts"]}
+
+    def process(root):
+        """All its pages spill."""
+        return node.container(
+            variables, mounts, _OVERSPILL_POD_ROOT=f"{root}/", _OVERSPILL_BUDGET="0"
+        )
+
+    def fill(process):
+        """Return how much more it could allocate."""
+        results = process("[w.try_more() for _ in range(20)]")
+        assert results[-1] == OUT_OF_MEMORY
+        return 4 * results.count(0)
+
+    first = process(root := write(tmp_path / "2", version_2(200, used=32, anonymous=20, shared=12)))
+    assert fill(first) == 200 - 128 - 32  # less the reserve, and ordinary memory
+    write(root, version_2(limit=220, used=220 - 128, anonymous=32))  # resized, and full
+    assert fill(first) == 0
+    write(root, version_2(limit=220, used=32 + 40, anonymous=32))  # charged, and not counted twice
+    assert fill(first) == 20
+    node.shows("team/job/main", pinned=60)
+    second = process(write(tmp_path / "1", version_1(232, used=32, anonymous=20, shared=12)))
+    assert fill(second) == 232 - 128 - 32 - 60
+
+
+def test_a_process_that_has_lost_its_environment_is_still_a_tenant(node, tmp_path):
+    supply = node.start("--pool", "1GiB").kubelet.allocate(units(0, 0), pod="job")
+    mounts = {mount.inside: mount.on_host for mount in supply.mounts}
+    settings = Path(mounts["/opt/overspill/tenant"], "settings").read_text()
+    root = write(tmp_path, {"opt/overspill/tenant/settings": on_host(settings, mounts)})
+    job = node.container({}, mounts, _OVERSPILL_POD_ROOT=f"{root}/")  # in place of the mount
+    job("w.hold(8)")
+    assert [tenant["quota_bytes"] for tenant in node.tenants().values()] == [GIB]
+    eventually(lambda: [each["resident_bytes"] for each in node.tenants().values()] == [8 << 20])
+    assert job("'_overspill_autostart' in os.sys.modules")
+
+
+def test_mistakes_are_named(tmp_path, monkeypatch):
+    def start(**options):
+        with tempfile.TemporaryDirectory() as folder:
+            (plugins := Path(folder, "device-plugins")).mkdir()
+            usual = {"kubernetes": True, "kubelet_dir": plugins.parent, "state_dir": Path(folder)}
+            daemon(Path(folder, "daemon.sock"), device=["cpu"], **usual | options)
+
+    with pytest.raises(ArgumentError, match="need --kubernetes"):
+        start(kubernetes=False)
+    with pytest.raises(ArgumentError, match="name the kubelet's folder with --kubelet-dir"):
+        start(kubelet_dir=tmp_path)
+    with pytest.raises(ArgumentError, match=r"--state-dir is \d+ bytes too long"):
+        start(state_dir=tmp_path / ("long" * 30))
+    with pytest.raises(UnsupportedError, match="needs a GPU"):
+        start()
+    monkeypatch.setitem(sys.modules, "grpc", None)
+    with pytest.raises(UnsupportedError, match=r'pip install ".\[kubernetes\]"'):
+        start()

@@ -1,0 +1,31 @@
+"""What `plan` suggests keeps to the budget or says that it does not, and is no slower."""
+
+from dataclasses import replace
+
+from overspill.diagnostics.plan import wording
+from overspill.diagnostics.plan.forecast import forecast, with_more_memory
+from overspill.diagnostics.plan.job import Job, Refusal, Report, Work
+from overspill.policy.platforms import PLATFORMS
+from tests.support.plan_models import MIB, SMALL, shape
+
+CARD = PLATFORMS["pcie5"]
+JOB = Job(100 * MIB, 2048, 20 * MIB, work=Work.FINE_TUNE)
+
+
+def test_remedies_keep_to_the_budget():
+    remedies = forecast(model := shape(SMALL), JOB, CARD).remedies
+    assert [forecast(model, job, CARD).overflow_bytes for job in remedies] == [0, 0]
+
+
+def test_a_remedy_that_overflows_says_so():
+    refusal = Refusal("", [replace(JOB, host_limit=500 * MIB)])
+    verdict = dict(wording.summary(Report(shape(SMALL), CARD, JOB, refusal, [], [])))["Can run"]
+    assert "--host-limit 500MiB if the GPU has" in verdict
+
+
+def test_more_memory_is_slower_only_where_it_ends_an_overflow():
+    now = forecast(model := shape(SMALL), replace(JOB, budget=316 * MIB), CARD)
+    rows = with_more_memory(model, now, CARD)
+    assert now.overflow_bytes
+    assert rows
+    assert all(row.speed.seconds < 1.01 * now.speed.seconds for row in rows if row.overflow_bytes)

@@ -1,0 +1,107 @@
+"""Forecasts beside the figures in docs/performance.md, to which their constants were fitted."""
+
+from dataclasses import replace
+
+import pytest
+
+from overspill.diagnostics.plan.forecast import forecast
+from overspill.diagnostics.plan.job import Job, Work
+from overspill.policy.platforms import PLATFORMS, REACHED_SHARE
+from tests.support.plan_models import GIB, LLAMA_8B, MIB, stacked
+
+LLAMA_3B = LLAMA_8B | {
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 24,
+    "tie_word_embeddings": True,
+}
+
+
+def h200(link):
+    return replace(PLATFORMS["pcie5"], link_bytes_per_second=link * 1e9)
+
+
+def h100(link):
+    return replace(h200(link), fast_bytes_per_second=3.35e12 * REACHED_SHARE)
+
+
+def near(milliseconds):
+    return pytest.approx(milliseconds / 1e3, rel=0.15)
+
+
+def speeds_of_8b(gib, **job):
+    model = stacked(LLAMA_8B)  # those runs kept no cache to speak of
+    model = replace(model, cache=tuple(layer._replace(token_bytes=0) for layer in model.cache))
+    return forecast(model, Job(gib * GIB, 4096, **job), h200(55.5)).speeds
+
+
+@pytest.mark.parametrize(
+    ("gib", "pack", "token", "prompt"),
+    [
+        (16, True, 32.6, 129.6),
+        (12, True, 47.9, 131.1),
+        (8, True, 67.0, 138.0),
+        (8, False, 123.4, 133.2),
+    ],
+)
+def test_an_8b_model(gib, pack, token, prompt):
+    speeds = speeds_of_8b(gib, pack=pack)
+    assert (speeds["decode"].seconds, speeds["prefill"].seconds) == (near(token), near(prompt))
+    if gib == 8:
+        assert speeds["decode"].floor_seconds == pytest.approx(0.1158, rel=0.01)
+        assert speeds["decode"].bound == ("host" if pack else "link")
+
+
+def test_four_prompts_hide_the_link():
+    prefill = speeds_of_8b(8, batch=4, pack=False)["prefill"]
+    assert (prefill.seconds, prefill.bound) == (near(514.0), "compute")
+
+
+@pytest.mark.parametrize(("resident", "token"), [(0, 218.2), (0.5, 111.7), (9 / 8, 33.7)])
+def test_a_long_context(resident, token):
+    model = stacked(LLAMA_8B)
+    job = Job(model.nbytes + 8 * MIB + int(resident * 8.39e9), 16000, batch=4)
+    outcome = forecast(model, job, h100(40.1))
+    assert sum(outcome.parts["cache"]) == pytest.approx(8.39e9, rel=0.01)
+    assert outcome.speed.seconds == near(token)
+
+
+@pytest.mark.parametrize(
+    ("gb", "checkpointing", "step", "floors"),
+    [(70, False, 431, 1), (11.2, False, 1799, 1.091), (70, True, 531, 1), (16, True, 882, 1.188)],
+)
+def test_a_full_fine_tune(gb, checkpointing, step, floors):
+    job = Job(int(gb * 1e9), 2048, batch=4, work=Work.FINE_TUNE, checkpointing=checkpointing)
+    outcome = forecast(stacked(LLAMA_3B), job, h100(39.8))
+    assert outcome.speed.seconds == near(step)
+    assert outcome.speed.floor_seconds == near(step / floors)
+    if not checkpointing:
+        assert sum(outcome.parts["activations"]) == pytest.approx(30.3e9, rel=0.05)
+
+
+@pytest.mark.parametrize(("gib", "step"), [(40, 950), (8, 1013)])
+def test_lora(gib, step):
+    job = Job(gib * GIB, 2048, batch=4, work=Work.LORA)
+    assert forecast(stacked(LLAMA_8B), job, h200(52.9)).speed.seconds == near(step)
+
+
+@pytest.mark.parametrize(("share", "token"), [(2, 27.6), (0.25, 36.1)])
+def test_a_mixture_of_experts(share, token):
+    model = stacked(
+        {"model_type": "qwen3_moe"}, num_hidden_layers=12, head_dim=128, dtype="bfloat16"
+    )
+    outcome = forecast(model, Job(int(share * model.nbytes), 64), h100(40.1))
+    assert outcome.speed.seconds == near(token)
+
+
+def test_a_model_larger_than_the_card():
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+    model = stacked(LLAMA_8B, num_hidden_layers=97, **sizes)
+    assert model.nbytes == pytest.approx(170.2e9, rel=1e-3)
+    assert forecast(model, Job(int(128.5e9), 16, pack=False), h200(52.5)).speed.seconds == near(832)
+
+
+def test_from_disk():
+    outcome = forecast(stacked(LLAMA_8B), Job(4 * GIB, 16, host_limit=4 * GIB), h100(45))
+    assert (outcome.speed.seconds, outcome.speed.bound) == (near(3183), "disk")

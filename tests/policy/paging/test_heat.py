@@ -1,0 +1,122 @@
+"""The launcher's policy, driven by simulated programs."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from overspill.policy.paging.heat import HeatPolicy, Page, Survey
+from overspill.policy.weights import ownership
+from overspill.policy.weights.layout import Priority
+
+PAGE = 2 << 20
+
+
+class Program:
+    """Arrays of four pages, each an allocation, of which the first `resident` start out so."""
+
+    def __init__(self, arrays, resident):
+        self.spilled = {page * PAGE: page >= 4 * resident for page in range(4 * arrays)}
+        self.policy, self.moves, self.now, self.dropped = HeatPolicy(), 0, 0.0, 0
+
+    def step(self, hits, drains=True):
+        pages = []
+        for address, spilled in self.spilled.items():
+            array, first = address // PAGE // 4, address // PAGE % 4 == 0
+            count = hits.get(array, 0) * first
+            pages.append(Page(address, PAGE, count, count, spilled, first, first))
+        self.now += 0.02
+        orders = self.policy.decide(Survey(pages, 0, self.dropped), self.now)
+        if orders.promote and not drains:
+            self.dropped += 1
+        elif orders.promote:
+            self.spilled |= dict.fromkeys(orders.promote, False) | dict.fromkeys(
+                orders.demote, True
+            )
+            self.moves += len(orders.promote)
+        return orders
+
+    def is_resident(self, array):
+        return not any(self.spilled[(4 * array + page) * PAGE] for page in range(4))
+
+
+def test_a_hot_quarter_that_came_last_is_resident_within_six_rounds():
+    program = Program(8, resident=4)
+    for _ in range(6):
+        program.step({6: 1, 7: 1})
+    assert [program.is_resident(array) for array in (6, 7)] == [True, True]
+    for _ in range(100):
+        program.step({6: 1, 7: 1})
+    assert program.moves == 8
+
+
+def test_a_new_phase_takes_over():
+    program = Program(8, resident=2)
+    for hits in ({0: 1, 1: 1}, {4: 1, 5: 1}):
+        for _ in range(40):
+            program.step(hits)
+    assert [program.is_resident(array) for array in (0, 4, 5)] == [False, True, True]
+
+
+@given(st.integers(2, 20), st.integers(1, 60))
+def test_an_even_sweep_moves_nothing_however_the_surveys_cut_it(arrays, launches_per_survey):
+    program = Program(arrays, resident=arrays // 2)
+    for start in range(0, 40 * launches_per_survey, launches_per_survey):
+        hit = [launch % arrays for launch in range(start, start + launches_per_survey)]
+        program.step({array: hit.count(array) for array in hit})
+    assert program.moves == 0
+
+
+def test_pages_that_bounce_do_so_ever_more_seldom():
+    program, moves = Program(2, resident=1), []
+    for _ in range(2):
+        for step in range(2000):
+            program.step({step // 20 % 2: 1})
+        moves.append(program.moves)
+    assert 0 < moves[0] < 100  # following every phase would take 400
+    assert moves[1] - moves[0] < moves[0] / 3
+
+
+def test_work_that_does_not_drain_is_waited_for_longer_and_more_seldom():
+    program = Program(2, resident=1)
+    orders = [program.step({1: 1}, drains=False) for _ in range(3000)]
+    assert [order.drain_seconds for order in orders if order.promote] == [1, 2, 4, 8]
+
+
+def test_an_array_is_as_hot_as_the_last_pointer_before_it():
+    # A hot array, a page that it shares with a small hot one before a cold one, and the cold one.
+    facts = [(9, 9, True, True), (0, 0, False, False), (9, 0, False, True), (0, 0, False, False)]
+    pages = [Page(n * PAGE, PAGE, *fact[:2], True, *fact[2:]) for n, fact in enumerate(facts)]
+    assert HeatPolicy().decide(Survey(pages, 3 * PAGE, 0), 0).promote == [0, PAGE, 2 * PAGE]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 16), st.integers(0, 50), st.booleans()), max_size=40),
+    st.integers(0, 20),
+)
+def test_orders_never_need_more_room_than_there_is(facts, room):
+    pages = [
+        Page(n << 30, size * PAGE, hits, hits, spilled, True, True)
+        for n, (size, hits, spilled) in enumerate(facts)
+    ]
+    orders = HeatPolicy().decide(Survey(pages, room * PAGE, 0), 0)
+    up, down = ([page for page in pages if page.address in chosen] for chosen in orders[:2])
+    assert (len(up), len(down)) == (len(orders.promote), len(orders.demote))
+    assert all(page.spilled for page in up)
+    assert not any(page.spilled for page in down)
+    assert sum(page.size for page in up) <= room * PAGE + sum(page.size for page in down)
+
+
+def test_pages_go_to_the_weights_that_fill_them():
+    mib = 1 << 20
+    sizes = {"a": 32 * mib, "b": 32 * mib, "shared": 20 * mib, "mostly other": 2 * mib}
+    weights = [
+        {"a": 32 * mib, "b": 4 * mib},
+        {"b": 28 * mib},
+        {"shared": 8 * mib},
+        {"mostly other": 8192},
+        {"shared": 8 * mib},
+    ]
+    assert [(h.weights, h.pages, h.priority) for h in ownership.divide(weights, sizes)] == [
+        ([0], ["a"], Priority.ORDINARY),
+        ([1], ["b"], Priority.ORDINARY),
+        ([2, 4], ["shared"], Priority.SMALL),
+    ]

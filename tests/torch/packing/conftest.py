@@ -1,0 +1,39 @@
+import gc
+
+import pytest
+
+from overspill.policy.weights.cost import Machine
+from overspill.torch import targets
+from tests.support.packing_doubles import build_lender, stand_in
+
+
+@pytest.fixture(scope="session")
+def cpu_lender(tmp_path_factory):
+    return build_lender(tmp_path_factory.mktemp("lender"))
+
+
+@pytest.fixture(params=["fake", pytest.param("cuda", marks=pytest.mark.gpu)])
+def packing_device(request, monkeypatch, isolated):
+    if request.param == "fake":
+        _use_the_fake(*map(request.getfixturevalue, ("fake", "cpu_lender")), monkeypatch)
+    yield "cpu" if request.param == "fake" else "cuda"
+    gc.collect()
+
+
+def _use_the_fake(fake, lend, monkeypatch):
+    class FakeGpu(targets.Cpu):
+        can_pack = pins = True
+
+        def open(self, budget, host_limit):
+            return fake.open(budget, host_limit)
+
+        def home(self, address, nbytes):
+            return lend(address, nbytes)
+
+        when_left = targets.Target.when_left
+
+        def machine(self, space):
+            return Machine.gpu(10e9)
+
+    monkeypatch.setattr(targets, "Cpu", FakeGpu)
+    stand_in(monkeypatch.setattr, lambda: fake.call("cuCtxSynchronize"))

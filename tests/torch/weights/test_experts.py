@@ -1,0 +1,91 @@
+"""A layer's experts in one tensor: the most chosen stay resident."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import overspill
+from overspill.torch.weights import operators
+from tests.support.zoo import MIB, assert_same, assert_same_calls, pair
+
+EXPERTS, WIDTH = 16, 1024
+
+
+class Layer(nn.Module):
+    """It reads its experts in each of the ways that transformers does."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+        self.dense = nn.Linear(WIDTH, WIDTH, dtype=torch.bfloat16)
+        self.experts = nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH).bfloat16() / 32)
+
+    def forward(self, x, chosen):
+        rows = self.dense(x).expand(len(chosen), -1).contiguous()
+        if self.way == "grouped":
+            ends = torch.bincount(chosen, minlength=EXPERTS).cumsum(0).int()
+            return nn.functional.grouped_mm(rows, self.experts.transpose(1, 2), offs=ends)
+        if self.way == "indexed":
+            return torch.bmm(self.experts[chosen], rows[..., None])
+        return [nn.functional.linear(rows, self.experts[expert]) for expert in chosen.tolist()]
+
+
+def layers(way, device):
+    return pair(lambda: (Layer(way), {"x": torch.randn(1, WIDTH).bfloat16()}), device, 20 * MIB)
+
+
+def hit_rate(plain, paged, inputs, calls, among):
+    """Of the calls that follow `calls` others. Whole periods of review make it exact."""
+    (space,) = {weight.pager.space for weight in operators.WEIGHTS.values()}
+
+    def run(count):
+        for _ in range(count):
+            chosen = torch.tensor(among)[torch.randperm(len(among))[:2]].sort().values
+            assert_same_calls(plain, paged, inputs | {"chosen": chosen.to(inputs["x"].device)}, 1)
+        return space.expert_reads, space.expert_hits
+
+    (reads, hits), (more_reads, more_hits) = run(calls), run(65)
+    return (more_hits - hits) / (more_reads - reads)
+
+
+@pytest.mark.parametrize("way", ["grouped", "indexed", "sliced"])
+def test_the_most_chosen_become_resident_as_the_traffic_changes(device, way):
+    plain, paged, inputs = layers(way, device)
+    assert hit_rate(plain, paged, inputs, 65, [9, 12, 15]) == 1
+    assert hit_rate(plain, paged, inputs, 130, [5, 7, 14]) == 1
+    assert 0 < overspill.stats(paged).expert_hit_rate < 1
+
+
+def test_even_traffic_moves_nothing(device):
+    plain, paged, inputs = layers("indexed", device)
+    hit_rate(plain, paged, inputs, 1, range(EXPERTS))
+    moved = overspill.stats(paged).promoted_bytes
+    assert 0.3 < hit_rate(plain, paged, inputs, 65, range(EXPERTS)) < 0.7
+    assert overspill.stats(paged).promoted_bytes == moved
+
+
+def test_other_indexing_is_as_it_was(device):
+    plain, paged, _ = layers("indexed", device)
+    rows, mask = torch.tensor([-1, 3, 3]), torch.arange(EXPERTS) == 2
+    for index in (rows, rows.int(), mask, (rows, rows), (slice(None), rows), rows[:0], rows[None]):
+        assert_same(paged.experts[index], plain.experts[index])
+    assert_same(torch.arange(5, device=device)[rows], torch.tensor([4, 3, 3], device=device))
+    for model in (plain, paged):
+        model.experts[rows].sum().backward()
+    assert_same(paged.experts.grad, plain.experts.grad)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+def test_a_qwen_shaped_model(device, implementation):
+    def build():
+        shape = {"hidden_size": 512, "moe_intermediate_size": 512, "num_hidden_layers": 2}
+        routing = {"num_experts": 32, "num_experts_per_tok": 2}
+        config = transformers.Qwen3MoeConfig(vocab_size=256, **shape, **routing)
+        options = {"dtype": torch.bfloat16, "experts_implementation": implementation}
+        model = transformers.AutoModelForCausalLM.from_config(config, **options)
+        return model, {"input_ids": torch.randint(256, (1, 2))}
+
+    plain, paged, inputs = pair(build, device, 40 * MIB)
+    assert_same_calls(plain, paged, inputs, calls=6)
+    assert overspill.stats(paged).expert_hit_rate is not None
