@@ -50,7 +50,7 @@ def speeds(weight: torch.Tensor, dtype: torch.dtype) -> str:
     works = (
         lambda: codec.survey(raw, form),
         lambda: codec.pack(raw, surveyed, packed),
-        lambda: codec.unpack(packed, form, back, raw.numel()),
+        lambda: codec.unpack_tensor(packed, form, back, raw.numel()),
         lambda: raw.clone(),
     )
     milliseconds = [do_bench(work, warmup=5, rep=30, return_mode="median") for work in works]

@@ -75,15 +75,15 @@ def token_against_resident(paged: Any) -> float:
 
     ratios = []
     for _ in range(15):
-        operators.unwatch("cuda")
+        operators.gemm_overrides("cuda").release()
         plain = seconds(resident)
-        operators.watch("cuda")
+        operators.gemm_overrides("cuda").acquire()
         ratios.append(seconds(paged) / plain)
     return statistics.median(ratios)
 
 
 def measure_paged(name: str, budget: int, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Alone, since the stand-ins for products would slow a resident model beside it."""
+    """Alone, since the kernel overrides would slow a resident model beside it."""
     model, before = llama_8b(), ram_in_use()
     set_up_seconds, _ = timed(partial(overspill.offload, model, budget, **options))
     for weight in model.parameters() if name == EXPOSED else ():

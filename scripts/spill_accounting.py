@@ -18,7 +18,7 @@ from overspill import OverspillError
 from overspill._base import ram
 from overspill._base.sizes import GRANULE, MIB, parse_size, round_up
 from overspill.memory.driver import Driver
-from overspill.memory.space import DRIVER, Space
+from overspill.memory.space import DRIVER, OwnedSpace
 
 ROUNDS = 3
 CHARGE = "the group's usage"
@@ -55,7 +55,7 @@ def measure(size, ordinal, driver, usage_file):
 
     @contextlib.contextmanager
     def spilled():
-        with Space.on_gpu(ordinal, 0, size, driver.path) as space:
+        with OwnedSpace.on_gpu(ordinal, 0, size, driver.path) as space:
             driver.call("cuMemsetD8Async", space.allocate(size, 0).address, 1, size, 0)
             driver.call("cuCtxSynchronize")
             yield

@@ -111,14 +111,14 @@ def collects_quickly():
 @pytest.fixture
 def _steady_disk(monkeypatch):
     """Placement follows the measured link, and a disk as fast as RAM makes no move worthwhile."""
-    from overspill.torch.targets import Cpu
+    from overspill.torch.backends import CpuBackend
 
-    measure = Cpu.machine  # the statistics still need the probe
+    measure = CpuBackend.machine  # the statistics still need the probe
 
     def machine(target, space):
         return dataclasses.replace(measure(target, space), link_bytes_per_second=2e9)
 
-    monkeypatch.setattr(Cpu, "machine", machine)
+    monkeypatch.setattr(CpuBackend, "machine", machine)
 
 
 @pytest.fixture

@@ -145,7 +145,9 @@ static ovs_status fetch(struct device *device, uint64_t address, uint64_t size, 
     return status;
 }
 
-ovs_status ovs_run_ring_fetch(int ordinal, uint64_t address, uint64_t size, ovs_slot **out) {
+ovs_status ovs_run_ring_fetch(int ordinal, uint64_t base, uint64_t offset, uint64_t size,
+                              ovs_slot **out) {
+    uint64_t address = base + offset;
     struct device *device = find(ordinal);
     *out = NULL;
     if (!device || !size) return OVS_OK;

@@ -104,7 +104,8 @@ OVS_API ovs_status ovs_run_rearrange(int device, const struct move *moves, size_
 OVS_API ovs_space *ovs_run_space(int device);
 /* Waiting for `every_stream` would spoil a capture, so during one that gives OVS_BUSY. */
 OVS_API ovs_status ovs_run_ring_begin(int device, void *stream, bool every_stream);
-OVS_API ovs_status ovs_run_ring_fetch(int device, uint64_t address, uint64_t size, ovs_slot **out);
+OVS_API ovs_status ovs_run_ring_fetch(int device, uint64_t base, uint64_t offset, uint64_t size,
+                                      ovs_slot **out);
 
 /* --- When weights were last written, by a clock that counts the calls that may have. --- */
 

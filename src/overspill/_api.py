@@ -176,11 +176,13 @@ def enable(
 def stats(model: object = None) -> Stats:
     """Return the counters of one offloaded model or one space, or their sum over the process."""
     if model is None:
-        return Stats.of_process()
+        from overspill.memory.space import open_spaces
+
+        return Stats.of(open_spaces())
     if (spaces := sys.modules.get("overspill.arrays.space")) and isinstance(model, spaces.Space):
         return cast(Stats, model.stats())
-    from overspill.torch.accounts import stats_of
     from overspill.torch.loading.groups import as_module
+    from overspill.torch.loading.offload import stats_of
 
     return stats_of(as_module(model))
 

@@ -11,7 +11,6 @@ import pytest
 
 from overspill import OverspillError, OverspillWarning
 from overspill.memory import threads
-from overspill.memory.rearrange import move_pages
 from overspill.policy.quotas.lease import Terms
 from overspill.quota.lease import Lease
 from tests.support.array_rigs import PAGE, moved, pages, resident
@@ -109,7 +108,7 @@ def test_a_busy_thread_puts_moves_off_and_nothing_is_lost(fake_card, calls, monk
                 fake_card.add(array[1], 1)
             with pytest.raises(OverspillError, match="Let that call return"):
                 array.numpy()
-            assert not move_pages(core, {buffer: 0}, lambda: True)
+            assert not core.move_pages({buffer: 0}, lambda: True)
         assert resident(array) == [0, 2]
         assert array.numpy()[:, 0].tolist() == [1, 2, 1, 1]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import overspill
-from overspill.memory.space import Space
+from overspill.memory.space import OwnedSpace
 from overspill.quota.protocol import Resize, Resume, Suspend
 from overspill.quota.tenancy import Application
 from tests.support.daemon_on_the_fake import uuid_of
@@ -106,7 +106,7 @@ def test_a_lease_does_not_call_the_driver_behind_its_owners_back(on_fake, fake_d
     """That would spoil a stream capture."""
     monkeypatch.setenv("OVERSPILL_SOCKET", str(on_fake.start().socket))
     lease = Application("16MiB", "space").lease_or_share(uuid_of(0))
-    with Space.on_gpu(0, lease.begin(1 << 30, 0), 1 << 30, str(fake_driver)) as space:
+    with OwnedSpace.on_gpu(0, lease.begin(1 << 30, 0), 1 << 30, str(fake_driver)) as space:
         space.resize_ring(4 * MIB)
         calls = ctypes.c_long.in_dll(ctypes.CDLL(str(fake_driver)), "fake_calls")
         before = calls.value

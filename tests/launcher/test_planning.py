@@ -40,19 +40,20 @@ def test_weights_are_packed_where_that_is_allowed(run_on_fake, option):
 
 def test_memory_is_not_unmapped_under_a_fetch(run_on_fake):
     def program(cuda):
-        from overspill.memory.interposed import GuestSpace
-        from overspill.memory.staging import Extent, Stager
+        from overspill.memory.address_space import Extent
+        from overspill.memory.interposed import InterposedSpace
+        from overspill.memory.pipeline import Pipeline
 
         view = cuda.make("cuMemAddressReserve", 8 * MIB, 0, 0, 0)
         cuda.map(view, 8 * MIB, cuda.create(8 * MIB))
-        space = GuestSpace.on(0)
-        space.rearrange({}, 4 * MIB)
-        stager, span = Stager(space), space.span(view, 8 * MIB)
+        space = InterposedSpace.on(0)
+        assert space.place({}, 4 * MIB, lambda: True)
+        pipeline, span = Pipeline(space), space.span(view, 8 * MIB)
         for _ in range(300):  # the fetch queues behind these, and the program waits for neither
-            cuda.fill(space.arena, 64, 0)
-        stager.begin([Extent(span, 0, MIB)], cuda.stream)
+            cuda.fill(space.ring_address, 64, 0)
+        pipeline.begin_pass([Extent(span, 0, MIB)], cuda.stream)
         cuda.cuMemUnmap(view, 8 * MIB)
-        stager.begin([Extent(span, 0, MIB)], cuda.stream)
+        pipeline.begin_pass([Extent(span, 0, MIB)], cuda.stream)
         assert cuda.account().staged_bytes == MIB
 
     run_on_fake(program, "--budget", "4MiB", policy="still")

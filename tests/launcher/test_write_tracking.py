@@ -110,7 +110,8 @@ def test_a_changed_private_call_means_plain_paging(run_on_fake):
         "torch.cuda.current_device = lambda: 0\n"
         "torch.library.Library.impl = lambda *_, **__: None\n"
         "sys.modules['_overspill_autostart']._start()\n"
-        "from overspill.torch import operators; assert not operators._installed"
+        "from overspill.torch.weights import operators\n"
+        "assert not operators.gemm_overrides('cuda').is_applied"
     )
     outcome = run_on_fake([sys.executable, "-c", script])
     assert "will not be staged (kernels cannot be overridden)" in outcome.stderr

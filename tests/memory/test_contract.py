@@ -5,11 +5,11 @@ import random
 import pytest
 
 from overspill import NoRoomError, OverspillError
+from overspill.memory.address_space import Extent
 from overspill.memory.link import measure_link
 from overspill.memory.native import FAST, SLOW, BusyError
-from overspill.memory.rearrange import rearrange
-from overspill.memory.space import Change
-from overspill.memory.staging import Extent, Stager
+from overspill.memory.pipeline import Pipeline
+from overspill.memory.space import PageMove
 from tests.support.backends import MIB
 
 
@@ -76,7 +76,7 @@ def test_the_budget_refuses_and_changes_nothing(backend):
 def test_a_bad_batch_is_refused(backend):
     with backend.open(8 * MIB) as space:
         buffer = space.allocate(4 * MIB, 0)
-        for batch in ([Change(buffer, 2, FAST)], [Change(buffer, 0, FAST)] * 2):
+        for batch in ([PageMove(buffer, 2, FAST)], [PageMove(buffer, 0, FAST)] * 2):
             with pytest.raises(OverspillError, match="page"):
                 space.move(batch)
         assert space.counters().fast_bytes == 0
@@ -95,7 +95,7 @@ def test_rearranging_stays_within_both_limits(backend):
         first, first_data = filled(backend, space, 8 * MIB, 8 * MIB, seed=1)
         second, second_data = filled(backend, space, 8 * MIB, 0, seed=2)
         space.resize_ring(2 * MIB)
-        rearrange(space, {first: 0, second: 8 * MIB}, 2 * MIB, lambda: True)
+        space.place({first: 0, second: 8 * MIB}, 2 * MIB, lambda: True)
         assert (first.slow_bytes, second.slow_bytes, space.ring_bytes) == (8 * MIB, 0, 2 * MIB)
         assert space.counters().pool_bytes == 0
         assert backend.read(first.address, first.size) == first_data
@@ -116,16 +116,16 @@ def test_staging_gives_the_right_bytes_whatever_the_forecast(backend, seed):
             for _ in range(30)
         ]
         order = [e if chance.random() < 0.8 else chance.choice(extents) for e in extents]
-        stager = Stager(space)
-        stager.begin(extents, 0)
+        pipeline = Pipeline(space)
+        pipeline.begin_pass(extents, 0)
         for index, extent in enumerate(order):
             stream = chance.choice(streams)
-            address = stager.acquire(extent, stream)
+            address = pipeline.acquire(extent, stream)
             assert address % 512 == (buffer.address + extent.offset) % 512
-            assert (address == buffer.address + extent.offset) == (not space.arena)
+            assert (address == buffer.address + extent.offset) == (not space.ring_address)
             backend.copy(results.address + index * 3 * MIB, address, extent.size, stream)
-            stager.release()
-        stager.cancel()
+            pipeline.release()
+        pipeline.end_pass()
         for index, (_, offset, size) in enumerate(order):
             got = backend.read(results.address + index * 3 * MIB, size)
             assert got == data[offset : offset + size], index
@@ -138,14 +138,14 @@ def test_a_fetch_sees_writes_queued_before_it_began(backend, every_stream):
     with backend.open(8 * MIB) as space:
         buffer, result = space.allocate(2 * MIB, 0), space.allocate(2 * MIB, 2 * MIB)
         space.resize_ring(2 * MIB)
-        stager, extent = Stager(space), Extent(buffer, 0, 64)
+        pipeline, extent = Pipeline(space), Extent(buffer, 0, 64)
         for value in range(20):
             for _ in range(8):
                 backend.write(buffer.address, bytes([255]) * 64, other if every_stream else user)
             backend.write(buffer.address, bytes([value]) * 64, other if every_stream else user)
-            stager.begin([extent], user, every_stream=every_stream)
-            backend.copy(result.address, stager.acquire(extent, user), 64, user)
-            stager.release()
+            pipeline.begin_pass([extent], user, every_stream=every_stream)
+            backend.copy(result.address, pipeline.acquire(extent, user), 64, user)
+            pipeline.release()
             assert backend.read(result.address, 64) == bytes([value]) * 64
 
 
@@ -153,12 +153,12 @@ def test_what_is_staged_cannot_be_freed_under_its_slot(backend):
     with backend.open(4 * MIB) as space:
         buffer = space.allocate(2 * MIB, 0)
         space.resize_ring(4 * MIB)
-        stager = Stager(space)
-        stager.begin([Extent(buffer, 0, MIB)], 0)
+        pipeline = Pipeline(space)
+        pipeline.begin_pass([Extent(buffer, 0, MIB)], 0)
         for attempt in (buffer.free, lambda: space.resize_ring(0)):
             with pytest.raises(BusyError):
                 attempt()
-        stager.cancel()
+        pipeline.end_pass()
         buffer.free()
         assert space.counters().slow_bytes == 0
 

@@ -15,7 +15,8 @@ import pytest
 
 from overspill import ArgumentError, NoRoomError
 from overspill.memory import spill
-from overspill.memory.staging import Extent, Stager
+from overspill.memory.address_space import Extent
+from overspill.memory.pipeline import Pipeline
 from tests.support.backends import MIB, CpuBackend
 from tests.support.spill_files import eventually, limited, new_spill_file
 
@@ -48,12 +49,12 @@ def test_staging_holds_no_more_than_the_ring():
         buffer = written(space, 32 * MIB, 0)
         space.resize_ring(8 * MIB)
         extents = [Extent(buffer, offset, 3 * MIB) for offset in range(0, 30 * MIB, 3 * MIB)]
-        stager = Stager(space)
-        stager.begin(extents, 0)
+        pipeline = Pipeline(space)
+        pipeline.begin_pass(extents, 0)
         for extent in extents:
-            assert ctypes.string_at(stager.acquire(extent, 0), extent.size) == b"\7" * extent.size
+            assert ctypes.string_at(pipeline.acquire(extent, 0), extent.size) == b"\7" * extent.size
             assert extent.size <= cached_bytes(buffer) <= 8 * MIB
-            stager.release()
+            pipeline.release()
         assert cached_bytes(buffer) == 0
 
 
@@ -139,8 +140,8 @@ def test_spaces_leave_no_descriptor_thread_or_mapping_behind():
 def test_the_file_is_private_and_gone_after_kill_9():
     folder = spill.choose_folder(None) / f"test-{os.getpid()}"
     script = (
-        "import sys, pathlib; from overspill.memory.space import Space\n"
-        "space = Space.on_cpu(pathlib.Path(sys.argv[1]), 2**21); space.allocate(2**23, 0)\n"
+        "import sys, pathlib; from overspill.memory.space import OwnedSpace\n"
+        "space = OwnedSpace.on_cpu(pathlib.Path(sys.argv[1]), 2**21); space.allocate(2**23, 0)\n"
         "print(flush=True); input()"
     )
     command = [sys.executable, "-c", script, folder]

@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from overspill import NoRoomError, OverspillError, UnsupportedError
+from overspill.memory.address_space import Extent
 from overspill.memory.native import FAST, SLOW, BusyError
-from overspill.memory.space import Change
-from overspill.memory.staging import Extent, Stager
+from overspill.memory.pipeline import Pipeline
+from overspill.memory.space import PageMove
 from tests.support.backends import MIB, FakeBackend
 
 PAGE = 2 * MIB
@@ -30,7 +31,7 @@ class Ledger:
         if keeps_windows:
             self.space.keep_windows()
         self.result = self.space.allocate(PAGE, PAGE)
-        self.stager = Stager(self.space)
+        self.pipeline = Pipeline(self.space)
         self.stamps = {}
         self.chance = random.Random(0)
 
@@ -72,22 +73,22 @@ class Ledger:
         extents = [Extent(buffer, page, PAGE) for page in range(0, buffer.size, PAGE)]
         address = None
         with failure:
-            self.stager.begin(extents, self.stream)
+            self.pipeline.begin_pass(extents, self.stream)
             for extent in extents[:-1]:
-                self.stager.acquire(extent, self.stream)
-                self.stager.release()
-            address = self.stager.acquire(extents[-1], self.stream)
+                self.pipeline.acquire(extent, self.stream)
+                self.pipeline.release()
+            address = self.pipeline.acquire(extents[-1], self.stream)
         if address is not None:
             self.fake.copy(self.result.address, address, STAMP, self.stream)
             assert self.fake.read(self.result.address, STAMP) == self.stamps[buffer][extents[-1][1]]
-        self.stager.cancel()
+        self.pipeline.end_pass()
 
     def check_pages(self):
         counters = self.space.counters()
         spilled = sum(buffer.slow_bytes for buffer in self.stamps)
         resident = sum(buffer.size for buffer in self.stamps) - spilled + self.result.size
-        assert counters.fast_bytes == resident + self.space.ring_bytes <= self.space.budget
-        assert counters.slow_bytes == spilled + counters.pool_bytes <= self.space.host_limit
+        assert counters.fast_bytes == resident + self.space.ring_bytes <= self.space.budget.limit
+        assert counters.slow_bytes == spilled + counters.pool_bytes <= self.space.budget.host_limit
         assert self.fake.live_bytes() == (counters.fast_bytes, counters.slow_bytes)
 
     def check_bytes(self):
@@ -126,7 +127,7 @@ def test_random_sequences_lose_no_byte_and_no_page(fake_driver, data, seed):
                     for b in dict.fromkeys([buffer, buffers[0]])
                     for page in range(len(b.tiers))
                 ]
-                changes = [Change(*page, data.draw(tiers)) for page in pages]
+                changes = [PageMove(*page, data.draw(tiers)) for page in pages]
                 ledger.move(changes, data.draw(st.booleans()), failure)
             elif step == "free":
                 ledger.free(buffer, failure)
@@ -154,7 +155,7 @@ def test_a_failure_at_every_driver_call(fake_driver, step, keeps_windows, in_a_r
             ledger.allocate(3, 1, contextlib.nullcontext())
             ledger.resize_ring(1, contextlib.nullcontext())
             (buffer,) = ledger.stamps
-            exchange = [Change(buffer, 0, SLOW), Change(buffer, 1, FAST)]
+            exchange = [PageMove(buffer, 0, SLOW), PageMove(buffer, 1, FAST)]
             action, *arguments = {
                 "allocate": (ledger.allocate, 2, 1),
                 "grow": (ledger.grow, 3, 1),
@@ -237,15 +238,15 @@ def test_the_steady_state_maps_nothing_and_never_waits(fake):
     with fake.open(4 * MIB) as space:
         buffer = space.allocate(16 * MIB, 0)
         space.resize_ring(4 * MIB)
-        stager = Stager(space)
+        pipeline = Pipeline(space)
         extents = [Extent(buffer, index * MIB, MIB + index) for index in range(12)]
 
         def call():
             before = fake.count("memory_calls"), fake.count("host_waits")
-            stager.begin(extents, 0)
+            pipeline.begin_pass(extents, 0)
             for extent in extents:
-                stager.acquire(extent, 0)
-                stager.release()
+                pipeline.acquire(extent, 0)
+                pipeline.release()
             after = fake.count("memory_calls"), fake.count("host_waits")
             space.drain()
             return after == before

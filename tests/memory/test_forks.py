@@ -19,7 +19,8 @@ from torch import nn
 
 import overspill
 from overspill.memory import spill
-from overspill.memory.staging import Extent, Stager
+from overspill.memory.address_space import Extent
+from overspill.memory.pipeline import Pipeline
 from tests.support.backends import MIB, CpuBackend
 from tests.support.spill_files import eventually, limited, new_spill_file
 
@@ -249,8 +250,8 @@ def test_a_subprocess_leaves_no_cost_behind(space, options):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, **options):
         words(buffer)[:10] = 2
         space.resize_ring(2 * MIB)
-        (stager := Stager(space)).begin([Extent(buffer, 0, MIB)], 0)
-        stager.cancel()
+        (pipeline := Pipeline(space)).begin_pass([Extent(buffer, 0, MIB)], 0)
+        pipeline.end_pass()
         assert {mapping["permissions"] for mapping in mappings(buffer)} == {"rw-s"}
         assert space.file.disk_bytes() <= 9 * MIB
     assert values(buffer) == {1, 2}

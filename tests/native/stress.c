@@ -149,7 +149,7 @@ static void stage(CUstream stream) {
     FIND(ovs_run_watch)(array.address, CHECKED);
     ovs_status began = FIND(ovs_run_ring_begin)(0, stream, true);
     OK(began == OVS_BUSY ? FIND(ovs_run_ring_begin)(0, stream, false) : began);
-    OK(FIND(ovs_run_ring_fetch)(0, array.address, CHECKED, &slot));
+    OK(FIND(ovs_run_ring_fetch)(0, array.address, 0, CHECKED, &slot));
     if (slot) {
         OK(FIND(ovs_ring_acquire)(slot, stream, &copy));
         OK(cuMemcpyAsync((CUdeviceptr)&seen, copy, 1, stream));

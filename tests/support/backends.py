@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_int, c_long, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
-from overspill.memory.space import DRIVER, UNLIMITED, Space
+from overspill.memory.space import DRIVER, UNLIMITED, OwnedSpace
 from overspill.memory.spill import choose_folder
 
 ROOT = Path(__file__).parents[2]
@@ -25,7 +25,7 @@ class CpuBackend:
     pins = False
 
     def open(self, budget, host_limit=UNLIMITED):
-        return Space.on_cpu(choose_folder(None), budget)
+        return OwnedSpace.on_cpu(choose_folder(None), budget)
 
     def new_stream(self):
         return 0
@@ -63,7 +63,7 @@ class CudaBackend:
         assert self.cuda.cuCtxPopCurrent_v2(byref(c_void_p())) == 0
 
     def open(self, budget, host_limit=UNLIMITED):
-        return Space.on_gpu(0, budget, host_limit, self.driver)
+        return OwnedSpace.on_gpu(0, budget, host_limit, self.driver)
 
     def new_stream(self):
         self._streams.append(stream := c_void_p())

@@ -1,4 +1,4 @@
-"""What lets the logic of packing run on the fake driver.
+"""These test doubles let the logic of packing run on the fake driver.
 
 The fake's pages are ordinary memory, so CPU tensors stand in for CUDA ones, with PyTorch's own
 copy-on-write flag. Dropping low bytes stands in for the kernels, which interpret too slowly.
@@ -12,33 +12,33 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from overspill.memory.pipeline import Pipeline
 from overspill.torch.packing import codec
-from overspill.torch.storage import bytes_of
-from overspill.torch.weights import operators
+from overspill.torch.storage import bytes_at, bytes_of
 
 
 def build_lender(folder):
-    """Return a function like `internals.Lender.bytes_at`, for the CPU."""
+    """Return a function like `compat.AddressAllocator.bytes_at`, for the CPU."""
     root, library = Path(torch.__file__).parent, folder / "copy_on_write.so"
     source = Path(__file__).with_name("copy_on_write.cpp")
     flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
     subprocess.run(["g++", *flags, source, "-lc10", "-o", library], check=True)
     point_storage_at = ctypes.CDLL(library).point_storage_at
 
-    def bytes_at(address, nbytes):
+    def bytes_over(address, nbytes):
         storage = torch.UntypedStorage(0)
         point_storage_at(*map(ctypes.c_void_p, (storage._cdata, address, nbytes)))
         return bytes_of(storage)
 
-    return bytes_at
+    return bytes_over
 
 
 def make_packable(weight):
-    """So that the stand-in for the kernels can halve it."""
+    """So that the test double of the kernels can halve it."""
     weight.data.view(torch.int16).bitwise_and_(-256)
 
 
-def stand_in(patch, synchronize):
+def use_test_doubles(patch, synchronize):
     def survey(raw, form):
         has_low_bytes = np.bitwise_or.reduce(raw.numpy().view(np.uint16)) & 0xFF
         return SimpleNamespace(packed_bytes=raw.numel() // (1 if has_low_bytes else 2))
@@ -46,15 +46,21 @@ def stand_in(patch, synchronize):
     def pack(raw, surveyed, packed):
         packed[: raw.numel() // 2] = raw[1::2]
 
-    def unpack(packed, form, raw, raw_bytes):
-        synchronize()
-        high_bytes = packed.view(torch.uint8).flatten()[: raw_bytes // 2]
-        raw[:raw_bytes].view(torch.int16).copy_(high_bytes).bitwise_left_shift_(8)
+    def unpack(packed, form, raw, raw_bytes, device, stream):
+        high_bytes = bytes_at(packed, raw_bytes // 2, device)
+        bytes_at(raw, raw_bytes, device).view(torch.int16).copy_(high_bytes).bitwise_left_shift_(8)
 
-    def run_kernel(*arguments, original=operators._with):
-        synchronize()
-        return original(*arguments)
-
-    patch(operators, "_with", run_kernel)
+    wait_at_slots(patch, synchronize)
     for function in (survey, pack, unpack):
         patch(codec, function.__name__, function)
+
+
+def wait_at_slots(patch, synchronize):
+    """A CPU kernel is on no stream, so the host waits for a slot in the stream's place."""
+
+    def acquire(*arguments, original=Pipeline.acquire):
+        address = original(*arguments)
+        synchronize()
+        return address
+
+    patch(Pipeline, "acquire", acquire)

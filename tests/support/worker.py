@@ -9,8 +9,7 @@ import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
-from overspill.memory.rearrange import move_pages
-from overspill.memory.space import Space
+from overspill.memory.space import OwnedSpace
 from overspill.quota.lease import Lease
 from tests.support.driver_api import MIB, Cuda
 
@@ -103,7 +102,7 @@ class OnTheCpu(Worker):
 
     def hold(self, mebibytes):
 
-        self.space = Space.on_cpu(Path.cwd(), self.lease.begin(1 << 40, mebibytes * MIB))
+        self.space = OwnedSpace.on_cpu(Path.cwd(), self.lease.begin(1 << 40, mebibytes * MIB))
         super().hold(mebibytes)
         self.lease.attach(self.space)
 
@@ -111,7 +110,7 @@ class OnTheCpu(Worker):
         pass
 
     def allocate(self, value):
-        address = self.space.allocate(ARRAY, ARRAY * (self.space.room() >= ARRAY)).address
+        address = self.space.allocate(ARRAY, ARRAY * (self.space.budget.room() >= ARRAY)).address
         ctypes.memset(address, value, ARRAY)
         return address
 
@@ -122,7 +121,7 @@ class OnTheCpu(Worker):
         self.lease.settle(lambda: True, self.replan)
 
     def replan(self):
-        move_pages(self.space, dict.fromkeys(self.space.buffers, ARRAY), lambda: True)
+        self.space.move_pages(dict.fromkeys(self.space.buffers, ARRAY), lambda: True)
 
     def read(self, address):
         return ctypes.string_at(address, ARRAY)

@@ -120,7 +120,7 @@ void *cpu_sweep(void *space);
 /* space.c */
 ovs_status cpu_start_thread(pthread_t *thread, void *(*body)(void *), void *argument);
 
-/* ring.c */
+/* pipeline.c */
 extern const struct ring_backend cpu_ring_backend;
 
 #endif

@@ -66,7 +66,7 @@ ovs_status cuda_expose(const struct page *page);
 ovs_status cuda_mirror(const struct page *page);
 void cuda_unmirror(const struct page *page);
 
-/* ring.c */
+/* pipeline.c */
 extern const struct ring_backend cuda_ring_backend;
 
 #endif

@@ -90,8 +90,8 @@ def prefetch(pager: Pager, window: Window, *, to_device: bool) -> None:
             region.warn_once(
                 "prefetch",
                 f"{format_size(left)} of {region.label} could not be prefetched within the budget "
-                f"of {format_size(pager.space.budget)}, and is read in place. Prefetch a smaller "
-                "slice, or sweep it with chunks().",
+                f"of {format_size(pager.space.budget.limit)}, and is read zero-copy. Prefetch "
+                "a smaller slice, or sweep it with chunks().",
             )
 
 
@@ -134,7 +134,7 @@ def _page_in(pager: Pager, windows: Sequence[Window]) -> None:
         if window.region.buffer.slow_bytes:
             wanted += _worth_bringing(window, window.pages)
     if wanted:
-        _bring(pager, wanted, list(_forecast(trailed, lookahead_bytes(pager.space.budget))))
+        _bring(pager, wanted, list(_forecast(trailed, lookahead_bytes(pager.space.budget.limit))))
         for window in windows:
             warn_of_views(window)
     for region, pages in used:

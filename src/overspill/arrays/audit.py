@@ -10,7 +10,7 @@ from overspill._base.errors import OverspillError
 from overspill._base.sizes import MIB
 from overspill.arrays.devices import Device
 from overspill.arrays.region import Page, Region
-from overspill.memory.space import Space
+from overspill.memory.space import OwnedSpace
 
 _PIECE = 16 * MIB
 
@@ -18,7 +18,7 @@ _PIECE = 16 * MIB
 class Audit:
     """While it is off, it leaves what it is given unread."""
 
-    def __init__(self, space: Space, device: Device, *, is_on: bool) -> None:
+    def __init__(self, space: OwnedSpace, device: Device, *, is_on: bool) -> None:
         self.is_on = is_on
         self._space, self._device = space, device
         self._digests: dict[Region, dict[int, bytes]] = {}

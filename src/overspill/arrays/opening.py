@@ -10,7 +10,7 @@ from overspill._base.sizes import GRANULE, Size, format_size, page_size, parse_s
 from overspill.arrays.devices import Card, device_named, driver
 from overspill.arrays.pager import Pager
 from overspill.memory import spill
-from overspill.memory.space import Space
+from overspill.memory.space import OwnedSpace
 from overspill.quota.protocol import CPU
 from overspill.quota.tenancy import Application
 
@@ -50,11 +50,11 @@ def open_pager(
     try:
         first = lease.begin(most, 0) if lease else most
         if folder is not None:
-            space = Space.on_cpu(folder, first)
+            space = OwnedSpace.on_cpu(folder, first)
             space.set_stray_limit(_STRAY_PAGES * page_size(most))
         elif card is not None:
             pinned = min(pinned, lease.host_limit) if lease else pinned
-            space = Space.on_gpu(card.ordinal, first, pinned, driver().path)
+            space = OwnedSpace.on_gpu(card.ordinal, first, pinned, driver().path)
             space.keep_windows()
         return Pager(space, device, most, lease, folder, debug)
     finally:

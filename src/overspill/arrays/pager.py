@@ -20,7 +20,7 @@ from overspill.arrays.layout import Layout
 from overspill.arrays.region import Export, Region, Window
 from overspill.arrays.residency import Residency
 from overspill.memory import spill, tracing
-from overspill.memory.space import Space, page_sizes
+from overspill.memory.space import OwnedSpace, page_sizes
 from overspill.policy.paging.prefetch import spread
 from overspill.quota.lease import Lease
 
@@ -85,7 +85,7 @@ class Paged(Memory):
 class Pager:
     def __init__(
         self,
-        space: Space,
+        space: OwnedSpace,
         device: Device,
         most_budget: int,
         lease: Lease | None,
@@ -225,7 +225,7 @@ class Pager:
         if self._folder is not None:
             spill.require_room(self._folder, size)
         elif (short := spilled - self.residency.host_room()) > 0:
-            limit = self.space.host_limit
+            limit = self.space.budget.host_limit
             raise NoRoomError(
                 f"What does not fit the budget of {label} needs {format_size(spilled)} of pinned "
                 f"RAM, which would pass the host limit of {format_size(limit)}. Raise host_limit "

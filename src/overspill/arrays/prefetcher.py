@@ -17,8 +17,9 @@ from overspill.arrays.pager import Paged
 from overspill.arrays.region import Export, Hold
 from overspill.arrays.slots import Slots, WriteDetector, take_slots
 from overspill.memory import native
+from overspill.memory.address_space import Extent
 from overspill.memory.gpu import Gpu, Stopwatch
-from overspill.memory.staging import Extent, Stager
+from overspill.memory.pipeline import Pipeline
 from overspill.memory.tracing import Happening
 from overspill.policy.paging.prefetch import slot_position
 
@@ -48,22 +49,22 @@ class CpuCourier:
     def __init__(self, route: Route) -> None:
         self._route, self._pager = route, route.memory.pager
         self._buffer = route.memory.region.buffer
-        self._stager = Stager(self._pager.space)
+        self._pipeline = Pipeline(self._pager.space)
         self.address = 0
         """Of the present piece."""
         if self._buffer.slow_bytes:
             self._join_ring(_PIECES_IN_RAM * (round_up(route.largest, GRANULE) + GRANULE))
         # With no part of its own it still reads through another's, once its pages are evicted.
-        self._pager.readers.setdefault(self._stager.cancel, 0)
+        self._pager.readers.setdefault(self._pipeline.end_pass, 0)
 
     def serve(self, index: int) -> None:
-        route, stager = self._route, self._stager
+        route, pipeline = self._route, self._pipeline
         offset, size = route.pieces[index]
-        first = index + _PIECES_IN_RAM - 1 if stager.expects_more() else index
+        first = index + _PIECES_IN_RAM - 1 if pipeline.expects_more() else index
         ahead = range(first, min(index + _PIECES_IN_RAM, len(route.pieces)))
-        stager.expect(Extent(self._buffer, *route.pieces[each]) for each in ahead if size)
-        if size and stager.wants(extent := Extent(self._buffer, offset, size)):
-            stager.acquire(extent, 0)
+        pipeline.expect(Extent(self._buffer, *route.pieces[each]) for each in ahead if size)
+        if size and pipeline.can_stage(extent := Extent(self._buffer, offset, size)):
+            pipeline.acquire(extent, 0)
         self.address = self._buffer.address + offset
         if not route.reads:
             ctypes.memset(self.address, 0, size)
@@ -75,21 +76,21 @@ class CpuCourier:
         return self._route.memory
 
     def take_back(self) -> None:
-        self._stager.release()
+        self._pipeline.release()
 
     def close(self) -> None:
-        self._stager.cancel()
-        if self._pager.readers.pop(self._stager.cancel, 0) and not any(
+        self._pipeline.end_pass()
+        if self._pager.readers.pop(self._pipeline.end_pass, 0) and not any(
             self._pager.readers.values()
         ):
             self._pager.fit_ring(0)
 
     def _join_ring(self, wanted: int) -> None:
         pager = self._pager
-        part = min(wanted, pager.space.budget // 2 // GRANULE * GRANULE)
+        part = min(wanted, pager.space.budget.limit // 2 // GRANULE * GRANULE)
         if pager.residency.make_room(part):
             pager.fit_ring(pager.space.ring_bytes + part)
-            pager.readers[self._stager.cancel] = part
+            pager.readers[self._pipeline.end_pass] = part
 
 
 class _Overlap(NamedTuple):
@@ -467,8 +468,8 @@ class GpuCourier:
         home = self._region.buffer.address + piece.offset
         with self._stopwatch.around(stream, what, home, piece.size, crossing):
             self._copy_range(slots, staged, piece, stream, inward=inward)
-        space.swept_bytes += crossing * inward
-        space.sent_bytes += crossing * (not inward)
+        space.budget.counters.chunk_bytes += crossing * inward
+        space.budget.counters.sent_bytes += crossing * (not inward)
 
     def _copy_range(
         self, slots: Slots, staged: _Staged, part: Piece, stream: int, *, inward: bool

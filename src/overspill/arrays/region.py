@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from overspill._base.errors import warn
 from overspill.arrays.layout import Layout
 from overspill.memory.native import SLOW
-from overspill.memory.space import Buffer, Change
+from overspill.memory.space import Buffer, PageMove
 from overspill.policy.paging.prefetch import Stride
 from overspill.policy.paging.thrashing import Guard
 
@@ -186,8 +186,8 @@ class Page:
     def is_resident(self) -> bool:
         return self.region.is_resident(self.number)
 
-    def to(self, tier: int) -> Change:
-        return Change(self.region.buffer, self.number, tier)
+    def to(self, tier: int) -> PageMove:
+        return PageMove(self.region.buffer, self.number, tier)
 
 
 class Window(NamedTuple):

@@ -14,8 +14,7 @@ from overspill.arrays.devices import Card, Device
 from overspill.arrays.region import Hold, Page, Region
 from overspill.memory.hashing import Hasher, Kernel
 from overspill.memory.native import BOTH, FAST, SLOW, ThreadBusyError
-from overspill.memory.rearrange import exchange
-from overspill.memory.space import Change, Space
+from overspill.memory.space import OwnedSpace, PageMove
 from overspill.policy.paging.eviction import Reuse
 
 _MOST_UP = 8 << 30  # in a batch. The link idles for most of a millisecond between two.
@@ -26,7 +25,7 @@ class Residency:
     """Its caller holds the space's lock."""
 
     def __init__(
-        self, space: Space, device: Device, audit: Audit, drop_idle_slots: Callable[[], None]
+        self, space: OwnedSpace, device: Device, audit: Audit, drop_idle_slots: Callable[[], None]
     ) -> None:
         self.regions: dict[Region, None] = {}
         self.moving_seconds = 0.0
@@ -35,7 +34,7 @@ class Residency:
         self._drop_idle_slots = drop_idle_slots
         self._eviction: Reuse[Page] = Reuse()
         self._hasher: Hasher | None = None
-        space.exposed = self._exposed_arrays
+        space.budget.exposed = self._exposed_arrays
 
     def _exposed_arrays(self) -> dict[str, int]:
         """Return the spilled bytes that a sweep of each array could not pass through slots."""
@@ -83,11 +82,11 @@ class Residency:
         self._eviction.use_all([pages[number] for number in numbers if tiers[number] != SLOW])
 
     def room(self) -> int:
-        return min(self._space.room(), self._device.spare_bytes())
+        return min(self._space.budget.room(), self._device.spare_bytes())
 
     def host_room(self) -> int:
         counters = self._space.counters()
-        return int(self._space.host_limit - counters.slow_bytes + counters.pool_bytes)
+        return int(self._space.budget.host_limit - counters.slow_bytes + counters.pool_bytes)
 
     def make_room(self, nbytes: int) -> bool:
         """It evicts nothing unless that is enough."""
@@ -171,7 +170,7 @@ class Residency:
             if other is not region and self.host_room() < nbytes:
                 self.drop_copies(other, other.read_mostly - other.held(Hold.MIRROR))
         if (short := nbytes - self.host_room()) > 0:
-            limit = self._space.host_limit
+            limit = self._space.budget.host_limit
             raise NoRoomError(
                 f"Bringing {format_size(nbytes)} of {region.label} to the host would pass the host "
                 f"limit of {format_size(limit)}. Raise host_limit to "
@@ -224,9 +223,9 @@ class Residency:
 
     def _move(
         self,
-        up: list[Change],
+        up: list[PageMove],
         leaving: list[Page],
-        copies: Sequence[Change] = (),
+        copies: Sequence[PageMove] = (),
         *,
         waits: bool = True,
         is_required: bool = False,
@@ -240,8 +239,7 @@ class Residency:
         began = time.monotonic()
         try:
             down = [*(page.to(SLOW) for page in leaving), *copies]
-            exchange(
-                self._space,
+            self._space.exchange(
                 up,
                 down,
                 spare_on_card=self._device.spare_bytes,

@@ -132,7 +132,7 @@ class WriteDetector:
 
 def take_slots(pager: Pager, region: Region, card: Card, route: Route) -> Slots | None:
     """They take at most half the budget, so that another array can be swept beside this one."""
-    pieces, half = route.pieces, pager.space.budget // 2
+    pieces, half = route.pieces, pager.space.budget.limit // 2
     wanted = min(slot_count(reads=route.reads, writes=route.writes), len(pieces))
     size_for = functools.partial(slots_bytes, pieces, route.largest)
     for count in range(wanted, 0, -1):
@@ -149,7 +149,7 @@ def take_slots(pager: Pager, region: Region, card: Card, route: Route) -> Slots 
     if count < min(wanted, _LEAST_FOR_OVERLAP):
         region.warn_once(
             "slots",
-            f"A budget of {format_size(pager.space.budget)} has no room to fetch pieces of "
+            f"A budget of {format_size(pager.space.budget.limit)} has no room to fetch pieces of "
             f"{format_size(route.largest)} ahead, so sweeping {region.label} is slow. Give "
             f"chunks() fewer rows, or have {format_enough(2 * size_for(wanted, 1 << 62))} of the "
             "budget out of use.",

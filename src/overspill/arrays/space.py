@@ -192,7 +192,7 @@ class Space:
         return name in self._named
 
     def __repr__(self) -> str:
-        return f"Space({format_size(self._pager.space.budget)!r}, device={self.device!r})"
+        return f"Space({format_size(self._pager.space.budget.limit)!r}, device={self.device!r})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A space cannot be pickled or copied.")

@@ -16,12 +16,12 @@ from overspill._base.errors import ArgumentError, CheckpointError
 from overspill._base.ram import process_resident_bytes
 from overspill.memory.stats import Stats
 from overspill.policy.weights.cost import link_floor_seconds
-from overspill.torch.accounts import stats_of
 from overspill.torch.disk_tier.tensor import shelved_in
 from overspill.torch.loading.checkpoint import Checkpoint
 from overspill.torch.loading.load import load_model
+from overspill.torch.loading.offload import stats_of
 from overspill.torch.loading.settings import Settings
-from overspill.torch.weights.registry import weights_of
+from overspill.torch.weights.pager import pagers_of
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,11 +78,11 @@ def generate(
         streamer=streamer,
     )
 
-    pagers = {weight.pager for weight in weights_of(model)}
+    pagers = pagers_of(model)
     stats = stats_of(model)
     floor = None
     if on_gpu and stats.link_bytes_per_second and not shelved_in(model):
-        touched = sum(pager.last_call_bytes() for pager in pagers) + stats.cache_bytes
+        touched = sum(pager.last_pass_bytes() for pager in pagers) + stats.cache_bytes
         floor = link_floor_seconds(touched, stats.budget_bytes, stats.link_bytes_per_second)
     first, *later = (end - start for start, end in pairwise(streamer.times))
     return Generation(

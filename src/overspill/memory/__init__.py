@@ -1,1 +1,1 @@
-"""Spaces, buffers and staging: the only caller of the C core."""
+"""This package holds address spaces, budgets and the pipeline. Only it calls the C core."""

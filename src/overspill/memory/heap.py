@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from overspill._base.sizes import ALIGNMENT, GIB, page_size, round_up
-from overspill.memory.space import Buffer, Space
+from overspill.memory.space import Buffer, OwnedSpace
 from overspill.policy.paging.free_ranges import Gaps
 
 _MOST_ADDRESSES = 1024 * GIB
@@ -14,7 +14,7 @@ _MOST_ADDRESSES = 1024 * GIB
 class Heap:
     """What is resident of it is its start. `give_back` suits a finalizer; all else needs a lock."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: OwnedSpace) -> None:
         self.buffer: Buffer | None = None
         self._space = space
         self._gaps = Gaps()
@@ -35,8 +35,8 @@ class Heap:
         """Return an address. If the heap grows, up to `fast_bytes` of it are resident."""
         space, size = self._space, round_up(size, ALIGNMENT)
         if self.buffer is None:
-            page = page_size(space.budget // 8)
-            capacity = min(_MOST_ADDRESSES, space.budget + space.host_limit)
+            page = page_size(space.budget.limit // 8)
+            capacity = min(_MOST_ADDRESSES, space.budget.limit + space.budget.host_limit)
             self.buffer = space.reserve(round_up(capacity, page), page)
         before = self.used_bytes
         start = self._gaps.take(size)

@@ -1,78 +1,70 @@
-"""The interposer's pages on one GPU, as a planner in the same process sees them."""
+"""This is the address space of a program under `overspill run`, whose pages the interposer owns."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from ctypes import c_uint64, c_void_p
+from ctypes import c_uint64
 from dataclasses import dataclass
 from itertools import accumulate
 
-from overspill._base.errors import NoRoomError
+from overspill._base.errors import NoRoomError, OverspillError
 from overspill.memory import native
+from overspill.memory.address_space import Fetch, Resident
 from overspill.memory.driver import USES_HOST_PAGE_TABLES, Driver
 from overspill.memory.interposer import Account, Move, PageReport, interposer
 from overspill.memory.native import FAST, SLOW
 
 
 @dataclass(slots=True, eq=False)
-class Page:
+class InterposedPage:
     address: int
     size: int
     spilled: bool
 
-    def overlap(self, address: int, size: int) -> int:
-        return min(self.address + self.size, address + size) - max(self.address, address)
-
-    @staticmethod
-    def beyond(pages: Sequence[Page], nbytes: int) -> dict[Page, bool]:
-        """Whether each ends after the first `nbytes` of them."""
-        ends = accumulate(page.size for page in pages)
-        return {page: end > nbytes for page, end in zip(pages, ends, strict=True)}
-
 
 class Span:
-    """A stretch of the program's own memory, which can be staged."""
+    """A span is an `Allocation` in the program's own memory. Spans may share pages."""
 
-    def __init__(self, space: GuestSpace, address: int, size: int, pages: list[Page]) -> None:
+    def __init__(
+        self, space: InterposedSpace, address: int, pages: dict[InterposedPage, int]
+    ) -> None:
         self._space = space
         self.address = address
-        self.size = size
         self.pages = pages
-        self.slow_bytes = 0
+        """This gives the span's bytes in each of its pages."""
+        self.size = sum(pages.values())
+        self.fetch: Fetch = functools.partial(
+            interposer().ovs_run_ring_fetch, space.ordinal, address
+        )
         self.count_spilled()
 
     def count_spilled(self) -> None:
-        self.slow_bytes = sum(p.overlap(self.address, self.size) for p in self.pages if p.spilled)
-
-    def fetch(self, offset: int, size: int, slot: c_void_p) -> None:
-        interposer().ovs_run_ring_fetch(self._space.ordinal, self.address + offset, size, slot)
+        self.slow_bytes = sum(nbytes for page, nbytes in self.pages.items() if page.spilled)
 
     def free(self) -> None:
-        """Only one that came from `GuestSpace.allocate`."""
+        """Free a span that came from `InterposedSpace.allocate`."""
         if self.pages:
-            self._space.claim(self.pages, False)
-            self._space.forget([self])
+            self._space.unclaim(self)
             with self._space.driver() as driver:
                 driver.call("cuCtxSynchronize")
                 driver.call("cuMemFree_v2", self.address)
 
 
-class GuestSpace:
-    """What it believes of a page's tier may be out of date, which only costs time."""
+class InterposedSpace:
+    """It caches each page's tier. An entry that is out of date only costs time."""
 
     def __init__(self, ordinal: int, account: Account) -> None:
         self.ordinal = ordinal
         self.account = account
-        self.ring_bytes = 0
-        self.arena = 0
-        self.scratch_bytes = self.packed_bytes = 0
+        self.ring_bytes = self.ring_address = 0
         self._spans: set[Span] = set()
-        self._pages: dict[int, Page] = {}
+        self._pages: dict[int, InterposedPage] = {}
         self._moved_pages = 0
 
     @classmethod
-    def on(cls, ordinal: int) -> GuestSpace | None:
+    def on(cls, ordinal: int) -> InterposedSpace | None:
         account = interposer().ovs_run_account(ordinal)
         return cls(ordinal, account.contents) if account else None
 
@@ -80,32 +72,83 @@ class GuestSpace:
         return int(interposer().ovs_run_capacity(self.ordinal))
 
     def span(self, address: int, size: int) -> Span | None:
-        """None unless all of it is paged."""
-        pages: list[Page] = []
-        at = address
-        while at < address + size:
+        """Return the span of that range, or None unless all of it is paged."""
+        pages: dict[InterposedPage, int] = {}
+        at, end = address, address + size
+        while at < end:
             if not (report := _report(at)).size:
                 return None
-            page = Page(report.address, report.size, report.tier == SLOW)
-            pages.append(self._pages.get(page.address, page))
+            page = InterposedPage(report.address, report.size, report.tier == SLOW)
+            pages[self._pages.get(page.address, page)] = min(end, page.address + page.size) - at
             at = page.address + page.size
-        self._pages.update((page.address, page) for page in pages)
-        self._spans.add(span := Span(self, address, size, pages))
-        return span
+        return self._add(Span(self, address, pages))
+
+    def claim(self, pages: Iterable[InterposedPage]) -> Span:
+        """Take whole pages out of the launcher's policy, and return them as a span to `place`."""
+        sizes = {page: page.size for page in sorted(pages, key=lambda page: page.address)}
+        for page in sizes:
+            interposer().ovs_run_claim(page.address, True)
+        return self._add(Span(self, next(iter(sizes)).address, sizes))
+
+    def unclaim(self, span: Span) -> None:
+        for page in span.pages:
+            interposer().ovs_run_claim(page.address, False)
+        self.forget([span])
+
+    def forget(self, spans: Iterable[Span]) -> None:
+        for span in spans:
+            self._spans.discard(span)
+            span.pages, span.slow_bytes = {}, 0
+        self._pages = {page.address: page for span in self._spans for page in span.pages}
 
     def allocate(self, size: int, fast_bytes: int) -> Span:
-        """Claimed memory of the planner's own, which is born resident if there is room."""
+        """New memory is resident wherever there is room, until the next `place`."""
         with self.driver() as driver:
             address = driver.make("cuMemAlloc_v2", size)
             if (span := self.span(address, size)) is None:
                 driver.call("cuMemFree_v2", address)
                 raise NoRoomError("new memory cannot be paged")
-        self.claim(span.pages, True)
+        self.forget([self.claim(span.pages)])
         return span
+
+    def place(
+        self, resident: Mapping[Span, Resident], ring_bytes: int, may_move: Callable[[], bool]
+    ) -> bool:
+        """The interposer holds other threads' launches back, so they need not be idle."""
+        moves = [
+            Move(page.address, FAST if page.spilled else SLOW)
+            for span, fast in resident.items()
+            if isinstance(fast, int) and fast != span.size - span.slow_bytes
+            for page, end in zip(span.pages, accumulate(span.pages.values()), strict=True)
+            if page.spilled != (end > fast)
+        ]
+        address, counters = c_uint64(self.ring_address), native.Counters()
+        try:
+            array = (Move * len(moves))(*moves)
+            interposer().ovs_run_rearrange(self.ordinal, array, len(moves), ring_bytes, address)
+        except OverspillError:  # the interposer reports it at the end of the run
+            return False
+        finally:
+            native.core().ovs_read_counters(interposer().ovs_run_space(self.ordinal), counters)
+            self.ring_bytes, self.ring_address = counters.ring_bytes, address.value
+            self.refresh()
+        return True
 
     def drain(self) -> None:
         with self.driver() as driver:
             driver.call("cuCtxSynchronize")
+
+    def begin_staging(self, stream: int, every_stream: bool) -> None:
+        interposer().ovs_run_ring_begin(self.ordinal, stream, every_stream)
+
+    def refresh(self) -> None:
+        """Read the pages' tiers again, if any page has moved."""
+        if self._moved_pages != self.account.moved_pages:
+            self._moved_pages = self.account.moved_pages
+            for page in self._pages.values():
+                page.spilled = _report(page.address).tier == SLOW
+            for span in self._spans:
+                span.count_spilled()
 
     def is_coherent(self) -> bool:
         with self.driver() as driver:
@@ -113,49 +156,15 @@ class GuestSpace:
 
     @contextmanager
     def driver(self) -> Iterator[Driver]:
-        """With the GPU's primary context current. Its calls pass through the interposer."""
+        """Make the GPU's primary context current. The calls pass through the interposer."""
         driver = Driver()
         with driver.primary_context(self.ordinal):
             yield driver
 
-    def forget(self, spans: Iterable[Span]) -> None:
-        for span in spans:
-            self._spans.discard(span)
-            span.pages, span.slow_bytes = [], 0
-        self._pages = {page.address: page for span in self._spans for page in span.pages}
-
-    def claim(self, pages: Iterable[Page], claimed: bool) -> None:
-        """The launcher leaves claimed pages alone."""
-        for page in pages:
-            interposer().ovs_run_claim(page.address, claimed)
-
-    def refresh(self) -> None:
-        if self._moved_pages == self.account.moved_pages:
-            return
-        self._moved_pages = self.account.moved_pages
-        for page in self._pages.values():
-            page.spilled = _report(page.address).tier == SLOW
-        for span in self._spans:
-            span.count_spilled()
-
-    def rearrange(self, spill: Mapping[Page, bool], ring_bytes: int) -> None:
-        """Changing the ring's size needs it to hold no slots."""
-        moves = [
-            Move(page.address, SLOW if spilled else FAST)
-            for page, spilled in spill.items()
-            if spilled != page.spilled
-        ]
-        arena, counters = c_uint64(self.arena), native.Counters()
-        try:
-            array = (Move * len(moves))(*moves)
-            interposer().ovs_run_rearrange(self.ordinal, array, len(moves), ring_bytes, arena)
-        finally:
-            native.core().ovs_read_counters(interposer().ovs_run_space(self.ordinal), counters)
-            self.ring_bytes, self.arena = counters.ring_bytes, arena.value
-            self.refresh()
-
-    def begin_staging(self, stream: int, every_stream: bool) -> None:
-        interposer().ovs_run_ring_begin(self.ordinal, stream, every_stream)
+    def _add(self, span: Span) -> Span:
+        self._pages.update((page.address, page) for page in span.pages)
+        self._spans.add(span)
+        return span
 
 
 def anything_spills() -> bool:

@@ -11,7 +11,7 @@ from overspill._base.errors import ArgumentError
 from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill._base.sizes import GRANULE, format_size
 from overspill.memory.driver import Driver
-from overspill.memory.space import Space
+from overspill.memory.space import OwnedSpace
 
 _ROUNDS, _IN_A_ROW = 5, 4
 _NON_BLOCKING, _MULTIPROCESSORS = 1, 16
@@ -82,7 +82,7 @@ def checked_size(size: int) -> int:
 def measure(driver: Driver, ordinal: int, size: int) -> LinkSpeeds:
     """It takes twice `size` of GPU memory, and as much pinned RAM."""
     with contextlib.ExitStack() as undo:
-        space = undo.enter_context(Space.on_gpu(ordinal, 2 * size, 2 * size, driver.path))
+        space = undo.enter_context(OwnedSpace.on_gpu(ordinal, 2 * size, 2 * size, driver.path))
         device = undo.enter_context(driver.primary_context(ordinal))
         up, down = streams = [driver.make("cuStreamCreate", _NON_BLOCKING) for _ in range(2)]
         for stream in streams:

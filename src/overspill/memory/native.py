@@ -1,4 +1,4 @@
-"""The binding to the C core. `native/core/overspill.h` documents each call."""
+"""This module binds the C core. `native/core/overspill.h` documents each call."""
 
 import ctypes
 import functools
@@ -118,9 +118,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_trim": (STATUS, _HANDLE),
     "ovs_ring_resize": (STATUS, _HANDLE, c_uint64, POINTER(c_uint64)),
     "ovs_ring_begin": (STATUS, _HANDLE, c_void_p, c_bool),
-    "ovs_ring_fetch": (STATUS, _HANDLE, c_uint64, c_uint64, _OUT),
-    "ovs_ring_acquire": (STATUS, _HANDLE, c_void_p, POINTER(c_uint64)),
-    "ovs_ring_release": (STATUS, _OUT),
+    # The pipeline checks these statuses itself, which spares each GEMM a call of Python.
+    "ovs_ring_fetch": (c_int, _HANDLE, c_uint64, c_uint64, _OUT),
+    "ovs_ring_acquire": (c_int, _HANDLE, c_void_p, POINTER(c_uint64)),
+    "ovs_ring_release": (c_int, _OUT),
     "ovs_hash": (None, c_void_p, c_void_p, ctypes.c_size_t, c_void_p),
     "ovs_set_hasher": (None, _HANDLE, HashKernel),
     "ovs_lend_next": (None, c_uint64),
@@ -134,20 +135,16 @@ def core() -> ctypes.CDLL:
 
 @functools.cache
 def exclusive_core() -> ctypes.CDLL:
-    """The same library, whose calls keep the GIL, so that no other Python thread runs meanwhile."""
+    """Return the core with calls that keep the GIL, so that no other Python thread runs."""
     return bind(ctypes.PyDLL(library_path(CORE)), _SIGNATURES)
 
 
 def lending_allocator() -> tuple[int, int]:
-    """The addresses of an allocate and a free function that hand out what `lend_next` set."""
+    """Return the addresses of a malloc and a free, of which the first gives `ovs_lend_next`'s."""
     allocate, free = (ctypes.cast(f, c_void_p).value for f in (core().ovs_lend, core().ovs_unlend))
     assert allocate is not None
     assert free is not None
     return allocate, free
-
-
-def lend_next(address: int) -> None:
-    core().ovs_lend_next(address)
 
 
 def library_path(name: str) -> str:
@@ -157,14 +154,13 @@ def library_path(name: str) -> str:
     raise UnsupportedError("Overspill's C core is not built. Run `pip install .` in the checkout.")
 
 
+def check(status: int) -> None:
+    if status:
+        raise _ERRORS.get(status, OverspillError)(core().ovs_error().decode(errors="replace"))
+
+
 def bind(library: ctypes.CDLL, signatures: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
     """Each signature starts with the result. A `STATUS` that is not success is raised."""
-
-    def check(status: int) -> None:
-        if status:
-            reason = core().ovs_error().decode(errors="replace")
-            raise _ERRORS.get(status, OverspillError)(reason)
-
     for name, (result, *parameters) in signatures.items():
         function = getattr(library, name)
         function.restype = check if result is STATUS else result

@@ -1,4 +1,4 @@
-"""A space is one budget on one device. Its buffers keep their addresses while their pages move."""
+"""This is the address space that Overspill allocates itself, and where its pages are evicted."""
 
 from __future__ import annotations
 
@@ -7,28 +7,29 @@ import functools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from ctypes import c_uint64, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
 from overspill._base.errors import OverspillError, UnsupportedError
-from overspill._base.sizes import page_size, round_up
+from overspill._base.sizes import GRANULE, MIB, page_size, round_up
 from overspill.memory import native, spill
-from overspill.memory.native import FAST, SLOW, FastTierFullError, core
-from overspill.memory.tally import Tally
+from overspill.memory.address_space import Fetch, Resident
+from overspill.memory.budget import Budget
+from overspill.memory.native import BOTH, FAST, SLOW, FastTierFullError, ThreadBusyError, core
 from overspill.memory.threads import Gate
 
 DRIVER = "libcuda.so.1"
 UNLIMITED = (1 << 64) - 1
 
-Resident = int | Sequence[bool]
-"""What to have resident of a buffer: so many bytes from its start, or those pages."""
+_LARGEST_BATCH = 512 * MIB  # other threads stand still for one batch at a time
 
-_open_spaces: weakref.WeakSet[Space] = weakref.WeakSet()
+_open_spaces: weakref.WeakSet[OwnedSpace] = weakref.WeakSet()
 
 
-def open_spaces() -> list[Space]:
+def open_spaces() -> list[OwnedSpace]:
     return [space for space in list(_open_spaces) if space.is_open]
 
 
@@ -40,7 +41,7 @@ def _unlock_in_child() -> None:
 os.register_at_fork(after_in_child=_unlock_in_child)
 
 
-class Change(NamedTuple):
+class PageMove(NamedTuple):
     buffer: Buffer
     page: int
     tier: int
@@ -49,42 +50,32 @@ class Change(NamedTuple):
     def size(self) -> int:
         return self.buffer.page_sizes[self.page]
 
+    @property
+    def needed_bytes(self) -> int:
+        """A page that is in both tiers needs no room in either."""
+        return 0 if self.buffer.tiers[self.page] == BOTH else self.size
 
-class Space:
-    """Closing is explicit: only the owner knows that nothing points into the buffers any more."""
+
+class OwnedSpace:
+    """An owned space holds one budget on one device.
+
+    It must be closed explicitly, since only its owner knows that nothing points into its buffers.
+    """
 
     def __init__(self, handle: c_void_p, budget: int, host_limit: int) -> None:
         self._handle = handle  # the core clears it
-        self.budget = budget
-        self.host_limit = host_limit
-        self.ring_bytes = 0
-        self.arena = 0
-        """Where slots lie, for twice `ring_bytes`; 0 if the slots are the homes themselves."""
-        self.scratch_bytes = 0
-        self.packed_bytes = 0
-        """The raw size of the weights that have a packed copy here."""
-        self.disk_bytes = self.disk_read_bytes = 0
-        self.expert_reads = self.expert_hits = 0.0
-        """In bytes."""
-        self.cache_bytes = self.optimizer_bytes = self.sent_bytes = self.returned_bytes = 0
-        self.swept_bytes = 0
-        """Fetched into slots that are not the ring's."""
-        self.held = Tally()
-        """Ordinary memory that counts against the budget: saved activations, and gradients."""
-        self.peak_with_held = 0
-        self._placed = 0
+        self.budget = Budget(budget, host_limit, lambda: _read_counters(handle).fast_bytes)
+        self.ring_bytes = self.ring_address = 0
         self.link_bytes_per_second: float | None = None
         self.buffers: set[Buffer] = set()
         self.lock = threading.RLock()
-        """Over the buffers and their tiers, which a lease's thread changes too."""
+        """It guards the buffers and their tiers, which a lease's thread changes too."""
         self.on_close: Callable[[], None] = lambda: None
-        self.exposed: Callable[[], Mapping[str, int]] = dict
-        """Gives the size, by name, of what is not prefetched since its address was taken."""
         self.gate = Gate()
         _open_spaces.add(self)
 
     @classmethod
-    def on_gpu(cls, ordinal: int, budget: int, host_limit: int, driver: str = DRIVER) -> Space:
+    def on_gpu(cls, ordinal: int, budget: int, host_limit: int, driver: str = DRIVER) -> OwnedSpace:
         handle = c_void_p()
         try:
             core().ovs_open_cuda(os.fsencode(driver), ordinal, budget, host_limit, handle)
@@ -96,7 +87,7 @@ class Space:
         return cls(handle, budget, host_limit)
 
     @classmethod
-    def on_cpu(cls, folder: Path, budget: int) -> Space:
+    def on_cpu(cls, folder: Path, budget: int) -> OwnedSpace:
         handle = c_void_p()
         with spill.create_file(folder) as file:
             core().ovs_open_cpu(file.fileno(), budget, handle)
@@ -104,9 +95,7 @@ class Space:
 
     @property
     def handle(self) -> c_void_p:
-        if not self._handle:
-            raise OverspillError("This space is closed.")
-        return self._handle
+        return _require_open(self._handle)
 
     @property
     def is_open(self) -> bool:
@@ -115,39 +104,29 @@ class Space:
     def close(self) -> None:
         with self.lock:
             core().ovs_close(self._handle)
-            self.buffers.clear()
+            while self.buffers:
+                self.buffers.pop().slow_bytes = 0
         self.on_close()
 
-    def __enter__(self) -> Space:
+    def __enter__(self) -> OwnedSpace:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def counters(self) -> native.Counters:
-        counters = native.Counters()
-        core().ovs_read_counters(self.handle, counters)
-        return counters
+        return _read_counters(self._handle)
 
     def peek(self) -> native.Counters:
-        """`counters`, for a thread that is not the owner's, and holds the lock."""
+        """Return the counters to a thread that is not the owner's, and holds the lock."""
         counters = native.Counters()
         core().ovs_peek_counters(self.handle, counters)
         return counters
 
     def set_budget(self, nbytes: int) -> None:
-        """It moves nothing."""
+        """PageMove the limit, without moving any page."""
         core().ovs_set_budget(self.handle, nbytes)
-        self.budget = nbytes
-
-    def room(self) -> int:
-        """What is left of the budget."""
-        self._placed = self.counters().fast_bytes
-        return max(0, self.budget - self._placed - self.held.total)
-
-    def note_held(self) -> None:
-        """The pages are counted as `room` last saw them, which spares a call of the core."""
-        self.peak_with_held = max(self.peak_with_held, self._placed + self.held.total)
+        self.budget.limit = nbytes
 
     def reserve(self, capacity: int, page: int) -> Buffer:
         """Make a buffer of no size, which can grow to `capacity`."""
@@ -162,7 +141,7 @@ class Space:
         return Buffer(self, handle, size, page, size)
 
     def allocate_pages(self, size: int, page: int, resident: Container[int]) -> Buffer:
-        """`allocate`, with those pages resident as far as the card has room."""
+        """Make a buffer with those pages resident, as far as the GPU has room."""
         buffer = self.reserve(size, page)
         try:
             for index in range(len(page_sizes(size, page))):
@@ -206,8 +185,58 @@ class Space:
             core().ovs_drain_context(self.handle, context)
         core().ovs_drain(self.handle)
 
+    def place(
+        self, resident: Mapping[Buffer, Resident], ring_bytes: int, may_move: Callable[[], bool]
+    ) -> bool:
+        self.resize_ring(0)
+        try:
+            return self.move_pages(resident, may_move)
+        finally:
+            room = max(0, self.budget.limit - self.counters().fast_bytes)
+            self.resize_ring(min(ring_bytes, room - room % GRANULE))
+
+    def move_pages(self, resident: Mapping[Buffer, Resident], may_move: Callable[[], bool]) -> bool:
+        """Make that much of each buffer resident. Return False if another thread put that off.
+
+        This also stops early if both tiers are too full to exchange a page. Any state on the way is
+        a valid placement, in which what is resident of a buffer is still its start.
+        """
+        moves = [move for buffer, fast in resident.items() for move in buffer.changes_to(fast)]
+        promote = [move for move in moves if move.tier == FAST]
+        evict = [move for move in reversed(moves) if move.tier != FAST]
+        try:
+            self.exchange(promote, evict, may_move)
+        except ThreadBusyError:
+            return False
+        finally:
+            self.clear_pool()
+        return may_move()
+
+    def exchange(
+        self,
+        promote: Iterable[PageMove],
+        evict: Iterable[PageMove],
+        may_move: Callable[[], bool] = lambda: True,
+        spare_on_card: Callable[[], int] = lambda: UNLIMITED,
+        most_up: int = _LARGEST_BATCH,
+        waits: bool = True,
+        is_required: bool = False,
+    ) -> None:
+        """Promote and evict pages in batches, within both the budget and the host limit."""
+        promote, evict = deque(promote), deque(evict)
+        while promote or evict:
+            # Promoting first fills the pool with the host pages that evicting needs.
+            counters = self.counters()
+            fast_room = min(self.budget.limit - counters.fast_bytes, spare_on_card(), most_up)
+            host_room = self.budget.host_limit - counters.slow_bytes + counters.pool_bytes
+            batch = _take(promote, fast_room) or _take(evict, min(host_room, _LARGEST_BATCH))
+            self.drain()  # other threads can still run during this long wait
+            if not batch or not may_move():
+                break
+            self.move(batch, waits=waits, is_required=is_required)
+
     def move(
-        self, changes: Sequence[Change], *, waits: bool = True, is_required: bool = False
+        self, changes: Sequence[PageMove], *, waits: bool = True, is_required: bool = False
     ) -> None:
         """Move pages as one batch, while other threads stand still.
 
@@ -232,11 +261,11 @@ class Space:
         core().ovs_await_moves(self.handle)
 
     def resize_ring(self, capacity: int) -> None:
-        arena = c_uint64(self.arena)
+        address = c_uint64(self.ring_address)
         try:
-            core().ovs_ring_resize(self.handle, capacity, arena)
+            core().ovs_ring_resize(self.handle, capacity, address)
         finally:
-            self.ring_bytes, self.arena = self.counters().ring_bytes, arena.value
+            self.ring_bytes, self.ring_address = self.counters().ring_bytes, address.value
 
     def begin_staging(self, stream: int, every_stream: bool) -> None:
         core().ovs_ring_begin(self.handle, stream, every_stream)
@@ -245,8 +274,27 @@ class Space:
         core().ovs_set_drain_timeout(self.handle, int(seconds * 1000))
 
     def set_stray_limit(self, nbytes: int) -> None:
-        """On the CPU: how much of the slow tier may sit in RAM after being read in place."""
+        """Limit how much of the CPU's spill file stays in RAM after zero-copy reads."""
         core().ovs_set_stray_limit(self.handle, nbytes)
+
+
+def _require_open(handle: c_void_p) -> c_void_p:
+    if not handle:
+        raise OverspillError("This space is closed.")
+    return handle
+
+
+def _read_counters(handle: c_void_p) -> native.Counters:
+    core().ovs_read_counters(_require_open(handle), counters := native.Counters())
+    return counters
+
+
+def _take(changes: deque[PageMove], room: int) -> list[PageMove]:
+    batch = []
+    while changes and (needed := changes[0].needed_bytes) <= max(room, 0):
+        room -= needed
+        batch.append(changes.popleft())
+    return batch
 
 
 def page_sizes(buffer_size: int, page: int) -> list[int]:
@@ -255,7 +303,9 @@ def page_sizes(buffer_size: int, page: int) -> list[int]:
 
 
 class Buffer:
-    def __init__(self, space: Space, handle: c_void_p, size: int, page: int, capacity: int) -> None:
+    def __init__(
+        self, space: OwnedSpace, handle: c_void_p, size: int, page: int, capacity: int
+    ) -> None:
         self.space = space
         self._handle = handle  # the core clears it
         self.size = size
@@ -263,10 +313,11 @@ class Buffer:
         self._page = page
         self.address: int = core().ovs_address(handle)
         self.page_sizes = page_sizes(size, page)
+        self.fetch: Fetch = functools.partial(core().ovs_ring_fetch, handle)
         self.held_pages: Callable[[], Container[int]] = tuple
-        """Those that a lease must leave where they are."""
+        """It gives the pages that a lease must not evict."""
         self.is_private = False
-        """Whether its addresses are unknown to the program, so that no thread can launch on it."""
+        """It is true if the program has no pointer into it, and so cannot launch on it."""
         self.refresh()
         with space.lock:
             space.buffers.add(self)
@@ -280,24 +331,20 @@ class Buffer:
     def refresh(self) -> None:
         pages = range(len(self.page_sizes))
         self.tiers: list[int] = [core().ovs_page_tier(self.handle, page) for page in pages]
-        self._slow_bytes = sum(self.page_sizes[page] for page in pages if self.tiers[page] == SLOW)
+        self.slow_bytes = sum(self.page_sizes[page] for page in pages if self.tiers[page] == SLOW)
 
     def refresh_page(self, page: int) -> None:
         if 0 <= page < len(self.tiers):
             tier, was_slow = core().ovs_page_tier(self.handle, page), self.tiers[page] == SLOW
-            self._slow_bytes += self.page_sizes[page] * ((tier == SLOW) - was_slow)
+            self.slow_bytes += self.page_sizes[page] * ((tier == SLOW) - was_slow)
             self.tiers[page] = tier
-
-    @property
-    def slow_bytes(self) -> int:
-        return self._slow_bytes if self._handle else 0
 
     @property
     def fast_bytes(self) -> int:
         return self.size - self.slow_bytes
 
     def grow(self, size: int, fast_bytes: int) -> None:
-        """To at least `size`. What is resident stays the start, and no more than `fast_bytes`."""
+        """Grow to at least `size`. Only its start is resident, up to `fast_bytes`."""
         with self.space.lock:
             self._grow(round_up(size, self._page), self.round_down(fast_bytes))
 
@@ -311,20 +358,17 @@ class Buffer:
                 self.tiers.append(tier)
                 self.page_sizes.append(self._page)
                 self.size += self._page
-                self._slow_bytes += self._page * (tier == SLOW)
+                self.slow_bytes += self._page * (tier == SLOW)
 
     def round_down(self, nbytes: int) -> int:
-        """To whole pages."""
+        """Round down to whole pages."""
         return nbytes - nbytes % self._page
 
-    def changes_to(self, resident: Resident) -> list[Change]:
+    def changes_to(self, resident: Resident) -> list[PageMove]:
         if isinstance(resident, int):
             resident = [page * self._page < resident for page in range(len(self.tiers))]
         wanted = (FAST if is_resident else SLOW for is_resident in resident)
-        return [Change(self, page, t) for page, t in enumerate(wanted) if t != self.tiers[page]]
-
-    def fetch(self, offset: int, size: int, slot: c_void_p) -> None:
-        core().ovs_ring_fetch(self.handle, offset, size, slot)
+        return [PageMove(self, page, t) for page, t in enumerate(wanted) if t != self.tiers[page]]
 
     def expose(self, pages: Iterable[int], *, in_mirror: bool) -> int:
         """Let the CPU reach those host pages. Return where the buffer starts for it."""
@@ -337,13 +381,18 @@ class Buffer:
         """Map it once more, at an address in its margin."""
         core().ovs_repeat(self.handle, address)
 
-    def alias(self, home: Buffer, pieces: Sequence[native.Piece], is_required: bool) -> None:
-        """Write these copies back to `home`, and map its pages in their places.
+    def alias(self, backing: Buffer, pieces: Sequence[native.Piece], is_required: bool) -> None:
+        """Write these copies back to `backing`, and map its pages in their places.
 
         This buffer is left with no pages of its own.
         """
         alias = native.exclusive_core().ovs_alias
-        arguments = (self.handle, home.handle, (native.Piece * len(pieces))(*pieces), len(pieces))
+        arguments = (
+            self.handle,
+            backing.handle,
+            (native.Piece * len(pieces))(*pieces),
+            len(pieces),
+        )
         with self.space.lock:
             try:
                 self.space.gate.call(functools.partial(alias, *arguments), is_required=is_required)
@@ -353,7 +402,7 @@ class Buffer:
                     self.refresh()
 
     def trim(self) -> None:
-        """On the CPU: write out the spilled pages that were touched, and drop them from RAM."""
+        """On the CPU, write back the spilled pages that were touched, and drop them from RAM."""
         core().ovs_trim(self.handle)
 
     def free(self) -> None:
@@ -361,4 +410,5 @@ class Buffer:
         with self.space.lock:
             if self.space._handle:
                 core().ovs_free(self._handle)
+            self.slow_bytes = 0
             self.space.buffers.discard(self)

@@ -1,4 +1,4 @@
-"""What `overspill.stats` returns."""
+"""This module defines what `overspill.stats` returns."""
 
 from __future__ import annotations
 
@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from overspill.memory.space import Space
+    from overspill.memory.space import OwnedSpace
+
+_PLAIN_SUMS = (
+    *("slow_bytes", "promoted_bytes", "demoted_bytes", "packed_bytes", "disk_bytes"),
+    *("disk_read_bytes", "cache_bytes", "optimizer_bytes", "sent_bytes", "returned_bytes"),
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    """Where the bytes are now, and what has moved since the model or the space was made."""
+    """These say where the bytes are now, and what has moved since the model or space was made."""
 
     budget_bytes: int
     fast_bytes: int
@@ -28,11 +33,11 @@ class Stats:
     demoted_bytes: int
     """Moved to the slow tier by a change of plan."""
     staged_bytes: int
-    """Fetched over the link into slots. Reads in place cannot be seen, and are not counted."""
+    """Fetched over the link into slots. Zero-copy reads cannot be seen, and are not counted."""
     link_bytes_per_second: float | None
     """As measured before planning. None if nothing had to spill."""
     link_use: float | None
-    """The share of that speed reached from each call's start to its last fetch, from 0 to 1."""
+    """The share of that speed reached from each pass's start to its last fetch, from 0 to 1."""
     stall_seconds: float
     """How long computation has waited for slots. On a GPU, estimated from one wait in eight."""
     packed_bytes: int = 0
@@ -43,7 +48,7 @@ class Stats:
     """Read from those files."""
     expert_hit_rate: float | None = None
     """The share of the chosen experts' bytes that was resident, in small batches up to the last
-    review. None without a mixture of experts."""
+    replan. None without a mixture of experts."""
     cache_bytes: int = 0
     """The pages of KV caches, in both tiers, with those that wait for the next cache."""
     optimizer_bytes: int = 0
@@ -59,48 +64,29 @@ class Stats:
     """A sentence that names the largest of those, and the remedy."""
 
     @classmethod
-    def of_process(cls) -> Stats:
-        from overspill.memory.space import open_spaces  # `import overspill` stays light
+    def of(cls, spaces: Collection[OwnedSpace]) -> Stats:
+        """Sum the counters of the core and of the budgets."""
+        core = [(space.counters(), space.budget, space.link_bytes_per_second) for space in spaces]
 
-        return cls.of(open_spaces())
+        def total(name: str) -> int:
+            return sum(getattr(c if hasattr(c, name) else b.counters, name) for c, b, _ in core)
 
-    @classmethod
-    def of(cls, spaces: Collection[Space]) -> Stats:
-        readings = [(space.counters(), space.link_bytes_per_second) for space in spaces]
-
-        def total(counter: str) -> int:
-            return sum(getattr(counters, counter) for counters, _ in readings)
-
-        possible = sum(c.staging_ns / 1e9 * link for c, link in readings if link)
-        expert_reads = sum(space.expert_reads for space in spaces)
-        exposed = [item for space in spaces for item in space.exposed().items()]
+        possible = sum(c.staging_ns / 1e9 * link for c, _, link in core if link)
+        exposed = [item for space in spaces for item in space.budget.exposed().items()]
+        reads = total("expert_reads")
         return cls(
-            exposed_bytes=sum(size for _, size in exposed),
-            exposed_reason=_explain(exposed) if exposed else None,
-            budget_bytes=sum(space.budget for space in spaces),
-            fast_bytes=total("fast_bytes") + sum(space.held.total for space in spaces),
-            peak_fast_bytes=sum(
-                max(counters.peak_fast_bytes, space.peak_with_held)
-                for space, (counters, _) in zip(spaces, readings, strict=True)
-            ),
-            cache_bytes=sum(space.cache_bytes for space in spaces),
-            optimizer_bytes=sum(space.optimizer_bytes for space in spaces),
-            sent_bytes=sum(space.sent_bytes for space in spaces),
-            returned_bytes=sum(space.returned_bytes for space in spaces),
-            slot_bytes=total("ring_bytes") + sum(space.scratch_bytes for space in spaces),
-            packed_bytes=sum(space.packed_bytes for space in spaces),
-            disk_bytes=sum(space.disk_bytes for space in spaces),
-            disk_read_bytes=sum(space.disk_read_bytes for space in spaces),
-            expert_hit_rate=sum(s.expert_hits for s in spaces) / expert_reads
-            if expert_reads
-            else None,
-            slow_bytes=total("slow_bytes"),
-            promoted_bytes=total("promoted_bytes"),
-            demoted_bytes=total("demoted_bytes"),
-            staged_bytes=total("staged_bytes") + sum(space.swept_bytes for space in spaces),
-            link_bytes_per_second=max((link for _, link in readings if link), default=None),
+            budget_bytes=sum(budget.limit for _, budget, _ in core),
+            fast_bytes=total("fast_bytes") + sum(budget.unpaged.total for _, budget, _ in core),
+            peak_fast_bytes=sum(max(c.peak_fast_bytes, budget.peak) for c, budget, _ in core),
+            slot_bytes=total("ring_bytes") + total("scratch_bytes"),
+            staged_bytes=total("staged_bytes") + total("chunk_bytes"),
+            link_bytes_per_second=max((link for *_, link in core if link), default=None),
             link_use=min(1.0, total("staged_bytes") / possible) if possible else None,
             stall_seconds=total("stall_ns") / 1e9,
+            expert_hit_rate=total("expert_hits") / reads if reads else None,
+            exposed_bytes=sum(size for _, size in exposed),
+            exposed_reason=_explain(exposed) if exposed else None,
+            **{name: total(name) for name in _PLAIN_SUMS},
         )
 
 

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from overspill._base.errors import OverspillError, warn
 from overspill._base.sizes import MIB
 from overspill.memory.native import FAST, SLOW, ThreadBusyError
-from overspill.memory.space import Change, Space
+from overspill.memory.space import OwnedSpace, PageMove
 from overspill.policy.quotas.lease import Terms, Usage
 
 USAGE, TERMS = (struct.Struct(f"{len(kind._fields)}Q") for kind in (Usage, Terms))
@@ -59,8 +59,8 @@ class Lease:
         self._stepping = threading.RLock()  # taken before the owner's locks, and the space's
         self._close_ring: Callable[[], None] = lambda: None
         self._terms = Terms()
-        self._space: Space | None = None
-        self._evicted: list[Change] = []
+        self._space: OwnedSpace | None = None
+        self._evicted: list[PageMove] = []
         self._asks = self._asked_for = self._most = self._wanted = self._budget = self._planned = 0
         self._waiters = self._stall_ns = self._moving_ns = 0
         self._is_active, self._is_open, self._was_put_off = False, True, False
@@ -94,7 +94,7 @@ class Lease:
         """With a gate, a space can begin all spilled, and get that budget later."""
         return self._has_gate and budget <= self._most
 
-    def attach(self, space: Space, close_ring: Callable[[], None] = lambda: None) -> None:
+    def attach(self, space: OwnedSpace, close_ring: Callable[[], None] = lambda: None) -> None:
         """Until now, the first budget stood. The lease ends when the space closes."""
         space.on_close, self._close_ring = self.close, close_ring
         self._space = space
@@ -117,11 +117,11 @@ class Lease:
         if self._terms.held or is_outdated or self._has_grown_into_lent_quota(space):
             self._wait_for_turn(may_move)
             with self._stepping:
-                if self._planned != space.budget and not self._was_put_off and may_move():
-                    self._planned, self._evicted = space.budget, []
+                if self._planned != space.budget.limit and not self._was_put_off and may_move():
+                    self._planned, self._evicted = space.budget.limit, []
                     replan()
 
-    def _has_grown_into_lent_quota(self, space: Space) -> bool:
+    def _has_grown_into_lent_quota(self, space: OwnedSpace) -> bool:
         """Since it last asked, so that a neighbour who does not pay delays only one call."""
         budget = self._terms.budget
         return budget < self._terms.guaranteed and (
@@ -193,16 +193,16 @@ class Lease:
     def _allowed(self) -> int:
         return max(0, min(self._most, self._terms.budget - self.aside))
 
-    def _figures(self, space: Space) -> Usage:
-        counters, held = space.peek(), space.held.total
-        staged = counters.staged_bytes + space.swept_bytes
+    def _figures(self, space: OwnedSpace) -> Usage:
+        counters, held = space.peek(), space.budget.unpaged.total
+        staged = counters.staged_bytes + space.budget.counters.chunk_bytes
         spilled = counters.slow_bytes - counters.pool_bytes
         return Usage(
             resident=counters.fast_bytes + held + self.aside,
             demand=counters.fast_bytes - counters.ring_bytes + spilled + held,
             spilled=spilled,
             pinned=0 if self._has_gate else counters.slow_bytes,
-            spillable=min(space.host_limit, _ANY_FILE) + counters.ring_bytes,
+            spillable=min(space.budget.host_limit, _ANY_FILE) + counters.ring_bytes,
             traffic=counters.promoted_bytes + counters.demoted_bytes + staged,
             stall_ns=self._stall_ns + counters.stall_ns,
             moving_ns=self._moving_ns,
@@ -245,8 +245,8 @@ class Lease:
             with space.lock:
                 return self._move(space, kept)
 
-    def _move(self, space: Space, kept: int) -> bool:
-        used = space.peek().fast_bytes + space.held.total
+    def _move(self, space: OwnedSpace, kept: int) -> bool:
+        used = space.peek().fast_bytes + space.budget.unpaged.total
         owed, self._was_put_off = used - kept, False
         batch = self._victims(space, owed) if owed > 0 else self._returning(self._budget - used)
         if not batch:
@@ -267,9 +267,9 @@ class Lease:
         return True
 
     @staticmethod
-    def _victims(space: Space, owed: int) -> list[Change]:
+    def _victims(space: OwnedSpace, owed: int) -> list[PageMove]:
         """From the ends, so that what is resident of a buffer stays its start."""
-        batch: list[Change] = []
+        batch: list[PageMove] = []
         owed = min(owed, _LARGEST_BATCH)
         for buffer in sorted(space.buffers, key=lambda buffer: -buffer.size):
             held = buffer.held_pages()
@@ -281,7 +281,7 @@ class Lease:
                     owed -= change.size
         return batch
 
-    def _returning(self, room: int) -> list[Change]:
+    def _returning(self, room: int) -> list[PageMove]:
         """What was evicted, the latest first."""
         batch, room = [], min(room, _LARGEST_BATCH)
         while self._evicted and self._evicted[-1].size <= room:

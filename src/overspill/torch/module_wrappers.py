@@ -22,10 +22,11 @@ from overspill.quota.lease import Lease
 from overspill.torch import compat
 from overspill.torch.kv_cache.pool import Tapes
 from overspill.torch.loading import groups
-from overspill.torch.loading.outside_budget import NewWeights
 from overspill.torch.runtime import Annex
 from overspill.torch.training.offloader import Training
-from overspill.torch.weights.pager import Pager
+from overspill.torch.weights.outside_budget import NewWeights
+from overspill.torch.weights.pager import WeightPager
+from overspill.torch.weights.prefetcher import Prefetcher
 
 _NO_HOOKS = nullcontext()
 
@@ -38,7 +39,9 @@ class _Thread(threading.local):
 class _House:
     """What all the doors of one budget lead to."""
 
-    def __init__(self, pager: Pager, models: Sequence[nn.Module], lease: Lease | None) -> None:
+    def __init__(
+        self, pager: WeightPager, models: Sequence[nn.Module], lease: Lease | None
+    ) -> None:
         self.lease = lease
         self.depth = 0
         """How many calls are under way, in all threads. It is kept only with a lease."""
@@ -140,7 +143,11 @@ class _Door:
             if is_outermost:
                 thread.caches = {}
             with self.house.enter(module, args, kwargs) or _NO_HOOKS:
-                result = call(*args, **kwargs)
+                result = (
+                    _forward(self.house.annex.pager.prefetcher, module, call, args, kwargs)
+                    if is_outermost
+                    else call(*args, **kwargs)
+                )
             if is_outermost:
                 self.house.leave()
             return result
@@ -149,7 +156,24 @@ class _Door:
                 thread.caches = None
 
 
-def install(model: nn.Module, pager: Pager, lease: Lease | None) -> None:
+@compat.untraced_itself
+def _forward(
+    prefetcher: Prefetcher,
+    module: nn.Module,
+    call: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run an outermost module as a forward pass, with a start and an end."""
+    must_end = prefetcher.begin_pass(id(module))
+    try:
+        return call(*args, **kwargs)
+    finally:
+        if must_end:
+            prefetcher.end_pass()
+
+
+def install(model: nn.Module, pager: WeightPager, lease: Lease | None) -> None:
     if not compat.can_page_training():
         warn(
             f"With PyTorch {torch.__version__}, only weights are paged. Caches, activations, "

@@ -1,14 +1,27 @@
-"""Changes to PyTorch that last only while a model needs them."""
+"""Every global change to PyTorch or transformers is made through this module.
+
+A `Patch` lasts only while some model needs it.
+"""
 
 import functools
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
+from overspill.torch import compat
+
+Kernel = Callable[..., Any]
+
+# The garbage collector can remove an override while it runs. These references keep it alive.
+_kept_alive: dict[tuple[str, str], object] = {}
+
 
 class Patch:
-    """It is applied by the first `acquire`, and undone by the last `release`."""
+    """A patch is applied by the first `acquire`, and undone by the last `release`."""
 
     def __init__(self, apply: Callable[[ExitStack], None]) -> None:
         """`apply` makes the change, and puts what undoes it on the stack."""
@@ -16,6 +29,10 @@ class Patch:
         self._lock = threading.RLock()
         self._users = 0
         self._undo = ExitStack()
+
+    @property
+    def is_applied(self) -> bool:
+        return self._users > 0
 
     def acquire(self) -> None:
         with self._lock:
@@ -48,3 +65,18 @@ def replace(kind: type, name: str, wrap: Callable[[Any], Any], undo: ExitStack) 
     def put_back() -> None:
         if vars(kind).get(name) is wrapper:
             setattr(kind, name, original) if is_own else delattr(kind, name)
+
+
+def override_kernels(
+    names: Iterable[str], wrap: Callable[[str, Kernel], Kernel], dispatch_key: str, undo: ExitStack
+) -> None:
+    """Replace each ATen kernel by `wrap(name, original)`. Both take the dispatch keys first."""
+    libraries = [torch.library.Library("aten", "IMPL")]
+    undo.callback(libraries.clear)  # a library's kernels go when it does
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in names:
+            current = functools.partial(torch.library.get_kernel, f"aten::{name}", dispatch_key)
+            kernel = compat.untraced(wrap(name, current().call_boxed))
+            libraries[0].impl(name, kernel, dispatch_key, with_keyset=True)
+            _kept_alive[name, dispatch_key] = current()

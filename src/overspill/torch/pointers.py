@@ -16,7 +16,7 @@ import torch
 from overspill.torch import compat
 from overspill.torch.patches import Patch, replace
 from overspill.torch.storage import bytes_of, is_alone, is_plain
-from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.weights.registry import offloaded
 
 _FORGETFUL = frozenset(("bitsandbytes", "overspill", "torch", "triton"))
 """These use an address only for the call at hand."""
@@ -81,7 +81,7 @@ def _noted(
     def data_ptr(self: Any) -> int:
         caller = sys._getframe().f_back
         if caller and caller.f_globals.get("__name__") in _SAVING:
-            if (storage := storage_of(self)) is not None and id(storage) in WEIGHTS:
+            if (storage := storage_of(self)) is not None and offloaded(storage):
                 is_tensor = isinstance(self, torch.Tensor)
                 return compat.address_for_reading(self if is_tensor else bytes_of(storage))
         elif _may_keep(caller) and (storage := storage_of(self)) is not None:

@@ -107,11 +107,11 @@ def ordinary_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int
 
 def span(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    return _elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
+    return elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 @functools.lru_cache(1024)
-def _elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 

@@ -72,14 +72,14 @@ def test_each_product_is_one_use_and_no_bit_changes(finish, device):
 @torch.no_grad()
 def test_a_model_that_fits_is_watched_only_for_a_trace(request):
     model = overspill.offload(layers(2, 64), "16MiB", device="cpu")
-    assert not operators._installed
+    assert not operators.gemm_overrides("cpu").is_applied
     overspill.release(model)
     finish = request.getfixturevalue("finish")
     overspill.offload(model, "16MiB", device="cpu")(torch.ones(1, 64))
     assert [use.spilled for use in finish(model).uses] == [0, 0]
     del model
     assert zoo.nothing_is_offloaded()
-    assert not operators._installed
+    assert not operators.gemm_overrides("cpu").is_applied
 
 
 class Sparse(nn.Module):

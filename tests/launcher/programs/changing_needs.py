@@ -9,9 +9,7 @@ from torch import nn
 
 
 def is_staging():
-    return bool(
-        getattr(sys.modules.get("overspill.torch.weights.operators"), "meet_stranger", None)
-    )
+    return bool(getattr(sys.modules.get("overspill.torch.weights.operators"), "discover", None))
 
 
 def call(times):

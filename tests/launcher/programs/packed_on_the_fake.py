@@ -8,16 +8,16 @@ import torch
 
 sys.path.append(str(Path(__file__).parents[3]))
 from overspill.policy.weights.cost import Machine
-from overspill.torch.packing import guest_pager
+from overspill.torch.backends import CpuBackend
 from overspill.torch.storage import bytes_at
-from overspill.torch.targets import Cpu
-from overspill.torch.weights.discovery import Finder
+from overspill.torch.weights import interposed_pager
+from overspill.torch.weights.discovery import ModuleFinder
 from tests.support.driver_api import MIB, Cuda
-from tests.support.packing_doubles import make_packable, stand_in
+from tests.support.packing_doubles import make_packable, use_test_doubles
 
 cuda, cpu = Cuda().start(), torch.device("cpu")
-stand_in(setattr, cuda.cuCtxSynchronize)
-Cpu.can_pack, guest_pager.MACHINE = True, Machine.gpu(10e9)
+use_test_doubles(setattr, cuda.cuCtxSynchronize)
+CpuBackend.can_pack, interposed_pager.MACHINE = True, Machine.gpu(10e9)
 torch.set_grad_enabled(False)
 
 shapes = [(2048, 4096), (4096, 2048)] * 6
@@ -40,7 +40,7 @@ def staged_in_the_last_of(calls):
     return (cuda.account().staged_bytes - before) // MIB
 
 
-Finder("cpu", lambda _: Cpu(Path()), lambda: None)
+ModuleFinder("cpu", lambda _: CpuBackend(Path()), lambda: None)
 print(staged_in_the_last_of(4))
 
 negated = -model[3].weight

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 
 sys.path.append(str(Path(__file__).parents[3]))
+from overspill.torch.backends import CpuBackend
 from overspill.torch.storage import bytes_at
-from overspill.torch.targets import Cpu
 from overspill.torch.weights import operators
-from overspill.torch.weights.discovery import Finder
+from overspill.torch.weights.discovery import ModuleFinder
 from tests.support.driver_api import MIB, Cuda
+from tests.support.packing_doubles import wait_at_slots
 
 cuda, cpu = Cuda().start(), torch.device("cpu")
-run_kernel = operators._with
-operators._with = lambda *arguments: (cuda.cuCtxSynchronize(), run_kernel(*arguments))[1]
+wait_at_slots(setattr, cuda.cuCtxSynchronize)
 torch.set_grad_enabled(False)
 
 shapes = [(1024, 2048), (2048, 1024)] * 6
@@ -37,7 +37,7 @@ def spilled_layers():
 assert spilled_layers() == "......ssssss"
 stops = []
 gc.freeze()  # as model servers do
-Finder("cpu", lambda _: Cpu(Path()), lambda: stops.append(1))
+ModuleFinder("cpu", lambda _: CpuBackend(Path()), lambda: stops.append(1))
 assert torch.equal(model(x), expected)
 assert "sssss" not in spilled_layers(), "what spills is not spread out"
 assert all(torch.equal(model(x), expected) for _ in range(5))
@@ -84,4 +84,4 @@ for address in addresses[2:] + activations:
 for _ in range(200):
     model(x)
 assert (stops, cuda.account().spilled_bytes, cuda.account().claimed_bytes) == ([1], 0, 0)
-assert not operators._installed
+assert not operators.gemm_overrides("cpu").is_applied

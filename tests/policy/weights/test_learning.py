@@ -1,7 +1,7 @@
 from overspill._base.sizes import MIB
 from overspill.policy.weights.cost import Access, Use
 from overspill.policy.weights.layout import Priority
-from overspill.policy.weights.order import Order
+from overspill.policy.weights.order import OrderPredictor
 from overspill.policy.weights.usage import Usage
 
 
@@ -13,47 +13,47 @@ def call(order, reads):
 
 
 def test_each_kind_of_call_has_its_own_forecast():
-    order = Order("")
+    order = OrderPredictor("")
     calls = ["abc", "xzy", "xzy", "abc"]
     assert [call(order, reads) for reads in calls] == [None, None, "xzy", "abc"]
 
 
 def test_only_what_calls_have_in_common_is_fetched_ahead():
-    order = Order("")
+    order = OrderPredictor("")
     calls = ["a1b", "a2b", "a3b", "a3b", "a3b"]
     assert [call(order, reads) for reads in calls] == [None, "a1b", "ab", "ab", "a3b"]
 
 
 def test_a_first_call_follows_the_guess():
-    assert Order("abcd").guess("c") == ["c", "d"]
+    assert OrderPredictor("abcd").guess("c") == ["c", "d"]
 
 
 def test_a_loop_within_a_call_is_noticed():
-    order = Order("")
+    order = OrderPredictor("")
     call(order, "xabca")
-    assert (order.after("a"), Order("").after("a")) == (["b", "c"], [])
+    assert (order.after("a"), OrderPredictor("").after("a")) == (["b", "c"], [])
 
 
 def test_reviews_wait_for_a_repeat_and_then_thin_out():
     usage = Usage()
-    assert not usage.call_begins("encoder")
-    due = [turn for turn in range(200) if usage.call_begins("decoder")]
+    assert not usage.pass_begins("encoder")
+    due = [turn for turn in range(200) if usage.pass_begins("decoder")]
     assert due == [1, 2, 4, 8, 16, 32, 64, 129, 194]
 
 
 def test_the_profile_corrects_the_guess():
-    guess = dict.fromkeys(range(5), Use(8 * MIB, Priority.ORDINARY, Access.PRODUCT, operand=1))
+    guess = dict.fromkeys(range(5), Use(8 * MIB, Priority.ORDINARY, Access.GEMM, operand=1))
     usage = Usage()
-    usage.product(4, 8 * MIB, rows=1000)
+    usage.gemm(4, 8 * MIB, rows=1000)
     for _ in range(16):
-        usage.call_begins("decoder")
+        usage.pass_begins("decoder")
         usage.lookup(3, 1024)
-        usage.product(2, 8 * MIB, rows=1)
-        usage.product(1, 8 * MIB, rows=1)
+        usage.gemm(2, 8 * MIB, rows=1)
+        usage.gemm(1, 8 * MIB, rows=1)
     assert [(block, use.access, use.heat) for block, use in usage.profile(guess).items()] == [
-        (4, Access.PRODUCT, 1 / 16),
+        (4, Access.GEMM, 1 / 16),
         (3, Access.LOOKUP, 2**-10),
-        (2, Access.PRODUCT, 1),
-        (1, Access.PRODUCT, 1),
+        (2, Access.GEMM, 1),
+        (1, Access.GEMM, 1),
         (0, Access.UNKNOWN, 0.5),
     ]

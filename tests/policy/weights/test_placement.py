@@ -28,7 +28,7 @@ PCIE = Machine.gpu(50e9)
 
 
 def product(mib, **changes):
-    use = Use(mib * MIB, Priority.ORDINARY, Access.PRODUCT, operand=mib * MIB, rows=1024)
+    use = Use(mib * MIB, Priority.ORDINARY, Access.GEMM, operand=mib * MIB, rows=1024)
     return replace(use, **changes)
 
 
@@ -99,7 +99,7 @@ def test_only_a_real_gain_is_worth_a_move():
 def uses(draw):
     size = draw(st.integers(1, 80)) * GRANULE
     access = draw(st.sampled_from(Access))
-    operand = draw(st.integers(1, size)) if access is Access.PRODUCT else 0
+    operand = draw(st.integers(1, size)) if access is Access.GEMM else 0
     heat, rows = 2.0 ** draw(st.integers(-10, 4)), draw(st.integers(1, 10**5))
     return Use(size, draw(st.sampled_from(Priority)), access, heat, operand, rows)
 

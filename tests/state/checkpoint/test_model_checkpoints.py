@@ -162,10 +162,10 @@ def test_only_a_write_tells_the_pager_that_a_weight_changed(tmp_path):
     overspill.checkpoint(tmp_path, {"model": model})
     model.bias.data += 1
     for parameter in model.parameters():
-        compat.mark_unwritten(parameter)
+        compat.mark_clean(parameter)
     overspill.checkpoint(tmp_path, {"model": model})
     overspill.restore(tmp_path, {"model": model}, number=1)
-    assert [compat.is_unwritten(p) for p in model.parameters()] == [True, False]
+    assert [compat.is_clean(p) for p in model.parameters()] == [True, False]
 
 
 @pytest.mark.gpu

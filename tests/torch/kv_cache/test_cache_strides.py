@@ -160,7 +160,7 @@ def test_a_cache_that_is_made_in_compiled_code_still_compiles(model):
 def test_a_capture_records_no_copy(model, monkeypatch):
     cache, _ = caches(model)
     with monkeypatch.context() as patch:
-        patch.setattr(type(cache._paging.source.annex.target), "is_capturing", lambda _: True)
+        patch.setattr(type(cache._paging.source.annex.backend), "is_capturing", lambda _: True)
         patch.setattr(strides, "unpaged_copy", lambda _: pytest.fail("a copy was recorded"))
         captured = cache.layers[1].keys
     assert cache.layers[1].keys is captured

@@ -1,5 +1,7 @@
 """A write to a paged cache's tensors has its unpaged effect, whenever and however it is made."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 import transformers
@@ -8,7 +10,7 @@ from transformers import DynamicCache
 import overspill
 from overspill.torch import compat
 from overspill.torch.kv_cache import moves
-from overspill.torch.weights import operators
+from overspill.torch.patches import override_kernels
 from tests.support.views import WAYS, graph
 from tests.support.zoo import MIB, assert_same
 
@@ -139,14 +141,17 @@ def test_decoding_fetches_each_layer_once_and_writes_none_back(device, dtype):
 def test_attention_does_not_count_as_a_write():
     """On a GPU its kernels ask for writable addresses, as this one does."""
 
-    def kernel(run, args):
-        return moves.attend(lambda *args: [each.data_ptr() for each in args] and run(*args), args)
+    def wrap(_, run):
+        def greedy(keys, *args, **kwargs):
+            return [each.data_ptr() for each in args[:3]] and run(keys, *args, **kwargs)
+
+        return lambda *args, **kwargs: moves.attend(greedy, *args, **kwargs)
 
     query, keys, values = (torch.randn(1, 2, 8, 8) for _ in range(3))
     expected = torch.nn.functional.scaled_dot_product_attention(query, keys, values, scale=2.0)
-    compat.mark_unwritten(keys)
-    library = operators.install({"_scaled_dot_product_flash_attention_for_cpu": kernel}, "CPU")
-    got = torch.nn.functional.scaled_dot_product_attention(query, keys, values, scale=2.0)
-    del library
+    compat.mark_clean(keys)
+    with ExitStack() as undo:
+        override_kernels(["_scaled_dot_product_flash_attention_for_cpu"], wrap, "CPU", undo)
+        got = torch.nn.functional.scaled_dot_product_attention(query, keys, values, scale=2.0)
     assert_same(got, expected)
-    assert (compat.is_unwritten(keys), compat.is_unwritten(values)) == (True, False)
+    assert (compat.is_clean(keys), compat.is_clean(values)) == (True, False)

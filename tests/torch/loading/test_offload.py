@@ -10,7 +10,7 @@ from torch import nn
 
 import overspill
 from overspill._base.ram import Ram
-from overspill.torch import compat, targets
+from overspill.torch import backends, compat
 from overspill.torch.loading import limits
 from overspill.torch.loading.loader import Intake
 from overspill.torch.weights.registry import weights_of
@@ -19,7 +19,7 @@ from tests.support.zoo import MIB, assert_same, assert_same_calls, nothing_is_of
 
 
 def spilled_names(model):
-    return {weight.name for weight in weights_of(model) if weight.buffer.slow_bytes}
+    return {weight.name for weight in weights_of(model) if weight.extent.buffer.slow_bytes}
 
 
 def stands_in(device):
@@ -211,7 +211,7 @@ def test_too_little_disk(monkeypatch):
 
 
 def test_too_little_ram_in_a_container(device, monkeypatch):
-    for module in (limits, targets):
+    for module in (limits, backends):
         monkeypatch.setattr(module, "read_ram", lambda: Ram(64 * MIB, 4 * MIB, True))
     model = zoo.mlp()[0]
     for weight in model.parameters():  # as a mapped checkpoint, which frees nothing
@@ -240,7 +240,7 @@ def test_the_budget_bounds_what_the_gpu_gives_up():
 @pytest.mark.gpu
 def test_a_changed_private_call_means_reading_in_place(monkeypatch):
     monkeypatch.setattr(compat, "_private", object())
-    with pytest.warns(overspill.OverspillWarning, match="read in place"):
+    with pytest.warns(overspill.OverspillWarning, match="read zero-copy"):
         plain, paged, inputs = pair(zoo.decoder, "cuda")
     assert_same_calls(plain, paged, inputs)
     assert overspill.stats(paged).staged_bytes == 0

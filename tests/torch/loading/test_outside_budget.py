@@ -50,7 +50,7 @@ def test_weights_that_expand_at_first_use_are_reported_with_their_size(device):
     ids=["model", "state_dict", "optimizer", "layer"],
 )
 def test_a_deep_copy_is_reported_once_with_its_size(device, monkeypatch, part, size):
-    monkeypatch.setattr("overspill.torch.loading.outside_budget._copied_bytes", 0)
+    monkeypatch.setattr("overspill.torch.weights.outside_budget._copied_bytes", 0)
     _, paged, _ = pair(zoo.mlp, device)
     with pytest.warns(overspill.OverspillWarning, match=rf"putting {size}(\.0\d)? MiB") as warned:
         copy.deepcopy(part(paged))

@@ -3,8 +3,8 @@ import gc
 import pytest
 
 from overspill.policy.weights.cost import Machine
-from overspill.torch import targets
-from tests.support.packing_doubles import build_lender, stand_in
+from overspill.torch import backends
+from tests.support.packing_doubles import build_lender, use_test_doubles
 
 
 @pytest.fixture(scope="session")
@@ -21,19 +21,19 @@ def packing_device(request, monkeypatch, isolated):
 
 
 def _use_the_fake(fake, lend, monkeypatch):
-    class FakeGpu(targets.Cpu):
+    class FakeGpu(backends.CpuBackend):
         can_pack = pins = True
 
         def open(self, budget, host_limit):
             return fake.open(budget, host_limit)
 
-        def home(self, address, nbytes):
+        def bytes_over(self, address, nbytes):
             return lend(address, nbytes)
 
-        when_left = targets.Target.when_left
+        when_moved = backends.Backend.when_moved
 
         def machine(self, space):
             return Machine.gpu(10e9)
 
-    monkeypatch.setattr(targets, "Cpu", FakeGpu)
-    stand_in(monkeypatch.setattr, lambda: fake.call("cuCtxSynchronize"))
+    monkeypatch.setattr(backends, "CpuBackend", FakeGpu)
+    use_test_doubles(monkeypatch.setattr, lambda: fake.call("cuCtxSynchronize"))

@@ -22,7 +22,7 @@ def round_trip(raw, form):
         for size in (surveyed.packed_bytes, raw.numel())
     )
     codec.pack(raw, surveyed, packed[:-GUARD])
-    codec.unpack(packed[:-GUARD], form, back, raw.numel())
+    codec.unpack_tensor(packed[:-GUARD], form, back, raw.numel())
     assert torch.equal(back[:-GUARD], raw)
     assert packed[-GUARD:].eq(0xA5).all()
     assert back[-GUARD:].eq(0xA5).all()

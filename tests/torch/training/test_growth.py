@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import overspill
-from overspill.memory.space import Space
+from overspill.memory.space import OwnedSpace
 from overspill.torch.training.growth import Batch, Growth
 from tests.support.training_loops import stack, train
 from tests.support.zoo import MIB, assert_same
@@ -67,7 +67,7 @@ def test_a_batch_twice_as_long_outgrows_the_card_and_goes_on():
     gc.collect()
     torch.cuda.empty_cache()
     room = torch.cuda.mem_get_info()[0] - 6400 * MIB
-    with Space.on_gpu(0, room, 0) as ballast:
+    with OwnedSpace.on_gpu(0, room, 0) as ballast:
         ballast.allocate(room - room % (2 * MIB), room)
         paged = overspill.offload(build(), 4096 * MIB)
         assert_same(run(paged), expected)

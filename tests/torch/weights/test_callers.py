@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import overspill
 from overspill.torch.weights import autocast
-from overspill.torch.weights.calls import current_call
+from overspill.torch.weights.passes import current_pass
 from tests.support import zoo
 from tests.support.zoo import MIB, assert_same, assert_same_calls, pair
 
@@ -129,7 +129,7 @@ def test_a_compiled_function_is_one_call():
     seen = []
 
     def spy(graph, _):
-        return lambda *args: (seen.extend([current_call(), current_call()]), graph(*args))[1]
+        return lambda *args: (seen.extend([current_pass(), current_pass()]), graph(*args))[1]
 
     double = torch.compile(lambda x: x * 2, backend=spy)
     double(torch.ones(1)), double(torch.ones(1))

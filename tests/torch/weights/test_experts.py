@@ -37,13 +37,13 @@ def layers(way, device):
 
 def hit_rate(plain, paged, inputs, calls, among):
     """Of the calls that follow `calls` others. Whole periods of review make it exact."""
-    (space,) = {weight.pager.space for weight in operators.WEIGHTS.values()}
+    (space,) = {prefetcher.space for _, prefetcher in operators.WEIGHTS.values()}
 
     def run(count):
         for _ in range(count):
             chosen = torch.tensor(among)[torch.randperm(len(among))[:2]].sort().values
             assert_same_calls(plain, paged, inputs | {"chosen": chosen.to(inputs["x"].device)}, 1)
-        return space.expert_reads, space.expert_hits
+        return space.budget.counters.expert_reads, space.budget.counters.expert_hits
 
     (reads, hits), (more_reads, more_hits) = run(calls), run(65)
     return (more_hits - hits) / (more_reads - reads)

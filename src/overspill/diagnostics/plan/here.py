@@ -21,8 +21,8 @@ from overspill.machine.quick_facts import VISIBLE
 from overspill.machine.selection.choice import is_ats
 from overspill.memory import spill
 from overspill.policy.platforms import HERE, PLATFORMS, REACHED_SHARE, Platform, Source
+from overspill.torch.backends import Backend, CpuBackend, backend_for
 from overspill.torch.loading.settings import Settings
-from overspill.torch.targets import Cpu, Target, target_for
 
 _PATIENCE = 10.0
 _PROBE = 32 * MIB
@@ -53,7 +53,7 @@ class Here:
                 "There is no GPU here, so this plan pages between RAM and the disk, and its speeds "
                 f"may be off by a factor of two or more. {_GIVE_A_PLATFORM}, to plan for a GPU."
             )
-            return _cpu(Cpu(spill.choose_folder(None)), getattr(torch, dtype))
+            return _cpu(CpuBackend(spill.choose_folder(None)), getattr(torch, dtype))
         if wiring.is_integrated(self._gpu):
             raise UnsupportedError(
                 f"The {self._gpu.name} shares the CPU's memory, so there is nothing to page to, "
@@ -66,7 +66,7 @@ class Here:
             why = "The GPU is busy"
         else:
             try:
-                return _measured(rated, target_for(self._settings), torch.bfloat16)
+                return _measured(rated, backend_for(self._settings.device, None), torch.bfloat16)
             except (OverspillError, RuntimeError) as error:
                 why = f"The GPU could not be measured ({str(error).splitlines()[0]})"
         self.notes.append(f"{why}, so its arithmetic and memory speed are those of {like}.")
@@ -102,20 +102,20 @@ def _from_datasheets(gpu: Gpu, facts: Facts) -> tuple[Platform, str]:
     return platform, like.description
 
 
-def _cpu(target: Cpu, dtype: torch.dtype) -> Platform:
+def _cpu(backend: CpuBackend, dtype: torch.dtype) -> Platform:
     unmeasured = Platform(
-        HERE, "this machine's CPU", Source.MEASURED, 0, 0, 0, target.total_bytes(), has_gpu=False
+        HERE, "this machine's CPU", Source.MEASURED, 0, 0, 0, backend.total_bytes(), has_gpu=False
     )
-    platform = _measured(unmeasured, target, dtype)
-    return replace(platform, disk_bytes=shutil.disk_usage(target.folder).free)
+    platform = _measured(unmeasured, backend, dtype)
+    return replace(platform, disk_bytes=shutil.disk_usage(backend.folder).free)
 
 
-def _measured(base: Platform, target: Target, dtype: torch.dtype) -> Platform:
+def _measured(base: Platform, backend: Backend, dtype: torch.dtype) -> Platform:
     """The link as the runtime measures it, products of one row and of many, and the host."""
-    with target.open(_PROBE, _PROBE) as space:
-        link = target.machine(space).link_bytes_per_second
+    with backend.open(_PROBE, _PROBE) as space:
+        link = backend.machine(space).link_bytes_per_second
     side, rows, queued = _GPU_PRODUCTS if base.has_gpu else _CPU_PRODUCTS
-    weight = torch.empty(2 * side, side, dtype=dtype, device=target.device).uniform_(-1, 1)
+    weight = torch.empty(2 * side, side, dtype=dtype, device=backend.device).uniform_(-1, 1)
 
     def seconds(count: int) -> float:
         best = math.inf
@@ -123,7 +123,7 @@ def _measured(base: Platform, target: Target, dtype: torch.dtype) -> Platform:
             start = time.perf_counter()
             for _ in range(queued):
                 torch.nn.functional.linear(weight[:count], weight)
-            target.waiter()()
+            backend.waiter()()
             best = min(best, time.perf_counter() - start)
         return best / queued
 
@@ -133,21 +133,21 @@ def _measured(base: Platform, target: Target, dtype: torch.dtype) -> Platform:
         link_bytes_per_second=link,
         fast_bytes_per_second=weight.nbytes / seconds(1),
         flops_per_second=2 * rows * weight.numel() / seconds(rows) * _PRODUCTS_SHARE,
-        layer_seconds=_layer_seconds(target, dtype, _SECONDS_ON_A_GPU_HOST * base.has_gpu),
+        layer_seconds=_layer_seconds(backend, dtype, _SECONDS_ON_A_GPU_HOST * base.has_gpu),
     )
 
 
-def _layer_seconds(target: Target, dtype: torch.dtype, least_seconds: float) -> float:
+def _layer_seconds(backend: Backend, dtype: torch.dtype, least_seconds: float) -> float:
     """A model too small to keep a processor busy decodes as fast as the host can launch."""
     config = transformers.AutoConfig.for_model("llama", **_TINY, num_hidden_layers=_TINY_LAYERS)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(target.device)
-    token = torch.zeros(1, 1, dtype=torch.long, device=target.device)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(backend.device)
+    token = torch.zeros(1, 1, dtype=torch.long, device=backend.device)
     times: list[float] = []
     cache = transformers.DynamicCache(config=config)
     with torch.no_grad(), sdpa_kernel(_ATTENTION_WITH_NO_PLANNING):
         while len(times) < _TINY_TOKENS or sum(times[1:]) < least_seconds:
             start = time.perf_counter()
             model(token, None, None, cache)  # the cache's keyword differs between releases
-            target.waiter()()
+            backend.waiter()()
             times.append(time.perf_counter() - start)
     return statistics.median(times) / _TINY_LAYERS

@@ -142,8 +142,8 @@ def _usage(blocks: dict[int, list[Weight]], job: Job) -> Usage:
             if weight.role in (Role.TABLE, Role.EXPERTS):
                 usage.lookup(block, int(weight.read_bytes(rows)))
             elif weight.is_multiplied:
-                usage.product(block, weight.nbytes, rows)
-                usage.product(block, 0, prompt.rows(weight))
+                usage.gemm(block, weight.nbytes, rows)
+                usage.gemm(block, 0, prompt.rows(weight))
     return usage
 
 

@@ -98,8 +98,8 @@ def _true_use(shape: Shape, placed: Placed, block: int, call: Call) -> Use:
     rows = max(1, round(call.rows(largest) * largest.share))
     use = replace(use, heat=call.read_bytes(members) / use.size, rows=rows)
     rereads = shape.kernels_reread if largest.is_quantized else largest.role is Role.EXPERTS
-    if rereads and use.access is not Access.PRODUCT:  # as a product too large to stage is
-        return replace(use, access=Access.PRODUCT, operand=placed.plan.ring_bytes + 1)
+    if rereads and use.access is not Access.GEMM:  # as a product too large to stage is
+        return replace(use, access=Access.GEMM, operand=placed.plan.ring_bytes + 1)
     return use
 
 
@@ -114,6 +114,6 @@ def _host_seconds(shape: Shape, placed: Placed, call: Call) -> float:
             seconds += _COUNTING_SECONDS if is_stacked else weight.share * _STAND_IN_SECONDS
     for block, use in placed.profile.items():
         spills = placed.plan.fast_bytes[block] < placed.plan.packed.get(block, use.size)
-        if spills and use.access is Access.PRODUCT:
+        if spills and use.access is Access.GEMM:
             seconds += sum(_STAGING_SECONDS for _ in filter(call.rows, placed.blocks[block]))
     return seconds + sum(_UNPACKING_SECONDS for _ in filter(call.rows, placed.packed))

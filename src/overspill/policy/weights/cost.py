@@ -16,7 +16,7 @@ _MOST_STEPS_PER_BLOCK = 16
 
 
 class Access(Enum):
-    PRODUCT = "product"
+    GEMM = "gemm"
     """An operand of a matrix product or a convolution, which can be staged."""
     LOOKUP = "lookup"
     """An embedding table, of which a call reads a few rows."""
@@ -47,7 +47,7 @@ class Use:
     @property
     def is_reread(self) -> bool:
         """If it is read in place. Unpacking reads each byte once."""
-        return self.access is Access.PRODUCT and not self.raw_size
+        return self.access is Access.GEMM and not self.raw_size
 
 
 Profile = Mapping[int, Use]
@@ -100,7 +100,7 @@ class Machine:
         return operands * self.launch_seconds + raw_bytes / self.fast_bytes_per_second
 
     def can_stage(self, use: Use, ring_bytes: int) -> bool:
-        return use.access is Access.PRODUCT and use.operand + self.ring_margin <= ring_bytes
+        return use.access is Access.GEMM and use.operand + self.ring_margin <= ring_bytes
 
 
 def work_of(use: Use) -> float:

@@ -9,7 +9,7 @@ _KINDS_REMEMBERED = 256
 _LONGEST_TRACE = 1 << 16
 
 
-class Order(Generic[Item]):
+class OrderPredictor(Generic[Item]):
     """Calls are told apart by their entry: an encoder's first read is not its decoder's."""
 
     def __init__(self, guess: Sequence[Item]) -> None:
@@ -46,7 +46,8 @@ class Order(Generic[Item]):
         previous = self._latest.pop(self._entry, self.trace)
         self._latest[self._entry] = self.trace
         if previous == self.trace:
-            self._forecasts[self._entry] = self.trace
+            if self._forecasts.get(self._entry) != self.trace:  # else its schedule is used again
+                self._forecasts[self._entry] = self.trace
         else:
             # Fetching what only some calls read, such as an expert, would waste the link.
             steady = set(previous)

@@ -67,7 +67,7 @@ def host_bytes(profile: Profile, plan: Plan) -> int:
 
 
 def _pays(use: Use, packed_size: int, machine: Machine) -> bool:
-    if use.access is not Access.PRODUCT or use.priority is not Priority.ORDINARY:
+    if use.access is not Access.GEMM or use.priority is not Priority.ORDINARY:
         return False
     saved = use.operand * (1 - packed_size / use.size) / machine.link_bytes_per_second
     return saved > machine.unpack_seconds(use.operand)

@@ -91,7 +91,7 @@ def _least_crossing(profile: Profile, budget: int) -> float:
 
 def _ring_sizes(profile: Profile, room: int, machine: Machine) -> Iterator[int]:
     yield 0
-    operands = {use.operand for use in profile.values() if use.access is Access.PRODUCT}
+    operands = {use.operand for use in profile.values() if use.access is Access.GEMM}
     fitting = [size for size in operands if size + machine.ring_margin <= room]
     for operand in sorted(fitting, reverse=True)[:_OPERAND_SIZES_TRIED]:
         for factor in _RING_FACTORS:

@@ -37,7 +37,7 @@ class Usage:
         self._call_number = self._streak = 0
         self._entry: Hashable = None
 
-    def product(self, block: int, nbytes: int, rows: int) -> None:
+    def gemm(self, block: int, nbytes: int, rows: int) -> None:
         seen = self._seen.get(block) or self._seen.setdefault(block, _Seen())
         seen.read += nbytes
         seen.calls += seen.last_call != self._call_number
@@ -53,7 +53,7 @@ class Usage:
     def has_seen_reads(self) -> bool:
         return bool(self._seen)
 
-    def call_begins(self, entry: Hashable) -> bool:
+    def pass_begins(self, entry: Hashable) -> bool:
         """Count a call, and say whether the placement is due for review.
 
         That is when some kind of call repeats for the first, second, fourth... time, and then at
@@ -99,7 +99,7 @@ class Usage:
         profile = {
             block: replace(
                 guess[block],
-                access=Access.PRODUCT if reads.operand else Access.LOOKUP,
+                access=Access.GEMM if reads.operand else Access.LOOKUP,
                 heat=_power_of_two(max(_COLDEST, heats[block] / typical)),
                 operand=reads.operand,
                 rows=int(_power_of_two(reads.rows)),
@@ -121,9 +121,9 @@ class Usage:
 
 def guess_use(block: Block, weights: Sequence[tuple[int, Access]]) -> Use:
     """What to expect of a block before any call, from its weights' sizes and likely access."""
-    operands = [size for size, access in weights if access is Access.PRODUCT]
+    operands = [size for size, access in weights if access is Access.GEMM]
     if operands:
-        return Use(block.size, block.priority, Access.PRODUCT, 1.0, max(operands), PREFILL_ROWS)
+        return Use(block.size, block.priority, Access.GEMM, 1.0, max(operands), PREFILL_ROWS)
     if all(access is Access.LOOKUP for _, access in weights):
         return Use(block.size, block.priority, Access.LOOKUP, _COLDEST)
     return Use(block.size, block.priority, Access.UNKNOWN)

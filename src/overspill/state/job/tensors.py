@@ -17,7 +17,7 @@ from overspill.state.job.schema import TORCH, Spec, footprint_of, require
 from overspill.torch import compat
 from overspill.torch.disk_tier.tensor import Shelved
 from overspill.torch.storage import is_plain, storage_key
-from overspill.torch.weights.registry import ADOPTED, WEIGHTS
+from overspill.torch.weights.registry import WEIGHTS
 
 WIDEST_ALIGNMENT = 256
 """A kernel may be chosen, and so round, by an address modulo this."""
@@ -56,7 +56,7 @@ class TensorItem(Item):
         """It is also true of memory that another library owns."""
         if self._is_shelved or not self.value.untyped_storage().resizable():
             return True
-        return (key := storage_key(self.value)) in WEIGHTS or key in ADOPTED
+        return storage_key(self.value) in WEIGHTS
 
     def opened(self, stretch: Stretch | None, *, writes: bool) -> AbstractContextManager[int]:
         if self.needs_copy:

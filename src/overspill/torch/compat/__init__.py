@@ -1,4 +1,7 @@
-"""Every private PyTorch call that Overspill makes. `Gpu` tries them before it relies on them."""
+"""This package holds every private call into PyTorch, Triton and transformers.
+
+`weights/probes.py` tries those of this module that prefetching needs, before it relies on them.
+"""
 
 import contextlib
 import ctypes
@@ -25,17 +28,35 @@ COMPILED_CALL = "compile_wrapper"
 """The name of the function that `torch.compile` returns. If it changes, fetches come later."""
 
 
+# A staged GEMM makes these calls, so they are PyTorch's own functions with no wrapper around them.
+is_capturing: Callable[[], bool] = getattr(
+    _private, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
+)
+current_device: Callable[[], int] = getattr(_private, "_cuda_getDevice", torch.cuda.current_device)
+is_clean: Callable[[torch.Tensor], bool] = getattr(_private, "_is_cow_tensor", lambda _: False)
+"""This says whether the flag that `mark_clean` raised is still up."""
+
+
 def backward_pass() -> int:
     """A number for the backward pass that this thread is part of, or -1."""
     current = getattr(_private, "_current_graph_task_id", None)
     return -1 if current is None else int(current())
 
 
-def current_stream(device: torch.device) -> int:
-    """Its handle. The public call takes twenty times as long."""
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """Return a function that gives the current stream. The public call takes 20 times as long."""
     if raw := getattr(_private, "_cuda_getCurrentRawStream", None):
-        return int(raw(device.index))
-    return int(torch.cuda.current_stream(device).cuda_stream)
+        return functools.partial(raw, device.index)
+    return lambda: int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def is_eager() -> bool:
+    """Return whether operators run as they are, with no tracing, `torch.func` or dispatch mode."""
+    try:
+        transforms = _private._functorch.peek_interpreter_stack() is not None
+        return not (transforms or _private._len_torch_dispatch_stack() or _private._is_tracing())
+    except AttributeError:
+        return False
 
 
 def untraced(function: Function) -> Function:
@@ -268,17 +289,13 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if base is None else base
 
 
-def mark_unwritten(tensor: torch.Tensor) -> None:
+def mark_clean(tensor: torch.Tensor) -> None:
     """Raise the storage's copy-on-write flag, which PyTorch lowers before any write.
 
     The version counter would miss `p.data += x`. The clone is dropped at once, so lowering the
     flag copies nothing and the address stays.
     """
     torch._lazy_clone(tensor)
-
-
-def is_unwritten(tensor: torch.Tensor) -> bool:
-    return bool(_private._is_cow_tensor(tensor))
 
 
 def address_for_reading(tensor: torch.Tensor) -> int:
@@ -319,12 +336,12 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-class Lender:
-    """Makes storages at given addresses through PyTorch's own CUDA allocator.
+class AddressAllocator:
+    """This makes storages at given addresses through PyTorch's own CUDA allocator.
 
     Only such storages can carry the copy-on-write flag. The allocator believes that it got a whole
     segment, larger than was asked for, so each storage has a pool to itself and nothing else is
-    ever put there. It also remembers addresses, so a lender must not be given one twice.
+    ever put there. It also remembers addresses, so it must not be given one twice.
     """
 
     def __init__(self) -> None:
@@ -336,7 +353,7 @@ class Lender:
         with torch.cuda.device(device):
             pool = torch.cuda.MemPool(self._allocator)
             with torch.cuda.use_mem_pool(pool):
-                native.lend_next(address)
+                native.core().ovs_lend_next(address)
                 tensor = torch.empty(nbytes, dtype=torch.uint8, device=device)
         if tensor.data_ptr() != address:
             raise RuntimeError("the memory pool did not use our allocator")

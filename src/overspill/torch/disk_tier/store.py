@@ -13,13 +13,13 @@ import torch
 
 from overspill._base.errors import UnsupportedError
 from overspill.memory.disk import ReadAhead, Region
-from overspill.memory.space import Space
+from overspill.memory.space import OwnedSpace
 from overspill.policy.weights.disk_tier import Shelving
+from overspill.torch.backends import Backend, StreamFence
 from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.storage import bytes_at, storage_key
-from overspill.torch.targets import Relay, Target
 from overspill.torch.weights import operators
-from overspill.torch.weights.buffers import Homes
+from overspill.torch.weights.buffers import BackingBuffers
 from overspill.torch.weights.registry import WEIGHTS
 
 _REGIONS_AHEAD = 16
@@ -43,37 +43,38 @@ class Shelf:
     __slots__ = (  # with no __dict__, its tensors are not taken for the model's
         "__weakref__",
         "_buffer",
+        "_fence",
         "_following",
         "_last",
         "_lock",
         "_reader",
-        "_relay",
+        "backend",
         "scratch",
         "space",
-        "target",
     )
 
-    def __init__(self, target: Target, shelving: Shelving) -> None:
-        self.target = target
-        self.space = space = target.open(shelving.scratch_bytes, 0)
+    def __init__(self, backend: Backend, shelving: Shelving) -> None:
+        self.backend = backend
+        self.space = space = backend.open(shelving.scratch_bytes, 0)
         undo = ExitStack()
-        homes = Homes(target, threading.Lock(), lambda: _close(space, undo))
+        homes = BackingBuffers(backend, threading.Lock(), lambda: _close(space, undo))
         homes.hold(0)
         weakref.finalize(self, homes.let_go, 0).atexit = False
-        space.scratch_bytes = shelving.scratch_bytes
-        address = space.allocate(space.scratch_bytes, space.scratch_bytes).address
+        space.budget.counters.scratch_bytes = shelving.scratch_bytes
+        address = space.allocate(
+            space.budget.counters.scratch_bytes, space.budget.counters.scratch_bytes
+        ).address
         memory = mmap.mmap(-1, shelving.buffer_bytes, mmap.MAP_PRIVATE)
         with torch.inference_mode(False):
-            self.scratch = bytes_at(address, space.scratch_bytes, target.device)
+            self.scratch = bytes_at(address, space.budget.counters.scratch_bytes, backend.device)
             self._buffer = torch.frombuffer(memory, dtype=torch.uint8)
-        undo.callback(target.pin(self._buffer))
-        operators.watch(target.device.type)  # even if no home spills, for autocast's cache
-        undo.callback(operators.unwatch, target.device.type)
+        undo.callback(backend.pin(self._buffer))
+        undo.enter_context(operators.gemm_overrides(backend.device.type))  # for autocast's cache
         self._reader = ReadAhead(memoryview(memory))
         self._following: dict[Region, Region] = {}
         self._last: Region | None = None
         self._lock = threading.RLock()
-        self._relay = Relay(target)
+        self._fence = StreamFence(backend)
 
     def expect(self, regions: Sequence[Region]) -> None:
         """A guess at the order of whole reads, round and round. The reads correct it."""
@@ -83,23 +84,25 @@ class Shelf:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """The scratch is the caller's until its work is queued."""
-        with self._lock, self.target.current():
-            if self.target.is_capturing():
+        with self._lock, self.backend.current():
+            if self.backend.is_capturing():
                 raise UnsupportedError(
                     "A CUDA graph cannot capture a model that outgrows both the budget and the "
                     "host limit. Run it without graphs, or load it with higher limits."
                 )
-            self._relay.take()
+            self._fence.enter()
             yield
 
     def unpack(self, contents: Contents, packed: torch.Tensor) -> None:
         """Into the scratch."""
 
         def unpack(at: torch.Tensor) -> None:
-            load_codec().unpack(at, FORMS[contents.dtype], self.scratch, contents.region.size)
+            load_codec().unpack_tensor(
+                at, FORMS[contents.dtype], self.scratch, contents.region.size
+            )
 
-        weight = WEIGHTS.get(storage_key(packed))
-        weight.pager.multiply(weight, packed, 1, unpack) if weight else unpack(packed)
+        entry = WEIGHTS.get(storage_key(packed))
+        entry[1].gemm(entry[0], 1, unpack, [packed], 0) if entry else unpack(packed)
 
     def read_whole(self, region: Region, into: torch.Tensor) -> None:
         if self._last is not None:
@@ -119,10 +122,10 @@ class Shelf:
             arrived = self._buffer[start : start + piece.size]
             into[at : at + piece.size].copy_(arrived, non_blocking=True)
             done += piece.size
-            return self.target.waiter()
+            return self.backend.waiter()
 
         self._reader.read(regions, self._expected(), copy)
-        self.space.disk_read_bytes += done
+        self.space.budget.counters.disk_read_bytes += done
 
     def _expected(self) -> Iterator[Region]:
         region = self._last
@@ -132,6 +135,6 @@ class Shelf:
             yield region
 
 
-def _close(space: Space, undo: ExitStack) -> None:
+def _close(space: OwnedSpace, undo: ExitStack) -> None:
     space.close()  # first, since it waits for the copies in flight
     undo.close()

@@ -11,10 +11,10 @@ from torch import nn
 
 from overspill._base.errors import UnsupportedError, warn
 from overspill.torch import compat
+from overspill.torch.backends import require_ram
 from overspill.torch.disk_tier import reads
 from overspill.torch.disk_tier.store import Contents
 from overspill.torch.storage import view_on
-from overspill.torch.targets import require_ram
 
 _aten: Any = torch.ops.aten
 _BY_ROWS = (_aten.embedding.default, _aten.index.Tensor, _aten.index_select.default)
@@ -33,7 +33,7 @@ class Shelved(torch.Tensor):
 
     @staticmethod
     def __new__(cls, contents: Contents, layout: torch.Tensor) -> Shelved:
-        tensor: Shelved = compat.wrapper_like(cls, layout, contents.shelf.target.device)
+        tensor: Shelved = compat.wrapper_like(cls, layout, contents.shelf.backend.device)
         tensor.contents = contents
         return tensor
 

@@ -103,7 +103,7 @@ def end_call(cache: Any, tapes: Tapes) -> None:
             held = (getattr(layer, "__dict__", None) for layer in layers)
             outside += ordinary_bytes(tensors_in((*others, *held)), annex.device)
             outside += paging.outside_bytes() if paging else 0
-    if outside > GRANULE and outside > annex.space.room():
+    if outside > GRANULE and outside > annex.space.budget.room():
         is_paged = all(paging_of(part) for part, _ in _parts(cache))
         why = _LAYERS_NOT_PAGED if is_paged else _CACHE_NOT_PAGED.format(type(cache).__name__)
         annex.warn_outside("KV cache", outside, why, least=GRANULE)

@@ -16,8 +16,9 @@ from transformers import cache_utils
 
 from overspill._base.errors import NoRoomError
 from overspill._base.sizes import ALIGNMENT, GRANULE, round_up
-from overspill.memory.tally import Claim
+from overspill.memory.budget import Charge
 from overspill.torch import compat, pointers
+from overspill.torch.backends import return_freed_memory
 from overspill.torch.kv_cache import strides
 from overspill.torch.kv_cache.moves import Move, override_attention
 from overspill.torch.kv_cache.paged_buffer import Fetched, Pair, Tape
@@ -25,7 +26,6 @@ from overspill.torch.kv_cache.pool import Tapes
 from overspill.torch.kv_cache.prefetch import Prefetch
 from overspill.torch.kv_cache.region import Region
 from overspill.torch.storage import is_plain, ordinary_bytes, span, tensors_in
-from overspill.torch.targets import return_freed_memory
 
 _SIMPLE = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 """They hold only keys and values, and return and keep the last so many tokens."""
@@ -95,7 +95,7 @@ class PagedLayer:
         self._source, self._layers = source, layers
         self._name = f"KV cache, layer {index}"
         self._regions: dict[_Slot, Region] = {}
-        self._claims: dict[_Slot, tuple[Claim, int]] = {}
+        self._claims: dict[_Slot, tuple[Charge, int]] = {}
 
     def regions(self) -> list[Region]:
         return [*self._regions.values(), *([self.tape] if self.tape else ())]
@@ -146,7 +146,7 @@ class PagedLayer:
         """
         annex, attributes = self._source.annex, vars(self.layer)
         names = [name for name in _PAIR if strides.is_tape_view(attributes.get(name))]
-        if not names or annex.target.is_capturing():  # a copy would be recorded, and not made
+        if not names or annex.backend.is_capturing():  # a copy would be recorded, and not made
             for name in names:
                 strides.forget_layout(attributes[name])
             return

@@ -9,14 +9,15 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
 from overspill.torch import compat, pointers
+from overspill.torch.patches import override_kernels
 from overspill.torch.runtime import Annex
 from overspill.torch.storage import layout_of, view_at
-from overspill.torch.weights import operators
 
 _ATTENTION = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
 
@@ -44,11 +45,11 @@ class Move:
     def note_copied(self) -> None:
         """Call this only for a new tensor. A pointer from before would not lower the flag."""
         self._is_copied = True
-        compat.mark_unwritten(self.owner[self.key])
+        compat.mark_clean(self.owner[self.key])
 
     def copy(self, annex: Annex) -> None:
-        if not (self._is_copied and compat.is_unwritten(self.owner[self.key])):
-            annex.space.sent_bytes += self.home.nbytes if self._is_copied else 0
+        if not (self._is_copied and compat.is_clean(self.owner[self.key])):
+            annex.space.budget.counters.sent_bytes += self.home.nbytes if self._is_copied else 0
             self.home.copy_(self.owner[self.key])
 
     def switch(self) -> None:
@@ -65,17 +66,19 @@ class Move:
 
 
 @functools.cache
-def override_attention() -> torch.library.Library | None:
+def override_attention() -> ExitStack:
     """PyTorch's CUDA kernels lower the flag of keys and values, although they only read them."""
-    try:
-        return operators.install(dict.fromkeys(_ATTENTION, attend), "CUDA")
-    except (AttributeError, RuntimeError):  # then each layer is written back after its attention
-        return None
+    undo = ExitStack()
+    with suppress(AttributeError, RuntimeError):  # then each layer is written back after attention
+        override_kernels(
+            _ATTENTION, lambda _, run: lambda *a, **k: attend(run, *a, **k), "CUDA", undo
+        )
+    return undo
 
 
-def attend(run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    unwritten = [tensor for tensor in args[1:3] if compat.is_unwritten(tensor)]
-    result = run(*args)
+def attend(run: Callable[..., Any], keys: Any, *args: Any, **kwargs: Any) -> Any:
+    unwritten = [tensor for tensor in args[1:3] if compat.is_clean(tensor)]
+    result = run(keys, *args, **kwargs)
     for tensor in unwritten:
-        compat.mark_unwritten(tensor)
+        compat.mark_clean(tensor)
     return result

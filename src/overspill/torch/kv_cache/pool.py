@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from overspill._base.sizes import GRANULE
+from overspill.memory.budget import Charge, Tally
 from overspill.memory.space import Buffer
-from overspill.memory.tally import Claim, Tally
 from overspill.policy.budget import even_shares
 from overspill.torch.runtime import Annex, Lease
 
@@ -34,7 +34,7 @@ class Tapes:
         self.layers_read_directly = layers_read_directly
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
         self._ordinary = Tally()
-        self._room = max(0, annex.space.budget - annex.pager.weight_bytes()[0])
+        self._room = max(0, annex.space.budget.limit - annex.pager.weight_bytes()[0])
         self._buffers: list[Buffer] = []
         self._spare: deque[Buffer] = deque()
         self._last_user = self._passes = 0
@@ -48,10 +48,10 @@ class Tapes:
                 self._spare.append(self._buffers[-1])
             buffer, lease = self._spare.popleft(), Lease(self.annex)
             weakref.finalize(lease, self._spare.append, buffer).atexit = False
-            self.annex.relay.take()
+            self.annex.fence.enter()
         return buffer, lease
 
-    def claim(self, nbytes: int, layers: int) -> Claim | None:
+    def claim(self, nbytes: int, layers: int) -> Charge | None:
         """Ordinary memory for one of so many layers, if there is room."""
         with self.annex.lock:
             if nbytes > self._room // layers:
@@ -60,8 +60,8 @@ class Tapes:
                 self.free_spare()
             if nbytes > self._left():
                 return None
-            claim = Claim(nbytes, self._ordinary, self.annex.space.held)
-            self.annex.space.note_held()
+            claim = Charge(nbytes, self._ordinary, self.annex.space.budget.unpaged)
+            self.annex.space.budget.note_peak()
             return claim
 
     def grow(self, buffer: Buffer, size: int, layers: int) -> None:
@@ -105,7 +105,7 @@ class Tapes:
 
     def _left(self) -> int:
         taken = self._fast_bytes() + self._ordinary.total
-        return min(self._room - taken, self.annex.space.room())
+        return min(self._room - taken, self.annex.space.budget.room())
 
     def _make_way(self, but_for: User | None = None) -> None:
         for user in list(self.users):
@@ -125,7 +125,7 @@ class Tapes:
         return sum(buffer.fast_bytes for buffer in self._buffers)
 
     def _count(self) -> None:
-        self.annex.space.cache_bytes = sum(buffer.size for buffer in self._buffers)
+        self.annex.space.budget.counters.cache_bytes = sum(buffer.size for buffer in self._buffers)
 
 
 def _shares(room: int, buffers: Sequence[Buffer]) -> dict[Buffer, int]:

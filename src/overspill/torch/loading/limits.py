@@ -10,11 +10,10 @@ from overspill._base.sizes import MIB, format_enough, format_size, parse_size
 from overspill.memory import spill
 from overspill.policy.weights import placement
 from overspill.policy.weights.cost import Plan, Profile
+from overspill.torch.backends import Backend, CpuBackend, require_ram
 from overspill.torch.loading.settings import Settings
-from overspill.torch.loading.storages import Source
-from overspill.torch.storage import storage_key
-from overspill.torch.targets import Cpu, Target, require_ram
-from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.weights.registry import offloaded
+from overspill.torch.weights.storages import WeightStorage
 
 _FOR_WHOLE_PAGES = 8 * MIB
 
@@ -25,7 +24,7 @@ class HostFullError(NoRoomError):
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    target: Target
+    backend: Backend
     budget: int
     host_limit: int
     host_limit_was_given: bool
@@ -35,14 +34,14 @@ class Limits:
     is_leased: bool
 
     @classmethod
-    def of(cls, settings: Settings, target: Target, sources: Sequence[Source]) -> "Limits":
+    def of(cls, settings: Settings, backend: Backend, sources: Sequence[WeightStorage]) -> "Limits":
         held = [(source, *_held_bytes(source)) for source in sources]
         freed_ram = sum(ram for _, _, ram in held)
-        on_gpu = sum(gpu for source, gpu, _ in held if source.device == target.device)
-        free = target.free_bytes() + (freed_ram if isinstance(target, Cpu) else on_gpu)
-        budget = free - target.activation_room(free)
+        on_gpu = sum(gpu for source, gpu, _ in held if source.device == backend.device)
+        free = backend.free_bytes() + (freed_ram if isinstance(backend, CpuBackend) else on_gpu)
+        budget = free - backend.activation_room(free)
         if settings.budget is not None:
-            budget = parse_size(settings.budget, name="budget", whole=target.total_bytes())
+            budget = parse_size(settings.budget, name="budget", whole=backend.total_bytes())
         ram = read_ram()
         host_limit = int((ram.available + freed_ram) * DEFAULT_PINNED_SHARE)
         if settings.host_limit is not None:
@@ -53,7 +52,7 @@ class Limits:
                 budget = lease.begin(budget, weights + weights // 16 + _FOR_WHOLE_PAGES)
             host_limit = min(host_limit, lease.host_limit)
         was_given = settings.host_limit is not None
-        return cls(target, budget, host_limit, was_given, free, freed_ram, lease is not None)
+        return cls(backend, budget, host_limit, was_given, free, freed_ram, lease is not None)
 
     def check_budget(self, profile: Profile) -> None:
         least = placement.least_budget(profile)
@@ -71,15 +70,15 @@ class Limits:
 
     def check_room(self, profile: Profile, plan: Plan) -> None:
         fast = sum(plan.fast_bytes.values()) + plan.ring_bytes
-        if isinstance(self.target, Cpu) and not self.target.pins:
-            spill.require_room(self.target.folder, placement.total_size(profile))
+        if isinstance(self.backend, CpuBackend) and not self.backend.pins:
+            spill.require_room(self.backend.folder, placement.total_size(profile))
             purpose = f"A budget of {format_size(self.budget)}"
             require_ram(fast, purpose, "lower the budget", freed=self.freed_ram)
             return
         if fast > self.free_fast:
             raise NoRoomError(
                 f"A budget of {format_size(self.budget)} would take {format_size(fast)} of GPU "
-                f"memory, but {self.target.device} has {format_size(self.free_fast)} free. Lower "
+                f"memory, but {self.backend.device} has {format_size(self.free_fast)} free. Lower "
                 "the budget, or leave it out to use what is free."
             )
         self._check_host(placement.spilled_bytes(profile, plan))
@@ -105,10 +104,10 @@ class Limits:
         )
 
 
-def _held_bytes(source: Source) -> tuple[int, int]:
+def _held_bytes(source: WeightStorage) -> tuple[int, int]:
     """The GPU memory and the RAM that are freed when a source is taken in."""
     if source.device.type == "cuda":
-        weight = WEIGHTS.get(storage_key(source.tensors[0]))
+        weight = offloaded(source.tensors[0])
         spilled = weight.spilled_bytes if weight else 0
         return source.nbytes - spilled, spilled
     # A mapped file is page cache, which counts as available already.

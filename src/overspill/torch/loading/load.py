@@ -25,7 +25,12 @@ from overspill.torch.loading.limits import HostFullError
 from overspill.torch.loading.loader import Intake
 from overspill.torch.loading.offload import offload_model, steps_aside
 from overspill.torch.loading.settings import Settings
-from overspill.torch.loading.storages import Source, find_sources, is_pageable, needs_compacting
+from overspill.torch.weights.storages import (
+    WeightStorage,
+    find_storages,
+    is_pageable,
+    needs_compacting,
+)
 
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # else threads convert every weight ahead, into RAM
 _MOST_GROWTH = 4  # a weight may arrive in a wider type than was announced
@@ -127,9 +132,9 @@ class _Receiver:
                 self._intake = Origins(self._shards, settings.spill_dir, most)
         return self._intake
 
-    def _announced(self, model: nn.Module) -> list[Source]:
+    def _announced(self, model: nn.Module) -> list[WeightStorage]:
         """The sources that the model will have once its tied weights are tied."""
-        sources = {s.names[0]: s for s in find_sources(model, self._settings.device)}
+        sources = {s.names[0]: s for s in find_storages(model, self._settings.device)}
         for alias, name in getattr(model, "all_tied_weights_keys", {}).items():
             if alias in sources and name in sources and alias != name:
                 sources[name].add(alias, sources.pop(alias).owner, sources[name].tensors[0])
@@ -158,7 +163,7 @@ class _Receiver:
             if may_be_shelved(value):
                 intake.receive(value)
         elif module in self._names and not intake.holds(value):
-            source = Source(module, compacted=needs_compacting(value, self._settings.device))
+            source = WeightStorage(module, compacted=needs_compacting(value, self._settings.device))
             source.add(f"{self._names[module]}.{name}".lstrip("."), module, value)
             intake.take(source)
 

@@ -7,13 +7,14 @@ from torch import nn
 
 from overspill._base import interrupts
 from overspill._base.errors import UnsupportedError, warn
+from overspill.memory.stats import Stats
 from overspill.torch.disk_tier.tensor import shelved_in
 from overspill.torch.loading.loader import Intake
 from overspill.torch.loading.release import restore
 from overspill.torch.loading.settings import Settings
-from overspill.torch.loading.storages import find_sources, require_data
 from overspill.torch.loading.views import add_outside_views
-from overspill.torch.weights.registry import give_up_copies
+from overspill.torch.weights.pager import pagers_of
+from overspill.torch.weights.storages import find_storages, require_data
 
 
 @interrupts.deferred()
@@ -29,9 +30,10 @@ def offload_model(
     if steps_aside(settings.device):
         model.to(settings.device)
         return
-    give_up_copies(model)
+    for pager in pagers_of(model):
+        pager.drop_copies()
     _quantize_pending(model, settings.device)
-    sources = find_sources(model, settings.device)
+    sources = find_storages(model, settings.device)
     staying = add_outside_views([s for s in sources if s.device == settings.device])
     sources = [source for source in sources if source not in staying]
     with Intake(sources, settings, on_progress) as intake:
@@ -59,3 +61,8 @@ def _quantize_pending(model: nn.Module, device: torch.device) -> None:
             origin = weight.device
             weight.to(device)
             weight.data = weight.data.to(origin)
+
+
+def stats_of(model: nn.Module) -> Stats:
+    on_disk = {weight.contents.shelf.space for weight in shelved_in(model)}
+    return Stats.of({pager.space for pager in pagers_of(model)} | on_disk)

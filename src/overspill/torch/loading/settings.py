@@ -16,7 +16,7 @@ from overspill._base.errors import ArgumentError
 from overspill._base.sizes import Size, parse_size
 from overspill.machine.selection.default import default_choice
 from overspill.quota.lease import Lease
-from overspill.torch.loading.storages import Source
+from overspill.torch.weights.storages import WeightStorage
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ class Settings:
         chosen = _choose_device(model, device)
         return cls(budget, chosen, host_limit, patterns, spill_dir, pack, only_weights)
 
-    def kept(self, sources: Sequence[Source]) -> list[bool]:
+    def kept(self, sources: Sequence[WeightStorage]) -> list[bool]:
         """Which of the sources `keep` names."""
         kept = [False] * len(sources)
         for pattern in self.keep:

@@ -18,15 +18,15 @@ from numpy.lib.array_utils import byte_bounds
 
 from overspill.torch import compat
 from overspill.torch.live_objects import live_objects, untracked_objects
-from overspill.torch.loading.storages import Source
 from overspill.torch.storage import bytes_of, is_strided, storage_key
-from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.weights.registry import offloaded
+from overspill.torch.weights.storages import WeightStorage
 
 _ARRAY_LIBRARIES = frozenset(("cupy", "numba", "pycuda", "warp"))
 """Their arrays keep the tensor whose `__cuda_array_interface__` they were made from."""
 
 
-def add_outside_views(sources: Sequence[Source]) -> list[Source]:
+def add_outside_views(sources: Sequence[WeightStorage]) -> list[WeightStorage]:
     """Add each source's outside views to its tensors. Return the sources that must not move.
 
     What autograd saved need not move with its weight, since it refuses one that was written since.
@@ -52,11 +52,11 @@ def add_outside_views(sources: Sequence[Source]) -> list[Source]:
     return [*staying, *(viewed[key] for key in exported)]
 
 
-def _is_storage_kept(source: Source) -> bool:
+def _is_storage_kept(source: WeightStorage) -> bool:
     return compat.python_references(SimpleNamespace(storage=source.storage), "storage") > 0
 
 
-def _may_be_viewed(source: Source, files: Sequence[range]) -> bool:
+def _may_be_viewed(source: WeightStorage, files: Sequence[range]) -> bool:
     """Rule most sources out, since looking through the heap takes a second or so."""
     storage = source.storage
     own = {id(t): t for tensor in source.tensors for t in (tensor, compat.base_of(tensor))}
@@ -67,7 +67,7 @@ def _may_be_viewed(source: Source, files: Sequence[range]) -> bool:
         return True
     if source.device.type != "cpu":
         return bool(exportable) and not _ARRAY_LIBRARIES.isdisjoint(sys.modules)
-    is_borrowed = not storage.resizable() and id(storage) not in WEIGHTS
+    is_borrowed = not storage.resizable() and not offloaded(storage)
     return is_borrowed and not any(storage.data_ptr() in file for file in files)
 
 
@@ -87,7 +87,7 @@ def _on_storages(things: Collection[Any], keys: Collection[int]) -> list[torch.T
 
 
 def _held_natively(
-    views: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor], viewed: dict[int, Source]
+    views: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor], viewed: dict[int, WeightStorage]
 ) -> set[int]:
     """DLPack holds a tensor from C++. So do its views, autograd and TorchScript, harmlessly."""
     bases = Counter(id(base) for view in views if (base := compat.base_of(view)) is not view)
@@ -111,7 +111,7 @@ def _held_by_array_libraries(objects: Sequence[Any]) -> list[Any]:
     return held + gc.get_referents(*(thing for thing in held if type(thing) is dict))
 
 
-def _under_numpy_arrays(objects: Sequence[Any], viewed: dict[int, Source]) -> Iterator[int]:
+def _under_numpy_arrays(objects: Sequence[Any], viewed: dict[int, WeightStorage]) -> Iterator[int]:
     spans = {
         key: (start := compat.address_for_reading(bytes_of(s.storage)), start + s.nbytes)
         for key, s in viewed.items()

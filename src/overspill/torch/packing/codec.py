@@ -1,25 +1,27 @@
-"""Packing and unpacking tensors of bytes, on the current stream of the current device.
+"""This module packs and unpacks bytes, on the current stream of the current device.
 
 Both the raw and the packed bytes must start at a multiple of 16.
 """
 
-from functools import cache, partial
-from typing import Any, NamedTuple
+import logging
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import torch
 
 from overspill.torch import compat
+from overspill.torch.compat.triton import CompiledKernel, Launch
 from overspill.torch.packing import kernels
 from overspill.torch.packing.form import COLUMNS, FORMS, HEADER_BYTES, Form
 
 _WARPS_TO_PACK = 8
 _WARPS_TO_UNPACK = COLUMNS // 128  # four words to a thread
-_NO_HOOKS = (None, None, None)
-_unpackers: dict[tuple[Form, int, torch.device], tuple[Any, tuple[Any, ...], tuple[int, ...]]] = {}
+_unpackers: dict[tuple[Form, torch.device], CompiledKernel | None] = {}
+_log = logging.getLogger(__name__)
 
 
 class Survey(NamedTuple):
-    """It holds only while the raw bytes do not change."""
+    """A survey holds each tile's header, and is valid only while the raw bytes do not change."""
 
     form: Form
     headers: torch.Tensor
@@ -57,25 +59,44 @@ def pack(raw: torch.Tensor, surveyed: Survey, packed: torch.Tensor) -> None:
         )
 
 
-def unpack(packed: torch.Tensor, form: Form, raw: torch.Tensor, raw_bytes: int) -> None:
-    """Into the start of `raw`."""
-    device, addresses = raw.device, (compat.address_for_reading(packed), raw.data_ptr())
-    # Triton's own search for the compiled kernel, and its hooks, take longer than the launch.
-    if known := _unpackers.get((form, raw_bytes, device)):
-        launch, kernel, sizes = known
-        launch(compat.current_stream(device), *kernel, *addresses, *sizes)
-        return
+def unpack(
+    packed: int, form: Form, raw: int, raw_bytes: int, device: torch.device, stream: int
+) -> None:
+    """Unpack from one address to another. `stream` is the device's current one."""
+    if _unpackers.get((form, device)) and compat.current_device() == device.index:
+        launch, parameters = _bind(packed, form, raw, raw_bytes, device)
+        if not launch(stream, parameters, None):
+            return
     tiles, rest = divmod(raw_bytes, form.raw_tile_bytes)
-    grid, sizes = (tiles + (rest > 0), 1, 1), (tiles, rest, *_constants(form))
-    compiled = kernels.overspill_unpack[grid](*addresses, *sizes, num_warps=_WARPS_TO_UNPACK)
-    if raw.is_cuda:
-        kernel = (compiled.function, compiled.packed_metadata, *_NO_HOOKS)
-        _unpackers[form, raw_bytes, device] = (partial(compiled.run, *grid), kernel, sizes)
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        compiled = kernels.overspill_unpack[(tiles + (rest > 0),)](
+            packed, raw, tiles, rest, *_constants(form), num_warps=_WARPS_TO_UNPACK
+        )
+        if device.type == "cuda" and (form, device) not in _unpackers:
+            try:
+                _unpackers[form, device] = CompiledKernel(compiled, sizes=(8, 8, 4, 4))
+            except (AttributeError, RuntimeError, TypeError) as error:
+                _unpackers[form, device] = None
+                _log.info("Unpacking goes through Triton's launcher, which is slower: %s.", error)
+
+
+@lru_cache(4096)
+def _bind(packed: int, form: Form, raw: int, raw_bytes: int, device: torch.device) -> Launch:
+    """Slots have fixed addresses, so a pass finds the last pass's launches here."""
+    kernel, (tiles, rest) = _unpackers[form, device], divmod(raw_bytes, form.raw_tile_bytes)
+    assert kernel is not None
+    return kernel.bind(tiles + (rest > 0), (packed, raw, tiles, rest))
+
+
+def unpack_tensor(packed: torch.Tensor, form: Form, raw: torch.Tensor, raw_bytes: int) -> None:
+    """Unpack into the start of `raw`."""
+    stream = compat.stream_getter(raw.device)() if raw.is_cuda else 0
+    unpack(compat.address_for_reading(packed), form, raw.data_ptr(), raw_bytes, raw.device, stream)
 
 
 @cache
 def check(device: torch.device) -> None:
-    """Raise unless a tile comes back as it was, the second time through the private launcher."""
+    """Raise unless a tile comes back as it was, the second time by a direct launch."""
     form = FORMS[torch.bfloat16]
     with torch.inference_mode(False):
         exponents = torch.arange(form.raw_tile_bytes // 2, device=device) % 4 * 2
@@ -83,7 +104,7 @@ def check(device: torch.device) -> None:
         surveyed = survey(raw, form)
         pack(raw, surveyed, packed := raw.new_empty(surveyed.packed_bytes))
         for _ in range(2):
-            unpack(packed, form, unpacked := torch.zeros_like(raw), len(raw))
+            unpack_tensor(packed, form, unpacked := torch.zeros_like(raw), len(raw))
             if not torch.equal(unpacked, raw):
                 raise RuntimeError("Triton's kernels did not give back what was packed")
 

@@ -1,4 +1,4 @@
-"""The sizes of the packed form. It lives only in memory, so it may change between releases."""
+"""This module gives the sizes of the packed form, which lives only in memory."""
 
 import functools
 import importlib
@@ -9,7 +9,7 @@ import torch
 from overspill._base.errors import warn
 
 COLUMNS = 256
-"""32-bit words in a row. A tile has 16 rows of heads."""
+"""A row has so many 32-bit words, and a tile has 16 rows of heads."""
 PATCH_BYTES = 3
 HEADER_BYTES = 8
 
@@ -18,7 +18,7 @@ class Form(NamedTuple):
     """A value's head is its upper 16 bits, and its tail is what a wider type has below them."""
 
     shift: int
-    """Of the exponent, in the head."""
+    """The exponent starts at this bit of the head."""
     has_tail: bool
 
     @property
@@ -45,7 +45,7 @@ FORMS = {
 
 @functools.cache
 def load_codec() -> Any:
-    """Not before it is needed, since Triton may be missing, and takes a moment to import."""
+    """Import the codec only now, since Triton may be missing and takes a moment to import."""
     return importlib.import_module("overspill.torch.packing.codec")
 
 

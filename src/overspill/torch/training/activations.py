@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 from overspill._base.sizes import KIB
+from overspill.memory.budget import Charge, Tally
 from overspill.memory.heap import Heap
-from overspill.memory.tally import Claim, Tally
 from overspill.torch import compat, pointers
 from overspill.torch.copy_streams import Transfer
 from overspill.torch.runtime import Annex
@@ -51,7 +51,7 @@ class _Stored:
     """By the id of the original. A strong reference would close a cycle through its graph."""
     home: torch.Tensor | None = None
     transfer: Transfer | None = None
-    claim: Claim | None = None
+    claim: Charge | None = None
 
     def input_view(self, tensor: torch.Tensor) -> _View:
         view = known() if (known := self.inputs.get(id(tensor))) else None
@@ -105,7 +105,7 @@ class Stash:
         self._staying = Tally()
         self._annex = annex
         self._heap = heap
-        self._held = annex.space.held
+        self._held = annex.space.budget.unpaged
         self._by_storage: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
         self._in_use: WeakQueue[_Stored] = WeakQueue()
         self._kept: WeakQueue[_Stored] = WeakQueue()
@@ -130,7 +130,7 @@ class Stash:
         storage = tensor.untyped_storage()
         with self._annex.lock:
             if (stored := self._by_storage.get(id(storage))) is None:
-                stream, cast = self._annex.target.stream(), autocast.cast_under(tensor)
+                stream, cast = self._annex.backend.stream(), autocast.cast_under(tensor)
                 stored = self._by_storage[id(storage)] = _Stored(
                     storage, stream, cast, self._captures
                 )
@@ -172,7 +172,7 @@ class Stash:
                 self._let_go(stored)
             elif not (free_other() or self._send_oldest()):
                 break
-        self._annex.space.note_held()
+        self._annex.space.budget.note_peak()
 
     def _may_leave(self, tensor: torch.Tensor) -> bool:
         if not is_plain(tensor) or tensor.device != self._annex.device:
@@ -192,10 +192,10 @@ class Stash:
                 continue
             nbytes = stored.storage.nbytes()
             if stored.must_stay():
-                stored.claim = Claim(nbytes, self._held, self._staying)
+                stored.claim = Charge(nbytes, self._held, self._staying)
                 self.saved_bytes += nbytes * (not self.was_used)
                 continue
-            stored.claim = Claim(nbytes, self._held)
+            stored.claim = Charge(nbytes, self._held)
             if self._to_send > 0 and not self.was_used and self._send(stored):
                 self._to_send -= nbytes
             else:
@@ -260,7 +260,7 @@ class Stash:
     def _fetch(self, stored: _Stored, home: torch.Tensor) -> torch.UntypedStorage:
         copy = torch.empty_like(home)
         stored.transfer = self._annex.fetch([(copy, home)])
-        stored.storage, stored.stream = copy.untyped_storage(), self._annex.target.stream()
+        stored.storage, stored.stream = copy.untyped_storage(), self._annex.backend.stream()
         return stored.storage
 
     def _fetch_ahead(self, room: int) -> None:
@@ -269,7 +269,7 @@ class Stash:
                 self._away.add(stored)
                 return
             self._fetch(stored, stored.home)
-            stored.claim = Claim(stored.home.nbytes, self._held)
+            stored.claim = Charge(stored.home.nbytes, self._held)
             self._kept.add(stored, as_oldest=True)
 
     def _use(self, stored: _Stored) -> torch.UntypedStorage:

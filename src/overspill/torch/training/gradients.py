@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from overspill.memory.budget import Charge, Tally
 from overspill.memory.heap import Heap
-from overspill.memory.tally import Claim, Tally
 from overspill.torch import compat, pointers
 from overspill.torch.copy_streams import Transfer
 from overspill.torch.runtime import Annex
@@ -29,7 +29,7 @@ class _Leaving(NamedTuple):
     storage: weakref.ref[torch.UntypedStorage]
     home: torch.Tensor
     transfer: Transfer
-    claim: Claim
+    claim: Charge
 
 
 class _Waiting(NamedTuple):
@@ -45,7 +45,7 @@ class Gradients:
         self._annex = annex
         self._heap = heap
         self._stash = stash
-        self._claims: dict[int, Claim] = {}
+        self._claims: dict[int, Charge] = {}
         self._waiting: deque[_Waiting] = deque()
         self._leaving: deque[_Leaving] = deque()
         self._in_flight = Tally()
@@ -120,8 +120,8 @@ class Gradients:
         return since == pointers.captures and pointers.may_move(gradient, native_references=1)
 
     def _keep(self, storage: torch.UntypedStorage, *tallies: Tally) -> None:
-        held = self._annex.space.held
-        self._claims[id(storage)] = Claim(storage.nbytes(), held, self.resident, *tallies)
+        held = self._annex.space.budget.unpaged
+        self._claims[id(storage)] = Charge(storage.nbytes(), held, self.resident, *tallies)
         weakref.finalize(storage, self._claims.pop, id(storage)).atexit = False
 
     def _send(self, gradient: torch.Tensor, has_hooks: bool) -> bool:
@@ -131,8 +131,8 @@ class Gradients:
             self._annex.space.drain()
         storage = gradient.untyped_storage()
         transfer = self._annex.send([(home, bytes_of(storage))])
-        compat.mark_unwritten(gradient)
-        claim = Claim(gradient.nbytes, self._annex.space.held, self._in_flight)
+        compat.mark_clean(gradient)
+        claim = Charge(gradient.nbytes, self._annex.space.budget.unpaged, self._in_flight)
         self._leaving.append(_Leaving(gradient, weakref.ref(storage), home, transfer, claim))
         self._to_send -= gradient.nbytes
         return True
@@ -143,7 +143,7 @@ class Gradients:
         gradient, storage, home, transfer, _ = self._leaving.popleft()
         transfer.finish()
         if gradient.untyped_storage() is storage() and self._may_move(gradient):
-            if not compat.is_unwritten(gradient):
+            if not compat.is_clean(gradient):
                 self._annex.space.drain()
                 home.copy_(bytes_of(gradient.untyped_storage()))
             gradient.data = view_on(home.untyped_storage(), gradient)

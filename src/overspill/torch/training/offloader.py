@@ -17,17 +17,16 @@ from torch import nn
 from overspill.memory.heap import Heap
 from overspill.policy.budget import Demand, Shares, divide, flow_bytes
 from overspill.torch import compat
+from overspill.torch.backends import return_freed_memory
 from overspill.torch.kv_cache.pool import Tapes
 from overspill.torch.runtime import Annex
-from overspill.torch.storage import storage_key
-from overspill.torch.targets import return_freed_memory
 from overspill.torch.training import optimizers
 from overspill.torch.training.activations import LEAST_PAGED, Stash
 from overspill.torch.training.gradients import Gradients
 from overspill.torch.training.growth import Batch, Growth
 from overspill.torch.training.parameters import Parameters
 from overspill.torch.training.state import State
-from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.weights.registry import offloaded
 
 _ROUNDS_REMEMBERED = 16
 _CALLS_UNTIL_REST = 64
@@ -44,7 +43,7 @@ class Training:
         self._stash = Stash(annex, self._heap)
         self._gradients = Gradients(annex, self._heap, self._stash)
         self.state = State(annex, self._heap)
-        self._growth = Growth(annex.target, annex.space.budget)
+        self._growth = Growth(annex.backend, annex.space.budget.limit)
         self.parameters = Parameters(
             models, annex.device, functools.partial(_arrive, weakref.ref(self))
         )
@@ -130,15 +129,15 @@ class Training:
                 self._divide(may_move=True)
             self._was_called = False
             if self._allocated is None and self._has_unseen_activations:
-                self._annex.target.forget_peak()
-                self._allocated = self._annex.target.allocated_bytes()[0]
+                self._annex.backend.forget_peak()
+                self._allocated = self._annex.backend.allocated_bytes()[0]
             self.state.end_step()
 
     def follow_budget(self) -> None:
         """The space's has changed."""
         with self._annex.lock:
             was_training, self._shares = self._shares is not None, None
-            self._growth.resize(self._annex.space.budget)
+            self._growth.resize(self._annex.space.budget.limit)
             self._apply(self._demand() if was_training else self._demand_at_rest())
             if not was_training:
                 self._shares = None
@@ -150,7 +149,7 @@ class Training:
 
     def _may_page(self) -> bool:
         """A captured graph holds the addresses of gradients and state, so they stay for good."""
-        if self._is_in_round and not self._was_captured and self._annex.target.is_capturing():
+        if self._is_in_round and not self._was_captured and self._annex.backend.is_capturing():
             self._was_captured = True
             self._annex.warn_outside(
                 "memory for training",
@@ -166,7 +165,7 @@ class Training:
         if self._allocated:
             self._annex.warn_outside(
                 "activations and working memory",
-                self._annex.target.allocated_bytes()[1] - self._allocated - self._gradient_bytes,
+                self._annex.backend.allocated_bytes()[1] - self._allocated - self._gradient_bytes,
                 "Activations are not paged under your own saved_tensors_hooks, in some compiled "
                 "models, or if forward is called directly. Call the model itself, or leave that "
                 "much memory free.",
@@ -200,9 +199,11 @@ class Training:
         self._first_module, self._input_size = id(module), batch.size
         if is_training:
             saved = int(self._saved_per_input * batch.size)
-            taken = max(saved + self._gradients.resident.total, *self._peaks or [space.budget])
+            taken = max(
+                saved + self._gradients.resident.total, *self._peaks or [space.budget.limit]
+            )
             idle = max(0, min(self._gradient_bytes, self._stash.room) - taken)
-            self._growth.begin(batch, space.budget - space.room(), idle, saved)
+            self._growth.begin(batch, space.budget.limit - space.budget.room(), idle, saved)
         self._divide(is_training)
 
     def _end_round(self) -> None:
@@ -224,29 +225,33 @@ class Training:
         if may_move:
             self._apply(demand)
         self._standing, self._gradient_bytes = self._gradients.resident.total, demand.gradients
-        self._stash.room = max(0, space.room() + space.held.total - self._growth.squeeze)
+        self._stash.room = max(
+            0, space.budget.room() + space.budget.unpaged.total - self._growth.squeeze
+        )
         self._stash.expect(int(self._saved_per_input * self._input_size))
-        self._gradients.begin(demand.gradients, flow_bytes(space.budget))
+        self._gradients.begin(demand.gradients, flow_bytes(space.budget.limit))
         self._is_in_round = True
 
     def _demand_at_rest(self) -> Demand:
-        return Demand(*self._annex.pager.weight_bytes(), passing=self._annex.space.held.total)
+        return Demand(
+            *self._annex.pager.weight_bytes(), passing=self._annex.space.budget.unpaged.total
+        )
 
     def _demand(self) -> Demand:
         params = list(self.parameters)
         gradients = sum(param.nbytes for param in params if param.nbytes >= LEAST_PAGED)
         state = self.state.heap.used_bytes
-        unmeasured = gradients + flow_bytes(self._annex.space.budget)
+        unmeasured = gradients + flow_bytes(self._annex.space.budget.limit)
         return Demand(
             *self._annex.pager.weight_bytes(),
-            trained=sum(param.nbytes for param in params if storage_key(param) in WEIGHTS),
+            trained=sum(param.nbytes for param in params if offloaded(param)),
             gradients=gradients,
             passing=max(gradients, *self._peaks or [unmeasured]),
             state=state if self.state.has_stepped else max(state, _LIKELY_STATE * gradients),
         )
 
     def _apply(self, demand: Demand) -> None:
-        annex, heap, budget = self._annex, self.state.heap, self._annex.space.budget
+        annex, heap, budget = self._annex, self.state.heap, self._annex.space.budget.limit
         shares = divide(max(demand.least_weights, budget - self._growth.squeeze), demand)
         self.state.share = shares.state + shares.spare
         self._tapes.set_room(shares.spare)
@@ -258,7 +263,7 @@ class Training:
             annex.move(state)
         return_freed_memory(annex.device)  # the pages may need what activations gave up
         annex.pager.set_share(shares.weights)
-        if annex.move(state) and not annex.pager.was_put_off:
+        if annex.move(state) and not annex.pager.planner.was_put_off:
             self._shares, self._placed_state = shares, heap.used_bytes
 
     def _is_close_to(self, shares: Shares, demand: Demand) -> bool:
@@ -269,7 +274,7 @@ class Training:
         change = abs(now.weights - shares.weights) + abs(now.state - shares.state)
         if fits_then and not fits_now and shares.spare:
             return False
-        return change <= self._annex.space.budget * _TOLERANCE
+        return change <= self._annex.space.budget.limit * _TOLERANCE
 
 
 @functools.cache

@@ -9,9 +9,9 @@ import torch
 from overspill.memory.heap import Heap
 from overspill.torch import pointers
 from overspill.torch.runtime import HOMES, Annex
-from overspill.torch.storage import is_plain, ordinary_bytes, storage_key, tensors_in, view_on
+from overspill.torch.storage import is_plain, ordinary_bytes, tensors_in, view_on
 from overspill.torch.training.activations import LEAST_PAGED
-from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.weights.registry import offloaded
 
 _WHAT = "optimizer's state"
 
@@ -29,8 +29,8 @@ class State:
         """Whether it is a weight, a gradient or state with pages in the slow tier."""
         if not (isinstance(tensor, torch.Tensor) and is_plain(tensor)):
             return False
-        if weight := WEIGHTS.get(storage_key(tensor)):
-            return weight.buffer.slow_bytes > 0
+        if weight := offloaded(tensor):
+            return weight.extent.buffer.slow_bytes > 0
         if tensor.untyped_storage().resizable():
             return False
         where = (tensor.data_ptr(), tensor.nbytes)
@@ -48,9 +48,9 @@ class State:
                 self._left_bytes += tensor.numel() * tensor.itemsize * (not is_loaded)
                 continue
             with self.annex.lock:
-                share = min(self.share, self.heap.fast_bytes + self.annex.space.room())
+                share = min(self.share, self.heap.fast_bytes + self.annex.space.budget.room())
                 home = self.annex.lend(self.heap, tensor.nbytes, _WHAT, share)
-                self.annex.space.optimizer_bytes = self.heap.used_bytes
+                self.annex.space.budget.counters.optimizer_bytes = self.heap.used_bytes
             if home is not None:
                 yield view_on(home.untyped_storage(), tensor), tensor
 
@@ -87,7 +87,7 @@ class State:
             return False
         if not is_plain(tensor):
             return True
-        return storage_key(tensor) not in WEIGHTS and not self.heap.holds(tensor.data_ptr())
+        return not offloaded(tensor) and not self.heap.holds(tensor.data_ptr())
 
 
 def _may_move(tensor: torch.Tensor, *, is_loaded: bool) -> bool:

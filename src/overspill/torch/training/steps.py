@@ -195,7 +195,7 @@ class _Parts:
             if state is None or (group.get("fused") and self._optimizer.state.get(param)):
                 continue
             nbytes = _TENSORS_TO_A_PARAMETER * param.numel() * param.element_size()
-            if total and total + nbytes > state.annex.space.budget // _PARTS_IN_A_BUDGET:
+            if total and total + nbytes > state.annex.space.budget.limit // _PARTS_IN_A_BUDGET:
                 yield params[start:index]
                 start, total = index, 0
             total += nbytes

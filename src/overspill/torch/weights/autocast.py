@@ -1,4 +1,4 @@
-"""Keeping autocast's cache of casts from bringing every weight back into fast memory."""
+"""This module keeps autocast's cache of casts from bringing every weight into fast memory."""
 
 import weakref
 
@@ -11,7 +11,7 @@ _in_a_graph: set[weakref.ref[torch.UntypedStorage]] = set()
 
 
 def limit_cache(*operands: torch.Tensor) -> None:
-    """Called for each product. Empties the cache, unless that could change a gradient.
+    """Empty the cache before a GEMM, unless that could change a gradient.
 
     A weight's gradients are summed in its cached cast, in that precision. So the cache stays while
     any cast that autograd has recorded is alive. The backward pass would keep those anyway.
@@ -26,7 +26,7 @@ def limit_cache(*operands: torch.Tensor) -> None:
 
 
 def cast_under(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The cast of a parameter that the tensor is, or is a view of."""
+    """Return the cast of a parameter that the tensor is, or is a view of."""
     base = compat.base_of(tensor)
     node = base.grad_fn
     if node is None or base.dtype not in _CAST_TYPES or node.name() != "ToCopyBackward0":

@@ -1,4 +1,4 @@
-"""The buffers of one offloaded model, each of which lives as long as a weight in it does."""
+"""This module frees each backing buffer of an offloaded model when its last weight dies."""
 
 from __future__ import annotations
 
@@ -10,26 +10,23 @@ from collections.abc import Callable
 
 from overspill.memory.native import BusyError
 from overspill.memory.space import Buffer
-from overspill.torch.targets import Target
+from overspill.torch.backends import Backend
 
-_unsettled: set[Homes] = set()
-os.register_at_fork(after_in_child=_unsettled.clear)
-
-
-def collect_all() -> None:
-    """Free what could not be freed at the moment its last weight died."""
-    for homes in list(_unsettled):
-        homes.collect()
+DEFERRED: set[BackingBuffers] = set()
+"""These have buffers that could not be freed at the moment when their last weight died."""
+os.register_at_fork(after_in_child=DEFERRED.clear)
 
 
-class Homes:
-    def __init__(self, target: Target, lock: threading.Lock, close: Callable[[], None]) -> None:
-        """No buffer is freed while another holds `lock`. `close` frees all that is left."""
-        self.buffers: dict[int, Buffer] = {}
-        """By block."""
-        self._target = target
-        self._lock = lock
-        self._close = close
+def free_deferred() -> None:
+    for buffers in list(DEFERRED):
+        buffers.free_dead()
+
+
+class BackingBuffers:
+    def __init__(self, backend: Backend, lock: threading.Lock, close: Callable[[], None]) -> None:
+        """No buffer is freed while another thread holds `lock`. `close` frees all that is left."""
+        self.by_block: dict[int, Buffer] = {}
+        self._backend, self._lock, self._close = backend, lock, close
         self._holds: Counter[int] = Counter()
         self._dead: list[Buffer] = []
 
@@ -41,14 +38,13 @@ class Homes:
         self._holds[block] -= 1
         if not self._holds[block]:
             del self._holds[block]
-            if block in self.buffers:
-                self._dead.append(self.buffers.pop(block))
-            _unsettled.add(self)
-            self.collect()
+            if block in self.by_block:
+                self._dead.append(self.by_block.pop(block))
+            DEFERRED.add(self)
+            self.free_dead()
 
-    def collect(self) -> None:
-        # Draining would invalidate a capture.
-        if self._target.is_capturing() or self._lock.locked():
+    def free_dead(self) -> None:
+        if self._backend.is_capturing() or self._lock.locked():  # draining would spoil a capture
             return
         with self._lock, contextlib.suppress(BusyError):
             if not self._holds:
@@ -56,4 +52,4 @@ class Homes:
             while self._dead:
                 self._dead[0].free()
                 del self._dead[0]
-            _unsettled.discard(self)
+            DEFERRED.discard(self)

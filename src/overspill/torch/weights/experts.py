@@ -1,12 +1,12 @@
-"""Tensors that hold all of a layer's experts, and how often the router chooses each.
+"""This module counts how often the router chooses each expert of a stacked expert weight.
 
-A kernel reads only the chosen experts, in place, so nothing else crosses the link. The counts stay
-on the device until a review, since asking for the router's choice would make the host wait.
+A kernel reads only the chosen experts, zero-copy, so nothing else crosses the link. The counts stay
+on the device until a replan, since asking for the router's choice would make the host wait.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import islice
 
 import torch
@@ -18,8 +18,8 @@ from overspill.policy.weights import experts
 _MOST_ROWS_PER_EXPERT = 2  # a larger batch reads nearly all of them, wherever they lie
 
 
-class Bank:
-    """One such tensor, alone in its buffer."""
+class StackedExperts:
+    """This is one tensor that holds all of a layer's experts, and is alone in its buffer."""
 
     def __init__(self, buffer: Buffer, count: int, expert_bytes: int, device: torch.device) -> None:
         self.buffer = buffer
@@ -37,7 +37,7 @@ class Bank:
         self._by_slice[offset // self.expert_bytes % self.count] += 1
 
     def note_indices(self, indices: torch.Tensor) -> int:
-        """This and the next return how many bytes are read at most."""
+        """Count the chosen experts, and return how many bytes are read at most."""
         if self._is_light(indices.numel()):
             self._by_index[indices] += 1
         return indices.numel() * self.expert_bytes
@@ -52,7 +52,7 @@ class Bank:
         by_index, ends = self._chosen.tolist()
         self._chosen.zero_()
         by_group = (end - start for start, end in zip([0, *ends], ends, strict=False))
-        # Some devices' grouped products come again as slices, so these are not added.
+        # Some devices' grouped GEMMs come again as slices, so these are not added.
         new = list(map(max, by_index, by_group, self._by_slice))
         self._by_slice = [0] * self.count
         self._hits = [old / 2 + count for old, count in zip(self._hits, new, strict=True)]
@@ -75,15 +75,15 @@ class Bank:
         return rows <= _MOST_ROWS_PER_EXPERT * self.count
 
 
-def hottest_pages(banks: Iterable[Bank], room: int) -> Mapping[Buffer, list[bool]]:
+def hottest_pages(stacks: Iterable[StackedExperts], room: int) -> dict[Buffer, list[bool]]:
     """Layers share the room, so one whose traffic is more even may get less of it."""
-    banks = list(banks)
+    stacks = list(stacks)
     chosen = iter(
         experts.choose(
-            [hits for bank in banks for hits in bank.page_hits()],
-            [size for bank in banks for size in bank.buffer.page_sizes],
-            [tier == FAST for bank in banks for tier in bank.buffer.tiers],
+            [hits for stack in stacks for hits in stack.page_hits()],
+            [size for stack in stacks for size in stack.buffer.page_sizes],
+            [tier == FAST for stack in stacks for tier in stack.buffer.tiers],
             room,
         )
     )
-    return {bank.buffer: list(islice(chosen, len(bank.buffer.tiers))) for bank in banks}
+    return {stack.buffer: list(islice(chosen, len(stack.buffer.tiers))) for stack in stacks}

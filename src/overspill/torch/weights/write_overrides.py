@@ -1,4 +1,4 @@
-"""Overrides that let PyTorch write an offloaded weight in place without exposing its address.
+"""These overrides let PyTorch write an offloaded weight in place without exposing its address.
 
 Anything that is not overridden here still works. It leaves the weight's copy-on-write flag down,
 so that the weight is no longer prefetched or packed.
@@ -14,10 +14,8 @@ from typing import Any
 import torch
 
 from overspill.torch import compat
-from overspill.torch.patches import Patch
-from overspill.torch.storage import storage_key
-from overspill.torch.weights import operators
-from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.patches import Patch, override_kernels
+from overspill.torch.weights.registry import WEIGHTS, offloaded
 from overspill.torch.weights.write_tracking import FlagTracker
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
@@ -42,31 +40,28 @@ def overrides_on(device_type: str) -> Patch:
 def _writing(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """Declare that the block writes to the tensors, and keeps no pointer into them."""
     weights = [
-        (weight, tensor, compat.is_unwritten(tensor))
+        (weight, tensor, compat.is_clean(tensor))
         for tensor in tensors
-        if (weight := WEIGHTS.get(storage_key(tensor)))
+        if (weight := offloaded(tensor))
     ]
     try:
         yield
     finally:
         for weight, tensor, was_private in weights:
             # A graph that captures the write keeps the pointer.
-            is_private = was_private and not weight.pager.target.is_capturing()
+            is_private = was_private and not (tensor.is_cuda and compat.is_capturing())
             FlagTracker.note_write(weight, tensor, kept_no_pointer=is_private)
 
 
-def _override_kernels(device_type: str, stack: ExitStack) -> None:
+def _override_kernels(device_type: str, undo: ExitStack) -> None:
     lists = (
         name if overload == "default" else f"{name}.{overload}"
         for name in _ON_LISTS
         for overload in getattr(torch.ops.aten, name).overloads()
     )
-    libraries = [
-        operators.override((*_IN_PLACE, *lists), _tracked, device_type.upper()),
-        # Every cast calls the device's `copy_`, but only a caller's own passes this key.
-        operators.override(["copy_"], _tracked, "ADInplaceOrView"),
-    ]
-    stack.callback(libraries.clear)  # a library's kernels go when it does
+    override_kernels((*_IN_PLACE, *lists), _tracked, device_type.upper(), undo)
+    # Every cast calls the device's `copy_`, but only a caller's own passes this key.
+    override_kernels(["copy_"], _tracked, "ADInplaceOrView", undo)
 
 
 def _tracked(name: str, original: Callable[..., Any]) -> Callable[..., Any]:

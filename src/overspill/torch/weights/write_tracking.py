@@ -1,4 +1,4 @@
-"""Knowing when each weight was last written, which is what proves a copy of it current."""
+"""A write tracker knows when each weight was last written, which proves a copy current."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import torch
 from overspill.memory.interposer import interposer
 from overspill.torch import compat
 from overspill.torch.storage import bytes_of
-from overspill.torch.weights.registry import Watched
+from overspill.torch.weights.weight import Weight
 
 ANY_TIME = (1 << 64) - 1
-"""The time of the last write to a weight that could be written without the tracker knowing."""
+"""This is the time of the last write to a weight that could be written unseen."""
 
 _clock = itertools.count(1)
 
@@ -27,7 +27,7 @@ class WriteTracker(Protocol):
 
     def now(self) -> int: ...
 
-    def last_write(self, weight: Watched, view: torch.Tensor | None = None) -> int:
+    def last_write(self, weight: Weight, view: torch.Tensor | None = None) -> int:
         """Any view of the weight that the caller has at hand makes this faster."""
 
     def was_quiet(self) -> bool:
@@ -35,7 +35,7 @@ class WriteTracker(Protocol):
 
 
 class FlagTracker:
-    """The tracker for `offload`, which knows whether a weight's address has left PyTorch.
+    """This is the tracker for `offload`, which knows whether a weight's address has left PyTorch.
 
     A weight carries PyTorch's copy-on-write flag from the moment it gets its address, and PyTorch
     lowers the flag before it gives anyone a pointer to write through. The flag is raised again
@@ -46,44 +46,45 @@ class FlagTracker:
     def now(self) -> int:
         return next(_clock)
 
-    def last_write(self, weight: Watched, view: torch.Tensor | None = None) -> int:
+    def last_write(self, weight: Weight, view: torch.Tensor | None = None) -> int:
         if view is None:
             if (storage := weight.storage()) is None:
                 return ANY_TIME
             view = bytes_of(storage)
-        return weight.written_at if compat.is_unwritten(view) else ANY_TIME
+        return weight.written_at if compat.is_clean(view) else ANY_TIME
 
     def was_quiet(self) -> bool:
         return True
 
     @staticmethod
-    def note_write(weight: Watched, view: torch.Tensor, *, kept_no_pointer: bool) -> None:
+    def note_write(weight: Weight, view: torch.Tensor, *, kept_no_pointer: bool) -> None:
         weight.written_at = next(_clock)
-        if kept_no_pointer and not compat.is_unwritten(view):
+        if kept_no_pointer and not compat.is_clean(view):
             with torch.inference_mode(False):
                 contents = bytes_of(view.untyped_storage())
                 if compat.address_for_reading(contents) == weight.address:
-                    compat.mark_unwritten(contents)
+                    compat.mark_clean(contents)
 
 
 class LaunchTracker:
-    """The tracker under `overspill run`, where the interposer sees every launch and copy."""
+    """Under `overspill run`, this tracker asks the interposer, which sees every launch and copy."""
 
     def __init__(self) -> None:
         self._interposer = interposer()
         self._asked_at = self.now()
 
-    def watch(self, weight: Watched) -> None:
+    def watch(self, weight: Weight) -> None:
         self._interposer.ovs_run_watch(weight.address, weight.nbytes)
 
-    def unwatch(self, weight: Watched) -> None:
+    def unwatch(self, weight: Weight) -> None:
         self._interposer.ovs_run_unwatch(weight.address)
 
     def now(self) -> int:
         return int(self._interposer.ovs_run_write_clock())
 
-    def last_write(self, weight: Watched, view: torch.Tensor | None = None) -> int:
-        if not weight.is_at_home:
+    def last_write(self, weight: Weight, view: torch.Tensor | None = None) -> int:
+        storage = weight.storage()
+        if storage is None or storage.data_ptr() != weight.address:  # it has died or been resized
             return ANY_TIME
         return int(self._interposer.ovs_run_last_write(weight.address, weight.nbytes))
 

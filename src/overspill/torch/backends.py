@@ -1,4 +1,4 @@
-"""What differs between running on a GPU and on the CPU."""
+"""A backend holds what differs between running PyTorch on a GPU and on the CPU."""
 
 from __future__ import annotations
 
@@ -13,41 +13,43 @@ from typing import ClassVar
 
 import torch
 
-from overspill._base.errors import NoRoomError, warn
+from overspill._base.errors import NoRoomError
 from overspill._base.ram import read_ram
-from overspill._base.sizes import GIB, GRANULE, MIB, format_enough, format_size
+from overspill._base.sizes import GIB, MIB, format_enough, format_size
 from overspill.memory import link, spill
-from overspill.memory.space import Space
+from overspill.memory.space import OwnedSpace
 from overspill.policy.weights.cost import Machine
 from overspill.torch import compat
 from overspill.torch.copy_streams import GpuLane, Lane
-from overspill.torch.loading.settings import Settings
 from overspill.torch.storage import bytes_at, stream_at
-from overspill.torch.weights import operators, write_overrides
 
 _AS_IT_IS = nullcontext()
 
 
-def target_for(settings: Settings) -> Target:
-    if settings.device.type == "cuda":
-        return Gpu(settings.device)
-    return Cpu(spill.choose_folder(settings.spill_dir))
+def backend_for(device: torch.device, spill_dir: str | os.PathLike[str] | None) -> Backend:
+    if device.type == "cuda":
+        return CudaBackend(device)
+    return CpuBackend(spill.choose_folder(spill_dir))
 
 
-class Target(ABC):
+class Backend(ABC):
     device: torch.device
     memory_name: str
     copy_piece: int
-    """How much of a weight is copied in at a time."""
+    """So much of a weight is copied in at a time."""
     can_stage = True
     can_pack = False
     pins = False
-    """Whether the slow tier is pinned RAM."""
+    """If this is true, the slow tier is pinned RAM."""
+    stream: Callable[[], int] = int
+    """It gives the handle of the current stream, which is 0 on the CPU."""
+    is_capturing: Callable[[], bool] = bool
+    """It says whether the current stream is capturing a CUDA graph."""
     _link_speeds: ClassVar[dict[object, float]] = {}
 
     @property
     def stages_copies(self) -> bool:
-        """Whether a staged weight is a copy, which a write to the weight would leave stale."""
+        """Return whether a staged weight is a copy, which a write would leave stale."""
         return self.pins and self.can_stage
 
     @abstractmethod
@@ -58,30 +60,24 @@ class Target(ABC):
 
     @abstractmethod
     def activation_room(self, free: int) -> int:
-        """What a default budget leaves free."""
+        """Return how much a default budget leaves free."""
 
     @abstractmethod
-    def open(self, budget: int, host_limit: int) -> Space: ...
+    def open(self, budget: int, host_limit: int) -> OwnedSpace: ...
 
     @abstractmethod
-    def machine(self, space: Space) -> Machine:
-        """The cost model, with the link measured within the space's limits."""
+    def machine(self, space: OwnedSpace) -> Machine:
+        """Return the cost model, with the link measured within the space's limits."""
 
     @abstractmethod
-    def home(self, address: int, nbytes: int) -> torch.Tensor:
-        """A tensor of bytes over part of a buffer."""
+    def bytes_over(self, address: int, nbytes: int) -> torch.Tensor:
+        """Return a tensor of bytes over part of a buffer."""
 
-    def when_left(self, home: torch.Tensor, callback: Callable[[], object]) -> None:  # noqa: B027
+    def when_moved(self, tensor: torch.Tensor, callback: Callable[[], object]) -> None:  # noqa: B027
         """On the CPU, call back once its storage has moved elsewhere, as in `share_memory_`."""
 
-    def stream(self) -> int:
-        return 0
-
-    def is_capturing(self) -> bool:
-        return False
-
     def current(self) -> AbstractContextManager[object]:
-        """Makes it the device that kernels are launched on."""
+        """Make it the device that kernels are launched on."""
         return _AS_IT_IS
 
     def wait_for(self, stream: int | None) -> None:  # noqa: B027 - the CPU has no streams
@@ -91,30 +87,30 @@ class Target(ABC):
         return Lane()
 
     def allocated_bytes(self) -> tuple[int, int]:
-        """By PyTorch, now and at most, where it keeps count."""
+        """Return what PyTorch has allocated now and at its peak, where it keeps count."""
         return 0, 0
 
     def allocator_retries(self) -> int:
-        """How often PyTorch has had to empty its cache to serve a request."""
+        """Return how often PyTorch has had to empty its cache to serve a request."""
         return 0
 
     def forget_peak(self) -> None:  # noqa: B027 - nothing is counted on the CPU
         pass
 
     def spare_bytes(self) -> int:
-        """What is free without emptying PyTorch's cache."""
+        """Return what is free without emptying PyTorch's cache."""
         return self.free_bytes()
 
     def waiter(self) -> Callable[[], None]:
-        """What any thread can call to wait for the work now queued on the current stream."""
+        """Return a function that waits for the work now queued on the current stream."""
         return lambda: None
 
     def pin(self, memory: torch.Tensor) -> Callable[[], object]:
         """Let copies from it run in the background. Return what undoes that."""
         return lambda: None
 
-    def _measure_link(self, space: Space, link_name: object) -> float:
-        size = link.probe_size(space.budget, space.host_limit)
+    def _measure_link(self, space: OwnedSpace, link_name: object) -> float:
+        size = link.probe_size(space.budget.limit, space.budget.host_limit)
         if (link_name, size) not in self._link_speeds:
             with self.open(size, size) as probe:
                 self._link_speeds[link_name, size] = link.measure_link(probe)
@@ -122,11 +118,11 @@ class Target(ABC):
         return space.link_bytes_per_second
 
 
-class _Owner:
+class _MemoryOwner:
     """It lives for as long as a storage keeps the memory that it was made with."""
 
 
-class Cpu(Target):
+class CpuBackend(Backend):
     memory_name = "RAM"
     copy_piece = 8 * MIB
 
@@ -143,29 +139,31 @@ class Cpu(Target):
     def activation_room(self, free: int) -> int:
         return free // 4
 
-    def open(self, budget: int, host_limit: int) -> Space:
-        return Space.on_cpu(self.folder, budget)
+    def open(self, budget: int, host_limit: int) -> OwnedSpace:
+        return OwnedSpace.on_cpu(self.folder, budget)
 
-    def machine(self, space: Space) -> Machine:
+    def machine(self, space: OwnedSpace) -> Machine:
         return Machine.cpu(self._measure_link(space, self.folder))
 
-    def home(self, address: int, nbytes: int) -> torch.Tensor:
-        home = bytes_at(address, nbytes, self.device, owner := _Owner())
-        vars(home)["owner"] = owner
-        return home
+    def bytes_over(self, address: int, nbytes: int) -> torch.Tensor:
+        tensor = bytes_at(address, nbytes, self.device, owner := _MemoryOwner())
+        vars(tensor)["owner"] = owner
+        return tensor
 
-    def when_left(self, home: torch.Tensor, callback: Callable[[], object]) -> None:
-        weakref.finalize(vars(home)["owner"], callback).atexit = False
+    def when_moved(self, tensor: torch.Tensor, callback: Callable[[], object]) -> None:
+        weakref.finalize(vars(tensor)["owner"], callback).atexit = False
 
 
-class Gpu(Target):
+class CudaBackend(Backend):
     memory_name = "GPU memory"
     copy_piece = 256 * MIB
     can_pack = pins = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._lender: compat.Lender | None = None
+        self.stream, self.is_capturing = compat.stream_getter(device), compat.is_capturing
+        self.allocator: compat.AddressAllocator | None = None
+        """It is set once the probes have passed."""
 
     def total_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[1]
@@ -177,17 +175,11 @@ class Gpu(Target):
     def activation_room(self, free: int) -> int:
         return min(free // 2, max(3 * GIB // 2, self.total_bytes() // 8))
 
-    def open(self, budget: int, host_limit: int) -> Space:
-        return Space.on_gpu(self.device.index, budget, host_limit)
+    def open(self, budget: int, host_limit: int) -> OwnedSpace:
+        return OwnedSpace.on_gpu(self.device.index, budget, host_limit)
 
-    def machine(self, space: Space) -> Machine:
+    def machine(self, space: OwnedSpace) -> Machine:
         return Machine.gpu(self._measure_link(space, self.device))
-
-    def stream(self) -> int:
-        return compat.current_stream(self.device)
-
-    def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
 
     def current(self) -> AbstractContextManager[object]:
         is_current = torch.cuda.current_device() == self.device.index
@@ -223,60 +215,24 @@ class Gpu(Target):
             torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
         return lambda: os.getpid() == process and runtime.cudaHostUnregister(memory.data_ptr())
 
-    def home(self, address: int, nbytes: int) -> torch.Tensor:
-        if self._lender is None:
+    def bytes_over(self, address: int, nbytes: int) -> torch.Tensor:
+        if self.allocator is None:
             return bytes_at(address, nbytes, self.device)
-        return self._lender.bytes_at(address, nbytes, self.device)
-
-    def check_staging(self) -> None:
-        """Raise unless the private calls that staging needs under `overspill run` still work."""
-        operators.check_overrides()
-        if self.stream() != torch.cuda.current_stream(self.device).cuda_stream:
-            raise RuntimeError("the current stream cannot be found")
-        view = torch.zeros(2, device="cpu")[1:]
-        if compat.address_for_reading(view) != view.data_ptr():
-            raise RuntimeError("a tensor's address cannot be found")
-        compat.backward_pass()
-
-    def check_pytorch(self) -> None:
-        """Try the private calls that staging needs, and do without it if one has changed."""
-        with self.open(GRANULE, 0) as space:
-            try:
-                self.check_staging()
-                self._check_write_tracking(space.allocate(GRANULE, GRANULE).address)
-                self._lender = compat.Lender()
-            except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
-                self.can_stage = self.can_pack = False
-                warn(
-                    f"Staging does not work with PyTorch {torch.__version__} as it is set up here "
-                    f"({str(error).splitlines()[0]}). Spilled weights are read in place: results "
-                    "are the same, but long prompts are much slower. Use PyTorch's native CUDA "
-                    "allocator, and report this if you already do."
-                )
-
-    def _check_write_tracking(self, address: int) -> None:
-        probe = compat.Lender().bytes_at(address, 1, self.device)
-        with write_overrides.overrides_on(self.device.type):
-            for expose in (lambda: probe.data.add_(1), probe.data_ptr, probe.__dlpack__):
-                compat.mark_unwritten(probe)
-                stood = compat.address_for_reading(probe) and compat.is_unwritten(probe)
-                expose()
-                if not stood or compat.is_unwritten(probe) or probe.data_ptr() != address:
-                    raise RuntimeError("the copy-on-write flag does not follow writes")
+        return self.allocator.bytes_at(address, nbytes, self.device)
 
 
-class Relay:
-    """Orders the users of one piece of memory, whatever streams they are on."""
+class StreamFence:
+    """A fence orders the users of one piece of memory, whatever streams they are on."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._stream: int | None = None
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.stream: int | None = None
 
-    def take(self) -> None:
-        """What the current stream is given next comes after the last user's work."""
-        if self._stream != (stream := self._target.stream()):
-            self._target.wait_for(self._stream)
-            self._stream = stream
+    def enter(self) -> None:
+        """Order what the current stream is given next after the last user's work."""
+        if self.stream != (stream := self._backend.stream()):
+            self._backend.wait_for(self.stream)
+            self.stream = stream
 
 
 def require_ram(nbytes: int, purpose: str, remedy: str, *, freed: int = 0) -> None:

@@ -1,14 +1,15 @@
-/* The CUDA ring: slots of any size, laid end to end on an endless tape.
+/* On CUDA, the pipeline lays staging slots of any size end to end in a ring buffer.
  *
- * Tape position p is byte p % capacity of the arena. The arena is mapped twice in a row, so a slot
- * that runs off its end is still contiguous and no room is lost to wrapping. All copies run on one
- * side stream, ordered against their users by events alone: the host never waits.
+ * Positions only grow, and position p is byte p % capacity of the ring. The ring is mapped twice in
+ * a row, so a slot that runs off its end is still contiguous. Each pass starts at the ring's first
+ * byte, so the same reads get the same addresses again. All copies run on one copy stream, and are
+ * ordered against their readers by events alone, so the host never waits.
  */
 #include <stdlib.h>
 
 #include "backend.h"
 
-/* Slots are retired a few at each release, which keeps that work off the start of a call. */
+/* Slots are retired a few at each release, which keeps that work off the start of a pass. */
 #define RETIRED_PER_RELEASE 2
 /* Timing a wait costs the user's stream about 10 us, so after the first few only a sample is. */
 #define ALWAYS_TIMED 128
@@ -17,7 +18,7 @@
 struct cuda_slot {
     ovs_slot base; /* of size 0 for the mark that ovs_ring_begin leaves */
     struct cuda_slot *next;
-    uint64_t start; /* on the tape */
+    uint64_t start; /* a position */
     bool acquired, released;
     unsigned stands_for; /* how many slots its stall is counted for; 0 if it is not timed */
     CUstream user;
@@ -33,7 +34,7 @@ struct cuda_ring {
     int mappings;
     uint64_t head;                     /* where the next slot starts */
     struct cuda_slot *oldest, *newest; /* not yet retired, in the order of their copies */
-    struct cuda_slot *occupying;       /* the first whose user the side stream has not waited for */
+    struct cuda_slot *occupying;       /* the first whose user the copy stream has not waited for */
     struct cuda_slot *retired;         /* the last retired, whose `ready` the next is timed from */
     struct cuda_slot *spare;
     uint64_t acquisitions;
@@ -64,7 +65,7 @@ static ovs_status ensure_spare(struct cuda_space *cuda) {
     return OVS_OK;
 }
 
-/* Makes the top spare the newest slot, ready when the side stream gets this far. */
+/* Makes the top spare the newest slot, ready when the copy stream gets this far. */
 static ovs_status append(struct cuda_space *cuda, const ovs_slot *range, uint64_t start) {
     struct cuda_ring *ring = cuda->ring;
     struct cuda_slot *slot = ring->spare;
@@ -182,14 +183,15 @@ static ovs_status begin(ovs_space *space, void *stream, bool every_stream) {
     CUevent queued = every_stream ? cuda->everything : cuda->ring->spare->done;
     TRY(every_stream ? cuda_mark_everything(cuda) : CU(cuda, cuEventRecord, queued, stream));
     TRY(CU(cuda, cuStreamWaitEvent, cuda->copies, queued, 0));
-    return append(cuda, &(ovs_slot){0}, cuda->ring->head);
+    uint64_t capacity = cuda->ring->frame.size, head = cuda->ring->head;
+    return append(cuda, &(ovs_slot){0}, (head + capacity - 1) / capacity * capacity);
 }
 
 static uint64_t address_of(const struct cuda_ring *ring, uint64_t position) {
     return ring->arena + position % ring->frame.size;
 }
 
-/* Whether the tape up to `end` comes round to this slot's bytes. */
+/* Whether a slot that ends at `end` would overwrite this one. */
 static bool in_the_way(const struct cuda_ring *ring, const struct cuda_slot *slot, uint64_t end) {
     return slot && slot->start + ring->frame.size < end;
 }

@@ -17,10 +17,10 @@ from torch.nn.modules import module as registry
 from overspill._base.errors import warn
 from overspill._base.sizes import MIB, format_size
 from overspill.torch import compat
-from overspill.torch.loading.storages import is_pageable, named_leaves, unpaged_sizes
 from overspill.torch.patches import Patch, replace
 from overspill.torch.storage import storage_key
-from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.weights.registry import WEIGHTS, offloaded
+from overspill.torch.weights.storages import is_pageable, named_leaves, unpaged_sizes
 
 _LEAST_REPORTED = 2 * MIB
 _COUNTED = object()  # the key in deepcopy's memo of the weights that were counted
@@ -70,7 +70,7 @@ class NewWeights:
 
 
 def _is_paged(tensor: torch.Tensor) -> bool:
-    return is_pageable(tensor) and storage_key(tensor) in WEIGHTS
+    return is_pageable(tensor) and offloaded(tensor) is not None
 
 
 def _apply(undo: ExitStack) -> None:
@@ -94,7 +94,7 @@ def _with_warning(original: Callable[..., Any]) -> Callable[..., Any]:
     def deepcopy(self: torch.Tensor, memo: dict[Any, Any]) -> Any:
         if _is_paged(self) and storage_key(self) not in memo.setdefault(_COUNTED, set()):
             keys = {storage_key(tensor) for tensor in (self, *_being_copied()) if _is_paged(tensor)}
-            _note_copies(sum(WEIGHTS[key].nbytes for key in keys - memo[_COUNTED]))
+            _note_copies(sum(WEIGHTS[key][0].nbytes for key in keys - memo[_COUNTED]))
             memo[_COUNTED] |= keys
         return original(self, memo)
 

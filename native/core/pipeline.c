@@ -1,4 +1,5 @@
-/* The ring's contract, which is the same on every back end. */
+/* The pipeline prefetches into staging slots in a ring buffer. This is the part of it that is the
+ * same on every back end. */
 #include "core.h"
 
 void ring_close(ovs_space *space) {
@@ -60,6 +61,7 @@ static ovs_status fetch(ovs_slot range, ovs_slot **out) {
 
 ovs_status ovs_ring_fetch(ovs_buffer *buffer, uint64_t offset, uint64_t size, ovs_slot **out) {
     *out = NULL;
+    if (!buffer) return fail(OVS_INVALID, "the buffer to stage was freed");
     if (!size || offset > buffer->size || size > buffer->size - offset)
         return fail(OVS_INVALID, "the range to stage is empty or outside its buffer");
     return fetch((ovs_slot){buffer->space, buffer->address + offset, size, 0, buffer, offset}, out);

@@ -28,7 +28,7 @@ _LEAST_EXPERT = MIB // 2  # smaller ones share a page with too many others
 
 
 @dataclass(slots=True, eq=False)
-class Source:
+class WeightStorage:
     """One storage, and the model's tensors that lie in it."""
 
     owner: nn.Module
@@ -63,7 +63,7 @@ class Source:
         self.add_view(tensor)
         if not isinstance(module, nn.Embedding):
             is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
-            self.access = Access.PRODUCT if is_matrix else Access.UNKNOWN
+            self.access = Access.GEMM if is_matrix else Access.UNKNOWN
 
     def add_view(self, tensor: torch.Tensor) -> None:
         if not any(tensor is known for known in self.tensors):
@@ -97,15 +97,15 @@ class Source:
                 _forget_base(tensor)
 
 
-def find_sources(model: nn.Module, device: torch.device) -> list[Source]:
+def find_storages(model: nn.Module, device: torch.device) -> list[WeightStorage]:
     """The model's pageable storages on their way to `device`, in the order of definition."""
-    sources: dict[object, Source] = {}
+    sources: dict[object, WeightStorage] = {}
     for name, module, tensor in named_leaves(model):
         if not is_pageable(tensor) or (device.type == "cpu" and is_in_shared_memory(tensor)):
             continue
         compacted = needs_compacting(tensor, device)
         key = ("tensor", id(tensor)) if compacted else storage_key(tensor)
-        sources.setdefault(key, Source(module, compacted)).add(name, module, tensor)
+        sources.setdefault(key, WeightStorage(module, compacted)).add(name, module, tensor)
     # A view kept as a plain attribute must go on seeing writes to its weight.
     for _, tensor in _attributes(model):
         here = isinstance(tensor, torch.Tensor) and tensor.device == device

@@ -1,0 +1,135 @@
+"""This module keeps the losslessly packed copies of weights. Their buffers stay valid too."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any
+
+import torch
+
+from overspill._base.sizes import ALIGNMENT, GRANULE, round_up
+from overspill.memory import tracing
+from overspill.memory.address_space import AddressSpace, Allocation, Extent
+from overspill.memory.budget import ClientCounters
+from overspill.torch.backends import Backend
+from overspill.torch.packing.form import FORMS, load_codec
+from overspill.torch.packing.scratch import Scratch
+from overspill.torch.storage import bytes_at
+from overspill.torch.weights.weight import Source, Weight
+from overspill.torch.weights.write_tracking import WriteTracker
+
+_WRITES_BEFORE_GIVING_UP = 3  # a merge of adapters is worth packing again for, and training is not
+
+
+class PackedCopies:
+    """The copies of one block's weights share an allocation."""
+
+    def __init__(
+        self, space: AddressSpace, backend: Backend, writes: WriteTracker, counters: ClientCounters
+    ) -> None:
+        self.writes = writes
+        self.sources: dict[Extent, Source] = {}
+        """These are the copies that may be served, by their weights' extents."""
+        self.allocations: dict[int, Allocation] = {}
+        self.stale: set[int] = set()
+        """These blocks have lost a copy, or never got them all."""
+        self.sizes: dict[int, int] = {}
+        """These are the packed sizes of the blocks that were measured."""
+        self.scratch = Scratch(space, backend, counters)
+        self._space, self._backend, self._counters = space, backend, counters
+        self._weights: dict[Extent, Weight] = {}
+        self._times_written: Counter[int] = Counter()
+
+    def candidates(
+        self, weights: Iterable[Weight], may_copy: Callable[[Weight], bool]
+    ) -> dict[int, list[Weight]]:
+        """Return the weights of each block in which all can be packed."""
+        blocks: dict[int, list[Weight]] = {}
+        for weight in sorted(weights, key=lambda weight: weight.address):
+            blocks.setdefault(weight.block, []).append(weight)
+        return {
+            block: members
+            for block, members in blocks.items()
+            if self._times_written[block] < _WRITES_BEFORE_GIVING_UP
+            and all(weight.read_as in FORMS and may_copy(weight) for weight in members)
+        }
+
+    def size_of(self, block: int, weights: Sequence[Weight]) -> int:
+        """Return a block's packed size as it was measured, or else the least that it could be."""
+        least = (FORMS[_dtype(weight)].packed_bytes(weight.nbytes, 0) for weight in weights)
+        return self.sizes.get(block) or round_up(sum(least), GRANULE)
+
+    def measure(self, block: int, weights: Sequence[Weight]) -> list[Any]:
+        """Learn a block's packed size, and return its weights' surveys."""
+        surveys = [
+            load_codec().survey(self._bytes(weight.extent), FORMS[_dtype(weight)])
+            for weight in weights
+        ]
+        size = sum(round_up(survey.packed_bytes, ALIGNMENT) for survey in surveys)
+        self.sizes[block] = round_up(size, GRANULE)
+        return surveys
+
+    def pack(self, block: int, weights: Sequence[Weight], fast_bytes: int, at: int) -> None:
+        """Pack a block. Every write that was queued by the time `at` must have finished."""
+        surveys, size, offset = self.measure(block, weights), self.sizes[block], 0
+        allocation = self.allocations[block] = self._space.allocate(size, min(size, fast_bytes))
+        self.stale.add(block)
+        for weight, survey in zip(weights, surveys, strict=True):
+            copy = Extent(allocation, offset, survey.packed_bytes)
+            load_codec().pack(self._bytes(weight.extent), survey, self._bytes(copy))
+            self._weights[weight.extent] = weight
+            self.sources[weight.extent] = Source(copy, weight.read_as, at)
+            name = weight.name + tracing.PACKED_SUFFIX
+            tracing.name(copy.address, copy.size, name, tracing.Kind.PACKED)
+            self._counters.packed_bytes += weight.nbytes
+            offset += round_up(copy.size, ALIGNMENT)
+        self.stale.remove(block)
+
+    def seems_stale(self) -> bool:
+        """Ask one copy only. That is cheap, and spares a slow pass after a write to all weights."""
+        return bool(self.stale or (self.sources and not self._is_current(next(iter(self.sources)))))
+
+    def retire_stale(self, also: Weight | None = None) -> None:
+        """Stop serving every copy whose weight was written, since one write seldom comes alone."""
+        for read in list(self.sources):
+            if self._weights[read] is also or not self._is_current(read):
+                self._retire(read)
+
+    def free_stale(self) -> None:
+        for block in self.stale:
+            self._times_written[block] += 1
+            self.sizes.pop(block, None)
+        self.keep_only(self.allocations.keys() - self.stale)
+
+    def keep_only(self, blocks: Set[int]) -> None:
+        """Free the copies of all other blocks. The pipeline must hold none of them."""
+        for read in [read for read in self.sources if self._weights[read].block not in blocks]:
+            self._retire(read)
+        for block in self.allocations.keys() - blocks:
+            allocation = self.allocations[block]
+            tracing.name(allocation.address, allocation.size, "")
+            allocation.free()
+            del self.allocations[block]
+            self.stale.discard(block)
+
+    def _is_current(self, read: Extent) -> bool:
+        return self.writes.last_write(self._weights[read]) <= self.sources[read].made_at
+
+    def _retire(self, read: Extent) -> None:
+        self.stale.add(self._weights[read].block)
+        del self.sources[read], self._weights[read]
+        self._counters.packed_bytes -= read.size
+
+    def _bytes(self, extent: Extent) -> torch.Tensor:
+        """It is no view of the weight's own storage, whose address must stay inside PyTorch."""
+        with torch.inference_mode(False):
+            tensor = bytes_at(extent.address, extent.size, self._backend.device)
+        if tensor.data_ptr() != extent.address:
+            raise RuntimeError("PyTorch copied memory that it was to point at")
+        return tensor
+
+
+def _dtype(weight: Weight) -> torch.dtype:
+    assert weight.read_as is not None
+    return weight.read_as

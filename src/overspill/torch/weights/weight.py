@@ -1,0 +1,57 @@
+"""This module describes a paged weight, and where an operator gets its bytes from."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from overspill.memory.address_space import Extent
+
+
+@dataclass(slots=True, eq=False)
+class Weight:
+    """A weight is one storage of a model, and lives exactly as long as that storage."""
+
+    name: str
+    extent: Extent
+    """This is its place in its backing buffer, where the model's tensors point."""
+    storage: weakref.ref[torch.UntypedStorage]
+    block: int = -1
+    """The planner places the weights of one block together."""
+    origin: torch.device | None = None
+    """`release` puts it on this device. It is None under `overspill run`."""
+    owner: weakref.ref[nn.Module] | None = None
+    """This is its module, unless Overspill itself has taken it out of that."""
+    written_at: int = 0
+    """An operator last wrote to it at this time, by the clock of `FlagTracker`."""
+    read_as: torch.dtype | None = None
+    """A GEMM last read all of it with this dtype."""
+    address: int = field(init=False)
+    nbytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.address, self.nbytes = self.extent.address, self.extent.size
+
+    @property
+    def spilled_bytes(self) -> int:
+        """Return its share of what its buffer spills."""
+        return self.nbytes * self.extent.buffer.slow_bytes // self.extent.buffer.size
+
+    def has_moved(self) -> bool:
+        """Return whether its storage has left its buffer, as resizing makes it do."""
+        storage = self.storage()
+        return storage is None or storage.data_ptr() != self.address
+
+
+class Source(NamedTuple):
+    """A source says where an operator gets a weight's bytes: its buffer, or a packed copy."""
+
+    extent: Extent
+    packed_as: torch.dtype | None = None
+    """If this is set, the extent holds values of that dtype in the packed form."""
+    made_at: int = 0
+    """A packed copy holds every write up to this time on the write tracker's clock."""
