@@ -4,14 +4,14 @@ INPUTS := pyproject.toml CMakeLists.txt scripts/setup.sh $(wildcard native/*/*.[
 # Packages are compiled as they are imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cluster lint
+.PHONY: demo test test-oldest test-cluster lint
 
 demo: .venv/transformers.ready
 	$(BIN)/overspill generate HuggingFaceTB/SmolLM2-135M-Instruct \
 		"In two sentences, what is virtual memory?" --budget 128MiB --max-new-tokens 80
 
 # Waiting threads must not spin on the other workers' cores. Some GPU tests need the whole card.
-IN_PARALLEL := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+IN_PARALLEL = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 test: .venv/dev.ready
 ifeq ($(wildcard /dev/nvidiactl),)
@@ -21,12 +21,25 @@ else
 	$(BIN)/pytest -m gpu
 endif
 
+# CI takes the newest PyTorch and transformers. This takes the least that pyproject.toml allows.
+OLDEST := $(shell sed -nE 's/.*"(torch|transformers)>=([0-9.]+)".*/"\1==\2.*"/p' pyproject.toml)
+
+test-oldest: BIN := .venv-oldest/bin
+test-oldest: .venv-oldest/ready
+	$(IN_PARALLEL) -m "not gpu" tests/torch tests/state tests/generation tests/diagnostics/plan
+
+.venv-oldest/ready: $(INPUTS)
+	$(or $(PYTHON),python3) -m venv .venv-oldest
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" $(OLDEST)
+	@touch $@
+
 test-cluster: .venv/dev.ready
 	sh scripts/test-cluster.sh
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 .venv/%.ready: $(INPUTS)

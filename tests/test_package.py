@@ -1,16 +1,8 @@
-import ast
 import os
 import subprocess
 import sys
 
-import pytest
-
 from tests.support.backends import ROOT
-
-LAYERS = [
-    *("policy", "host", "memory", "trace", "torch", "sharing"),
-    *("arrays", "transfer", "plan", "simulate", "cli"),
-]
 
 
 def test_importing_loads_neither_pytorch_nor_the_driver():
@@ -27,17 +19,6 @@ def test_the_launcher_starts_without_what_it_seldom_needs():
         "assert not {'numpy', 'pynvml', 'rich', 'overspill.machine.facts'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-@pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_imports_point_one_way(layer):
-    imported = {
-        node.module.split(".")[1]
-        for path in (ROOT / "src/overspill" / layer).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("overspill.")
-    }
-    assert not imported & set(LAYERS[LAYERS.index(layer) + 1 :])
 
 
 def test_setting_up_names_everything_that_is_missing():

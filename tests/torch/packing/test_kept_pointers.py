@@ -10,8 +10,8 @@ from torch.utils.dlpack import to_dlpack
 import overspill
 from overspill.torch.weights import write_overrides
 from tests.support import zoo
+from tests.support.packed_models import packed_pair, staged_in_a_call, warmed_up
 from tests.support.zoo import MIB, assert_same, assert_same_calls, pair
-from tests.torch.packing.test_serving import packed_pair, staged_in_a_call, warmed_up
 
 
 def filling(address, weight):

@@ -1,0 +1,95 @@
+"""A forward pass has a start and an end, and a repeated pass follows its schedule."""
+
+import logging
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import overspill
+from overspill.memory.pipeline import Pipeline
+from overspill.torch.weights import passes
+from overspill.torch.weights.pager import pagers_of
+from overspill.torch.weights.planner import Planner
+from tests.support.packed_models import packed_pair
+from tests.support.zoo import assert_same_calls
+
+PACKAGE = str(Path(overspill.__file__).parent)
+
+
+@pytest.fixture(params=[True, False], ids=["packed", "raw"])
+def settled(request, packing_device):
+    """A model that stages weights, and whose next replan is some passes away."""
+    plain, paged, inputs = packed_pair(packing_device, share=0.45, layers=8, pack=request.param)
+    assert_same_calls(plain, paged, inputs, calls=5)
+    assert bool(overspill.stats(paged).packed_bytes) == request.param
+    return paged, inputs
+
+
+def spy(monkeypatch, owner, name):
+    results, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a: (results.append(original(*a)), results[-1])[1])
+    return results
+
+
+@torch.no_grad()
+def test_a_repeated_pass_has_the_same_slots_and_reads_the_stack_twice(settled, monkeypatch):
+    paged, inputs = settled
+    addresses, walks = (
+        spy(monkeypatch, Pipeline, "acquire"),
+        spy(monkeypatch, passes, "current_pass"),
+    )
+    paged(**inputs)
+    first = list(addresses)
+    assert len(set(first)) > 1
+    assert len(walks) == 2  # at its start, and at its first read
+    paged(**inputs)
+    assert addresses == 2 * first
+
+
+@torch.no_grad()
+def test_a_staged_gemm_takes_at_most_twelve_python_calls(settled):
+    """What a test double does counts as the one call of ours that it replaces."""
+    paged, inputs = settled
+    gemms, stack = [], []
+
+    def profile(frame, event, _):
+        code = frame.f_code
+        if event == "return" and stack:
+            stack.pop()
+        elif event == "call" and (stack or code.co_qualname == "_gemm.<locals>.gemm"):
+            gemms.extend([] if stack else [[]])
+            if all(filename.startswith(PACKAGE) for filename in stack):
+                gemms[-1].append(code.co_name)
+            stack.append(code.co_filename)
+
+    sys.setprofile(profile)
+    try:
+        paged(**inputs)
+    finally:
+        sys.setprofile(None)
+    staged = [calls for calls in gemms[1:] if "acquire" in calls]
+    assert len(staged) > 1
+    assert all(len(calls) <= 12 for calls in staged), staged
+
+
+@torch.no_grad()
+def test_a_pass_that_raises_ends_with_no_slot_in_use(settled):
+    paged, inputs = settled
+    paged[2].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        paged(**inputs)
+    (pager,) = pagers_of(paged)
+    assert not pager.prefetcher.pipeline.expects_more()
+
+
+def test_a_replan_comes_before_the_first_layer_and_is_logged(packing_device, monkeypatch, caplog):
+    plain, paged, inputs = packed_pair(packing_device, layers=4)
+    events = spy(monkeypatch, Planner, "improve")
+    paged[0].register_forward_pre_hook(lambda *_: events.append("first layer"))
+    with caplog.at_level(logging.INFO, "overspill"):
+        assert_same_calls(plain, paged, inputs, calls=2)
+    assert events[0::2] == ["first layer"] * 2
+    assert len(events) == 3
+    assert "Packing pays for" in caplog.text
