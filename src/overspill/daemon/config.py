@@ -13,7 +13,7 @@ from typing import Any
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import GRANULE, KIB, MIB, format_size, is_percentage, parse_size
-from overspill.diagnostics.host.saved.paste import tidy
+from overspill._base.text import clean_pasted, decode
 from overspill.policy.quotas.division import POLICIES
 
 DEFAULT_FILE = Path("/etc/overspill/daemon.toml")
@@ -74,7 +74,7 @@ def read_config(path: Path | None) -> Config:
         raise ArgumentError(f"Cannot read {path}: {error.strerror}. Check its path.") from None
     if len(data) > _LARGEST_FILE:
         raise ArgumentError(f"{path} is over 256 KiB, so it is hardly the daemon's settings.")
-    text = tidy(data).removeprefix("\n")
+    text = clean_pasted(decode(data))
     try:
         settings = _parse(text)
     except _MistakeError as mistake:
