@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pynvml
 
-from overspill.diagnostics.host.checks import judge
+from overspill.diagnostics.host.doctor import run_checks
 from overspill.diagnostics.host.saved import parse_saved
-from overspill.diagnostics.host.saved.paste import tidy
-from overspill.machine.merge import merge
+from overspill.machine.facts import merge
 
 GIB = 1 << 30
 CARD, CHIP = (f"GPU-{d * 8}-{d * 4}-{d * 4}-{d * 4}-{d * 12}" for d in "ab")
@@ -30,15 +29,15 @@ def doctor(*arguments, **options):
 
 def facts_of(*texts):
     data = (text if isinstance(text, bytes) else text.encode() for text in texts)
-    return merge(part for each in data for part in parse_saved(tidy(each)))
+    return merge(part for each in data for part in parse_saved(each))
 
 
 def findings(facts):
-    return {finding.id: finding for finding in judge(facts)}
+    return {finding.id: finding for finding in run_checks(facts)}
 
 
 def problems(facts):
-    return {f.id: f.severity for f in judge(facts) if f.severity != "info"}
+    return {f.id: f.severity for f in run_checks(facts) if f.severity != "info"}
 
 
 def query(*gpus, driver="610.57.04"):

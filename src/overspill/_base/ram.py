@@ -1,4 +1,4 @@
-"""How much RAM this process can have: the machine's, or its container's if that is less."""
+"""This module reads how much RAM this process can have: the machine's, or its cgroup's if less."""
 
 import os
 from collections.abc import Iterator
@@ -6,38 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 MEMINFO = "proc/meminfo"
-DEFAULT_PINNED_SHARE = 0.75
-"""Of the RAM that is available, where no host limit is given."""
+DEFAULT_PINNED_SHARE = 0.75  # Without a host limit, this much of the available RAM may be pinned.
+_CgroupFiles = tuple[list[str], str, str]  # These name the limits, the usage and the stats' prefix.
+_CGROUP_V1 = ["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_"
+_CGROUP_V2 = ["memory.max", "memory.high"], "memory.current", ""
 
 
 @dataclass(frozen=True, slots=True)
 class Ram:
     total: int
-    available: int
-    """What can be taken without swapping. Page cache counts as available."""
+    available: int  # This much can be taken without swapping. It includes the page cache.
     limited_by_container: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class _Files:
-    limits: tuple[str, ...]
-    usage: str
-    cache: tuple[str, ...]
-
-
-_VERSION_1 = _Files(
-    ("memory.limit_in_bytes",),
-    "memory.usage_in_bytes",
-    ("total_active_file", "total_inactive_file"),
-)
-_VERSION_2 = _Files(
-    ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")
-)
-
-
-@dataclass(frozen=True, slots=True)
-class Group:
-    """A control group that allows less RAM than the machine has."""
+class MemoryCgroup:
+    """A MemoryCgroup is a cgroup that allows less RAM than the machine has."""
 
     limit: int
     left: int
@@ -46,36 +30,30 @@ class Group:
 
 
 def read_ram(root: Path = Path("/")) -> Ram:
-    machine = read_table(root / MEMINFO)
-    ram = Ram(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)
-    for group in limiting_groups(root):
-        ram = Ram(
-            min(ram.total, group.limit),
-            min(ram.available, group.left),
-            ram.limited_by_container or group.left < ram.available,
-        )
-    return ram
+    groups, machine = list(limiting_groups(root)), read_table(root / MEMINFO)
+    total = min([machine["MemTotal"] * 1024, *(group.limit for group in groups)])
+    available = min([machine["MemAvailable"] * 1024, *(group.left for group in groups)])
+    return Ram(total, available, available < machine["MemAvailable"] * 1024)
 
 
 def machine_total(root: Path = Path("/")) -> int:
     return read_table(root / MEMINFO)["MemTotal"] * 1024
 
 
-def limiting_groups(root: Path = Path("/")) -> Iterator[Group]:
+def limiting_groups(root: Path = Path("/")) -> Iterator[MemoryCgroup]:
     total = machine_total(root)
-    for folder, files in _control_groups(root):
-        limits = [limit for name in files.limits if (limit := _number(folder / name)) is not None]
-        if not limits or min(limits) >= total:
-            continue
-        usage_file, stat_file = folder / files.usage, folder / "memory.stat"
-        detail = read_table(stat_file)
-        used = (_number(usage_file) or 0) - sum(detail.get(key, 0) for key in files.cache)
-        yield Group(min(limits), max(0, min(limits) - max(0, used)), usage_file, stat_file)
+    for folder, (limit_files, usage, prefix) in _cgroups(root):
+        limits = [limit for name in limit_files if (limit := _number(folder / name)) is not None]
+        if (limit := min(limits, default=total)) < total:
+            stats = read_table(stat_file := folder / "memory.stat")
+            cache = stats.get(f"{prefix}active_file", 0) + stats.get(f"{prefix}inactive_file", 0)
+            used = max(0, (_number(folder / usage) or 0) - cache)
+            yield MemoryCgroup(limit, max(0, limit - used), folder / usage, stat_file)
 
 
 def own_usage_file(root: Path = Path("/")) -> Path | None:
-    """Of the nearest control group that counts our memory, whether or not it limits it."""
-    files = (folder / names.usage for folder, names in _control_groups(root))
+    """Return the usage file of the nearest cgroup that counts our memory, limited or not."""
+    files = (folder / usage for folder, (_, usage, _) in _cgroups(root))
     return next((file for file in files if _number(file) is not None), None)
 
 
@@ -83,14 +61,14 @@ def process_resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _control_groups(root: Path) -> Iterator[tuple[Path, _Files]]:
-    """Our memory group and all above it. A container may mount its own group as the top one."""
+def _cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
+    """Yield our memory cgroup and all above it, since a container may mount its own at the top."""
     for line in _lines(root / "proc/self/cgroup"):
         _, controllers, name = line.split(":", 2)
         if "memory" in controllers.split(","):
-            mount, files = root / "sys/fs/cgroup/memory", _VERSION_1
+            mount, files = root / "sys/fs/cgroup/memory", _CGROUP_V1
         elif not controllers:
-            mount, files = root / "sys/fs/cgroup", _VERSION_2
+            mount, files = root / "sys/fs/cgroup", _CGROUP_V2
         else:
             continue
         group = PurePosixPath(name.lstrip("/"))
@@ -106,6 +84,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def read_table(path: Path) -> dict[str, int]:
+    """Return the numbers of a file such as /proc/meminfo or memory.stat, by name."""
     rows = (line.split() for line in _lines(path))
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1}
 

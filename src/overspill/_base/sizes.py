@@ -1,4 +1,4 @@
-"""Sizes as people type and read them."""
+"""This module parses and formats sizes in bytes."""
 
 import math
 import numbers
@@ -9,10 +9,8 @@ from fractions import Fraction
 from overspill._base.errors import ArgumentError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-GRANULE = 2 * MIB
-"""CUDA's virtual memory calls map memory in multiples of this size."""
-ALIGNMENT = 512
-"""PyTorch's CUDA allocator aligns tensors to this, and cuBLAS chooses kernels by alignment."""
+GRANULE = 2 * MIB  # CUDA's virtual memory management (VMM) calls map multiples of this size.
+ALIGNMENT = 512  # PyTorch aligns CUDA tensors to this, and cuBLAS chooses kernels by alignment.
 
 Size = int | float | str
 
@@ -39,7 +37,7 @@ def parse_size(size: Size, *, name: str, whole: int | None = None) -> int:
     if len(text) > _LONGEST_TEXT:
         raise ArgumentError(f"The {name} is {len(text)} characters long. {_EXAMPLES}")
     try:
-        nbytes = _bytes_in(_tidy(text), whole or 0)
+        nbytes = _bytes_in(_normalized(text), whole or 0)
     except ValueError as problem:
         raise ArgumentError(f"The {name} {size!r} {problem}") from None
     if nbytes > _LARGEST:
@@ -48,10 +46,10 @@ def parse_size(size: Size, *, name: str, whole: int | None = None) -> int:
 
 
 def is_percentage(size: Size) -> bool:
-    return _tidy(str(size)).endswith("%")
+    return _normalized(str(size)).endswith("%")
 
 
-def _tidy(text: str) -> str:
+def _normalized(text: str) -> str:
     """Undo what pasting adds: odd spaces, invisible marks, quotes, full-width forms."""
     text = unicodedata.normalize("NFKC", text)
     text = "".join(char for char in text if unicodedata.category(char) != "Cf")
@@ -74,10 +72,8 @@ def _bytes_in(text: str, whole: int) -> int:
         base = Fraction(1024 if parts["binary"] else 1000)
         return math.floor(number * base ** (_PREFIXES.index(parts["prefix"]) + 1))
     if number < MIB and "." in match["number"] and not unit:
-        raise ValueError(
-            "is ambiguous: it could be a share or a number of gigabytes. "
-            "Give it a unit, such as % or GiB."
-        )
+        remedy = "Give it a unit, such as % or GiB."
+        raise ValueError(f"is ambiguous: it could be a share or a number of gigabytes. {remedy}")
     return math.floor(number)
 
 
@@ -107,7 +103,7 @@ def format_size(nbytes: int) -> str:
 
 
 def format_enough(nbytes: int) -> str:
-    """A size to suggest: it parses back to at least `nbytes`."""
+    """Return a size to suggest to the user, which parses back to at least `nbytes`."""
     if nbytes < 4 * GIB:
         return f"{round_up(nbytes, MIB) // MIB}MiB"
     return f"{math.ceil(nbytes * 10 / GIB) / 10:g}GiB"

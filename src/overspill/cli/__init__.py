@@ -1,4 +1,4 @@
-"""The `overspill` command: argument parsing and rendering, nothing else."""
+"""This package is the `overspill` command. It only parses arguments and prints results."""
 
 import importlib
 import sys
@@ -13,6 +13,7 @@ from overspill.cli.terminal import say
 
 _EXPLAINING = {"rich_help_panel": "Explaining the cost"}
 _SHARING = {"rich_help_panel": "Sharing a GPU"}
+# Each command has a module, and options for Typer.
 _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
     "generate": ("generate", {}),
     "run": ("run", {"context_settings": {"allow_interspersed_args": False}}),
@@ -21,7 +22,6 @@ _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
     "daemon": ("daemon", _SHARING),
     **dict.fromkeys(("status", "top", "suspend", "resume", "resize"), ("tenants", _SHARING)),
 }
-"""Each one's module, and its options."""
 
 
 def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
@@ -45,18 +45,17 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
+_VERSION = typer.Option("--version", callback=_show_version, help="Show the version.")
+
+
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
     """Run what does not fit in GPU memory, with bit-identical results."""
 
 
 def main() -> None:
-    """Exit with 2 for a wrong call, and 1 for any other failure."""
+    """Run a command. The exit status is 2 for a usage error, and 1 for any other failure."""
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-    named = _COMMANDS.keys() & sys.argv[1:2]  # setting up the others takes a fifth of a start
+    named = _COMMANDS.keys() & sys.argv[1:2]  # Loading the other commands would slow the start.
     try:
         make_app(named or _COMMANDS)(prog_name="overspill")
     except (OverspillError, OSError) as error:

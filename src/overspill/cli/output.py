@@ -1,4 +1,4 @@
-"""A file that a command writes at its end, and never in place of an input."""
+"""This module guards the file that a command writes at its end, so that it replaces no input."""
 
 import contextlib
 import itertools
@@ -13,24 +13,21 @@ from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
 from overspill.cli.paths import expanded
 
-STANDARD_INPUT = Path("/proc/self/fd/0")
-
 _SEPARATORS = re.compile(r"""[\s=,:;@<>|&()\[\]{}'"`]+""")
-_HEAD_BYTES = 16 * MIB  # the stats start with the whole command
+_HEAD_BYTES = 16 * MIB  # The stats file starts with the whole command line.
 
 
 def named_by(command: Sequence[str]) -> Iterator[Path]:
-    """The files that a command may mean, as in `--config=FILE`, `-cFILE` or `sh -c "cat FILE"`."""
-    yield STANDARD_INPUT
+    """Yield the files that a command may read, as in `--config=F`, `-cF` or `sh -c "cat F"`."""
+    yield Path("/proc/self/fd/0")
     for word in command:
-        names = [word, word.partition("=")[2], *_SEPARATORS.split(word)]
-        if word.startswith("-"):
-            names.append(word[2:] * (word[1:2] != "-"))
+        attached = word[2:] if re.match("-[^-]", word) else ""
+        names = [word, word.partition("=")[2], attached, *_SEPARATORS.split(word)]
         yield from map(Path, filter(None, names))
 
 
 class Output:
-    """Opened before the work, so that a wrong path costs nothing. It changes only at the end.
+    """An OutputFile is opened before the work, so that a wrong path fails early, and written last.
 
     If another program has written the file by then, it is left alone, and `path` becomes a new one.
     """
@@ -45,7 +42,7 @@ class Output:
                 f"Cannot write {what} to {path}: {error.strerror}. Name a file that you can write."
             ) from None
         self._replaces = stat.S_ISREG(os.fstat(self._fd).st_mode)
-        for output in (1, 2):  # /dev/stdout may be a file that holds the program's output
+        for output in (1, 2):  # /dev/stdout may be a file that holds the program's output.
             with contextlib.suppress(OSError):
                 self._replaces &= not os.path.sameopenfile(self._fd, output)
         self._opened_as = self._version()
@@ -55,39 +52,40 @@ class Output:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """No empty file is left where there was none."""
+        """Remove the file if it was created here and never written."""
         if not self._is_written:
             if self._is_new and self.replaces(self.path) and not os.fstat(self._fd).st_size:
                 expanded(self.path).unlink()
             os.close(self._fd)
 
     def replaces(self, path: Path) -> bool:
-        """Whether writing would wipe out that file."""
-        try:
+        """Return whether writing would overwrite that file."""
+        with contextlib.suppress(OSError):
             return self._replaces and os.path.samestat(os.fstat(self._fd), expanded(path).stat())
-        except OSError:
-            return False
+        return False
 
     def spare(self, inputs: Iterable[Path], option: str, earlier: bytes) -> None:
-        """Refuse a program's inputs, and contents whose start does not match the pattern `earlier`.
+        """Refuse to overwrite `inputs`, or a file whose start does not match the pattern `earlier`.
 
-        What a program depends on cannot be watched for: Python only stats a cached module's source.
+        A program's other inputs cannot be detected, since Python only stats a cached module.
         """
+        problem = f"{self._what.capitalize()} would replace {self.path}, which"
         if any(map(self.replaces, inputs)):
             raise ArgumentError(
-                f"{self._what.capitalize()} would replace {self.path}, which the command names "
-                f"too. Give {option} a file of its own."
+                f"{problem} the command names too. Give {option} a file of its own."
             )
         if self._replaces and os.fstat(self._fd).st_size and not self._starts_with(earlier):
-            raise ArgumentError(
-                f"{self._what.capitalize()} would replace {self.path}, which holds something else. "
-                f"Give {option} another name, or remove the file."
-            )
+            remedy = f"Give {option} another name, or remove the file."
+            raise ArgumentError(f"{problem} holds something else. {remedy}")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[TextIO]:
-        """Once."""
-        if self._replaces and not (self.replaces(self.path) and self._is_unchanged()):
+        """Yield the emptied file, or a new one if another program wrote to it. Call this once."""
+        version = self._version()
+        was_written = (
+            version != self._opened_as and version[0]
+        )  # An empty file has nothing to lose.
+        if self._replaces and (was_written or not self.replaces(self.path)):
             fd, self._fd = self._fd, self._create_another()
             os.close(fd)
         self._is_written = True
@@ -97,19 +95,13 @@ class Output:
             yield file
 
     def _starts_with(self, pattern: bytes) -> bool:
-        try:
-            with expanded(self.path).open("rb") as file:
-                return bool(re.match(pattern, file.read(_HEAD_BYTES), re.DOTALL))
-        except OSError:
-            return False
+        with contextlib.suppress(OSError), expanded(self.path).open("rb") as file:
+            return bool(re.match(pattern, file.read(_HEAD_BYTES), re.DOTALL))
+        return False
 
     def _version(self) -> tuple[int, int]:
         status = os.fstat(self._fd)
         return status.st_size, status.st_mtime_ns
-
-    def _is_unchanged(self) -> bool:
-        """A file that was only touched or emptied has nothing to lose."""
-        return self._version() == self._opened_as or not os.fstat(self._fd).st_size
 
     def _create_another(self) -> int:
         first = self.path

@@ -1,4 +1,4 @@
-"""Paths as people type them."""
+"""This module handles the paths that users type."""
 
 import os
 from pathlib import Path
@@ -6,17 +6,13 @@ from typing import Annotated
 
 import typer
 
-Socket = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="PATH",
-        help="The daemon's socket.",
-        show_default="OVERSPILL_SOCKET, the machine's, or your own",
-        readable=False,
-    ),
-]
+_DEFAULT = "OVERSPILL_SOCKET, the machine's, or your own"
+_SOCKET = typer.Option(
+    metavar="PATH", help="The daemon's socket.", show_default=_DEFAULT, readable=False
+)
+Socket = Annotated[Path | None, _SOCKET]
 
 
 def expanded(path: Path) -> Path:
-    """A shell leaves the ~ in --option=~/file. An unknown user's stays, as it does in a shell."""
+    """Expand the ~ that a shell leaves in --option=~/file. An unknown user's ~name stays."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

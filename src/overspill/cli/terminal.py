@@ -1,4 +1,4 @@
-"""Writing text from a user or a model, so that a terminal shows it and obeys none of it."""
+"""This module prints text from a user or a model, so that it cannot control the terminal."""
 
 import re
 import sys
@@ -7,6 +7,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def inert(text: str) -> str:
+    """Return `text` with its control characters escaped, except for tabs and newlines."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -15,8 +16,8 @@ def say(message: str) -> None:
 
 
 def stream(text: str) -> None:
-    """To standard output: exactly, unless that is a terminal."""
-    if sys.stdout is None:  # it was closed
+    """Write to standard output and flush. Control characters are escaped only on a terminal."""
+    if sys.stdout is None:  # It was closed.
         return
     text = inert(text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"

@@ -1,1 +1,1 @@
-"""Reading the machine."""
+"""This package reads facts about the machine and its GPUs, and selects the GPUs to use."""

@@ -1,32 +1,33 @@
-"""What is known of a machine, whether it was read live or from saved output.
+"""This module defines what is known of a machine, whether read live or from saved output.
 
-None always means unknown, and `unread` may say why. A bundle stores these classes by their field
-names, so a field is never renamed or given another meaning.
+None always means unknown, and `unread` may give the reason under the field's name. A bundle stores
+these classes by their field names, so a field is never renamed or given another meaning.
 """
 
-from __future__ import annotations
-
 import re
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
 
 Addressing = Literal["ats", "hmm", "none"]
 Slowdown = Literal["power_cap", "power_brake", "heat", "hardware_heat", "hardware"]
+_Item = TypeVar("_Item")
 
 NO_NODE = -1
 UUID = re.compile(r"(?:GPU|MIG)-[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 ADDRESS = r"(?:[0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?"
+_GPU_IDENTIFIERS = ("address", "uuid", "index")
 
 
 def pci_address(text: str) -> str:
-    """As sysfs spells it. NVIDIA writes longer domains, capitals, and in an Xid no function."""
+    """Return sysfs's spelling. NVIDIA writes long domains, capitals, and no function in an Xid."""
     slot, _, function = text.lower().partition(".")
     *domain, bus, device = slot.split(":")
     return f"{int(domain[0], 16) if domain else 0:04x}:{bus}:{device}.{function or 0}"
 
 
-def release_of(version: str | None) -> tuple[int, ...] | None:
-    """The leading numbers of a driver's or a kernel's version."""
+def parse_version(version: str | None) -> tuple[int, ...] | None:
+    """Return the leading numbers of a driver's or a kernel's version."""
     match = re.match(r"[0-9]{1,6}(\.[0-9]{1,6}){0,2}", version or "")
     return tuple(map(int, match[0].split("."))) if match else None
 
@@ -36,8 +37,7 @@ class Gpu:
     name: str | None = None
     uuid: str | None = None
     address: str | None = None
-    index: int | None = None
-    """In nvidia-smi and NVML. It is not a CUDA ordinal."""
+    index: int | None = None  # This is nvidia-smi's and NVML's index, not a CUDA ordinal.
     architecture: str | None = None
     addressing: Addressing | None = None
     has_c2c: bool | None = None
@@ -47,27 +47,21 @@ class Gpu:
     has_mig: bool | None = None
     mig_uuids: list[str] = field(default_factory=list)
     is_idle: bool | None = None
-    generation: int | None = None
-    max_generation: int | None = None
-    """What the GPU and its slot can do together."""
+    generation: int | None = None  # This and the next four describe its PCIe link.
+    max_generation: int | None = None  # The GPU and its slot both support this one.
     own_max_generation: int | None = None
     width: int | None = None
     max_width: int | None = None
     has_ecc: bool | None = None
-    uncorrected_errors: int | None = None
-    """Since the driver loaded."""
-    remapped_rows: int | None = None
-    """For uncorrectable errors."""
+    uncorrected_errors: int | None = None  # They are counted since the driver loaded.
+    remapped_rows: int | None = None  # Only rows remapped for uncorrectable errors count.
     repair_is_pending: bool | None = None
     repair_failed: bool | None = None
     recovery_action: str | None = None
-    trouble: str | None = None
-    """Why it cannot be reached."""
+    trouble: str | None = None  # This says why the GPU cannot be reached.
     slowdowns: list[Slowdown] | None = None
-    own_node: int | None = None
-    """The NUMA node that is its memory, or NO_NODE."""
-    node_status: str | None = None
-    """From the driver's numa_status file, or "absent"."""
+    own_node: int | None = None  # This is the NUMA node that holds its memory, or NO_NODE.
+    node_status: str | None = None  # It comes from the driver's numa_status file, or is "absent".
     node_bytes: int | None = None
     near_node: int | None = None
     near_cpus: str | None = None
@@ -77,15 +71,20 @@ class Gpu:
 
     @property
     def place(self) -> tuple[str, int]:
-        """On the bus, which nvidia-smi's indices also follow."""
+        """Return a key that sorts GPUs in PCI bus order, which nvidia-smi's indices follow."""
         return self.address or "~", self.index or 0
 
     @property
     def all_uuids(self) -> list[str]:
         return [uuid for uuid in (self.uuid, *self.mig_uuids) if uuid]
 
-    def own_uuid(self, digits_of: str) -> str | None:
-        return next((uuid for uuid in self.all_uuids if uuid[4:].lower() == digits_of[4:]), None)
+    def own_uuid(self, cuda_uuid: str) -> str | None:
+        """Return the GPU's or MIG instance's UUID with the same digits. CUDA gives only those."""
+        return next((uuid for uuid in self.all_uuids if uuid[4:].lower() == cuda_uuid[4:]), None)
+
+    @property
+    def needs_recovery(self) -> bool:
+        return (self.recovery_action or "none").lower() != "none"
 
     @property
     def label(self) -> str:
@@ -105,19 +104,18 @@ class PciDevice:
     payload: int | None = None
     max_payload: int | None = None
     acs_redirects: bool | None = None
-    iommu: str | None = None
-    """Its group's type, or "off"."""
+    iommu: str | None = None  # This is the type of its IOMMU group, or "off".
 
 
 @dataclass(slots=True)
-class Node:
+class NumaNode:
     number: int
     has_cpus: bool | None = None
     bytes: int | None = None
 
 
 @dataclass(slots=True)
-class Fault:
+class LoggedFault:
     kind: Literal["xid", "iommu", "lost", "no_start"]
     address: str | None
     code: int | None = None
@@ -133,7 +131,7 @@ class AmdGpu:
 
 @dataclass(slots=True)
 class ProfileChoice:
-    """A rule of an application profile that picks a kind of GPU."""
+    """A ProfileChoice describes a rule of an application profile that picks a kind of GPU."""
 
     programs: str
     prefers_ats: bool
@@ -143,17 +141,15 @@ class ProfileChoice:
 class Facts:
     gpus: list[Gpu] = field(default_factory=list)
     pci: list[PciDevice] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[NumaNode] = field(default_factory=list)
     node_count: int | None = None
     cxl_nodes: list[int] | None = None
-    faults: list[Fault] | None = None
+    faults: list[LoggedFault] | None = None
 
     driver: str | None = None
     has_open_modules: bool | None = None
-    mode_parameter: str | None = None
-    """CoherentGPUMemoryMode."""
-    onlines_gpu_memory: bool | None = None
-    """EnableUserNUMAManagement, or its later name."""
+    mode_parameter: str | None = None  # This is the driver's CoherentGPUMemoryMode.
+    onlines_gpu_memory: bool | None = None  # This is EnableUserNUMAManagement, or EnableNUMA.
     has_uvm: bool | None = None
     hmm_is_disabled: bool | None = None
     is_confidential: bool | None = None
@@ -170,8 +166,7 @@ class Facts:
     swap_bytes: int | None = None
     huge_page_bytes: int | None = None
     reserved_huge_pages: int | None = None
-    memlock_bytes: int | None = None
-    """-1 for no limit, here and in the next."""
+    memlock_bytes: int | None = None  # Here and in the next field, -1 means no limit.
     container_bytes: int | None = None
     vfio_is_usable: dict[str, bool] | None = None
     rdma_ports: dict[str, str] | None = None
@@ -185,17 +180,88 @@ class Facts:
     profile_choices: list[ProfileChoice] | None = None
     unread: dict[str, str] = field(default_factory=dict)
 
+    def driver_predates(self, version: tuple[int, ...]) -> bool:
+        """Return whether the driver is known to be older than `version`."""
+        return (parse_version(self.driver) or version) < version
+
     def gpu_with(self, uuid: str) -> Gpu | None:
-        """CUDA gives only the digits of a UUID, be it a GPU's or a MIG instance's."""
         return next((gpu for gpu in self.gpus if gpu.own_uuid(uuid)), None)
 
     def device(self, address: str | None) -> PciDevice | None:
         return next((device for device in self.pci if device.address == address), None)
 
     def bridges_above(self, address: str | None) -> list[PciDevice]:
-        """Nearest first."""
+        """Return the PCI bridges between a device and the CPU, the nearest first."""
         path: list[PciDevice] = []
         device = self.device(address)
         while device and (device := self.device(device.parent)) and device not in path:
             path.append(device)
         return path
+
+
+def merge(sources: Iterable[Facts]) -> Facts:
+    """Combine what several sources say of one machine. The first source that knows a fact wins."""
+    merged, parts = Facts(), list(sources)
+    for part in parts:
+        _fill_in(merged, part)
+
+    def of_all(name: str) -> list[Any]:
+        return [item for part in parts for item in getattr(part, name) or ()]
+
+    merged.pci = _merge_by(of_all("pci"), lambda device: device.address)
+    merged.nodes = _merge_by(of_all("nodes"), lambda node: node.number)
+    merged.faults = merged.faults and _merge_faults(of_all("faults"))
+    merged.profile_choices = merged.profile_choices and of_all("profile_choices")
+    merged.gpus = []
+    # A source that knows a GPU by several identifiers links those that know only one.
+    for part in sorted(parts, key=_identifiers_known, reverse=True):
+        _merge_gpus(merged.gpus, part.gpus)
+    merged.gpus.sort(key=lambda gpu: gpu.place)
+    return merged
+
+
+def _fill_in(target: Any, source: Any) -> None:
+    for name in (each.name for each in fields(target)):
+        known, value = getattr(target, name), getattr(source, name)
+        if name == "unread":
+            target.unread = value | known
+        elif known is None or (value and known in ([], {})):
+            setattr(target, name, value)
+
+
+def _merge_by(items: list[_Item], key: Callable[[_Item], Hashable]) -> list[_Item]:
+    merged: dict[Hashable, _Item] = {}
+    for item in items:
+        _fill_in(merged.setdefault(key(item), item), item)
+    return list(merged.values())
+
+
+def _merge_faults(faults: list[LoggedFault]) -> list[LoggedFault]:
+    """Keep each fault's highest count, not the sum: dmesg and the journal log the same events."""
+    merged: dict[Hashable, LoggedFault] = {}
+    for fault in faults:
+        key = fault.kind, fault.address, fault.code
+        merged[key] = max(merged.get(key, fault), fault, key=lambda each: each.count)
+    return list(merged.values())
+
+
+def _identifiers_known(facts: Facts) -> int:
+    return sum(any(getattr(gpu, key) is not None for gpu in facts.gpus) for key in _GPU_IDENTIFIERS)
+
+
+def _merge_gpus(merged: list[Gpu], gpus: list[Gpu]) -> None:
+    """Match by identifier, or else by position: both lists are in bus order, but one may be cut."""
+    unmatched = dict(enumerate(merged))
+    for position, gpu in enumerate(gpus):
+        matches = [number for number, other in unmatched.items() if _is_same(gpu, other)]
+        if position in unmatched and _is_same(gpu, unmatched[position]) is None:
+            matches.append(position)
+        if matches:
+            _fill_in(unmatched.pop(matches[0]), gpu)
+        else:
+            merged.append(gpu)
+
+
+def _is_same(one: Gpu, other: Gpu) -> bool | None:
+    pairs = ((getattr(one, name), getattr(other, name)) for name in _GPU_IDENTIFIERS)
+    return next((pair[0] == pair[1] for pair in pairs if None not in pair), None)

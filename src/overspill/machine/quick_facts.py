@@ -1,4 +1,4 @@
-"""What every `overspill run` must know of the machine. It takes no time to import, or to ask."""
+"""This module holds the few checks that every `overspill run` makes. It must stay quick to load."""
 
 import contextlib
 import os
@@ -7,14 +7,17 @@ from pathlib import Path
 
 ROOT = Path("/")
 VISIBLE, MODALITY = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MODALITY"
+STATION_SERVICE = "mixed-coherency-gpu-select.service"
+STATION_ENVIRONMENT = "etc/mixed-coherency-gpu-select/env"
+_UNIT_FOLDERS = ("etc/systemd/system", "usr/lib/systemd/system", "lib/systemd/system")
 
 
 def has_one_gpu_model(root: Path) -> bool:
-    """It wakes no GPU."""
+    """Return whether all GPUs are of one model. Unlike NVML, this wakes no GPU."""
     models = set()
     with contextlib.suppress(OSError):
         for folder in (root / "proc/driver/nvidia/gpus").iterdir():
-            models.add(_model_in(folder / "information"))
+            models.add(tuple(re.findall(r"(?m)^Model:.*", text_or_empty(folder / "information"))))
     return len(models) == 1
 
 
@@ -23,9 +26,15 @@ def is_container(root: Path) -> bool:
     return any(map(Path.exists, marks)) or "NVIDIA_VISIBLE_DEVICES" in os.environ
 
 
-def _model_in(information: Path) -> bytes | None:
+def has_station_service(root: Path) -> bool:
+    """Return whether a DGX Station's own service orders the GPUs at boot. Its order wins."""
+    units = [root / folder / STATION_SERVICE for folder in _UNIT_FOLDERS]
+    is_masked = os.path.realpath(units[0]) == os.devnull
+    return not is_masked and any(map(os.path.exists, [*units, root / STATION_ENVIRONMENT]))
+
+
+def text_or_empty(path: Path) -> str:
     try:
-        line = re.search(rb"(?m)^Model:.*", information.read_bytes())
+        return path.read_text(errors="replace")
     except OSError:
-        return None
-    return line[0] if line else None
+        return ""

@@ -1,22 +1,25 @@
-"""`overspill bench link`: what the host link carries, between the pages that paging uses."""
+"""This module measures PCIe or NVLink-C2C bandwidth between the kinds of page that paging uses."""
 
 import contextlib
 import ctypes
+import os
 import time
-from collections.abc import Callable
 from ctypes import c_uint, c_uint64, c_void_p
-from dataclasses import dataclass
+from typing import Any
 
-from overspill._base.errors import ArgumentError
+from overspill._base.errors import ArgumentError, NoRoomError, OverspillError, UnsupportedError
 from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill._base.sizes import GRANULE, format_size
+from overspill.machine.selection.default import default_choice
 from overspill.memory.driver import Driver
 from overspill.memory.space import OwnedSpace
+
+_Call = tuple[Any, ...]  # It holds a driver function's name and its arguments.
 
 _ROUNDS, _IN_A_ROW = 5, 4
 _NON_BLOCKING, _MULTIPROCESSORS = 1, 16
 _THREADS, _BLOCKS_PER_MULTIPROCESSOR = 256, 8
-# Its store never happens, but the compiler cannot know, and so keeps the loads.
+# This kernel reads a buffer. Its store never happens, but it makes the compiler keep the loads.
 _READ = b"""
 .version 7.0
 .target sm_52
@@ -57,30 +60,45 @@ done:
 """
 
 
-@dataclass(frozen=True, slots=True)
-class LinkSpeeds:
-    """In bytes a second."""
+def measure_link(gpu: str, size: int) -> tuple[int, str, int, dict[str, float]]:
+    """Return the GPU's ordinal and UUID, the size in whole pages, and each test's bytes a second.
 
-    to_gpu: float
-    to_host: float
-    both_ways: float
-    """The two directions added up."""
-    in_place: float
-
-
-def checked_size(size: int) -> int:
-    """In whole pages."""
+    `gpu` is a CUDA ordinal or the start of a UUID. This takes twice `size` on the GPU and in RAM.
+    """
     if size < GRANULE:
         raise ArgumentError("The size is too small to measure with. Give at least 2MiB.")
     if 2 * size > (most := int(read_ram().available * DEFAULT_PINNED_SHARE)):
         raise ArgumentError(
             f"Twice the size is pinned, and RAM allows {format_size(most)}. Give a smaller --size."
         )
-    return size - size % GRANULE
+    if gpu.isdigit() and (selection := default_choice(os.environ, "overspill")):
+        os.environ.update(selection.environment)
+    try:
+        driver = Driver()
+    except OverspillError as error:
+        raise UnsupportedError(
+            f"There is no link to test: {error}. Run overspill doctor."
+        ) from None
+    uuids, size = driver.uuids(), size - size % GRANULE
+    ordinal = _ordinal_of(gpu, uuids)
+    try:
+        return ordinal, uuids[ordinal], size, _measure(driver, ordinal, size)
+    except NoRoomError as error:
+        raise NoRoomError(f"The copies do not fit: {error}. Give a smaller --size.") from None
 
 
-def measure(driver: Driver, ordinal: int, size: int) -> LinkSpeeds:
-    """It takes twice `size` of GPU memory, and as much pinned RAM."""
+def _ordinal_of(gpu: str, uuids: list[str]) -> int:
+    digits = gpu.strip().lower().removeprefix("gpu-").removeprefix("mig-")
+    found = [n for n in range(len(uuids)) if gpu.strip() in (str(n), f"cuda:{n}")]
+    if len(digits) > 3 or digits != gpu.strip().lower():
+        found += [n for n, uuid in enumerate(uuids) if uuid[4:].startswith(digits)]
+    if len(found) != 1:
+        known = ", ".join(f"{ordinal} ({uuid})" for ordinal, uuid in enumerate(uuids))
+        raise ArgumentError(f"{gpu!r} names no one GPU. CUDA sees {known}.")
+    return found[0]
+
+
+def _measure(driver: Driver, ordinal: int, size: int) -> dict[str, float]:
     with contextlib.ExitStack() as undo:
         space = undo.enter_context(OwnedSpace.on_gpu(ordinal, 2 * size, 2 * size, driver.path))
         device = undo.enter_context(driver.primary_context(ordinal))
@@ -99,27 +117,22 @@ def measure(driver: Driver, ordinal: int, size: int) -> LinkSpeeds:
         parameters = (c_void_p * len(values))(*map(ctypes.addressof, values))
         blocks = driver.ask("cuDeviceGetAttribute", _MULTIPROCESSORS, device)
         shape = (blocks * _BLOCKS_PER_MULTIPROCESSOR, 1, 1, _THREADS, 1, 1, 0)
-
-        def to_gpu() -> None:
-            driver.call("cuMemcpyAsync", fast, slow, size, up)
-
-        def to_host() -> None:
-            driver.call("cuMemcpyAsync", slow + size, fast + size, size, down)
-
-        def read() -> None:
-            driver.call("cuLaunchKernel", kernel, *shape, up, parameters, 0)
-
-        def speed(*works: Callable[[], None]) -> float:
-            seconds = min(_seconds(driver, works * _IN_A_ROW) for _ in range(_ROUNDS))
-            return size * len(works) * _IN_A_ROW / seconds
-
-        return LinkSpeeds(speed(to_gpu), speed(to_host), speed(to_gpu, to_host), speed(read))
+        to_gpu: _Call = ("cuMemcpyAsync", fast, slow, size, up)
+        to_host = ("cuMemcpyAsync", slow + size, fast + size, size, down)
+        read = ("cuLaunchKernel", kernel, *shape, up, parameters, 0)
+        both = [to_gpu, to_host]
+        tests = {"to_gpu": [to_gpu], "to_host": [to_host], "both_ways": both, "in_place": [read]}
+        return {name: _best_rate(driver, calls * _IN_A_ROW, size) for name, calls in tests.items()}
 
 
-def _seconds(driver: Driver, works: tuple[Callable[[], None], ...]) -> float:
-    driver.call("cuCtxSynchronize")
-    start = time.perf_counter()
-    for work in works:
-        work()
-    driver.call("cuCtxSynchronize")
-    return time.perf_counter() - start
+def _best_rate(driver: Driver, calls: list[_Call], size: int) -> float:
+    """Return the bytes a second of the fastest round, where each driver call moves `size`."""
+    seconds = []
+    for _ in range(_ROUNDS):
+        driver.call("cuCtxSynchronize")
+        start = time.perf_counter()
+        for call in calls:
+            driver.call(*call)
+        driver.call("cuCtxSynchronize")
+        seconds.append(time.perf_counter() - start)
+    return size * len(calls) / min(seconds)

@@ -10,11 +10,10 @@ import pynvml
 import pytest
 
 from overspill.machine import live, pcie, wiring
-from overspill.machine.facts import Facts, Gpu
+from overspill.machine.facts import Facts, Gpu, merge
 from overspill.machine.live.deadline import Deadline
-from overspill.machine.live.log import read_kernel_log
-from overspill.machine.merge import merge
-from overspill.memory.probe import Probe
+from overspill.machine.live.linux import read_kernel_log
+from overspill.memory.probe import CudaProbe
 from tests.support.machines import (
     CARD,
     CHIP,
@@ -222,7 +221,7 @@ def test_what_each_link_should_carry(monkeypatch):
 def test_cudas_gpus_are_matched_by_uuid_and_not_by_number(fake_driver, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(fake_driver).parent))
     facts = facts_of(station())
-    assert Probe(Deadline(60)).add_to(facts) == [CHIP, CARD]
+    assert CudaProbe(Deadline(60)).add_to(facts) == [CHIP, CARD]
     assert [gpu.can_page for gpu in facts.gpus] == [True, True]
 
 

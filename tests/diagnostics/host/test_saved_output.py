@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from overspill import ArgumentError
 from overspill._base.sizes import MIB
-from overspill.diagnostics.host.bundle import to_bundle
-from overspill.diagnostics.host.checks import judge
+from overspill.diagnostics.host.doctor import run_checks
+from overspill.diagnostics.host.saved.bundle import to_bundle
 from overspill.machine import wiring
 from tests.support.machines import (
     CARD,
@@ -126,7 +126,7 @@ def test_damage_gives_findings_or_a_refusal(pieces):
     text = "".join(text[:at] + noise + text[at + 3 :] for text, at, noise in pieces)
     with contextlib.suppress(ArgumentError):
         facts = facts_of(text)
-        assert judge(facts_of(to_bundle(facts))) == judge(facts)
+        assert run_checks(facts_of(to_bundle(facts))) == run_checks(facts)
 
 
 def test_one_paste_may_hold_several_commands():
@@ -207,7 +207,7 @@ def parameter(mode):
 )
 def test_the_memory_mode(texts, asked, in_force):
     facts = facts_of(*texts)
-    assert (wiring.mode_asked_for(facts).mode, wiring.mode_in_force(facts).mode) == (
+    assert (wiring.requested_mode(facts).mode, wiring.mode_in_force(facts).mode) == (
         asked,
         in_force,
     )
@@ -254,7 +254,10 @@ def test_the_command_its_json_and_its_exit_status(tmp_path):
         (bytes(range(256)) * 99, "not output of a known kind"),
         (gzip.compress(LOG.encode())[:-9], "cannot be read"),
         (b'{"overspill_bundle": 2}', "Upgrade"),
-        (b'{"overspill_bundle": 1, "facts": {"gpus": [{"width": "x"}]}}', "out of place"),
+        (
+            b'{"overspill_bundle": 1, "facts": {"gpus": [{"width": "x"}]}}',
+            "got `str` - at `$.gpus[0].width`",
+        ),
         (b'{"overspill_bundle": 1, "facts": {"gpus": [{"uuid": "$(id)"}]}}', "UUID is malformed"),
         (b'{"overspill_bundle": 1, "facts": {"gpus": [{"address": "; id"}]}}', "PCI address"),
         (b'"pattern" ' + b'\\"' * 400_000, "not output of a known kind"),

@@ -12,9 +12,8 @@ import pytest
 import yaml
 
 from overspill import ArgumentError
-from overspill.diagnostics.host.edits import write_all
-from overspill.diagnostics.host.selection import workbench
-from overspill.diagnostics.host.selection.explain import explain
+from overspill.diagnostics.host.explain import DeviceOrder
+from overspill.diagnostics.host.workbench import update_project
 from overspill.machine.selection.choice import choose
 from overspill.machine.selection.default import default_choice
 from tests.support.machines import (
@@ -131,7 +130,7 @@ def test_a_profile_that_it_writes_is_one_that_it_reads(select, tmp_path):
 )
 def test_which_gpu_is_cuda_0(tmp_path, visible, others, expected, is_certain):
     environment = others | ({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
-    result = explain(facts_of(station()), environment, tmp_path, "python")
+    result = DeviceOrder(facts_of(station()), environment, tmp_path, "python")
     assert ([device.uuid for device in result.devices], result.is_certain) == (expected, is_certain)
     assert bool(result.warnings) == (len(expected) == 2)
 
@@ -148,7 +147,9 @@ def test_the_earlier_profile_wins_and_a_variable_beats_them_all(tmp_path):
     not_other = {"op": "not", "sub": {"feature": "procname", "matches": "other"}}
 
     def first(**environment):
-        result = explain(facts_of(station()), {"HOME": "/home"} | environment, tmp_path, "/bin/app")
+        result = DeviceOrder(
+            facts_of(station()), {"HOME": "/home"} | environment, tmp_path, "/bin/app"
+        )
         return result.devices[0].uuid
 
     write(tmp_path, {f"home/.nv/{RC}.d/0": "{ broken", f"home/.nv/{RC}.d/1": rule("other", 1)})
@@ -183,7 +184,7 @@ def test_a_workbench_project_keeps_the_rest(tmp_path, before, after):
         {".project/spec.yaml": before, "variables.env": "CUDA_VISIBLE_DEVICES=0\n# x\nA=1"},
     )
     for _ in range(2):
-        write_all(workbench.edits_for(tmp_path, choose(facts_of(station())), 2))
+        update_project(tmp_path, choose(facts_of(station())).environment, 2)
         assert contents(tmp_path) == {
             ".project/spec.yaml": after.encode(),
             "variables.env": f"CUDA_VISIBLE_DEVICES={BOTH}\n# x\nA=1".encode(),
@@ -193,7 +194,9 @@ def test_a_workbench_project_keeps_the_rest(tmp_path, before, after):
 @pytest.mark.parametrize("text", ["", "a: [", "- 1", "services: {}", "execution: [1]"])
 def test_what_is_no_workbench_spec_is_refused(tmp_path, text):
     with pytest.raises(ArgumentError, match="was not changed"):
-        workbench.edits_for(write(tmp_path, {"s": text}) / "s", choose(facts_of(station())), 2)
+        update_project(
+            write(tmp_path, {"s": text}) / "s", choose(facts_of(station())).environment, 2
+        )
 
 
 def test_run_and_offload_choose_only_where_nobody_has(tmp_path, monkeypatch):
@@ -247,10 +250,10 @@ def test_offload_finds_the_coherent_gpu_by_its_uuid(monkeypatch, ordinals):
 )
 def test_an_unmodified_program_gets_the_choice(fake_driver, tmp_path, start):
     script = (
-        "import os, sys, pytest, overspill.cli, overspill.machine.quick_facts as glance\n"
+        "import os, sys, pytest, overspill.cli, overspill.machine.quick_facts as quick_facts\n"
         "from tests.support import machines\n"
         "machines.Nvml(pytest.MonkeyPatch(), *machines.NVML_STATION)\n"
-        "glance.has_one_gpu_model = lambda _: False\n"
+        "quick_facts.has_one_gpu_model = lambda _: False\n"
     )
     environment = os.environ | {"LD_LIBRARY_PATH": str(Path(fake_driver).parent)}
     environment |= {"XDG_CACHE_HOME": str(tmp_path)}

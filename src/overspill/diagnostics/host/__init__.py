@@ -1,0 +1,1 @@
+"""This package implements `overspill doctor`, `configure` and `select`."""

@@ -1,22 +1,21 @@
-"""Which memory mode suits a purpose, and the files that set it.
+"""This module decides which memory mode suits a purpose, and plans the edits that set it.
 
 Overspill owns only a marked block in each file. So applying twice changes nothing more, and undoing
 keeps whatever was edited in between.
 """
 
 import re
-from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from overspill._base.errors import ArgumentError, UnsupportedError
-from overspill.diagnostics.host.edits import Edit, read_text
-from overspill.diagnostics.host.purposes import ADVICE, Purpose
+from overspill.diagnostics.host.edits import FileEdit, read_text
 from overspill.machine import wiring
-from overspill.machine.facts import Facts, release_of
+from overspill.machine.facts import Facts
 
-BACKUP = ".overspill-backup"
-
-# Later files win, in all three folders.
+_BACKUP = ".overspill-backup"
+# These names sort last, since later files win in all three folders.
 _MODPROBE = "etc/modprobe.d/zz-overspill.conf"
 _SYSCTL = "etc/sysctl.d/zz-overspill.conf"
 _GRUB_DROP_IN, _GRUB = "etc/default/grub.d/zz-overspill.cfg", "etc/default/grub"
@@ -35,15 +34,31 @@ _NO_MODE = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Purpose(StrEnum):
+    KUBERNETES = "kubernetes"
+    TRAINING = "training"
+    OS_MANAGED = "os-managed"
+
+
+_ADVICE = {
+    Purpose.KUBERNETES: "CDMM suits Kubernetes. In NUMA mode GPU memory counts as the node's RAM, "
+    "so the scheduler overcommits, pod limits cover both, and pods can fill each other's GPUs.",
+    Purpose.TRAINING: "CDMM suits training. Frameworks allocate GPU memory through CUDA and expect "
+    "all of it, and in NUMA mode page cache from reading data can take it. Automatic NUMA "
+    "balancing goes off, since it unmaps the pages of running jobs to sample them.",
+    Purpose.OS_MANAGED: "NUMA mode suits programs that let Linux manage GPU memory. Only there can "
+    "memory from malloc migrate to the GPU, or numactl and mbind place it. Linux must bring that "
+    "memory online as movable, and automatic NUMA balancing goes off.",
+}
+
+
+class ConfigurePlan(NamedTuple):
     advice: list[str]
-    edits: list[Edit]
-    """With the backups."""
+    edits: list[FileEdit]  # Unlike `changes`, these include the backups.
 
     @property
-    def changes(self) -> list[Edit]:
-        return [e for e in self.edits if e.changes and not e.path.name.endswith(BACKUP)]
+    def changes(self) -> list[FileEdit]:
+        return [e for e in self.edits if e.changes and not e.path.name.endswith(_BACKUP)]
 
     @property
     def next_steps(self) -> list[str]:
@@ -55,37 +70,30 @@ class Plan:
         return [step for part, step in steps.items() if part in touched] + ["Reboot."]
 
 
-def plan_for(purpose: Purpose, facts: Facts, root: Path) -> Plan:
+def plan_for(purpose: Purpose, facts: Facts, root: Path) -> ConfigurePlan:
     coherent = wiring.any_coherent(facts)
     blocks = {} if purpose is Purpose.KUBERNETES else {_SYSCTL: _BALANCING}
     if coherent is False:
         if purpose is not Purpose.TRAINING:
-            return Plan([_NO_MODE], _edits(root, {}))
+            return ConfigurePlan([_NO_MODE], _edits(root, {}))
         balancing = "For training, automatic NUMA balancing goes off: it stalls running jobs."
-        return Plan([_NO_MODE, balancing, *_rivals(root, blocks)], _edits(root, blocks))
-    advice = [ADVICE[purpose]]
+        return ConfigurePlan([_NO_MODE, balancing, *_conflicts(root, blocks)], _edits(root, blocks))
+    advice = [_ADVICE[purpose]]
     if coherent is None:
-        advice.append(
-            "No GPU could be read. The mode matters only on GH200, GB200, GB300 and the like."
-        )
+        advice.append("No GPU could be read. The mode matters only on GH200, GB200 and the like.")
     if purpose is Purpose.OS_MANAGED:
         blocks |= _numa_blocks(facts, root, advice)
     else:
         blocks[_MODPROBE] = _cdmm_block(facts, advice)
-    advice += _rivals(root, blocks)
-    return Plan(advice, _edits(root, blocks))
+    return ConfigurePlan(advice + _conflicts(root, blocks), _edits(root, blocks))
 
 
-def plan_undo(root: Path) -> Plan:
-    return Plan([], _edits(root, {}))
-
-
-def _has_modes(facts: Facts) -> bool:
-    return (release_of(facts.driver) or wiring.FIRST_WITH_CDMM) >= wiring.FIRST_WITH_CDMM
+def plan_undo(root: Path) -> ConfigurePlan:
+    return ConfigurePlan([], _edits(root, {}))
 
 
 def _cdmm_block(facts: Facts, advice: list[str]) -> str:
-    if not _has_modes(facts):
+    if facts.driver_predates(wiring.FIRST_WITH_CDMM):
         raise UnsupportedError(
             f"CDMM suits this, but driver {facts.driver} does not have it. Upgrade to 580.65.06 or "
             "newer, and run this again."
@@ -100,7 +108,7 @@ def _cdmm_block(facts: Facts, advice: list[str]) -> str:
 
 
 def _numa_blocks(facts: Facts, root: Path, advice: list[str]) -> dict[str, str]:
-    options = [f"{_MODE}=numa"] * _has_modes(facts)
+    options = [] if facts.driver_predates(wiring.FIRST_WITH_CDMM) else [f"{_MODE}=numa"]
     if any(f"{_OLD_SWITCH}=0" in line for _, line in _foreign_options(root)):
         options.append(f"{_OLD_SWITCH}=1")
     has_drop_ins = (root / _GRUB_DROP_IN).parent.is_dir()
@@ -115,20 +123,21 @@ def _numa_blocks(facts: Facts, root: Path, advice: list[str]) -> dict[str, str]:
 
 
 def _foreign_options(root: Path) -> list[tuple[Path, str]]:
+    """Return the `options nvidia` lines outside our block, each with its file."""
     folders = ("etc", "run", "usr/lib")
     paths = sorted(path for folder in folders for path in root.glob(f"{folder}/modprobe.d/*.conf"))
     return [
         (path, line)
-        for path in paths
-        if path.is_file()
+        for path in filter(Path.is_file, paths)
         for line in _BLOCK.sub("", read_text(path) or "").replace("\\\n", " ").splitlines()
         if re.match(r"\s*options\s+nvidia\s", line)
     ]
 
 
-def _rivals(root: Path, blocks: dict[str, str]) -> list[str]:
+def _conflicts(root: Path, blocks: dict[str, str]) -> list[str]:
+    """Return a warning for each setting elsewhere that competes with ours."""
     ours = Path(_MODPROBE).name
-    rivals = [
+    conflicts = [
         f"{path} also sets {option}. "
         + ("Ours is read later, and wins." if path.name <= ours else "It wins, so remove that.")
         for path, line in _foreign_options(root)
@@ -138,30 +147,29 @@ def _rivals(root: Path, blocks: dict[str, str]) -> list[str]:
     later = [path for path in root.glob("etc/sysctl.d/*.conf") if path.name > ours]
     for path in filter(Path.is_file, [root / "etc/sysctl.conf", *later] * (_SYSCTL in blocks)):
         if re.search(r"(?m)^\s*kernel[./]numa_balancing\s*=\s*[1-9]", read_text(path) or ""):
-            rivals.append(f"{path} turns kernel.numa_balancing on, and can win. Remove that.")
+            conflicts.append(f"{path} turns kernel.numa_balancing on, and can win. Remove that.")
     if _MODPROBE in blocks and f"nvidia.{_MODE}" in (read_text(root / "proc/cmdline") or ""):
-        rivals.append(f"The kernel command line also sets {_MODE}. It wins, so remove that.")
-    return rivals
+        conflicts.append(f"The kernel command line also sets {_MODE}. It wins, so remove that.")
+    return conflicts
 
 
-def _edits(root: Path, blocks: dict[str, str]) -> list[Edit]:
-    """A backup is made before its file changes, and goes only after the file is restored."""
-    edits: list[Edit] = []
+def _edits(root: Path, blocks: dict[str, str]) -> list[FileEdit]:
+    """Order the edits so that a backup exists before its file changes and until it is restored."""
+    edits: list[FileEdit] = []
     for name in (_MODPROBE, _SYSCTL, _GRUB_DROP_IN, _GRUB):
-        path, backup_path = root / name, root / (name + BACKUP)
+        path, backup_path = root / name, root / (name + _BACKUP)
         if not all(each.resolve().is_relative_to(root.resolve()) for each in (path, backup_path)):
             raise ArgumentError(f"{path} leads out of {root} by a link. Replace it with a file.")
         text, backup = read_text(path), read_text(backup_path)
         original = _without_block(path, text, backup)
         if name in blocks:
             block = f"{_BEGIN}\n{_KEEP_OUT}\n{blocks[name]}\n{_END}\n"
-            if text and _BLOCK.search(text):
-                changed = _BLOCK.sub(block, text)
-            else:
-                changed = _ended(text or "") + block
-            edits += Edit(backup_path, backup, original, like=path), Edit(path, text, changed)
+            replaced, found = _BLOCK.subn(block, text or "")
+            changed = replaced if found else _with_newline(replaced) + block
+            edits.append(FileEdit(backup_path, backup, original, like=path))
+            edits.append(FileEdit(path, text, changed))
         else:
-            edits += Edit(path, text, original), Edit(backup_path, backup, None)
+            edits += FileEdit(path, text, original), FileEdit(backup_path, backup, None)
     return edits
 
 
@@ -170,9 +178,7 @@ def _without_block(path: Path, text: str | None, backup: str | None) -> str | No
         return None
     rest, found = _BLOCK.subn("", text)
     if text.count(_BEGIN) != found or text.count(_END) != found:
-        raise ArgumentError(
-            f"{path} has lost a line that marks Overspill's block. Remove the rest."
-        )
+        raise ArgumentError(f"{path} has lost a marker of Overspill's block. Remove the rest.")
     for line in "".join(_BLOCK.findall(text)).splitlines():
         if line not in _OUR_LINES and not _OUR_OPTIONS.fullmatch(line):
             raise ArgumentError(
@@ -181,8 +187,8 @@ def _without_block(path: Path, text: str | None, backup: str | None) -> str | No
             )
     if not found:
         return text
-    return backup if rest == _ended(backup or "") else rest
+    return backup if rest == _with_newline(backup or "") else rest
 
 
-def _ended(text: str) -> str:
+def _with_newline(text: str) -> str:
     return text if text[-1:] in ("", "\n") else text + "\n"

@@ -1,30 +1,23 @@
-"""Changing people's files: shown as a diff, and written whole or not at all."""
+"""This module edits users' files. It shows the edits as a diff, and writes all of them or none."""
 
-import contextlib
 import difflib
 import os
 import stat
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from overspill._base.errors import ArgumentError, OverspillError
+from overspill._base.files import atomic_write
 from overspill._base.sizes import MIB
 
-_LARGEST = MIB
-_ANY_BYTES = "surrogateescape"
 
-
-@dataclass(frozen=True, slots=True)
-class Edit:
-    """None is a file that does not exist."""
-
+class FileEdit(NamedTuple):
     path: Path
-    before: str | None
+    before: str | None  # Here and in `after`, None means that the file does not exist.
     after: str | None
-    like: Path | None = None
-    """Whose mode and owner it takes, if not its own."""
+    like: Path | None = None  # If this is given, the file takes its mode and owner.
 
     @property
     def changes(self) -> bool:
@@ -38,68 +31,51 @@ class Edit:
 
 
 def read_text(path: Path) -> str | None:
-    """Written back, it gives the same bytes."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST + 1)
-    except FileNotFoundError:
-        return None
-    if len(data) > _LARGEST:
-        raise ArgumentError(f"{path} is over 1 MiB, which no such file is. Check the path.")
-    return data.decode(errors=_ANY_BYTES)
+    """Return the file's text, which writes back as the same bytes, or None if it is missing."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if len(data := file.read(MIB + 1)) > MIB:
+            raise ArgumentError(f"{path} is over 1 MiB, which no such file is. Check the path.")
+        return data.decode(errors="surrogateescape")
+    return None
 
 
-def write_all(edits: Sequence[Edit]) -> None:
-    """Every new file is complete on disk before the first takes its place."""
-    edits = [edit for edit in edits if edit.changes]
-    drafts: list[Path | None] = []
-    done: list[Edit] = []
+def write_all(edits: Sequence[FileEdit]) -> None:
+    """Apply the edits in order, once every new file is on disk. A failure undoes them all."""
+    commits, done = {edit: ExitStack() for edit in edits if edit.changes}, []
     try:
-        for edit in edits:
-            drafts.append(_draft(edit, edit.after))
-        for edit, draft in zip(edits, drafts, strict=True):
-            _put(draft, edit.path)
-            done.append(edit)
+        with ExitStack() as uncommitted:
+            for edit, commit in commits.items():
+                uncommitted.push(commit).enter_context(_replacing(edit, edit.after))
+            for edit, commit in commits.items():
+                commit.close()
+                done.append(edit)
     except BaseException as error:
         for finished in reversed(done):
-            _put(_draft(finished, finished.before), finished.path)
+            with _replacing(finished, finished.before):
+                pass
         if not isinstance(error, OSError):
             raise
-        remedy = (
-            "Run it with sudo" if isinstance(error, PermissionError) else "Mend that, and retry"
-        )
+        remedy = "Run it with sudo" if isinstance(error, PermissionError) else "Fix that, and retry"
         raise OverspillError(
             f"Cannot write {edit.path}: {error.strerror}. Nothing was changed. {remedy}."
         ) from None
-    finally:
-        for draft in filter(None, drafts):
-            draft.unlink(missing_ok=True)
 
 
-def _draft(edit: Edit, text: str | None) -> Path | None:
+@contextmanager
+def _replacing(edit: FileEdit, text: str | None) -> Iterator[None]:
+    """Write `text` to disk, and put it in place when the block ends. None removes the file."""
     if text is None:
-        return None
-    path, like = edit.path.resolve(), edit.like or edit.path  # a link stays a link
+        yield
+        edit.path.unlink(missing_ok=True)
+        return
+    path, like = edit.path.resolve(), edit.like or edit.path  # A symbolic link stays a link.
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".overspill-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            old = like.stat() if like.exists() else None
-            os.fchmod(descriptor, stat.S_IMODE(old.st_mode) if old else 0o644)
-            if old:
-                with contextlib.suppress(PermissionError):
-                    os.fchown(descriptor, old.st_uid, old.st_gid)
-            file.write(text.encode(errors=_ANY_BYTES))
-            file.flush()
-            os.fsync(descriptor)
-    except BaseException:
-        Path(name).unlink()
-        raise
-    return Path(name)
-
-
-def _put(draft: Path | None, path: Path) -> None:
-    if draft is None:
-        path.unlink(missing_ok=True)
-    else:
-        draft.replace(path.resolve())
+    old = like.stat() if like.exists() else None
+    with atomic_write(path, stat.S_IMODE(old.st_mode) if old else 0o644) as file:
+        if old:
+            with suppress(PermissionError):
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)
+        file.write(text.encode(errors="surrogateescape"))
+        file.flush()
+        os.fsync(file)
+        yield

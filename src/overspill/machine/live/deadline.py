@@ -1,9 +1,9 @@
-"""A sick GPU makes its driver hang, and that is when people ask what is wrong."""
+"""This module bounds every wait for the driver, which a failing GPU can make hang."""
 
 import contextlib
-import subprocess
 import time
 from collections.abc import Sequence
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 
 class Deadline:
@@ -16,32 +16,26 @@ class Deadline:
         return max(0.0, self._end - time.monotonic())
 
 
-class Command:
-    """It runs from now on, beside whatever else is read."""
+class BackgroundCommand:
+    """A BackgroundCommand starts at once, and runs while other facts are read."""
 
     def __init__(self, arguments: Sequence[str], deadline: Deadline) -> None:
-        self._deadline = deadline
-        self._process = None
+        self._deadline, self._process = deadline, None
         self.problem: str | None = None
         try:
-            self._process = subprocess.Popen(
-                arguments,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-            )
+            self._process = Popen(arguments, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
         except OSError as error:
             self.problem = f"cannot be run ({error.strerror})"
 
     def output(self) -> str:
-        """As much as there is by the deadline."""
+        """Return what the command has printed by the deadline."""
         if self._process is None:
             return ""
         try:
             output, _ = self._process.communicate(timeout=max(self._deadline.left, 0.01))
-        except subprocess.TimeoutExpired as late:
+        except TimeoutExpired as late:
             output, self.problem = late.stdout or b"", self._deadline.missed
             self._process.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel
+            with contextlib.suppress(TimeoutExpired):  # It may be stuck in the kernel.
                 self._process.communicate(timeout=0.05)
         return output.decode(errors="replace")

@@ -1,1 +1,1 @@
-"""Choosing GPUs by UUID, and explaining what CUDA will choose."""
+"""This package selects GPUs by UUID on machines that mix coherent and PCIe GPUs."""

@@ -1,22 +1,23 @@
-"""Which GPUs a process should see, and in what order."""
+"""This module decides which GPUs a process should see, and in what order."""
 
-import os
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from overspill._base.errors import UnsupportedError
 from overspill.machine import live, wiring
-from overspill.machine.facts import Facts, Gpu, release_of
+from overspill.machine.facts import Facts, Gpu
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.quick_facts import MODALITY, VISIBLE
 from overspill.machine.selection.profiles import read_profiles
 
-_PATIENCE = 10.0  # seconds: NVML is slow to start without the persistence daemon
+_log = logging.getLogger(__name__)
+_NVML_SECONDS = 10.0  # NVML is slow to start without the persistence daemon.
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class GpuSelection:
     gpus: list[Gpu]
     prefers_ats: bool
     leaves_out_a_kind: bool
@@ -24,7 +25,7 @@ class Choice:
 
     @property
     def uuids(self) -> list[str]:
-        """A GPU in MIG mode is reached only through its instances."""
+        """Return the UUIDs in order. A GPU in MIG mode is reached only through its instances."""
         return [uuid for gpu in self.gpus for uuid in gpu.mig_uuids or [gpu.uuid or ""]]
 
     @property
@@ -37,16 +38,14 @@ def is_ats(gpu: Gpu, facts: Facts) -> bool:
     return gpu.addressing == "ats" or bool(wiring.is_coherent(gpu, facts))
 
 
-def choose(facts: Facts, prefers_ats: bool = True, only: bool = False) -> Choice:
-    """The preferred kind first, and each kind in the order of the bus, which reboots keep."""
-    usable = [gpu for gpu in facts.gpus if gpu.uuid]
+def choose(facts: Facts, prefers_ats: bool = True, only: bool = False) -> GpuSelection:
+    """Put the preferred kind first, and each kind in PCI bus order, which survives a reboot."""
+    usable = sorted((gpu for gpu in facts.gpus if gpu.uuid), key=lambda gpu: gpu.place)
     if not usable:
-        cause = facts.unread.get("gpus", "none is listed")
         raise UnsupportedError(
-            f"No GPU's UUID is known: {cause}. Run this where nvidia-smi -L lists the GPUs, or "
-            "give the output of nvidia-smi -q to --from."
+            f"No GPU's UUID is known: {facts.unread.get('gpus', 'none is listed')}. Run this where "
+            "nvidia-smi -L lists the GPUs, or give the output of nvidia-smi -q to --from."
         )
-    usable.sort(key=lambda gpu: gpu.place)
     preferred = [gpu for gpu in usable if is_ats(gpu, facts) == prefers_ats]
     others = [gpu for gpu in usable if is_ats(gpu, facts) != prefers_ats]
     notes = [f"{gpu.label} is left out: its UUID is unknown." for gpu in facts.gpus if not gpu.uuid]
@@ -60,34 +59,33 @@ def choose(facts: Facts, prefers_ats: bool = True, only: bool = False) -> Choice
             "No MIG instance is known, so the GPU's own UUID is listed, which CUDA may refuse. "
             "Create one, or add the output of nvidia-smi -L to --from."
         )
-    if not (preferred and others):
-        return Choice(preferred + others, prefers_ats, False, notes)
-    release = release_of(facts.driver)
-    cannot_mix = release is not None and release < wiring.FIRST_TO_MIX
-    if cannot_mix and not only:
+    if preferred and others:
+        if only:
+            return GpuSelection(preferred, prefers_ats, True, notes)
+        if facts.driver_predates(wiring.FIRST_TO_MIX):
+            notes.append(
+                f"Only the preferred kind is listed: with driver {facts.driver}, a process must "
+                "not see both ATS and non-ATS GPUs."
+            )
+            return GpuSelection(preferred, prefers_ats, True, notes)
         notes.append(
-            f"Only the preferred kind is listed: with driver {facts.driver}, a process must not "
-            "see both ATS and non-ATS GPUs."
+            "One process will see both ATS and non-ATS GPUs. That needs driver 610, and libraries "
+            "that expect it. --only leaves out the other kind."
         )
-    if cannot_mix or only:
-        return Choice(preferred, prefers_ats, True, notes)
-    notes.append(
-        "One process will see both ATS and non-ATS GPUs. That needs driver 610, and libraries that "
-        "expect it. --only leaves out the other kind."
-    )
-    return Choice(preferred + others, prefers_ats, False, notes)
+    return GpuSelection(preferred + others, prefers_ats, False, notes)
 
 
-def choose_if_mixed(environment: Mapping[str, str], program: str, root: Path) -> Choice | None:
-    """Unless an application profile chooses for the program."""
-    facts = live.read_gpus(Deadline(_PATIENCE))
+def choose_if_mixed(
+    environment: Mapping[str, str], program: str, root: Path
+) -> GpuSelection | None:
+    """Return a selection if the kinds are mixed, unless an application profile chooses."""
+    facts = live.read_gpus(Deadline(_NVML_SECONDS))
     if not wiring.is_mixed(facts) or not all(gpu.uuid for gpu in facts.gpus):
         return None
-    rules = read_profiles(root, home_in(environment, root), facts.driver).rules
-    return None if any(rule.matches(program) for rule in rules) else choose(facts)
-
-
-def home_in(environment: Mapping[str, str], root: Path) -> Path | None:
-    """As the driver finds it: with HOME unset, there is none."""
-    home = environment.get("HOME")
-    return root / home.lstrip(os.sep) if home else None
+    rules, _ = read_profiles(root, environment, facts.driver)
+    if rule := next((rule for rule in rules if rule.matches(program)), None):
+        _log.info("The GPUs are of mixed kinds, but %s chooses for %s.", rule.file, program)
+        return None
+    selection = choose(facts)
+    _log.info("The GPUs are of mixed kinds, so the coherent ones go first: %s.", selection.uuids)
+    return selection

@@ -1,6 +1,4 @@
-"""The choice of GPUs that `run` and `offload` make by themselves."""
-
-from __future__ import annotations
+"""This module makes the selection of GPUs that `run` and `offload` apply by themselves."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,20 +6,19 @@ from typing import TYPE_CHECKING
 
 from overspill.machine import quick_facts
 from overspill.machine.quick_facts import MODALITY, ROOT, VISIBLE
-from overspill.machine.selection import station
 
 if TYPE_CHECKING:
-    from overspill.machine.selection.choice import Choice
+    from overspill.machine.selection.choice import GpuSelection
 
 
 def default_choice(
     environment: Mapping[str, str], program: str, root: Path = ROOT
-) -> Choice | None:
-    """None unless the kinds are mixed and nobody else has chosen."""
+) -> "GpuSelection | None":
+    """Return a selection if coherent and PCIe GPUs are mixed, and nothing else has chosen."""
     if VISIBLE in environment or MODALITY in environment or quick_facts.has_one_gpu_model(root):
         return None
-    if station.has_station_service(root):
+    if quick_facts.has_station_service(root):
         return None
-    from overspill.machine.selection.choice import choose_if_mixed  # a tenth of a launcher's start
+    from overspill.machine.selection import choice  # It adds a tenth to the launcher's start.
 
-    return choose_if_mixed(environment, program, root)
+    return choice.choose_if_mixed(environment, program, root)

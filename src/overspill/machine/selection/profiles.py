@@ -1,14 +1,15 @@
-"""NVIDIA's application profiles, as far as they pick a kind of GPU."""
+"""This module reads NVIDIA's application profiles, as far as they pick a kind of GPU."""
 
 import json
+import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from overspill._base.errors import ArgumentError
 from overspill.machine.facts import Facts, ProfileChoice
+from overspill.machine.quick_facts import text_or_empty
 
 SETTING = "DeviceModalityPreference"
 ATS, NON_ATS = 1, 2
@@ -16,7 +17,7 @@ FILE = "nvidia-application-profiles-rc"
 
 _LARGEST = 1 << 20
 _DEEPEST = 32
-_DRIVERS_OWN = {
+_BUILT_IN = {
     "UseATSGpuInMixedCoherencySystems": ATS,
     "UseNonATSGpuInMixedCoherencySystems": NON_ATS,
 }
@@ -31,8 +32,7 @@ _FEATURES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class ProfileRule(NamedTuple):
     file: str
     pattern: Any
     prefers_ats: bool
@@ -42,67 +42,52 @@ class Rule:
         return _describe(self.pattern, 0)
 
     def matches(self, program: str) -> bool | None:
-        """None where only the running process can tell."""
+        """Return whether the rule applies, or None if only the running process can tell."""
         return _matches(self.pattern, program, 0)
 
 
-@dataclass(slots=True)
-class Profiles:
-    rules: list[Rule] = field(default_factory=list)
-    """The earlier wins."""
-    problems: list[str] = field(default_factory=list)
-
-
-def read_profiles(root: Path, home: Path | None, driver: str | None) -> Profiles:
-    documents, problems = [], []
-    if home and _is_switched_off(home):
-        return Profiles([], [f"{home}/.nv/nvidia-application-profile-globals-rc turns them off"])
-    for path in _search_path(root, home, driver):
+def read_profiles(
+    root: Path, environment: Mapping[str, str], driver: str | None
+) -> tuple[list[ProfileRule], list[str]]:
+    """Return the rules, of which the earliest match wins, and why any file was left out."""
+    folders = [root / "etc/nvidia"]
+    if home := environment.get("HOME"):  # Without HOME, the driver looks in no home either.
+        folders.insert(0, root / home.lstrip(os.sep) / ".nv")
+        switch = folders[0] / "nvidia-application-profile-globals-rc"
+        if re.search(r'"enabled"\s*:\s*false', _as_json(text_or_empty(switch))):
+            return [], [f"{switch} turns them off"]
+    paths = [path for each in folders for path in (each / FILE, *sorted(each.glob(f"{FILE}.d/*")))]
+    if driver:
+        paths.append(root / f"usr/share/nvidia/nvidia-application-profiles-{driver}-rc")
+    documents, problems = {}, []
+    for path in paths:
         try:
             with path.open(encoding="utf-8-sig", errors="replace") as file:
-                documents.append((str(path), _load(file.read(_LARGEST))))
+                documents[str(path)] = _load(file.read(_LARGEST))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             continue
         except (OSError, ValueError) as error:
             problems.append(f"{path} is left out: {getattr(error, 'strerror', None) or error}")
-    return Profiles(list(_rules(documents)), problems)
+    return list(_rules(documents)), problems
 
 
-def parse_profile_facts(text: str) -> Facts | None:
+def parse_profile(text: str) -> Facts | None:
     if len(text) > _LARGEST or not ('"pattern"' in text or '"settings"' in text):
         return None
     try:
-        document = _load(text)
+        rules = _rules({"": _load(text)})
     except ValueError as error:
         if not _START.search(text):
             return None
         raise ArgumentError(
             f"is a damaged application profile ({error}). Give all of it."
         ) from None
-    rules = _rules([("", document)])
-    return Facts(
-        profile_choices=[ProfileChoice(rule.condition, rule.prefers_ats) for rule in rules]
-    )
-
-
-def _is_switched_off(home: Path) -> bool:
-    try:
-        text = (home / ".nv/nvidia-application-profile-globals-rc").read_text(errors="replace")
-    except OSError:
-        return False
-    return bool(re.search(r'"enabled"\s*:\s*false', _as_json(text)))
-
-
-def _search_path(root: Path, home: Path | None, driver: str | None) -> Iterator[Path]:
-    for folder in filter(None, (home and home / ".nv", root / "etc/nvidia")):
-        yield folder / FILE
-        yield from sorted(folder.glob(f"{FILE}.d/*"))
-    if driver:
-        yield root / f"usr/share/nvidia/nvidia-application-profiles-{driver}-rc"
+    choices = [ProfileChoice(rule.condition, rule.prefers_ats) for rule in rules]
+    return Facts(profile_choices=choices)
 
 
 def _as_json(text: str) -> str:
-    """The driver also takes comments, and hexadecimal and octal numbers."""
+    """Return plain JSON. The driver also accepts comments, and hexadecimal and octal numbers."""
 
     def plain(match: re.Match[str]) -> str:
         token = match[0]
@@ -115,11 +100,9 @@ def _as_json(text: str) -> str:
 
 def _load(text: str) -> dict[str, Any]:
     text = _as_json(text)
-    if not text.strip():
-        return {}
     start = match.start() if (match := _START.search(text)) else len(text) - len(text.lstrip())
     try:
-        document, _ = json.JSONDecoder().raw_decode(text, start)
+        document = json.JSONDecoder().raw_decode(text, start)[0] if text.strip() else {}
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(document, dict):
@@ -131,19 +114,16 @@ def _objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def _rules(documents: Sequence[tuple[str, dict[str, Any]]]) -> Iterator[Rule]:
-    """A rule may name a profile from any file."""
-    named: dict[str, Any] = {}
-    for _, document in documents:
-        for profile in _objects(document.get("profiles")):
-            named.setdefault(str(profile.get("name")), _preference(profile))
-    named = _DRIVERS_OWN | named
-    for file, document in documents:
+def _rules(documents: dict[str, dict[str, Any]]) -> Iterator[ProfileRule]:
+    """Yield the rules that pick a kind of GPU. A rule may name a profile from any file."""
+    profiles = [each for doc in documents.values() for each in _objects(doc.get("profiles"))]
+    named = _BUILT_IN | {str(each.get("name")): _preference(each) for each in reversed(profiles)}
+    for file, document in documents.items():
         for rule in _objects(document.get("rules")):
             used = rule.get("profile")
             value = named.get(used) if isinstance(used, str) else _preference(used)
             if value in (ATS, NON_ATS):
-                yield Rule(file, rule.get("pattern"), value == ATS)
+                yield ProfileRule(file, rule.get("pattern"), value == ATS)
 
 
 def _preference(profile: Any) -> Any:
@@ -155,12 +135,10 @@ def _preference(profile: Any) -> Any:
     return next((value for key, value in pairs if key == SETTING), None)
 
 
-def _parts(pattern: Any) -> tuple[str, Any]:
-    """An operator with its patterns, or a feature with its text."""
-    if isinstance(pattern, str):
-        return "procname", pattern
-    if isinstance(pattern, list):
-        return "and", pattern
+def _split(pattern: Any) -> tuple[str, Any]:
+    """Return an operator with its list of patterns, or a feature with the text that it matches."""
+    if isinstance(pattern, str | list):
+        return "procname" if isinstance(pattern, str) else "and", pattern
     if not isinstance(pattern, dict):
         return "unknown", ""
     if pattern.get("op") in ("and", "or", "not"):
@@ -170,7 +148,7 @@ def _parts(pattern: Any) -> tuple[str, Any]:
 
 
 def _matches(pattern: Any, program: str, depth: int) -> bool | None:
-    kind, what = _parts(pattern)
+    kind, what = _split(pattern)
     if isinstance(what, list) and depth < _DEEPEST:
         answers = {_matches(part, program, depth + 1) for part in what}
         decisive = kind == "or"
@@ -178,13 +156,11 @@ def _matches(pattern: Any, program: str, depth: int) -> bool | None:
         return answer if kind != "not" or answer is None else not answer
     if kind in ("procname", "commname"):
         return bool(what == Path(program).name)
-    if kind == "cmdline":
-        return True if what in program else None
-    return True if kind == "true" else None
+    return True if kind == "true" or (kind == "cmdline" and what in program) else None
 
 
 def _describe(pattern: Any, depth: int) -> str:
-    kind, what = _parts(pattern)
+    kind, what = _split(pattern)
     if kind == "true" or what == []:
         return "it is any process"
     if not isinstance(what, list):

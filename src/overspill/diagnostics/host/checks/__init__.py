@@ -1,18 +1,57 @@
-"""Judging a machine. Each check is a function of the facts."""
+"""This package holds doctor's checks. A check is a pure function from facts to findings."""
 
-from overspill.diagnostics.host.checks import addressing, bus, faults, health, memory_mode, system
-from overspill.diagnostics.host.checks.finding import Finding
-from overspill.machine.facts import Facts
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-_MODULES = (addressing, memory_mode, health, faults, bus, system)
-_ORDER = ("error", "warning", "info")
+from overspill.machine.facts import Facts, Gpu
+from overspill.machine.live.xids import Severity
+
+_BUNDLE = "a bundle from overspill doctor --save"
 
 
-def judge(facts: Facts) -> list[Finding]:
-    """The gravest first, and the unknown last."""
-    findings = [
-        finding for module in _MODULES for check in module.CHECKS for finding in check(facts)
-    ]
-    return sorted(
-        findings, key=lambda finding: (_ORDER.index(finding.severity), finding.is_unknown)
-    )
+@dataclass(frozen=True, slots=True)
+class DoctorFinding:
+    id: str
+    severity: Severity = field(kw_only=True)
+    message: str
+    remedy: str = ""
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.id.endswith(".unknown")
+
+
+Findings = Iterator[DoctorFinding]
+info = partial(DoctorFinding, severity="info")
+warning = partial(DoctorFinding, severity="warning")
+error = partial(DoctorFinding, severity="error")
+
+
+def unknown(check: str, subject: str, reason: str | None, source: str = _BUNDLE) -> DoctorFinding:
+    """Report a check that could not be made. With no `reason`, the files given lack `source`."""
+    remedy = "" if reason else f"Add {source}."
+    if reason and ("root" in reason or "ermi" in reason):  # It may say "Permission" or "permitted".
+        remedy = "Run as root to check this."
+    message = f"{subject}: unknown ({reason or 'not in the files given'})."
+    return info(f"{check}.unknown", message, remedy)
+
+
+def why_unread(facts: Facts, gpu: Gpu, fact: str) -> str | None:
+    return gpu.unread.get(fact) or gpu.unread.get("gpu") or facts.unread.get("gpus")
+
+
+def for_each_gpu(check: Callable[[Gpu, Facts], Findings]) -> Callable[[Facts], Findings]:
+    """Run a check on every GPU, and report a finding that several GPUs share only once."""
+
+    def check_all(facts: Facts) -> Findings:
+        subjects: dict[DoctorFinding, list[str]] = {}
+        for gpu in facts.gpus:
+            for finding in check(gpu, facts):
+                subjects.setdefault(finding, []).append(gpu.label)
+        for finding, labels in subjects.items():
+            if finding.severity != "info" or len(labels) < len(facts.gpus):
+                finding = replace(finding, message=f"{', '.join(labels)}: {finding.message}")
+            yield finding
+
+    return check_all

@@ -1,4 +1,4 @@
-"""Choosing GPUs for an AI Workbench project.
+"""This module edits an AI Workbench project so that it uses the selected GPUs.
 
 Its spec.yaml asks for a number of GPUs, and cannot name one. So it is made to ask for them all, and
 the project's variables.env names the chosen ones.
@@ -11,33 +11,32 @@ from typing import Any
 import yaml
 
 from overspill._base.errors import ArgumentError
-from overspill.diagnostics.host.edits import Edit, read_text
+from overspill.diagnostics.host.edits import FileEdit, read_text, write_all
 from overspill.machine.quick_facts import MODALITY, VISIBLE
-from overspill.machine.selection.choice import Choice
 
-_PLACE = ("execution", "resources", "gpu", "requested")
+_KEYS = ("execution", "resources", "gpu", "requested")
 _MOST_GPUS = 8
 _BOM = "\ufeff"
 
 
-def edits_for(spec: Path, choice: Choice, gpu_count: int) -> list[Edit]:
+def update_project(spec: Path, environment: dict[str, str], gpu_count: int) -> str:
+    """Edit the project's files in place, and return the diff."""
     if spec.is_dir():
         spec /= "spec.yaml" if spec.name == ".project" else ".project/spec.yaml"
     if (before := read_text(spec)) is None:
-        raise ArgumentError(
-            f"There is no {spec}. Name the project's .project/spec.yaml with --spec."
-        )
+        raise ArgumentError(f"There is no {spec}. Name the project's spec.yaml with --spec.")
     try:
         after = _with_request(before, min(gpu_count, _MOST_GPUS))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())
-        raise ArgumentError(
-            f"{spec} was not changed: {cause}. Check it with nvwb validate project-spec."
-        ) from None
+        remedy = "Check it with nvwb validate project-spec."
+        raise ArgumentError(f"{spec} was not changed: {cause}. {remedy}") from None
     folder = spec.absolute().parent
     variables = (folder.parent if folder.name == ".project" else folder) / "variables.env"
     old = read_text(variables)
-    return [Edit(spec, before, after), Edit(variables, old, _with_variables(old or "", choice))]
+    new = _with_variables(old or "", environment)
+    write_all(edits := [FileEdit(spec, before, after), FileEdit(variables, old, new)])
+    return "".join(edit.diff() for edit in edits)
 
 
 def _newline_of(text: str) -> str:
@@ -45,21 +44,21 @@ def _newline_of(text: str) -> str:
 
 
 def _with_request(whole: str, count: int) -> str:
-    """Only those characters change, so comments and layout stay."""
+    """Set the number of GPUs requested by editing the text, so that comments and layout stay."""
     text = whole.removeprefix(_BOM)
     expected = yaml.safe_load(text)
     if not isinstance(expected, dict) or not expected.keys() & {"specVersion", "execution"}:
         raise ValueError("it is not an AI Workbench project's specification")
     mapping = expected
-    for key in _PLACE[:-1]:
+    for key in _KEYS[:-1]:
         mapping[key] = mapping.get(key) or {}
         if not isinstance(mapping := mapping[key], dict):
             raise ValueError(f"its {key} is not a mapping")
-    mapping[_PLACE[-1]] = count
-    edited = _set(text, yaml.compose(text, yaml.SafeLoader), _PLACE, count)
+    mapping[_KEYS[-1]] = count
+    edited = _set(text, yaml.compose(text, yaml.SafeLoader), _KEYS, count)
     if yaml.safe_load(edited) != expected:
-        raise ValueError(f"{'.'.join(_PLACE)} cannot be set alone. Set it to {count} by hand")
-    return whole[: len(whole) - len(text)] + edited
+        raise ValueError(f"{'.'.join(_KEYS)} cannot be set alone. Set it to {count} by hand")
+    return _BOM * whole.startswith(_BOM) + edited
 
 
 def _set(text: str, node: Any, keys: tuple[str, ...], count: int) -> str:
@@ -75,20 +74,16 @@ def _set(text: str, node: Any, keys: tuple[str, ...], count: int) -> str:
         addition = f"{inline[1:-1]}, "
     else:
         newline = _newline_of(text) + " " * first.column
-        addition = f"{keys[0]}:"
-        addition += "".join(
-            f"{newline}{'  ' * depth}{key}:" for depth, key in enumerate(keys[1:], 1)
-        )
-        addition += f" {count}{newline}"
+        lines = (f"{'  ' * depth}{key}:" for depth, key in enumerate(keys))
+        addition = f"{newline.join(lines)} {count}{newline}"
     return text[: int(first.index)] + addition + text[int(first.index) :]
 
 
-def _with_variables(whole: str, choice: Choice) -> str:
+def _with_variables(whole: str, environment: dict[str, str]) -> str:
     text, newline = whole.removeprefix(_BOM), _newline_of(whole)
-    mark = whole[: len(whole) - len(text)]
     for name in (VISIBLE, MODALITY):
-        line = f"{name}={choice.environment[name]}{newline}" if name in choice.environment else ""
+        line = f"{name}={environment[name]}{newline}" if name in environment else ""
         text, found = re.subn(rf"(?m)^[ \t]*(?:export +)?{name}[ \t]*=.*\n?", line, text)
         if line and not found:
             text += newline * (text[-1:] not in ("", "\n")) + line
-    return mark + text
+    return _BOM * whole.startswith(_BOM) + text

@@ -1,0 +1,90 @@
+"""This module parses the output of `lspci`, `numactl -H` and `find`, and files of /proc."""
+
+import re
+
+from overspill._base.sizes import MIB
+from overspill.machine.facts import ADDRESS, Facts, Gpu, NumaNode, PciDevice, pci_address
+from overspill.machine.procfs import parse_driver_parameters, parse_driver_version, parse_meminfo
+
+_HEADER = rf"\n[ \t]*({ADDRESS})(?<=\.[0-7]) +([\w -]{{3,50}})(?: \[\w{{4}}\])?: ([^\n]{{0,300}})"
+_LINK = r":[^\n]{0,40}?Speed ([0-9]{1,3}(?:\.[0-9])?)GT/s[^,\n]{0,20}, Width x([0-9]{1,2})[\s,]"
+
+
+def _parse_lspci(text: str) -> Facts | None:
+    """Parse `lspci -vvv`, or as much as its shorter forms give."""
+    if not any(word in text for word in (" controller", " bridge")):
+        return None
+    headers = list(re.finditer(_HEADER, text))
+    facts = Facts()
+    bridge_to: dict[str, str] = {}
+    for header, following in zip(headers, [*headers[1:], None], strict=False):
+        block = text[header.end() : following.start() if following else None]
+        facts.pci.append(device := _pci_device(pci_address(header[1]), block))
+        if bus := re.search(r"Bus: primary=\w\w, secondary=(\w\w)", block):
+            bridge_to[f"{device.address.partition(':')[0]}:{bus[1]}"] = device.address
+        if header[2] in ("3D controller", "VGA compatible controller") and "NVIDIA" in header[3]:
+            model = re.search(r"\[(?!10de)([^]]{1,80})\]", header[3])
+            name, node = model[1] if model else None, _number(r"NUMA node:? ([0-9]{1,5})\s", block)
+            facts.gpus.append(Gpu(name, address=device.address, near_node=node))
+    for device in facts.pci:
+        device.parent = bridge_to.get(device.address.rpartition(":")[0])
+    return facts if headers else None
+
+
+def _pci_device(address: str, block: str) -> PciDevice:
+    device = PciDevice(address)
+    device.payload = _number(r"MaxPayload ([0-9]{3,4}) bytes, MaxReadReq", block)
+    device.max_payload = _number(r"DevCap:\s+MaxPayload ([0-9]{3,4}) bytes", block)
+    if link := re.search("LnkSta" + _LINK, block):
+        device.gigatransfers, device.width = float(link[1]), int(link[2])
+    if link := re.search("LnkCap" + _LINK, block):
+        device.max_gigatransfers, device.max_width = float(link[1]), int(link[2])
+    if driver := re.search(r"Kernel driver in use: ([\w-]+)\s", block):
+        device.driver = driver[1]
+    if acs := re.search(r"ACSCtl:[^\n]{0,60}ReqRedir([+-]) +CmpltRedir([+-])", block):
+        device.acs_redirects = "+" in acs.groups()
+    elif driver and link and "Access Control Services" not in block:  # The block is complete.
+        device.acs_redirects = False
+    return device
+
+
+def _number(pattern: str, text: str) -> int | None:
+    return int(match[1]) if (match := re.search(pattern, text)) else None
+
+
+def _parse_numactl(text: str) -> Facts | None:
+    cpu_lines = re.findall(r"node ([0-9]{1,5}) cpus:[ \t]*([0-9]|\n)", text)
+    size_lines = re.findall(r"node ([0-9]{1,5}) size:\s+([0-9]{1,12}) MB", text)
+    has_cpus = {int(number): first != "\n" for number, first in cpu_lines}
+    sizes = {int(number): int(size) * MIB for number, size in size_lines}
+    count = _number(r"available:\s+([0-9]{1,5}) nodes", text)
+    nodes = [NumaNode(n, has_cpus.get(n), sizes.get(n)) for n in sorted(sizes | has_cpus)]
+    return Facts(nodes=nodes, node_count=count) if sizes or count is not None else None
+
+
+def _parse_kernel_version(text: str) -> Facts | None:
+    match = re.search(r"Linux version ([0-9]+\.[0-9][\w.+-]{0,60}) ", text)
+    return Facts(kernel=match[1]) if match else None
+
+
+def _parse_driver_listing(text: str) -> Facts | None:
+    """Parse the output of `find /proc/driver/nvidia`. A GPU has a numa_status only in NUMA mode."""
+    files: dict[str, set[str]] = {}
+    for address, name in re.findall(rf"/proc/driver/nvidia/gpus/({ADDRESS})/(\w+)", text):
+        files.setdefault(pci_address(address), set()).add(name)
+    gpus = [
+        Gpu(address=address, node_status="present" if "numa_status" in names else "absent")
+        for address, names in sorted(files.items())
+        if "numa_status" in names or {"information", "power", "registry"} <= names
+    ]
+    return Facts(gpus=gpus) if gpus else None
+
+
+_PROC_PARSERS = (parse_driver_version, parse_driver_parameters, parse_meminfo)
+PARSERS = (
+    *_PROC_PARSERS,
+    _parse_kernel_version,
+    _parse_driver_listing,
+    _parse_numactl,
+    _parse_lspci,
+)
