@@ -1,4 +1,4 @@
-"""Made-up machines: nvidia-smi's output, a tree of /proc and /sys, and NVML."""
+"""This module makes up machines: nvidia-smi's output, a tree of /proc and /sys, and NVML."""
 
 import json
 import subprocess
@@ -130,7 +130,7 @@ def add_pci(root, path, vendor="0x8086", kind="0x060400", **files):
 
 
 class Nvml:
-    """It stands in for pynvml's functions. A GPU is its answers, by the ends of their names."""
+    """This test double replaces pynvml. A GPU maps each nvmlDeviceGet* suffix to its answer."""
 
     def __init__(self, monkeypatch, *gpus, driver="610.57.04"):
         self.may_start = threading.Event()

@@ -1,4 +1,4 @@
-"""`overspill configure`, always on a tree of its own."""
+"""These tests run `overspill configure`, always on a tree of their own."""
 
 import subprocess
 from pathlib import Path
@@ -108,7 +108,7 @@ def test_a_link_out_of_the_root_is_not_followed(tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [[], ["--for", "games"], ["--apply"], ["--apply", "--undo"]])
-def test_a_wrong_call(tmp_path, arguments):
+def test_a_usage_error(tmp_path, arguments):
     assert configure(tmp_path, *arguments).returncode == 2
 
 

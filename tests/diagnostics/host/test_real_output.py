@@ -1,4 +1,4 @@
-"""Output from real machines, kept outside the project. OVERSPILL_HOSTS may name its folder."""
+"""These tests read real machines' output, kept outside the project or in OVERSPILL_HOSTS."""
 
 import os
 from pathlib import Path

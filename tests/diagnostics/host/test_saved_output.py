@@ -1,4 +1,4 @@
-"""`overspill doctor --from` and `--save`."""
+"""These tests cover `overspill doctor --from` and `--save`."""
 
 import contextlib
 import dataclasses
@@ -88,6 +88,8 @@ PASTES = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "byte-order mark": lambda text: "\ufeff" + text,
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16, big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "a cp1252 prompt": lambda text: f"rené@box:~$ command\n{text}".encode("cp1252"),
     "colours": lambda text: re.sub(r"(?m)^(.+)$", "\x1b[1;31m\\1\x1b[m\x1b[K", text),
     "prompts": lambda text: f"me@box:~$ sudo command, name\n{text}me@box:~$ ",
     "spaces": lambda text: text.expandtabs(4),
@@ -262,8 +264,9 @@ def test_the_command_its_json_and_its_exit_status(tmp_path):
         (b'{"overspill_bundle": 1, "facts": {"gpus": [{"address": "; id"}]}}', "PCI address"),
         (b'"pattern" ' + b'\\"' * 400_000, "not output of a known kind"),
         (256 * MIB + 1, "over 256 MiB"),
+        (b'{"overspill_bundle": 1, "facts": {"ram_bytes": 1%s}}' % (b"0" * 400), "out of range"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_that_cannot_be_used_is_refused(tmp_path, content, cause):
     path = tmp_path / "file"
@@ -337,7 +340,7 @@ def test_signs_of_trouble(text, expected):
     assert len(facts.gpus) <= 1
 
 
-def test_half_of_an_answer_is_no_clean_bill():
+def test_a_partial_answer_is_not_reported_as_healthy():
     text = query(section(errors="Unknown Error")).replace(
         "Volatile", "Volatile\nSRAM Uncorrectable : 0"
     )

@@ -1,4 +1,4 @@
-"""`overspill select`, and the same choice in `run`, `enable` and `offload`."""
+"""These tests cover `overspill select`, and the same selection in `run`, `enable` and `offload`."""
 
 import json
 import os
@@ -191,6 +191,13 @@ def test_a_workbench_project_keeps_the_rest(tmp_path, before, after):
         }
 
 
+def test_the_workbench_format_prints_its_diff(select, tmp_path):
+    write(tmp_path, {".project/spec.yaml": "execution: {}\n"})
+    arguments = ("--format", "workbench", "--spec", tmp_path)
+    assert f"+CUDA_VISIBLE_DEVICES={BOTH}\n" in select(*arguments).stdout
+    assert select(*arguments).stdout == "There is nothing to change.\n"
+
+
 @pytest.mark.parametrize("text", ["", "a: [", "- 1", "services: {}", "execution: [1]"])
 def test_what_is_no_workbench_spec_is_refused(tmp_path, text):
     with pytest.raises(ArgumentError, match="was not changed"):
@@ -218,6 +225,16 @@ def test_run_and_offload_choose_only_where_nobody_has(tmp_path, monkeypatch):
         assert bool(default_choice({}, "app", write(tmp_path / second, files))) == chooses
     Nvml(monkeypatch, nvml_gpu(), nvml_gpu("NVIDIA L4", CHIP, "09"))
     assert default_choice({}, "app", tmp_path) is None
+
+
+def test_the_default_selection_is_logged(tmp_path, monkeypatch, caplog):
+    Nvml(monkeypatch, *NVML_STATION)
+    with caplog.at_level("INFO", logger="overspill"):
+        default_choice({}, "app", tmp_path)
+        default_choice({}, "app", write(tmp_path, {f"etc/nvidia/{RC}": rule("app", 2)}))
+    chosen, deferred = caplog.messages
+    assert f"['{CHIP}', '{CARD}']" in chosen
+    assert f"{RC} chooses for app" in deferred
 
 
 @pytest.mark.parametrize("ordinals", [[CARD, CHIP], [CHIP, CARD]])

@@ -41,7 +41,7 @@ def _iommu_fault(fault: LoggedFault, facts: Facts) -> Findings:
     elif fault.address in gpus or driver == "nvidia":
         coherent = wiring.any_coherent(facts)
         remedy = "PCIe peer-to-peer copies cause these when the IOMMU translates. "
-        remedy += "On bare metal, boot with iommu.passthrough=1, and turn ACS off on its path."
+        remedy += "On bare metal, boot with iommu.passthrough=1, and turn off ACS above the GPU."
         if coherent or (coherent is None and facts.processor == "aarch64"):
             remedy = "Run the program under compute-sanitizer. Leave the SMMU on: ATS uses it."
         yield error("iommu.gpu_fault", f"{faults} from NVIDIA GPU {fault.address}.", remedy)

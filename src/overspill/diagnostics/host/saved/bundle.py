@@ -8,8 +8,6 @@ import json
 import re
 from pathlib import Path
 
-import msgspec
-
 from overspill._base.errors import ArgumentError
 from overspill.machine.facts import ADDRESS, UUID, Facts
 
@@ -44,6 +42,8 @@ def parse_bundle(text: str) -> Facts | None:
     """Return the facts of the first bundle in `text`, which may have other text around it."""
     if _KEY not in text or not (start := _START.search(text)):
         return None
+    import msgspec  # It is slow to load, and only a bundle needs it.
+
     decoder = json.JSONDecoder(parse_int=_bounded, parse_float=_bounded, parse_constant=_bounded)
     try:
         bundle, _ = decoder.raw_decode(text, start.start())

@@ -1,4 +1,4 @@
-"""Reading a live machine: made-up trees and NVML, the fake driver, and this one."""
+"""These tests read live machines: made-up trees and NVML, the fake driver, and this one."""
 
 import gzip
 import json
@@ -11,6 +11,7 @@ import pytest
 
 from overspill.machine import live, pcie, wiring
 from overspill.machine.facts import Facts, Gpu, merge
+from overspill.machine.live import xids
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.live.linux import read_kernel_log
 from overspill.memory.probe import CudaProbe
@@ -197,7 +198,7 @@ def test_repairs_other_than_rows(monkeypatch, answers, expected):
     assert problems(live.read_gpus(Deadline(60))).keys() == expected
 
 
-def test_a_driver_that_hangs_is_left_behind(monkeypatch):
+def test_a_driver_that_hangs_is_abandoned(monkeypatch):
     (nvml := Nvml(monkeypatch, nvml_gpu())).may_start.clear()
     facts = live.read_gpus(Deadline(0.01))
     assert "gave no answer" in findings(facts)["gpu.unknown"].message
@@ -269,5 +270,31 @@ def test_a_gpu_that_is_lost_after_its_handle_was_given(monkeypatch):
     assert problems(live.read_gpus(Deadline(60))) == {"gpu.lost": "error"}
 
 
-def test_control_groups_that_are_hidden_are_not_unlimited(superchip):
+def test_cgroups_that_are_hidden_are_not_unlimited(superchip):
     assert "container.unknown" in findings(read(write(superchip, {"proc/self/cgroup": "0::/\n"})))
+
+
+def test_only_a_fatal_xid_ends_the_wait(monkeypatch):
+    timeout = pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
+    events = iter([timeout, *(SimpleNamespace(eventData=code) for code in (31, 9999, 79))])
+
+    def wait(*_):
+        if isinstance(event := next(events), Exception):
+            raise event
+        return event
+
+    for name in ("Init", "EventSetCreate", "DeviceGetHandleByUUID", "DeviceRegisterEvents"):
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_: None)
+    monkeypatch.setattr(pynvml, "nvmlEventSetWait_v2", wait)
+    assert xids.wait_for_fatal(CARD) == "Xid 79, the GPU fell off the bus"
+
+
+def test_mig_instances_are_found_across_gaps(monkeypatch):
+    def instance(number):
+        if number != 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return {"UUID": f"MIG{CHIP[3:]}"}
+
+    answers = {"MigMode": [1, 1], "MaxMigDeviceCount": 3, "MigDeviceHandleByIndex": instance}
+    Nvml(monkeypatch, nvml_gpu(**answers))
+    assert live.read_gpus(Deadline(60)).gpus[0].mig_uuids == [f"MIG{CHIP[3:]}"]
