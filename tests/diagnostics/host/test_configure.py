@@ -1,4 +1,4 @@
-"""`overspill configure`, always on a tree of its own."""
+"""These tests run `overspill configure`, always on a tree of their own."""
 
 import subprocess
 from pathlib import Path
@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from overspill import OverspillError
-from overspill.diagnostics.host.configure import plan_for, plan_undo
+from overspill.diagnostics.host.configure import Purpose, plan_for, plan_undo
 from overspill.diagnostics.host.edits import write_all
-from overspill.diagnostics.host.purposes import Purpose
 from overspill.machine.facts import Facts
 from tests.support.machines import SUPERCHIP, contents, overspill, query, section, write
 
@@ -109,7 +108,7 @@ def test_a_link_out_of_the_root_is_not_followed(tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [[], ["--for", "games"], ["--apply"], ["--apply", "--undo"]])
-def test_a_wrong_call(tmp_path, arguments):
+def test_a_usage_error(tmp_path, arguments):
     assert configure(tmp_path, *arguments).returncode == 2
 
 

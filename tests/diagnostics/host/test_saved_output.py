@@ -1,4 +1,4 @@
-"""`overspill doctor --from` and `--save`."""
+"""These tests cover `overspill doctor --from` and `--save`."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from overspill import ArgumentError
 from overspill._base.sizes import MIB
-from overspill.diagnostics.host.bundle import to_bundle
-from overspill.diagnostics.host.checks import judge
+from overspill.diagnostics.host.doctor import run_checks
+from overspill.diagnostics.host.saved.bundle import to_bundle
 from overspill.machine import wiring
 from tests.support.machines import (
     CARD,
@@ -88,6 +88,8 @@ PASTES = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "byte-order mark": lambda text: "\ufeff" + text,
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16, big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "a cp1252 prompt": lambda text: f"rené@box:~$ command\n{text}".encode("cp1252"),
     "colours": lambda text: re.sub(r"(?m)^(.+)$", "\x1b[1;31m\\1\x1b[m\x1b[K", text),
     "prompts": lambda text: f"me@box:~$ sudo command, name\n{text}me@box:~$ ",
     "spaces": lambda text: text.expandtabs(4),
@@ -126,7 +128,7 @@ def test_damage_gives_findings_or_a_refusal(pieces):
     text = "".join(text[:at] + noise + text[at + 3 :] for text, at, noise in pieces)
     with contextlib.suppress(ArgumentError):
         facts = facts_of(text)
-        assert judge(facts_of(to_bundle(facts))) == judge(facts)
+        assert run_checks(facts_of(to_bundle(facts))) == run_checks(facts)
 
 
 def test_one_paste_may_hold_several_commands():
@@ -207,7 +209,7 @@ def parameter(mode):
 )
 def test_the_memory_mode(texts, asked, in_force):
     facts = facts_of(*texts)
-    assert (wiring.mode_asked_for(facts).mode, wiring.mode_in_force(facts).mode) == (
+    assert (wiring.requested_mode(facts).mode, wiring.mode_in_force(facts).mode) == (
         asked,
         in_force,
     )
@@ -254,13 +256,17 @@ def test_the_command_its_json_and_its_exit_status(tmp_path):
         (bytes(range(256)) * 99, "not output of a known kind"),
         (gzip.compress(LOG.encode())[:-9], "cannot be read"),
         (b'{"overspill_bundle": 2}', "Upgrade"),
-        (b'{"overspill_bundle": 1, "facts": {"gpus": [{"width": "x"}]}}', "out of place"),
+        (
+            b'{"overspill_bundle": 1, "facts": {"gpus": [{"width": "x"}]}}',
+            "got `str` - at `$.gpus[0].width`",
+        ),
         (b'{"overspill_bundle": 1, "facts": {"gpus": [{"uuid": "$(id)"}]}}', "UUID is malformed"),
         (b'{"overspill_bundle": 1, "facts": {"gpus": [{"address": "; id"}]}}', "PCI address"),
         (b'"pattern" ' + b'\\"' * 400_000, "not output of a known kind"),
         (256 * MIB + 1, "over 256 MiB"),
+        (b'{"overspill_bundle": 1, "facts": {"ram_bytes": 1%s}}' % (b"0" * 400), "out of range"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_that_cannot_be_used_is_refused(tmp_path, content, cause):
     path = tmp_path / "file"
@@ -334,7 +340,7 @@ def test_signs_of_trouble(text, expected):
     assert len(facts.gpus) <= 1
 
 
-def test_half_of_an_answer_is_no_clean_bill():
+def test_a_partial_answer_is_not_reported_as_healthy():
     text = query(section(errors="Unknown Error")).replace(
         "Volatile", "Volatile\nSRAM Uncorrectable : 0"
     )
