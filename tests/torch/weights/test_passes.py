@@ -20,11 +20,12 @@ PACKAGE = str(Path(overspill.__file__).parent)
 
 @pytest.fixture(params=[True, False], ids=["packed", "raw"])
 def settled(request, packing_device):
-    """A model that stages weights, and whose next replan is some passes away."""
-    plain, paged, inputs = packed_pair(packing_device, share=0.45, layers=8, pack=request.param)
-    assert_same_calls(plain, paged, inputs, calls=5)
+    """A model that stages weights, and has replanned twice."""
+    plain, paged, inputs = packed_pair(packing_device, share=0.54, pack=request.param)
+    assert_same_calls(plain, paged, inputs, calls=3)
     assert bool(overspill.stats(paged).packed_bytes) == request.param
-    return paged, inputs
+    yield paged, inputs
+    overspill.release(paged)
 
 
 def spy(monkeypatch, owner, name):
@@ -40,6 +41,7 @@ def test_a_repeated_pass_has_the_same_slots_and_reads_the_stack_twice(settled, m
         spy(monkeypatch, Pipeline, "acquire"),
         spy(monkeypatch, passes, "current_pass"),
     )
+    monkeypatch.setattr(Planner, "improve", lambda *_: False)
     paged(**inputs)
     first = list(addresses)
     assert len(set(first)) > 1
