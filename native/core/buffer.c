@@ -1,4 +1,4 @@
-/* Buffers: an address range for life, and its row of the page table. */
+/* This file creates, grows and frees buffers. Each is an address range and its page table. */
 #include <stdlib.h>
 
 #include "core.h"
@@ -10,7 +10,7 @@ void buffer_destroy(ovs_buffer *buffer) {
         for (int attempt = 0; page->mapped && attempt < UNDO_ATTEMPTS; attempt++)
             page->mapped = space->backend->unmap(page) != OVS_OK;
         if (page->is_mirrored) space->backend->unmirror(page);
-        if (page->twin.size) frame_destroy(space, &page->twin);
+        if (page->host_copy.size) frame_destroy(space, &page->host_copy);
         frame_destroy(space, &page->frame);
     }
     TRACE(space, OVS_FREED, .address = buffer->address);

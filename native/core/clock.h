@@ -1,4 +1,4 @@
-/* Time, for the core and the interposer. */
+/* This header gives the core and the interposer a monotonic clock and a short sleep. */
 #ifndef OVS_CLOCK_H
 #define OVS_CLOCK_H
 

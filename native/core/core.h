@@ -1,4 +1,5 @@
-/* What the parts of the core share: the page table, and the contract of a back end. */
+/* This header declares what the core's files share: the page table and the contract of a back end.
+ * The files in this folder know no device. Those in cuda/ and cpu/ implement the contract. */
 #ifndef OVS_CORE_H
 #define OVS_CORE_H
 
@@ -8,20 +9,21 @@
 #include "clock.h"
 #include "overspill.h"
 
-/* Physical memory for one page. */
+/* A frame is the physical memory behind one page: on CUDA, one cuMemCreate handle. */
 struct frame {
     uint64_t handle;
     size_t size;
     ovs_tier tier;
-    uint64_t window; /* where it stays mapped for copies, or 0 */
+    uint64_t window; /* This is the frame's persistent mapping for copies, or 0. */
 };
 
+/* A page is one entry of the page table. */
 struct page {
     ovs_buffer *buffer;
     uint64_t address;
     struct frame frame;
-    struct frame twin; /* of size 0 if there is none */
-    uint64_t *digest;  /* of what the twin holds, or NULL if that is unknown */
+    struct frame host_copy; /* Its size is 0 unless the page is in OVS_BOTH. */
+    uint64_t *digest;  /* This is the digest of the host copy, or NULL if it is unknown. */
     bool mapped, is_exposed, is_mirrored;
 };
 
@@ -29,28 +31,28 @@ struct ovs_buffer {
     ovs_space *space;
     ovs_buffer *next, *previous;
     uint64_t address;
-    uint64_t mirror; /* 0 until a page is shown there */
+    uint64_t mirror; /* This second range is for the CPU. It is 0 until first used. */
     size_t size, page_size;
-    size_t capacity; /* the addresses that it may grow into */
-    size_t margin;   /* further addresses on each side */
+    size_t capacity; /* The buffer may grow to this size. */
+    size_t margin;   /* This many further addresses are reserved on each side. */
     size_t slots; /* unreleased slots that were fetched from here */
-    void *detail; /* the back end's */
+    void *backend_data; /* The back end keeps its own data here. */
     size_t page_count;
     struct page pages[];
 };
 
-/* One page on its way to the other tier. */
+/* A transfer is one page on its way to the other tier. */
 struct transfer {
     struct page *page;
     struct frame destination;
     ovs_tier wanted;
-    bool was_twin;   /* the destination */
-    bool is_current; /* that twin, which then needs no copy */
-    bool is_early;   /* it is swapped in before it is filled, from the old frame's window */
-    bool may_queue;  /* then the host is unlikely to wait for it, and it records no event */
-    bool is_swapped; /* then `destination` is the old frame */
-    uint64_t window; /* where the destination is mapped for this copy alone */
-    void *copied;    /* an event */
+    bool was_host_copy;   /* The destination was the page's host copy. */
+    bool is_current; /* That host copy is up to date, so nothing is copied. */
+    bool swaps_first;   /* The page is remapped first, then filled from the old window. */
+    bool may_queue;  /* The host is unlikely to wait, so no event is recorded. */
+    bool is_swapped; /* The page is remapped, and `destination` is now the old frame. */
+    uint64_t window; /* This mapping of the destination lasts for this copy only. */
+    void *copied;    /* This event marks the end of the copy. */
 };
 
 /* Each back end's slot begins with this. */
@@ -61,24 +63,24 @@ struct ovs_slot {
     size_t offset;
 };
 
-/* All are called with the space's lock held. A call that fails leaves nothing behind. Calls that
- * return void undo something: they retry, since there is no other way back. */
+/* A back end supplies these calls. Each is made with the space's lock held, and leaves nothing
+ * behind if it fails. Those that return void undo something, so they retry instead of failing. */
 struct backend {
     ovs_status (*enter)(ovs_space *);
     void (*leave)(ovs_space *);
     ovs_status (*drain)(ovs_space *);
-    void (*close)(ovs_space *); /* frees the space itself, without the lock */
+    void (*close)(ovs_space *); /* This frees the space itself, and runs without the lock. */
 
     ovs_status (*reserve)(ovs_buffer *);
     void (*unreserve)(ovs_buffer *);
-    ovs_status (*extend)(ovs_buffer *, size_t size); /* optional: before it grows to that size */
+    ovs_status (*extend)(ovs_buffer *, size_t size); /* This optional call precedes growth. */
     ovs_status (*create)(ovs_space *, struct frame *);
     void (*destroy)(ovs_space *, const struct frame *);
     ovs_status (*map)(const struct page *);
     ovs_status (*unmap)(const struct page *);
-    ovs_status (*trim)(ovs_buffer *); /* optional */
+    ovs_status (*trim)(ovs_buffer *); /* This call is optional. */
 
-    /* NULL where the CPU reaches every page. */
+    /* These are NULL on a back end where the CPU can reach every page. */
     ovs_status (*expose)(const struct page *);
     ovs_status (*mirror)(const struct page *);
     void (*unmirror)(const struct page *);
@@ -87,15 +89,16 @@ struct backend {
     const struct ring_backend *ring;
 };
 
+/* A copier copies pages between the tiers for move.c. */
 struct copier {
     ovs_status (*prepare)(struct transfer *);
     ovs_status (*start)(struct transfer *);
     ovs_status (*finish)(struct transfer *);
-    bool (*hold_back)(struct transfer *); /* all later work waits for this copy, if it can */
-    void (*settle)(ovs_space *); /* waits for every started copy */
+    bool (*fence)(struct transfer *); /* Make all later work wait for this copy, if possible. */
+    void (*settle)(ovs_space *); /* Wait for every copy that has started. */
     void (*dispose)(struct transfer *);
-    ovs_status (*quiesce)(ovs_space *, const ovs_threads *); /* drains, with those threads asleep */
-    uint64_t *(*digest)(const struct page *); /* after every started copy; NULL if it fails */
+    ovs_status (*quiesce)(ovs_space *, const ovs_threads *); /* Drain while they sleep. */
+    uint64_t *(*digest)(const struct page *); /* Hash after all started copies, or give NULL. */
 };
 
 struct ring_backend {
@@ -108,17 +111,17 @@ struct ring_backend {
     void (*tally)(ovs_space *); /* optional: brings the counters up to date */
 };
 
-/* Each back end's space begins with this. */
+/* Each back end's own space structure begins with this one. */
 struct ovs_space {
     const struct backend *backend;
-    pthread_mutex_t lock; /* the core's only lock */
+    pthread_mutex_t lock; /* This is the core's only lock. */
     pid_t owner;
-    uint64_t limit[2]; /* by tier */
+    uint64_t limit[2]; /* These are the budget and the host limit, indexed by tier. */
     uint64_t drain_timeout_ms;
     uint64_t stray_limit;
     uint64_t keeps_windows;
     uint64_t margin;
-    bool has_queued_copies; /* perhaps: they read frames that their pages have given up */
+    bool has_queued_copies; /* Copies may still be reading frames that their pages released. */
     void (*watcher)(uint64_t fast_bytes);
     ovs_counters counters;
     ovs_buffer *buffers;
@@ -145,18 +148,18 @@ static inline size_t digest_size(const struct page *page) {
     return page->frame.size / OVS_HASH_SPAN * 4 * sizeof(uint64_t);
 }
 
-/* support.c */
+/* errors.c */
 ovs_status fail(ovs_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 ovs_status out_of_heap(void);
 
 /* space.c */
-/* `device` is -1 for the CPU. */
+/* Initialize the common part of a space. `device` is -1 for the CPU. */
 void space_init(ovs_space *space, const struct backend *backend, int device, uint64_t budget,
                 uint64_t slow);
 ovs_status space_enter(ovs_space *space);
 ovs_status space_leave(ovs_space *space, ovs_status status);
 
-/* frames.c */
+/* page_pool.c */
 ovs_status charge(ovs_space *space, ovs_tier tier, size_t size);
 void refund(ovs_space *space, ovs_tier tier, size_t size);
 ovs_status frame_take(ovs_space *space, size_t size, ovs_tier tier, struct frame *out);
@@ -171,13 +174,13 @@ void buffer_destroy(ovs_buffer *buffer);
 ovs_status page_remap(struct page *page);
 void await_queued_copies(ovs_space *space);
 
-/* twins.c */
+/* host_copies.c */
 ovs_tier page_state(const struct page *page);
-struct frame page_take_twin(struct page *page);
-/* Whether the page still holds what its twin does. The GPU must be drained. */
-bool page_matches_twin(struct page *page);
-/* For a frame that the page no longer has. */
-void page_give_up(struct page *page, const struct frame *frame);
+struct frame page_take_host_copy(struct page *page);
+/* Return whether the page still equals its host copy. The GPU must be drained. */
+bool page_matches_host_copy(struct page *page);
+/* Recycle a frame that the page no longer uses, and drop what depended on it. */
+void page_release_frame(struct page *page, const struct frame *frame);
 
 /* ring.c */
 void ring_close(ovs_space *space);

@@ -1,8 +1,8 @@
-/* The keyed hash that finds changed pages. `memory/hash.ptx` is the same for a GPU.
+/* This file has the keyed hash that finds changed pages. `memory/hash.ptx` is its GPU version.
  *
- * It is NH, four times over. Lane j sums (a + key[i + 2j]) * (b + key[i + 2j + 1]) over each pair
- * a, b of 32-bit words, where i is the place of a. The additions wrap at 32 bits, and the sum at 64.
- * A page is padded with zeros to a multiple of 16 bytes.
+ * The hash is NH, four times over. Lane j sums (a + key[i + 2j]) * (b + key[i + 2j + 1]) over each
+ * pair a, b of 32-bit words, where i is the index of a. The additions wrap at 32 bits, and the sum
+ * at 64. A page is padded with zeros to a multiple of 16 bytes.
  */
 #include <string.h>
 
@@ -25,7 +25,7 @@ static void add_block(const uint32_t *key, const char *data, size_t size, uint64
 #ifdef __x86_64__
 #include <immintrin.h>
 
-/* Returns how many bytes it took. */
+/* Hash as many whole vectors as there are, and return how many bytes that was. */
 __attribute__((target("avx2"))) static size_t add_vectors(const uint32_t *key, const char *data,
                                                           size_t size, uint64_t *digest) {
     __m256i sums[LANES] = {0};

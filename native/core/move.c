@@ -1,8 +1,9 @@
-/* The move: drain once, copy each page to a prepared destination, and swap each mapping.
+/* This file moves pages between tiers: it evicts them to the slow tier, and promotes them to the
+ * fast one. A batch drains once, copies each page to a prepared frame, and swaps each mapping.
  *
  * The driver's calls for a page cost about as much as copying it, so they overlap the other pages'
- * copies. A host page that keeps a window is swapped out first and read through that, which halves
- * the calls, and is swapped back if the copy fails.
+ * copies. A host page with a persistent copy window is swapped out first and read through that
+ * window, which halves the calls. It is swapped back if the copy fails.
  */
 #include <stdlib.h>
 
@@ -12,11 +13,11 @@ struct batch {
     ovs_space *space;
     struct transfer *transfers;
     const ovs_threads *threads;
-    size_t count; /* transfers that hold a destination */
-    size_t done;  /* of those */
+    size_t count; /* This many transfers hold a destination. */
+    size_t done;  /* This many of them are complete. */
     struct transfer *last_copied;
     bool may_queue, is_queued;
-    uint64_t arriving; /* bytes of fast destinations that are not yet done */
+    uint64_t unfilled_bytes; /* This many bytes of fast destinations are not yet filled. */
     uint64_t drained_ns, traced_ns;
 };
 
@@ -31,16 +32,17 @@ ovs_status page_remap(struct page *page) {
                         "not be used until a move of it succeeds", (void *)page->address);
 }
 
-static void note(struct batch *batch, ovs_happening what, const struct page *page) {
+static void trace_page(struct batch *batch, ovs_happening what, const struct page *page) {
     if (!ovs_is_tracing()) return;
     uint64_t now = now_ns(), start = batch->traced_ns ? batch->traced_ns : now;
-    TRACE(batch->space, what, page->address, page->frame.size, page_state(page), start, now - start);
+    TRACE(batch->space, what, page->address, page->frame.size, page_state(page), start,
+          now - start);
     batch->traced_ns = now;
 }
 
-static void tell_watcher(const struct batch *batch) {
+static void notify_watcher(const struct batch *batch) {
     const ovs_space *space = batch->space;
-    if (space->watcher) space->watcher(space->counters.fast_bytes - batch->arriving);
+    if (space->watcher) space->watcher(space->counters.fast_bytes - batch->unfilled_bytes);
 }
 
 static ovs_status prepare(struct batch *batch, const ovs_change *change) {
@@ -58,22 +60,22 @@ static ovs_status prepare(struct batch *batch, const ovs_change *change) {
     if (page_state(page) == wanted && wanted != OVS_BOTH) return OVS_OK;
 
     struct transfer *transfer = &batch->transfers[batch->count];
-    *transfer = (struct transfer){page, page_take_twin(page), .wanted = wanted};
-    transfer->was_twin = transfer->destination.size > 0;
-    if (transfer->was_twin && wanted == OVS_FAST) {
-        page_give_up(page, &transfer->destination);
-        note(batch, OVS_FLIPPED, page);
+    *transfer = (struct transfer){page, page_take_host_copy(page), .wanted = wanted};
+    transfer->was_host_copy = transfer->destination.size > 0;
+    if (transfer->was_host_copy && wanted == OVS_FAST) {
+        page_release_frame(page, &transfer->destination);
+        trace_page(batch, OVS_FLIPPED, page);
         return OVS_OK;
     }
-    if (transfer->was_twin) {
+    if (transfer->was_host_copy) {
         batch->count++;
         return OVS_OK;
     }
     ovs_tier other = page->frame.tier == OVS_FAST ? OVS_SLOW : OVS_FAST;
     TRY(frame_take(space, page->frame.size, other, &transfer->destination));
-    if (other == OVS_FAST) batch->arriving += page->frame.size;
-    transfer->is_early = page->frame.window != 0;
-    transfer->may_queue = batch->may_queue && transfer->is_early;
+    if (other == OVS_FAST) batch->unfilled_bytes += page->frame.size;
+    transfer->swaps_first = page->frame.window != 0;
+    transfer->may_queue = batch->may_queue && transfer->swaps_first;
     batch->count++;
     return copier ? copier->prepare(transfer) : OVS_OK;
 }
@@ -96,7 +98,7 @@ static ovs_status swap(ovs_space *space, struct transfer *transfer) {
     return OVS_OK;
 }
 
-/* The old frame alone has the contents, so the page takes it back come what may. */
+/* Undo a swap. Only the old frame has the contents, so the page takes it back whatever fails. */
 static void swap_back(ovs_space *space, struct transfer *transfer) {
     struct page *page = transfer->page;
     struct frame unfilled = page->frame;
@@ -108,34 +110,36 @@ static void swap_back(ovs_space *space, struct transfer *transfer) {
     page_remap(page);
 }
 
-/* After a swap, `destination` is the old frame. A twin that could not be swapped in stays one. */
-static void let_go(ovs_space *space, struct transfer *transfer, bool stays_as_twin) {
+/* Release the frame that the page does not use, which after a swap is the old one. A host copy that
+ * could not be swapped in stays a host copy. */
+static void release_transfer(ovs_space *space, struct transfer *transfer, bool stays_as_host_copy) {
     if (space->backend->copier) space->backend->copier->dispose(transfer);
-    if (stays_as_twin) transfer->page->twin = transfer->destination;
-    else page_give_up(transfer->page, &transfer->destination);
+    if (stays_as_host_copy) transfer->page->host_copy = transfer->destination;
+    else page_release_frame(transfer->page, &transfer->destination);
 }
 
 static ovs_status complete(struct batch *batch, struct transfer *transfer) {
     ovs_space *space = batch->space;
     struct page *page = transfer->page;
-    bool goes_up = transfer->is_early || page->frame.tier == OVS_SLOW;
+    bool is_promotion = transfer->swaps_first || page->frame.tier == OVS_SLOW;
     bool is_copied = !transfer->is_current;
     bool must_wait = is_copied && !(batch->is_queued && transfer->may_queue);
     if (space->backend->copier && must_wait) TRY(space->backend->copier->finish(transfer));
-    if (!transfer->is_swapped && (goes_up || transfer->wanted == OVS_SLOW))
+    if (!transfer->is_swapped && (is_promotion || transfer->wanted == OVS_SLOW))
         TRY(swap(space, transfer));
     ovs_counters *counters = &space->counters;
     if (is_copied)
-        *(goes_up ? &counters->promoted_bytes : &counters->demoted_bytes) += page->frame.size;
-    if (goes_up) batch->arriving -= page->frame.size;
-    let_go(space, transfer, transfer->wanted == OVS_BOTH);
-    if (is_copied && page->twin.size) page->digest = space->backend->copier->digest(page);
-    if (is_copied || transfer->is_swapped) note(batch, is_copied ? OVS_MOVED : OVS_FLIPPED, page);
-    tell_watcher(batch);
+        *(is_promotion ? &counters->promoted_bytes : &counters->demoted_bytes) += page->frame.size;
+    if (is_promotion) batch->unfilled_bytes -= page->frame.size;
+    release_transfer(space, transfer, transfer->wanted == OVS_BOTH);
+    if (is_copied && page->host_copy.size) page->digest = space->backend->copier->digest(page);
+    if (is_copied || transfer->is_swapped)
+        trace_page(batch, is_copied ? OVS_MOVED : OVS_FLIPPED, page);
+    notify_watcher(batch);
     return OVS_OK;
 }
 
-static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size_t count) {
+static ovs_status run_batch(struct batch *batch, const ovs_change *changes, size_t count) {
     ovs_space *space = batch->space;
     const struct copier *copier = space->backend->copier;
     for (size_t i = 0, next = 0; i < count; i++, next = batch->count) {
@@ -146,14 +150,14 @@ static ovs_status carry_out(struct batch *batch, const ovs_change *changes, size
             batch->drained_ns = batch->traced_ns = now_ns();
         }
         struct transfer *transfer = &batch->transfers[next];
-        transfer->is_current = transfer->was_twin && page_matches_twin(transfer->page);
+        transfer->is_current = transfer->was_host_copy && page_matches_host_copy(transfer->page);
         if (!copier || transfer->is_current) continue;
-        if (transfer->was_twin) TRY(copier->prepare(transfer));
-        if (transfer->is_early) TRY(swap(space, transfer));
+        if (transfer->was_host_copy) TRY(copier->prepare(transfer));
+        if (transfer->swaps_first) TRY(swap(space, transfer));
         TRY(copier->start(batch->last_copied = transfer));
-        tell_watcher(batch);
+        notify_watcher(batch);
     }
-    if (batch->may_queue && batch->last_copied && copier->hold_back(batch->last_copied))
+    if (batch->may_queue && batch->last_copied && copier->fence(batch->last_copied))
         batch->is_queued = space->has_queued_copies = true;
     for (; batch->done < batch->count; batch->done++)
         TRY(complete(batch, &batch->transfers[batch->done]));
@@ -166,7 +170,7 @@ static void clean_up(struct batch *batch) {
     for (size_t i = batch->done; i < batch->count; i++) {
         struct transfer *transfer = &batch->transfers[i];
         if (transfer->is_swapped) swap_back(space, transfer);
-        let_go(space, transfer, transfer->was_twin);
+        release_transfer(space, transfer, transfer->was_host_copy);
     }
     if (batch->drained_ns)
         TRACE(space, OVS_PAUSED, .start_ns = batch->drained_ns, now_ns() - batch->drained_ns);
@@ -189,8 +193,8 @@ ovs_status ovs_move_among(ovs_space *space, const ovs_change *changes, size_t co
     TRY(space_enter(space));
     ovs_range_push("overspill: move");
     struct batch batch = {space, calloc(count, sizeof(struct transfer)), .threads = threads};
-    batch.may_queue = may_queue && !ovs_is_tracing(); /* a trace gives each move its copy's time */
-    ovs_status status = batch.transfers ? carry_out(&batch, changes, count) : out_of_heap();
+    batch.may_queue = may_queue && !ovs_is_tracing(); /* A trace needs each copy's time. */
+    ovs_status status = batch.transfers ? run_batch(&batch, changes, count) : out_of_heap();
     clean_up(&batch);
     free(batch.transfers);
     ovs_range_pop();

@@ -1,7 +1,7 @@
-/* Functions that a new glibc's headers ask for by names that glibc 2.28 lacks.
+/* This file defines the functions that a new glibc's headers call by names that glibc 2.28 lacks.
  *
  * Each library has its own hidden copy, so that it loads in a container that is older than the
- * machine that built it. CMakeLists.txt sees to the functions that moved into libc.
+ * machine that built it. CMakeLists.txt deals with the functions that moved into libc.
  */
 #include <stdarg.h>
 #include <sys/stat.h>
@@ -14,7 +14,7 @@ int fstat(int fd, struct stat *out) { return (int)syscall(SYS_fstat, fd, out); }
 #endif
 
 #if __GLIBC__ == 2 && __GLIBC_MINOR__ >= 38
-/* C23's differ only in reading "0b". */
+/* The C23 versions differ only in that they read the prefix "0b". */
 unsigned long long c99_strtoull(const char *, char **, int) __asm__("strtoull");
 int c99_vsscanf(const char *, const char *, va_list) __asm__("__isoc99_vsscanf");
 

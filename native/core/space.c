@@ -1,4 +1,4 @@
-/* A space's life, its lock and its settings. */
+/* This file has what all spaces share: their lock, their settings, their counters and closing. */
 #include <stdatomic.h>
 #include <unistd.h>
 
@@ -6,11 +6,11 @@
 
 #define DEFAULT_DRAIN_TIMEOUT_MS 60000
 
-/* getpid is a system call, too dear for every fetch. */
+/* The process id is cached, because getpid is a system call and too slow for every prefetch. */
 static pid_t process;
 static void note_process(void) { process = getpid(); }
 
-__attribute__((constructor)) static void follow_forks(void) {
+__attribute__((constructor)) static void register_fork_handlers(void) {
     note_process();
     pthread_atfork(NULL, NULL, note_process);
 }

@@ -1,4 +1,5 @@
-/* The journal behind --trace, and NVTX ranges. `trace/journal.py` reads what this writes.
+/* This file writes the journal behind --trace, and NVTX ranges. `diagnostics/trace/journal.py`
+ * reads the journal.
  *
  * A record is one write to a file that is open for appending, so that processes can share the
  * journal, and it is whole however they end. Tracing stops once the journal is full or removed.
@@ -14,8 +15,8 @@
 
 #include "core.h"
 
-#define LARGEST_JOURNAL ((off_t)64 << 20)
-#define LONGEST_NAME 200
+#define MAX_JOURNAL_BYTES ((off_t)64 << 20)
+#define MAX_NAME_LENGTH 200
 
 static struct stat identity;
 static atomic_int journal = -1;
@@ -37,8 +38,8 @@ ovs_status ovs_trace_open(const char *journal_path, const char *nvtx) {
     return OVS_OK;
 }
 
-__attribute__((constructor)) static void follow_the_launcher(void) {
-    const char *inherited = secure_getenv("_OVERSPILL_TRACE"); /* in a pod, sudo loads this too */
+__attribute__((constructor)) static void open_inherited_journal(void) {
+    const char *inherited = secure_getenv("_OVERSPILL_TRACE"); /* In a pod, sudo loads this too. */
     if (inherited) ovs_trace_open(inherited, getenv("_OVERSPILL_NVTX"));
 }
 
@@ -52,15 +53,15 @@ void ovs_trace(const ovs_space *space, ovs_event event, const char *name) {
     struct stat now;
     if (fd < 0) return;
     /* The descriptor stays open, since another thread may be about to write to it. */
-    if (!is_still_ours(fd, &now) || now.st_size >= LARGEST_JOURNAL || !now.st_nlink) {
+    if (!is_still_ours(fd, &now) || now.st_size >= MAX_JOURNAL_BYTES || !now.st_nlink) {
         journal = -1;
         return;
     }
     struct {
         ovs_record record;
-        char name[LONGEST_NAME];
+        char name[MAX_NAME_LENGTH];
     } entry;
-    size_t length = name ? strnlen(name, LONGEST_NAME) : 0;
+    size_t length = name ? strnlen(name, MAX_NAME_LENGTH) : 0;
     if (!event.start_ns) event.start_ns = now_ns();
     entry.record = (ovs_record){
         event, (uint64_t)space, (uint32_t)getpid(), (uint32_t)syscall(SYS_gettid), length,

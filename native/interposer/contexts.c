@@ -1,4 +1,5 @@
-/* The program's contexts: their events, draining them, and what ends with each. */
+/* This file tracks the program's contexts. It pools their events, drains them, and frees what
+ * belongs to one when it is destroyed. */
 #include <stdlib.h>
 
 #include "interposer.h"
@@ -33,7 +34,7 @@ static bool primary_is_active(int ordinal) {
     return !real.cuDevicePrimaryCtxGetState(ordinal, &flags, &active) && active;
 }
 
-/* It never starts one. */
+/* Return the primary context if it is active. This never starts it. */
 static struct context *primary(int ordinal) {
     struct context *context = known_primary(ordinal);
     CUcontext handle;
@@ -85,7 +86,7 @@ void event_return(struct context *context, CUevent event) {
     else context->spare_events[context->spare_count++] = event;
 }
 
-CUevent mark_context(struct context *context) {
+CUevent record_context_event(struct context *context) {
     CUevent event = any_capture() ? NULL : event_take(context);
     if (!event || !real.cuCtxRecordEvent(context->handle, event)) return event;
     event_return(context, event);
@@ -101,14 +102,14 @@ bool event_wait(CUevent event, uint64_t deadline_ns) {
 }
 
 static bool drain(struct context *context, uint64_t deadline_ns) {
-    CUevent event = mark_context(context);
+    CUevent event = record_context_event(context);
     if (!event) return false;
     bool drained = event_wait(event, deadline_ns);
     event_return(context, event);
     return drained;
 }
 
-/* Every GPU's, since a peer or a copy between cards can touch a page too. */
+/* Drain the contexts of every GPU, since a peer or a copy between cards can touch a page too. */
 bool drain_contexts(uint64_t deadline_ns) {
     int count = 0;
     if (real.cuDeviceGetCount(&count)) return false;
@@ -122,7 +123,7 @@ bool drain_contexts(uint64_t deadline_ns) {
 static bool has_work_queued(struct context *context, bool was_given_more) {
     if (was_given_more) context->is_done = false;
     else if (context->is_done) return false;
-    else if (!context->marker) context->marker = mark_context(context);
+    else if (!context->marker) context->marker = record_context_event(context);
     if (!context->marker) return !was_given_more && any_capture();
     if (!was_given_more && !event_wait(context->marker, now_ns() + SPIN_NS)) return true;
     event_return(context, context->marker);
@@ -138,7 +139,7 @@ bool any_work_queued(bool was_given_more) {
     return any;
 }
 
-/* --- Beginning and ending. --- */
+/* --- These wrappers create and destroy contexts. --- */
 
 static CUresult create(const struct call *call) {
     CUresult result = retried(call);
@@ -154,16 +155,16 @@ HANDLE(create, cuCtxCreate_v3);
 HANDLE(create, cuCtxCreate_v4);
 HANDLE(create, cuGLCtxCreate_v2);
 
-/* The space's stream must go while its context still exists. */
-static bool dislodge(struct context *context) {
+/* Detach the space from a context. Its copy stream must go while the context still exists. */
+static bool detach_space(struct context *context) {
     struct device *device = context->ordinal < OVS_MOST_DEVICES ? devices[context->ordinal] : NULL;
-    if (!device || device->lodging != context) return true;
+    if (!device || device->attached_context != context) return true;
     if (ovs_lodge(device->space, NULL)) return false;
-    device->lodging = NULL;
+    device->attached_context = NULL;
     return true;
 }
 
-/* The driver has destroyed its events, and would have freed its allocations. */
+/* Forget a context. The driver has destroyed its events, and would have freed its allocations. */
 static void forget(struct context *context) {
     struct context **link = &contexts;
     while (*link != context) link = &(*link)->next;
@@ -177,8 +178,9 @@ static void forget(struct context *context) {
 
 static CUresult end(struct context *context, const struct call *call) {
     if (!context) return call_driver(call);
-    if (!dislodge(context)) {
-        say("a context cannot be reset while PyTorch's weights are staged in it. Start the program "
+    if (!detach_space(context)) {
+        warn_user(
+            "a context cannot be reset while PyTorch's weights are staged in it. Start the program "
             "with overspill run --no-staging.");
         return CUDA_ERROR_NOT_PERMITTED;
     }
@@ -189,13 +191,13 @@ static CUresult end(struct context *context, const struct call *call) {
 
 static CUresult destroy(const struct call *call) {
     enter();
-    frees_wait_out();
+    frees_await_threads();
     return leave(end(known((CUcontext)call->words[0]), call));
 }
 
 static CUresult reset(const struct call *call) {
     enter();
-    frees_wait_out();
+    frees_await_threads();
     return leave(end(known_primary((int)call->words[0]), call));
 }
 
@@ -203,20 +205,20 @@ static CUresult reset(const struct call *call) {
 static CUresult release(const struct call *call) {
     int ordinal = (int)call->words[0];
     enter();
-    frees_wait_out();
+    frees_await_threads();
     struct context *context = known_primary(ordinal);
-    if (context) dislodge(context);
+    if (context) detach_space(context);
     CUresult result = call_driver(call);
     if (context && !result && !primary_is_active(ordinal)) forget(context);
     return leave(result);
 }
 
-/* The counting of attachments is long deprecated, and only the driver knows the count. */
+/* cuCtxDetach is long deprecated, and only the driver knows its reference count. */
 static CUresult detach(const struct call *call) {
     enter();
-    frees_wait_out();
+    frees_await_threads();
     struct context *context = known((CUcontext)call->words[0]);
-    if (context) dislodge(context);
+    if (context) detach_space(context);
     CUresult result = call_driver(call);
     CUcontext current = NULL;
     real.cuCtxGetCurrent(&current);
@@ -238,8 +240,8 @@ WRAP(cuCtxEnablePeerAccess, CUcontext peer, unsigned flags) {
     CUresult result = real_cuCtxEnablePeerAccess(peer, flags);
     if (result || !active) return result;
     enter();
-    struct context *guest = current_context(), *host = context_for(peer);
-    struct device *device = guest && host ? device_open(host->ordinal) : NULL;
-    if (device && !device_admit_peer(device, guest->ordinal)) result = CUDA_ERROR_NOT_SUPPORTED;
+    struct context *reader = current_context(), *owner = context_for(peer);
+    struct device *device = reader && owner ? device_open(owner->ordinal) : NULL;
+    if (device && !device_enable_peer(device, reader->ordinal)) result = CUDA_ERROR_NOT_SUPPORTED;
     return leave(result);
 }

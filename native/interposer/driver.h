@@ -1,4 +1,4 @@
-/* What the interposer uses of the CUDA driver's interface, beyond the core's share. A test checks
+/* This header declares the rest of the CUDA driver's API that the interposer uses. A test checks
  * these declarations, and the wrappers' own, against cuda.h. */
 #ifndef OVS_INTERPOSER_DRIVER_H
 #define OVS_INTERPOSER_DRIVER_H
@@ -96,7 +96,7 @@ typedef struct {
 } CUDA_KERNEL_NODE_PARAMS;
 #endif
 
-/* X(symbol, parameters): what the interposer calls on its own account. */
+/* The interposer makes these calls on its own behalf. Each entry is X(symbol, parameters). */
 #define OWN_CALLS(X)                                                                          \
     X(cuCtxGetCurrent, (CUcontext *))                                                         \
     X(cuCtxGetDevice, (CUdevice *))                                                           \

@@ -1,8 +1,8 @@
-/* The calls that need only the gate, and a note of what they write. Launches and plain copies
- * have files of their own. */
+/* This file lists the calls that need only the gate and a note of what they write. Launches and
+ * plain copies have files of their own. */
 #include "interposer.h"
 
-/* Copies. */
+/* These calls copy memory. */
 HANDLE_PTSZ(writes_anywhere, cuFabricCpyBatchAsync);
 HANDLE_PTSZ(writes_anywhere, cuMemBatchDecompressAsync);
 HANDLE(writes_anywhere, cuMemcpy2D);
@@ -50,7 +50,7 @@ HANDLE_PTDS(writes_peer, cuMemcpyPeer);
 HANDLE_PTSZ(writes_peer, cuMemcpyPeerAsync);
 HANDLE_PTSZ(writes_anywhere, cuMemcpyWithAttributesAsync);
 
-/* Memsets. */
+/* These calls fill memory. */
 HANDLE(writes_anywhere, cuMemsetD16);
 HANDLE_PTSZ(writes_16, cuMemsetD16Async);
 HANDLE_PTDS(writes_16, cuMemsetD16_v2);
@@ -70,7 +70,7 @@ HANDLE(writes_anywhere, cuMemsetD8);
 HANDLE_PTSZ(writes_8, cuMemsetD8Async);
 HANDLE_PTDS(writes_8, cuMemsetD8_v2);
 
-/* Stream memory operations. */
+/* These are the stream memory operations. */
 HANDLE_PTSZ(writes_anywhere, cuStreamBatchMemOp);
 HANDLE_PTSZ(writes_anywhere, cuStreamBatchMemOp_v2);
 HANDLE_PTSZ(gated, cuStreamWaitValue32);
@@ -82,7 +82,7 @@ HANDLE_PTSZ(writes_anywhere, cuStreamWriteValue32_v2);
 HANDLE_PTSZ(writes_anywhere, cuStreamWriteValue64);
 HANDLE_PTSZ(writes_anywhere, cuStreamWriteValue64_v2);
 
-/* Launches whose arguments are not sampled. */
+/* The arguments of these launches are not sampled. */
 HANDLE(writes_anywhere, cuLaunch);
 HANDLE(writes_anywhere, cuLaunchCooperativeKernelMultiDevice);
 HANDLE(writes_anywhere, cuLaunchGrid);
@@ -124,7 +124,7 @@ HANDLE(gated, cuTexRefSetAddress2D_v2);
 HANDLE(gated, cuTexRefSetAddress2D_v3);
 HANDLE(gated, cuTexRefSetAddress_v2);
 
-/* These touch no page, but the driver takes GPU memory for them, which a full card must give. */
+/* These touch no page, but the driver needs GPU memory for them, so pages may be evicted. */
 HANDLE(retried, cuCtxSetLimit);
 HANDLE(retried, cuDevicePrimaryCtxRetain);
 HANDLE(retried, cuFuncGetAttribute);

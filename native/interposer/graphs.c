@@ -1,4 +1,5 @@
-/* Graphs: the pointers that their kernels take, and the memory that they allocate themselves. */
+/* This file wraps CUDA graphs. It collects the pointers that their kernels take, and charges for
+ * the memory that they allocate themselves. */
 #include <stdlib.h>
 
 #include "interposer.h"
@@ -58,7 +59,7 @@ static CUresult instantiate(const struct call *call) {
     return result;
 }
 
-/* Some programs update a graph at every step, so this costs nothing while all fits. */
+/* Some programs update a graph at every step, so this does no extra work while everything fits. */
 static CUresult update(const struct call *call) {
     CUresult result = gated(call);
     if (!result && is_sampling()) learn(call->words[0], call->words[1]);
@@ -78,12 +79,13 @@ static CUresult destroy(const struct call *call) {
 
 static void charge_graph_memory(struct device *device, uint64_t bytes) {
     if (bytes == device->graph_bytes) return;
-    if (bytes > device->graph_bytes) remark(REMARK_GRAPH_MEMORY, bytes - device->graph_bytes);
+    if (bytes > device->graph_bytes)
+        record_diagnostic(DIAGNOSTIC_GRAPH_MEMORY, bytes - device->graph_bytes);
     device->graph_bytes = bytes;
     if (charge_unpaged(device, (int64_t)(bytes - device->graph_bytes_charged)))
         device->graph_bytes_charged = bytes;
     else
-        say("the memory that graphs allocate themselves takes GPU %d past its budget. Raise "
+        warn_user("the memory that graphs allocate themselves takes GPU %d past its budget. Raise "
             "--budget.", device->ordinal);
 }
 

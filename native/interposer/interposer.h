@@ -1,7 +1,7 @@
-/* What the parts of the interposer share.
+/* This header declares what the interposer's files share. docs/interposer.md gives an overview.
  *
- * One recursive lock guards all of it, and is taken before the gate is closed. A function declared
- * here needs that lock held, unless it says otherwise.
+ * One recursive lock guards all of this state, and is taken before the gate is closed. A function
+ * declared here needs that lock held, unless its comment says otherwise.
  */
 #ifndef OVS_INTERPOSER_H
 #define OVS_INTERPOSER_H
@@ -16,21 +16,21 @@
 #define MIB ((uint64_t)1 << 20)
 #define MILLISECOND_NS 1000000u
 #define POLL_US 100
-#define LARGEST_BATCH (512 * MIB)
-#define LARGEST_REPAYMENT (8 * LARGEST_BATCH) /* if its host pages are ready */
-#define LARGEST_REFILL (4 * LARGEST_BATCH)    /* the link idles between two */
+#define MAX_BATCH (512 * MIB)
+#define MAX_EVICTION_BATCH (8 * MAX_BATCH) /* This applies only if the host pages are pooled. */
+#define MAX_PROMOTION_BATCH (4 * MAX_BATCH)    /* The link is idle between two batches. */
 /* The launcher makes this name a link to the real driver. */
 #define REAL_DRIVER "libcuda_real.so"
 
-static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
-static inline uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+static inline uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+static inline uint64_t sub_or_zero(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 static inline uint64_t round_up(uint64_t n, uint64_t unit) { return (n + unit - 1) / unit * unit; }
 
 static inline bool starts_with(const char *text, const char *start) {
     return !strncmp(text, start, strlen(start));
 }
 
-/* The list ends with NULL. */
+/* Return whether the text has one of the prefixes, whose list ends with NULL. */
 static inline bool starts_with_any(const char *text, const char *const *starts) {
     while (*starts && !starts_with(text, *starts)) starts++;
     return *starts;
@@ -40,34 +40,36 @@ static inline void note_peak(uint64_t *peak, uint64_t now) {
     if (now > *peak) *peak = now;
 }
 
+/* A device is one GPU on which the process pages. */
 struct device {
     int ordinal;
     ovs_space *space;
-    struct account *account;
+    struct device_stats *stats;
     uint64_t page_size;
-    uint64_t mapped_bytes;  /* of all its areas */
-    uint64_t spilled_bytes; /* of all its areas */
-    uint64_t loose_bytes;   /* spilled, and for the launcher to place */
-    uint64_t graph_bytes;   /* what the driver holds for graphs' own allocations */
+    uint64_t mapped_bytes;  /* This counts all its allocations, even cached ones. */
+    uint64_t spilled_bytes; /* This is the part of those that is in host RAM. */
+    uint64_t unclaimed_spilled_bytes;   /* The launcher decides where these go. */
+    uint64_t graph_bytes;   /* The driver holds this for graphs' own allocations. */
     uint64_t graph_bytes_charged;
     uint64_t moving_ns;
-    uint64_t peers;         /* a bit for each other GPU that can reach its pages */
-    struct context *lodging;
-    struct area *cache; /* newest first */
-    bool has_news;      /* since the last survey */
+    uint64_t peers;         /* This has a bit for each other GPU that can reach its pages. */
+    struct context *attached_context;
+    struct allocation *cache; /* Freed allocations wait here for reuse, newest first. */
+    bool has_changes;      /* Something has changed since the last access report. */
     bool has_planner;
 };
 
-/* What a context or a pool has allocated. */
+/* A heap holds what one context or one memory pool has allocated. */
 struct heap {
     struct device *device;
-    CUcontext context; /* one of these two */
+    CUcontext context; /* Either this or `pool` is set. */
     CUmemoryPool pool;
-    struct area *slabs;
+    struct allocation *slabs;
     uint64_t used, peak_used, reserved, peak_reserved;
-    uint64_t kept; /* how much may stay reserved while unused */
+    uint64_t kept; /* This much may stay reserved while it is unused. */
 };
 
+/* A context is one of the program's CUDA contexts. */
 struct context {
     struct context *next;
     CUcontext handle;
@@ -76,35 +78,37 @@ struct context {
     struct heap heap;
     CUevent spare_events[64];
     size_t spare_count;
-    CUevent marker; /* for the last work that it was given */
-    bool is_done;   /* with that */
+    CUevent marker; /* This event follows the last work that it was given. */
+    bool is_done;   /* That work has finished. */
 };
 
+/* A page records its tier, and the kernel arguments that pointed into it, which are its hits. */
 struct page {
-    uint64_t last_hit; /* by the count of sampled launches; 0 for never */
+    uint64_t last_hit; /* This is the number of a sampled launch, or 0 for never. */
     uint32_t hits, tail_hits, tail_offset;
     ovs_tier tier;
     bool claimed;
-    bool was_evicted; /* for a tenant's terms, and not for being cold */
+    bool was_evicted; /* It was evicted to meet a grant, and not for being cold. */
 };
 
-/* One buffer of the core. */
-struct area {
-    enum { AREA_WHOLE, AREA_SLAB, AREA_HANDLE, AREA_CACHED } kind;
+/* An allocation is one buffer of the core. It holds one large block, or a slab of small blocks, or
+ * the memory behind one of the program's cuMemCreate handles. After a free it is cached. */
+struct allocation {
+    enum { ALLOC_DEDICATED, ALLOC_SLAB, ALLOC_HANDLE, ALLOC_CACHED } kind;
     struct device *device;
     ovs_buffer *buffer;
     uint64_t address, size;
-    uint64_t shown; /* the address that the program knows it by */
+    uint64_t program_address; /* The program knows it by this address. */
     uint64_t serial;
-    uint64_t born; /* by the count of sampled launches */
+    uint64_t created_at; /* This is the number of a sampled launch. */
     struct heap *heap;
-    struct area *next; /* in a heap's slabs, or in the cache */
-    bool was_fetched;  /* by the ring */
+    struct allocation *next; /* This links a heap's slabs, or the cache. */
+    bool was_prefetched;  /* A prefetch may still be reading it. */
     union {
         struct {
             uint64_t requested;
-            bool is_freed; /* but work may still use it */
-        } whole;
+            bool is_freed; /* Queued work may still be using it. */
+        } dedicated;
         struct slab *slab;
         struct {
             unsigned references, views;
@@ -116,25 +120,27 @@ struct area {
     struct page pages[];
 };
 
-/* An area's home, or a view of it. */
+/* A range is an allocation's own mapping, or a view that the program made with cuMemMap. */
 struct range {
     uint64_t start;
-    struct area *area;
+    struct allocation *alloc;
 };
 
-struct spot {
-    struct area *area;
+/* A page reference names one page of an allocation. */
+struct page_ref {
+    struct allocation *alloc;
     size_t index;
-    uint64_t address; /* of the page, in the range that it was found in */
+    uint64_t address; /* This is the page's address in the range where it was found. */
 };
 
-struct allocation {
-    struct area *area;
+/* A block is what one cuMemAlloc or cuMemAllocAsync call returned to the program. */
+struct block {
+    struct allocation *alloc;
     uint64_t address, size;
     bool is_freed;
 };
 
-/* --- entries.c: none needs the lock. --- */
+/* --- entry_points.c finds the real driver. None of this needs the lock. --- */
 
 extern struct real_driver {
 #define DECLARE(symbol, parameters) CUresult(*symbol) parameters;
@@ -145,218 +151,225 @@ extern struct real_driver {
 void resolve_entries(void);
 bool has_ungated_calls(void);
 
-/* --- state.c --- */
+/* --- process.c has the settings, the lock and the shared statistics. --- */
 
 extern struct settings {
-    uint64_t budget, budget_ppm; /* the second is of each card, and counts if it is not 0 */
-    uint64_t likely_budget;      /* a tenant's, to size its pages by */
+    uint64_t budget, budget_ppm; /* The second is a share of each card, and wins unless it is 0. */
+    uint64_t likely_budget;      /* A tenant's page size is chosen for this budget. */
     uint64_t host_limit;
     uint64_t ram_reserve;
-    uint64_t group_limit; /* of the tightest control group, or 0 */
-    char *meminfo_path, *group_usage_path, *group_stat_path;
-    char *pod_root; /* in a pod: where /proc and /sys are, with a slash at the end */
+    uint64_t cgroup_limit; /* This is the limit of the tightest cgroup, or 0. */
+    char *meminfo_path, *cgroup_usage_path, *cgroup_stat_path;
+    char *pod_root; /* In a pod, this prefix of proc/ and sys/ ends with a slash. */
     char *launcher;
-    char *agent, *leased_gpu; /* for a tenant: a socket's name, and a UUID's 32 digits */
+    char *agent, *leased_gpu; /* A tenant has a socket's name and a UUID's 32 digits here. */
 } settings;
 
-/* False in a child forked after CUDA started. Every wrapper asks first. */
+/* Return false in a child that was forked after CUDA started. Every wrapper asks this first. */
 bool interposing(void);
 void lock(void);
 bool try_lock(void);
 void unlock(void);
-/* The lock, for code that makes driver calls of its own: they cannot spoil another's capture. */
+/* Take and release the lock around driver calls of our own. They run in relaxed capture mode, so
+ * that they cannot invalidate another thread's stream capture. */
 void enter(void);
 CUresult leave(CUresult result);
-/* Once the process is exiting, the driver may be gone. */
+/* Enter unless the process is exiting, since the driver may then be gone. */
 bool enter_unless_exiting(void);
-/* Needs no lock. */
+/* Return whether this thread is between enter() and leave(). This needs no lock. */
 bool has_entered(void);
 void start_thread(void *(*body)(void *));
-struct ledger *ledger(void);
-/* Returns whether it is the first of its kind. */
-bool remark(enum remark kind, uint64_t bytes);
-void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
-/* Makes room for one more of `count` items. */
+struct shared_stats *shared_stats(void);
+/* Count a diagnostic, and return whether it is the first of its kind. */
+bool record_diagnostic(enum diagnostic kind, uint64_t bytes);
+void warn_user(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Grow an array, if necessary, so that it can hold one more than `count` items. */
 bool grow(void *array_address, size_t count, size_t *capacity, size_t item_size);
 
-/* --- gate.c --- */
+/* --- gate.c keeps launches out while pages move. --- */
 
-/* These two make the call, without the lock, and again after making room if it ran out. */
+/* Make a driver call, through the gate or past it, and repeat it after evicting pages if it ran out
+ * of memory. The lock must not be held. */
 CUresult gated(const struct call *call);
 CUresult retried(const struct call *call);
-/* Until such a call is through, the room that was made is not for pages to come back to. */
+/* Return whether such a call is being repeated. Pages must not be promoted into its room. */
 bool driver_lacks_memory(void);
 bool gate_close(uint64_t deadline);
 void gate_open(void);
 
-/* --- hold.c --- */
+/* --- pause.c holds back a tenant's work. --- */
 
-void hold_watch(void);
-/* Without the lock: notes that the program has work, and waits while it is held. */
-void hold_pass(void);
-void hold_set(bool holds);
-bool is_held(void);
-/* Whether it has called, waited or had work queued since this was last asked. */
-bool still_works(void);
+void pause_enable(void);
+/* Note that the program has work, and wait while it is paused. The lock must not be held. */
+void pause_wait(void);
+void pause_set(bool pauses);
+bool is_paused(void);
+/* Return whether the program has called, waited or had work queued since this was last asked. */
+bool program_is_active(void);
 
-/* --- lease.c: each does nothing, or sets no limit, unless that GPU is a tenant's. --- */
+/* --- lease.c keeps a tenant within its grant. On any other GPU it sets no limit. --- */
 
 void lease_open(struct device *device);
 void lease_forget(void);
 void lease_wake(void);
 void lease_report(void);
-/* Asks for room for an allocation, and waits if that is on its way. */
-void lease_ask(struct device *device, uint64_t bytes);
-/* The same for memory that cannot spill, which no loan may hold. Returns how much of it may be. */
-uint64_t lease_secure(struct device *device, uint64_t bytes);
-/* The host pages that the pool must hold to repay the loan, were `more` resident. */
-uint64_t lease_owed(const struct device *device, uint64_t more);
-/* What it may have to give up: the loan, and what is resident of its pledge. */
-uint64_t lease_at_stake(const struct device *device);
-/* How much more could be born resident, by the host pages in the pool. */
-uint64_t lease_room(const struct device *device);
+/* Ask for budget for an allocation, and wait if it has been promised. */
+void lease_request(struct device *device, uint64_t bytes);
+/* Ask for budget for memory that cannot spill, which must lie within the guarantee. Return how much
+ * of it does. */
+uint64_t lease_request_unpaged(struct device *device, uint64_t bytes);
+/* Return the host bytes that the pool needs to repay the loan, if `more` were resident. */
+uint64_t lease_loan_bytes(const struct device *device, uint64_t more);
+/* Return what may have to be evicted: the loan, and the resident part of a yielded guarantee. */
+uint64_t lease_evictable_bytes(const struct device *device);
+/* Return how much more could be allocated resident, given the host pages in the pool. */
+uint64_t lease_available(const struct device *device);
 uint64_t lease_host_limit(void);
 uint64_t lease_pinned_by_others(void);
-bool lease_lets_it_run(void);
-bool lease_samples(void);
-bool lease_pledges(void);
+bool lease_is_running(void);
+bool lease_is_contested(void);
+bool lease_yields_guarantee(void);
 
-/* --- devices.c --- */
+/* --- devices.c has each GPU's space and its free memory. --- */
 
 extern struct device *devices[OVS_MOST_DEVICES];
 #define FOR_EACH_DEVICE(name)                        \
     for (int at_ = 0; at_ < OVS_MOST_DEVICES; at_++) \
         for (struct device *name = devices[at_]; name; name = NULL)
 
-/* NULL if that GPU cannot page. */
+/* Return a GPU's device, which is opened at its first use, or NULL if that GPU cannot page. */
 struct device *device_open(int ordinal);
-/* Needs no lock. */
+/* Return whether more than one GPU is open. This needs no lock. */
 bool several_devices(void);
-bool device_admit_peer(struct device *device, int ordinal);
-bool device_lodge(struct device *device);
+bool device_enable_peer(struct device *device, int ordinal);
+bool device_attach(struct device *device);
 ovs_counters device_counters(const struct device *device);
-/* How much more could be resident. Unless `to_the_brim`, some of the card is left to the driver. */
-uint64_t fast_room(struct device *device, bool to_the_brim);
+/* Return how much more could be resident. Unless `use_headroom`, the driver keeps some memory. */
+uint64_t gpu_available(struct device *device, bool use_headroom);
 void device_changed(struct device *device);
 
-/* --- host.c --- */
+/* --- host_ram.c limits how much RAM is pinned. --- */
 
-/* The number on the file's first line that starts with `label`. */
-uint64_t figure(const char *path, const char *label, uint64_t otherwise);
-/* How much more the device may spill now. */
-uint64_t host_room(struct device *device);
-/* Pools so many, beyond what is owed. */
+/* Return the number on the file's first line that starts with `label`. */
+uint64_t read_number(const char *path, const char *label, uint64_t otherwise);
+/* Return how much more the device may spill now. */
+uint64_t host_available(struct device *device);
+/* Pin this many bytes into the host page pool, beyond those that back a loan. */
 bool host_prepare(struct device *device, uint64_t bytes);
 
-/* --- contexts.c --- */
+/* --- contexts.c follows the program's contexts. --- */
 
-/* A green context counts as its primary one. Each gives NULL if there is none. */
+/* Each returns NULL if there is no such context. A green context counts as its primary one. */
 struct context *context_for(CUcontext handle);
 struct context *current_context(void);
 struct context *any_context_on(int ordinal);
 CUevent event_take(struct context *context);
 void event_return(struct context *context, CUevent event);
-/* An event for all that is queued in the context. NULL during a capture, which that would spoil. */
-CUevent mark_context(struct context *context);
-/* Polls, since waiting for an event has no time limit. */
+/* Record an event for all work queued in the context. During a stream capture, which that would
+ * invalidate, return NULL. */
+CUevent record_context_event(struct context *context);
+/* Wait for an event by polling, since cuEventSynchronize has no time limit. */
 bool event_wait(CUevent event, uint64_t deadline_ns);
 bool drain_contexts(uint64_t deadline_ns);
-/* It hardly waits. `was_given_more` is since it was last asked. */
+/* Return whether any context has work queued, almost without waiting. `was_given_more` says whether
+ * the program has queued work since the last call. */
 bool any_work_queued(bool was_given_more);
 
-/* --- captures.c --- */
+/* --- stream_captures.c follows CUDA graph captures. --- */
 
-/* Needs no lock. */
+/* Return whether any stream is being captured. This needs no lock. */
 bool any_capture(void);
 bool is_capturing(CUstream stream);
 void captures_forget(CUcontext context);
 
-/* --- ranges.c --- */
+/* --- address_map.c finds the allocation and the page at an address. --- */
 
-extern struct range *ranges; /* by rising address */
+extern struct range *ranges; /* They are sorted by address. */
 extern size_t range_count;
 
-bool range_add(uint64_t start, struct area *area);
+bool range_add(uint64_t start, struct allocation *alloc);
 void range_remove(uint64_t start);
-/* The first that ends after `address`. */
+/* Return the index of the first range that ends after `address`. */
 size_t range_after(uint64_t address);
 const struct range *range_at(uint64_t address);
-bool spot_at(uint64_t address, struct spot *out);
+bool page_ref_at(uint64_t address, struct page_ref *out);
 
-/* --- areas.c --- */
+/* --- allocations.c places new allocations, and allocation_cache.c keeps freed ones. --- */
 
-/* A whole one, perhaps larger than asked for if it is for a heap. NULL if there is no room. A held
- * tenant that has none lets go of the lock until it is released, and tries again. */
-struct area *area_take(struct device *device, uint64_t size, struct heap *heap);
-/* Both need that no work can touch the area any more. */
-void area_cache(struct area *area);
-void area_destroy(struct area *area);
-/* Waits for the ring's copies of it, which the program knows nothing of. */
-void area_settle(struct area *area);
-bool area_suits(const struct area *area, uint64_t size);
-uint64_t page_bytes(const struct area *area, size_t index);
-void page_set(struct area *area, size_t index, ovs_tier tier, bool claimed);
-/* Drops what was cached before a time, except what a pool keeps. */
+/* Return a dedicated allocation, or NULL if there is no room. One for a heap may be larger than
+ * requested. A paused tenant with no room releases the lock until it resumes, and tries again. */
+struct allocation *allocation_acquire(struct device *device, uint64_t size, struct heap *heap);
+/* These two require that no work can touch the allocation any more. */
+void cache_put(struct allocation *alloc);
+void allocation_destroy(struct allocation *alloc);
+/* Wait for our prefetches from the allocation, which the program knows nothing of. */
+void allocation_await_prefetches(struct allocation *alloc);
+bool allocation_suits(const struct allocation *alloc, uint64_t size);
+uint64_t page_bytes(const struct allocation *alloc, size_t index);
+void page_set(struct allocation *alloc, size_t index, ovs_tier tier, bool claimed);
+/* Free what was cached before a time, except what a pool's release threshold keeps. */
 void cache_expire(struct device *device, uint64_t before_ns);
 void cache_trim(struct heap *heap, uint64_t kept);
 bool cache_clear(struct device *device);
 uint64_t cached_fast_bytes(const struct device *device);
 
-/* --- heap.c --- */
+/* --- heap.c divides allocations into the program's blocks. --- */
 
-/* Returns 0 if there is no room. */
+/* Return the address of a new block, or 0 if there is no room. */
 uint64_t heap_allocate(struct heap *heap, uint64_t size);
-bool allocation_at(uint64_t address, struct allocation *out);
-void allocation_mark_freed(const struct allocation *allocation);
-/* Hands a freed allocation out again, if it suits that size. */
-bool allocation_reuse(const struct allocation *allocation, uint64_t size);
-void allocation_release(const struct allocation *allocation);
+bool block_at(uint64_t address, struct block *out);
+void block_mark_freed(const struct block *block);
+/* Hand a freed block out again, if it suits that size. */
+bool block_reuse(const struct block *block, uint64_t size);
+void block_release(const struct block *block);
 void heap_destroy(struct heap *heap);
 
-/* --- frees.c --- */
+/* --- deferred_frees.c frees a block once its work is done. --- */
 
-/* Lets go of the lock while it waits. */
-CUresult free_after_context(const struct allocation *allocation);
-CUresult free_after_stream(const struct allocation *allocation, CUstream stream);
+/* Free a block as cuMemFree does. This releases the lock while it waits. */
+CUresult free_after_context(const struct block *block);
+CUresult free_after_stream(const struct block *block, CUstream stream);
 uint64_t reuse_on_stream(struct heap *heap, CUstream stream, uint64_t size);
 void frees_collect(void);
-/* Collects after waiting, with a time limit: for when the alternative is to spill. */
+/* Wait for deferred frees, with a time limit. This is for when the alternative is to spill. */
 void frees_await(void);
-/* Lets go of the lock until no thread waits in a free, so that a context can end. */
-void frees_wait_out(void);
+/* Release the lock until no thread waits in a free, so that a context can be destroyed. */
+void frees_await_threads(void);
 void frees_forget(struct context *context);
 
-/* --- callers.c --- */
+/* --- call_stack.c identifies the calling library. The lock must not be held. --- */
 
-/* Without the lock: whether a library that shares its buffers with other processes is calling. */
+/* Return whether the caller is a library, such as NCCL, that shares its buffers with others. */
 bool called_for_communication(void);
-/* Without the lock: whose code is making this launch. A library is one of NVIDIA's, like cuBLAS. */
+/* An origin says whose code is making a launch. A library is one of NVIDIA's, such as cuBLAS. */
 enum origin { FROM_ELSEWHERE, FROM_PYTORCH, FROM_LIBRARY, FROM_LIBRARY_FOR_PYTORCH };
 enum origin launch_origin(void);
 
-/* --- writes.c and kernels.c: none needs the lock. Each is called once the work is queued. --- */
+/* write_tracking.c and kernel_writes.c record the writes to weights. None of this needs the lock,
+ * and each write is noted after its work has been queued. */
 
 bool is_watching(void);
 void note_write(uint64_t address, uint64_t size);
-/* Takes every word of a kernel's argument for an address that the kernel writes at. */
+/* Treat every word of a kernel's argument as an address that the kernel writes to. */
 void note_pointers(const void *bytes, size_t size);
 void note_unknown_write(void);
 void note_launch(CUfunction function, void **parameters, void **extra);
-/* Afterwards nothing is known of the writes to the weights in that range. */
+/* Stop tracking the weights in a range, so that nothing is known of their writes. */
 void forget_watches(uint64_t address, uint64_t size);
-/* These make the call through the gate. The sized ones take an address, a source or a value, and a
- * count of elements with so many bits. */
+/* These make a call through the gate, and note what it writes. The sized ones take an address, a
+ * source or a value, and a count of elements with that many bits. */
 CUresult writes_anywhere(const struct call *call);
 CUresult writes_8(const struct call *call);
 CUresult writes_16(const struct call *call);
 CUresult writes_32(const struct call *call);
 CUresult writes_peer(const struct call *call);
 
-/* --- unpaged.c --- */
+/* --- unpaged.c counts the memory that cannot be paged. --- */
 
-/* Without the lock: makes a call whose first argument receives a handle, and charges for it. */
-CUresult allocate_unpaged(const struct call *call, int ordinal, uint64_t bytes, enum remark kind,
-                          bool ends_with_context);
+/* Make a call whose first argument receives a handle, and charge its memory to the budget. The lock
+ * must not be held. */
+CUresult allocate_unpaged(const struct call *call, int ordinal, uint64_t bytes,
+                          enum diagnostic kind, bool ends_with_context);
 void unpaged_retain(uint64_t key);
 void unpaged_release(uint64_t key);
 void unpaged_map(uint64_t key, uint64_t address);
@@ -364,30 +377,31 @@ void unpaged_unmap(uint64_t address, uint64_t size);
 void unpaged_forget(CUcontext context);
 bool charge_unpaged(struct device *device, int64_t bytes);
 
-/* --- group.c --- */
+/* --- cgroup.c reads a pod's memory limit. --- */
 
-/* How much more a pod can pin, if all its processes have `pinned` so much. */
-uint64_t group_room(uint64_t pinned);
+/* Return how much more a pod can pin, if all its processes have `pinned` this much. */
+uint64_t cgroup_available(uint64_t pinned);
 
-/* --- mover.c --- */
+/* --- migration.c moves pages under the running program. --- */
 
-/* Claimed pages move only `for_planner`. A promotion for which there is no room is left out. */
+/* Evict and promote pages. Those that the planner has claimed move only `for_planner`, and a
+ * promotion for which there is no room is skipped. */
 ovs_status move_pages(struct device *device, const struct move *moves, size_t count,
                       uint64_t drain_ms, bool for_planner);
 
-/* --- room.c --- */
+/* --- eviction.c chooses which pages to evict, and which to bring back. --- */
 
-/* Demotes what was least recently hit until `bytes` more could be resident, if it can. */
-void make_room(struct device *device, uint64_t bytes, bool claimed_too);
-/* Without the lock: gives the driver memory that it lacked. */
-bool relieve_driver(int attempt);
-/* One batch toward a tenant's budget, from above or below. They leave the program held. */
-ovs_status repay(struct device *device, uint64_t bytes);
-ovs_status refill(struct device *device);
-/* Pins some of the host pages that giving up `bytes` would lack. Returns whether it pinned any. */
-bool pin_ahead(struct device *device, uint64_t bytes, uint64_t deadline_ns);
+/* Evict the least recently used pages until `bytes` more could be resident, if possible. */
+void evict_to_fit(struct device *device, uint64_t bytes, bool claimed_too);
+/* Evict pages after a driver call ran out of memory. The lock must not be held. */
+bool evict_for_driver(int attempt);
+/* Move one batch toward a tenant's budget, from above or below. The program stays paused. */
+ovs_status evict_to_budget(struct device *device, uint64_t bytes);
+ovs_status promote_to_budget(struct device *device);
+/* Pin some of the host pages that evicting `bytes` would lack. Return whether any was pinned. */
+bool prepin_host_pages(struct device *device, uint64_t bytes, uint64_t deadline_ns);
 
-/* --- heat.c --- */
+/* --- access_sampling.c estimates which pages are in use. --- */
 
 struct pointers {
     uint64_t *items;
@@ -399,7 +413,7 @@ struct parameter_buffer {
     size_t size;
 };
 
-/* These two need no lock. The first reads a launch's `extra` list. */
+/* These two need no lock. The first finds the parameter buffer in a launch's `extra` list. */
 struct parameter_buffer parameter_buffer(void **extra);
 bool is_sampling(void);
 void resume_sampling(void);
@@ -407,21 +421,21 @@ void stop_sampling(void);
 void find_pointers(CUfunction function, void **parameters, void **extra, struct pointers *into);
 void count_hits(const struct pointers *pointers);
 uint64_t sampled_launches(void);
-/* The program has worked for so long since the last call. */
+/* Update the working set, given how long the program has worked since the last call. */
 void watch_working_set(uint64_t worked_ns);
-/* What was hit or born lately. Until enough has been sampled, that is everything. */
+/* Return the bytes recently used or allocated. Until enough is sampled, that is all of them. */
 uint64_t working_bytes(const struct device *device);
 
-/* --- service.c --- */
+/* --- service_thread.c talks to the launcher, and cleans up in the background. --- */
 
-/* A socket with a path is the daemon's, and comes back when that restarts. */
-static inline bool is_hosted(const char *name) { return name && *name == '/'; }
-/* Returns a socket to a path, or to an abstract name of this user's, or -1. */
+/* A socket with a path belongs to the daemon, and comes back when the daemon restarts. */
+static inline bool is_daemon_socket(const char *name) { return name && *name == '/'; }
+/* Connect to a path, or to an abstract name that this user owns. Return the socket, or -1. */
 int connect_to(const char *name, int type);
-void service_start(int ledger_fd);
+void service_start(int stats_fd);
 void service_forget(void);
 
-/* --- planner.c --- */
+/* --- planner.c serves the weight planner inside the process. --- */
 
 void announce_spilling(void);
 

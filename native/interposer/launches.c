@@ -1,8 +1,8 @@
-/* Kernel launches. */
+/* This file wraps kernel launches. */
 #include "interposer.h"
-#include "lanes.h"
+#include "gate_fast_path.h"
 
-/* `at` is the position of the list of parameters. A launch never waits to be sampled. */
+/* Launch a kernel whose parameter list is argument `at`. A launch never waits to be sampled. */
 static CUresult launch(const struct call *call, word function, size_t at, bool has_extra) {
     static struct pointers pointers;
     void **parameters = (void **)call->words[at];
@@ -25,16 +25,16 @@ static CUresult cooperative(const struct call *call) {
     return launch(call, call->words[0], 9, false);
 }
 
-/* Nothing is sampled or watched while the lanes are open. */
-#define BY_LANE(symbol)                                        \
-    if (lane_enter()) {                                        \
+/* Nothing is sampled or tracked while the fast path is enabled. */
+#define TRY_FAST_PATH(symbol)                                        \
+    if (fast_path_enter()) {                                        \
         CUresult result = real_##symbol(PASS_WORDS);           \
-        lane_leave();                                          \
+        fast_path_leave();                                          \
         if (result != CUDA_ERROR_OUT_OF_MEMORY) return result; \
     }
 #define HANDLE_LAUNCH(handler, symbol)              \
-    HANDLE_AFTER(BY_LANE(symbol), handler, symbol); \
-    HANDLE_AFTER(BY_LANE(symbol##_ptsz), handler, symbol##_ptsz)
+    HANDLE_AFTER(TRY_FAST_PATH(symbol), handler, symbol); \
+    HANDLE_AFTER(TRY_FAST_PATH(symbol##_ptsz), handler, symbol##_ptsz)
 
 HANDLE_LAUNCH(plain, cuLaunchKernel);
 HANDLE_LAUNCH(extended, cuLaunchKernelEx);

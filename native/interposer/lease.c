@@ -1,4 +1,5 @@
-/* A tenant's side of its lease: telling the agent what it uses, and keeping to the terms. */
+/* This file is a tenant's quota client. It reports the process's usage to the tenant's agent, and
+ * evicts or promotes pages to keep within the grant that comes back. */
 #include <inttypes.h>
 #include <poll.h>
 #include <stdio.h>
@@ -13,46 +14,46 @@
 #define IDLE_TICK_MS 100
 #define HEARTBEAT_NS (250 * MILLISECOND_NS)
 #define RETRY_NS (5 * MILLISECOND_NS)
-#define FIGURES_NS (100 * MILLISECOND_NS)
-/* The daemon gives up on a neighbour sooner. These are for an agent that does not answer. */
-#define PATIENCE_NS ((uint64_t)3000 * MILLISECOND_NS)
-#define FIRST_PATIENCE_NS ((uint64_t)30000 * MILLISECOND_NS)
+#define COUNTERS_PERIOD_NS (100 * MILLISECOND_NS)
+/* These timeouts are for an agent that does not answer. The daemon gives up on a tenant sooner. */
+#define TIMEOUT_NS ((uint64_t)3000 * MILLISECOND_NS)
+#define FIRST_TIMEOUT_NS ((uint64_t)30000 * MILLISECOND_NS)
 
 static struct device *leased;
 static atomic_int agent = -1;
-static int poke = -1;
-static uint64_t most; /* the user's own budget */
-static struct terms terms = {.host_limit = UINT64_MAX};
+static int wake_fd = -1;
+static uint64_t user_budget; /* This is the budget that the user set. */
+static struct grant grant = {.host_limit = UINT64_MAX};
 static uint64_t asks, asked_at, wanted, wanted_fixed;
 static uint64_t stall_ns, retry_at;
-static bool is_active, is_mute, may_refill;
+static bool is_active, agent_is_silent, may_promote;
 
-bool lease_samples(void) { return terms.contested; }
-bool lease_lets_it_run(void) { return !leased || (is_active && !is_held()); }
-uint64_t lease_host_limit(void) { return terms.host_limit; }
-uint64_t lease_pinned_by_others(void) { return terms.pinned_by_others; }
-bool lease_pledges(void) { return terms.pledged; }
+bool lease_is_contested(void) { return grant.contested; }
+bool lease_is_running(void) { return !leased || (is_active && !is_paused()); }
+uint64_t lease_host_limit(void) { return grant.host_limit; }
+uint64_t lease_pinned_by_others(void) { return grant.pinned_by_others; }
+bool lease_yields_guarantee(void) { return grant.pledged; }
 
-uint64_t lease_owed(const struct device *device, uint64_t more) {
+uint64_t lease_loan_bytes(const struct device *device, uint64_t more) {
     if (device != leased) return 0;
-    return excess(device_counters(device).fast_bytes + more, terms.guaranteed + terms.pledged);
+    return sub_or_zero(device_counters(device).fast_bytes + more, grant.guaranteed + grant.pledged);
 }
 
-uint64_t lease_at_stake(const struct device *device) {
-    return device == leased ? excess(device_counters(device).fast_bytes, terms.guaranteed) : 0;
+uint64_t lease_evictable_bytes(const struct device *device) {
+    return device == leased ? sub_or_zero(device_counters(device).fast_bytes, grant.guaranteed) : 0;
 }
 
-uint64_t lease_room(const struct device *device) {
+uint64_t lease_available(const struct device *device) {
     if (device != leased) return UINT64_MAX;
     ovs_counters counters = device_counters(device);
-    return excess(terms.guaranteed + terms.pledged + counters.pool_bytes, counters.fast_bytes);
+    return sub_or_zero(grant.guaranteed + grant.pledged + counters.pool_bytes, counters.fast_bytes);
 }
 
 static uint64_t fixed_bytes(void) {
-    return leased->account->unpaged_bytes + device_counters(leased).ring_bytes;
+    return leased->stats->unpaged_bytes + device_counters(leased).ring_bytes;
 }
 
-/* --- Messages. --- */
+/* --- These functions send usage and receive grants. --- */
 
 static struct usage sent;
 static uint64_t sent_at;
@@ -63,67 +64,67 @@ static void send_usage(const struct usage *usage) {
     sent_at = now_ns();
 }
 
-/* In mid-move, so that a neighbour's pages come while the rest of ours go, and so that a long move
- * is not taken for silence. */
+/* Report during a move, so that another tenant's pages can arrive while the rest of ours leave, and
+ * so that a long move is not taken for silence. */
 static void report_progress(uint64_t fast) {
-    bool has_paid = fast < sent.resident && sent.holding > terms.budget;
-    bool is_due = has_paid || now_ns() - sent_at >= FIGURES_NS;
-    if (agent < 0 || !is_due || sent.serial != terms.serial) return;
+    bool has_paid = fast < sent.resident && sent.holding > grant.budget;
+    bool is_due = has_paid || now_ns() - sent_at >= COUNTERS_PERIOD_NS;
+    if (agent < 0 || !is_due || sent.serial != grant.serial) return;
     struct usage usage = sent;
-    usage.spilled = excess(sent.spilled + sent.resident, fast);
+    usage.spilled = sub_or_zero(sent.spilled + sent.resident, fast);
     usage.resident = fast;
-    usage.holding = terms.budget + excess(fast, terms.budget);
+    usage.holding = grant.budget + sub_or_zero(fast, grant.budget);
     send_usage(&usage);
 }
 
 void lease_report(void) {
     static uint64_t working, spillable, measured_at;
     if (agent < 0) return;
-    const struct account *account = leased->account;
+    const struct device_stats *stats = leased->stats;
     ovs_counters counters = device_counters(leased);
-    uint64_t now = now_ns(), fixed = account->unpaged_bytes + counters.ring_bytes;
-    uint64_t cached_slow = leased->spilled_bytes - account->spilled_bytes;
-    uint64_t demand = least(most, leased->mapped_bytes - cached_slow + fixed + wanted);
+    uint64_t now = now_ns(), fixed = stats->unpaged_bytes + counters.ring_bytes;
+    uint64_t cached_slow = leased->spilled_bytes - stats->spilled_bytes;
+    uint64_t demand = min_u64(user_budget, leased->mapped_bytes - cached_slow + fixed + wanted);
     if (demand != sent.demand || now - measured_at >= HEARTBEAT_NS) {
-        working = terms.contested ? working_bytes(leased) + fixed + wanted : demand;
-        spillable = counters.slow_bytes - counters.pool_bytes + host_room(leased);
+        working = grant.contested ? working_bytes(leased) + fixed + wanted : demand;
+        spillable = counters.slow_bytes - counters.pool_bytes + host_available(leased);
         measured_at = now;
     }
-    bool is_gaining = may_refill || terms.promised > terms.budget;
+    bool is_gaining = may_promote || grant.promised > grant.budget;
     struct usage usage = {
-        .serial = terms.serial,
+        .serial = grant.serial,
         .asks = asks,
         .active = is_active,
-        .filling = is_held() && account->spilled_bytes && is_gaining,
-        .holding = terms.budget + excess(counters.fast_bytes, terms.budget),
+        .filling = is_paused() && stats->spilled_bytes && is_gaining,
+        .holding = grant.budget + sub_or_zero(counters.fast_bytes, grant.budget),
         .resident = counters.fast_bytes,
         .demand = demand,
-        .working = least(working, demand),
+        .working = min_u64(working, demand),
         .fixed = fixed + wanted_fixed,
         .repayable = has_ungated_calls() ? 0 : counters.slow_bytes - cached_slow,
-        .spilled = account->spilled_bytes,
+        .spilled = stats->spilled_bytes,
         .pinned = counters.slow_bytes,
-        .spillable = has_ungated_calls() ? account->spilled_bytes : spillable,
-        .traffic = counters.promoted_bytes + counters.demoted_bytes + account->staged_bytes,
+        .spillable = has_ungated_calls() ? stats->spilled_bytes : spillable,
+        .traffic = counters.promoted_bytes + counters.demoted_bytes + stats->staged_bytes,
         .stall_ns = stall_ns + counters.stall_ns,
         .moving_ns = leased->moving_ns,
     };
-    bool has_news = memcmp(&usage, &sent, offsetof(struct usage, spillable));
-    bool has_figures = memcmp(&usage.traffic, &sent.traffic, 3 * sizeof usage.traffic) &&
-                       now - sent_at >= FIGURES_NS;
-    if (has_news || has_figures || now - sent_at >= HEARTBEAT_NS) send_usage(&usage);
+    bool has_changes = memcmp(&usage, &sent, offsetof(struct usage, spillable));
+    bool has_new_counters = memcmp(&usage.traffic, &sent.traffic, 3 * sizeof usage.traffic) &&
+                       now - sent_at >= COUNTERS_PERIOD_NS;
+    if (has_changes || has_new_counters || now - sent_at >= HEARTBEAT_NS) send_usage(&usage);
 }
 
-static void adopt(struct terms new) {
-    new.budget = least(new.budget, most);
-    new.promised = least(new.promised, most);
-    may_refill |= new.budget > terms.budget;
-    if (new.budget < device_counters(leased).fast_bytes) may_refill = false;
-    if (new.held) hold_set(true);
-    terms = new;
-    is_mute = false;
-    ovs_set_budget(leased->space, leased->account->budget_bytes = terms.budget);
-    leased->has_news = true;
+static void apply_grant(struct grant new) {
+    new.budget = min_u64(new.budget, user_budget);
+    new.promised = min_u64(new.promised, user_budget);
+    may_promote |= new.budget > grant.budget;
+    if (new.budget < device_counters(leased).fast_bytes) may_promote = false;
+    if (new.held) pause_set(true);
+    grant = new;
+    agent_is_silent = false;
+    ovs_set_budget(leased->space, leased->stats->budget_bytes = grant.budget);
+    leased->has_changes = true;
 }
 
 void lease_forget(void) {
@@ -131,151 +132,161 @@ void lease_forget(void) {
     if (fd >= 0) close(fd);
 }
 
-/* Nobody could recall a loan any more. */
+/* Fall back to the guarantee, since without the agent nobody could recall a loan. */
 static void lose_agent(void) {
     lease_forget();
-    uint64_t kept = terms.guaranteed;
-    adopt((struct terms){.answered = asks, .budget = kept, .promised = kept, .guaranteed = kept,
-                         .host_limit = terms.host_limit,
-                         .pinned_by_others = terms.pinned_by_others});
-    if (is_hosted(settings.agent))
-        say("the daemon is away. Until it is back, this process goes on within %" PRIu64 " MiB.",
-            kept / MIB);
+    uint64_t kept = grant.guaranteed;
+    apply_grant((struct grant){.answered = asks,
+                               .budget = kept,
+                               .promised = kept,
+                               .guaranteed = kept,
+                               .host_limit = grant.host_limit,
+                               .pinned_by_others = grant.pinned_by_others});
+    if (is_daemon_socket(settings.agent))
+        warn_user("the daemon is away. Until it is back, this process goes on within %" PRIu64
+                  " MiB.",
+                  kept / MIB);
     else
-        say("the link to the daemon was killed. This process goes on within %" PRIu64 " MiB.",
+        warn_user("the link to the daemon was killed. This process goes on within %" PRIu64 " MiB.",
             kept / MIB);
 }
 
-static bool take_terms(void) {
+static bool receive_grants(void) {
     bool took = false;
-    for (struct terms new; agent >= 0; took = true) {
+    for (struct grant new; agent >= 0; took = true) {
         struct pollfd readable = {agent, POLLIN, 0};
         if (poll(&readable, 1, 0) <= 0) break;
-        if (recv(agent, &new, sizeof new, MSG_DONTWAIT) == sizeof new) adopt(new);
+        if (recv(agent, &new, sizeof new, MSG_DONTWAIT) == sizeof new) apply_grant(new);
         else lose_agent();
     }
     return took;
 }
 
-/* --- Asking. --- */
+/* --- These functions ask for more budget. --- */
 
-static void ask(void) {
+static void request_grant(void) {
     asks++;
     asked_at = now_ns();
     lease_report();
 }
 
-static bool call_agent(void) { return (agent = connect_to(settings.agent, SOCK_SEQPACKET)) >= 0; }
+static bool connect_agent(void) {
+    return (agent = connect_to(settings.agent, SOCK_SEQPACKET)) >= 0;
+}
 
 /* A pod may start while the daemon restarts. */
-static void await_hosted_agent(void) {
-    for (uint64_t start = now_ns(); agent < 0 && !call_agent(); poll(NULL, 0, IDLE_TICK_MS)) {
-        if (now_ns() - start < FIRST_PATIENCE_NS) continue;
+static void await_daemon_agent(void) {
+    for (uint64_t start = now_ns(); agent < 0 && !connect_agent(); poll(NULL, 0, IDLE_TICK_MS)) {
+        if (now_ns() - start < FIRST_TIMEOUT_NS) continue;
         lose_agent();
         return;
     }
 }
 
-static bool is_answered(void) { return terms.answered >= asks; }
+static bool is_answered(void) { return grant.answered >= asks; }
 
-/* Waits while the memory is on its way back from the neighbours. */
-static void await_budget(uint64_t bytes, uint64_t patience_ns) {
-    if (agent < 0 || is_mute) return;
-    ask();
-    for (uint64_t heard_at = now_ns(); agent >= 0 && !is_mute;) {
+/* Ask for a budget, and wait while other tenants evict pages to provide it. */
+static void await_budget(uint64_t bytes, uint64_t timeout_ns) {
+    if (agent < 0 || agent_is_silent) return;
+    request_grant();
+    for (uint64_t heard_at = now_ns(); agent >= 0 && !agent_is_silent;) {
         poll(&(struct pollfd){agent, POLLIN, 0}, 1, IDLE_TICK_MS);
-        if (take_terms()) heard_at = now_ns();
-        if (is_answered() && terms.budget >= least(bytes, terms.promised)) break;
-        is_mute = now_ns() - heard_at > patience_ns;
+        if (receive_grants()) heard_at = now_ns();
+        if (is_answered() && grant.budget >= min_u64(bytes, grant.promised)) break;
+        agent_is_silent = now_ns() - heard_at > timeout_ns;
         lease_report();
     }
-    eventfd_write(poke, 1);
+    eventfd_write(wake_fd, 1);
 }
 
-void lease_ask(struct device *device, uint64_t bytes) {
+void lease_request(struct device *device, uint64_t bytes) {
     if (device != leased) return;
     uint64_t fast = device_counters(device).fast_bytes;
-    uint64_t owed_then = lease_owed(device, least(bytes, excess(most, fast)));
+    uint64_t owed_then = lease_loan_bytes(device, min_u64(bytes, sub_or_zero(user_budget, fast)));
     is_active = true;
-    host_prepare(device, owed_then - lease_owed(device, 0));
+    host_prepare(device, owed_then - lease_loan_bytes(device, 0));
     wanted = bytes;
-    await_budget(fast + bytes, PATIENCE_NS);
+    await_budget(fast + bytes, TIMEOUT_NS);
     wanted = 0;
 }
 
-uint64_t lease_secure(struct device *device, uint64_t bytes) {
+uint64_t lease_request_unpaged(struct device *device, uint64_t bytes) {
     if (device != leased) return bytes;
     uint64_t fast = device_counters(device).fast_bytes;
     wanted = wanted_fixed = bytes;
-    if (fixed_bytes() + bytes > terms.guaranteed || fast + bytes > terms.budget)
-        await_budget(fast + bytes, PATIENCE_NS);
+    if (fixed_bytes() + bytes > grant.guaranteed || fast + bytes > grant.budget)
+        await_budget(fast + bytes, TIMEOUT_NS);
     wanted = wanted_fixed = 0;
-    return least(bytes, excess(terms.guaranteed, fixed_bytes()));
+    return min_u64(bytes, sub_or_zero(grant.guaranteed, fixed_bytes()));
 }
 
-/* Reading in place would slow the first calls, and delay the moves that end it. */
+/* A tenant with spilled pages stays paused when it wakes. Zero-copy reads would slow its first
+ * calls, and delay the moves that bring its pages back. */
 void lease_wake(void) {
     is_active = true;
-    if (agent < 0 || is_mute) return;
-    if (leased->account->spilled_bytes) hold_set(true);
-    ask();
-    eventfd_write(poke, 1);
+    if (agent < 0 || agent_is_silent) return;
+    if (leased->stats->spilled_bytes) pause_set(true);
+    request_grant();
+    eventfd_write(wake_fd, 1);
 }
 
-/* --- Keeping to the terms. --- */
+/* --- These functions enforce the grant. --- */
 
-/* Returns whether it came closer to them. */
-static bool take_step(void) {
+/* Move one batch, and return whether that brought the process closer to its budget. */
+static bool move_toward_budget(void) {
     uint64_t start = now_ns(), before = device_counters(leased).fast_bytes;
-    /* Terms that lend an idle quota may cross with the news that it is in use after all. */
-    uint64_t owes = least(excess(before, terms.budget), excess(before, terms.guaranteed));
-    bool is_due = owes || (may_refill && leased->account->spilled_bytes);
+    /* A grant that lends out an idle quota may cross with the report that it is in use after
+     * all. */
+    uint64_t owes =
+        min_u64(sub_or_zero(before, grant.budget), sub_or_zero(before, grant.guaranteed));
+    bool is_due = owes || (may_promote && leased->stats->spilled_bytes);
     if (!is_due || start < retry_at || any_capture()) return false;
-    ovs_status status = owes ? repay(leased, owes) : refill(leased);
+    ovs_status status = owes ? evict_to_budget(leased, owes) : promote_to_budget(leased);
     if (device_counters(leased).fast_bytes != before) return true;
-    bool is_card_full = fast_room(leased, false) < excess(terms.budget, before);
+    bool is_card_full = gpu_available(leased, false) < sub_or_zero(grant.budget, before);
     if (owes || status || is_card_full) retry_at = now_ns() + 4 * (now_ns() - start) + RETRY_NS;
-    else may_refill = false;
+    else may_promote = false;
     return false;
 }
 
-static void keep_terms(void) {
+static void enforce_grant(void) {
     do {
-        take_terms();
+        receive_grants();
         lease_report();
-    } while (take_step());
-    is_mute |= !is_answered() && now_ns() - asked_at > PATIENCE_NS;
-    bool awaits = !is_answered() || terms.promised > terms.budget;
-    hold_set(terms.held || (is_held() && awaits && !is_mute && leased->account->spilled_bytes));
+    } while (move_toward_budget());
+    agent_is_silent |= !is_answered() && now_ns() - asked_at > TIMEOUT_NS;
+    bool awaits = !is_answered() || grant.promised > grant.budget;
+    pause_set(grant.held ||
+              (is_paused() && awaits && !agent_is_silent && leased->stats->spilled_bytes));
 }
 
 static void tick(void) {
     static uint64_t ticked_at, looked_at;
-    bool was_held = is_held();
-    if (agent < 0 && is_hosted(settings.agent) && call_agent()) ask();
-    keep_terms();
+    bool was_paused = is_paused();
+    if (agent < 0 && is_daemon_socket(settings.agent) && connect_agent()) request_grant();
+    enforce_grant();
     uint64_t now = now_ns(), passed = ticked_at ? now - ticked_at : 0;
     ticked_at = now;
-    if (is_active && (was_held || is_held())) stall_ns += passed;
-    else if (is_active && terms.contested) watch_working_set(passed);
+    if (is_active && (was_paused || is_paused())) stall_ns += passed;
+    else if (is_active && grant.contested) watch_working_set(passed);
     if (now - looked_at >= BUSY_TICK_MS * MILLISECOND_NS) {
         looked_at = now;
-        is_active = still_works();
+        is_active = program_is_active();
     }
     announce_spilling();
     lease_report();
 }
 
-static void *keep(void *unused) {
+static void *run_quota_client(void *unused) {
     while (enter_unless_exiting()) {
         tick();
-        struct pollfd sources[] = {{agent, POLLIN, 0}, {poke, POLLIN, 0}};
+        struct pollfd sources[] = {{agent, POLLIN, 0}, {wake_fd, POLLIN, 0}};
         int pause = is_active ? BUSY_TICK_MS : IDLE_TICK_MS;
         leave(CUDA_SUCCESS);
         poll(sources, 2, pause);
-        eventfd_read(poke, &(eventfd_t){0});
+        eventfd_read(wake_fd, &(eventfd_t){0});
     }
-    hold_set(false); /* the program's destructors may still call the driver */
+    pause_set(false); /* The program's destructors may still call the driver. */
     return unused;
 }
 
@@ -291,19 +302,19 @@ static bool is_the_leased_gpu(int ordinal) {
 void lease_open(struct device *device) {
     if (!settings.agent || !settings.leased_gpu) return;
     bool is_leased = is_the_leased_gpu(device->ordinal);
-    if (is_leased) poke = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (!is_leased || poke < 0 || !(call_agent() || is_hosted(settings.agent))) {
-        say("this process uses GPU %d outside any quota: %s.", device->ordinal,
+    if (is_leased) wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (!is_leased || wake_fd < 0 || !(connect_agent() || is_daemon_socket(settings.agent))) {
+        warn_user("this process uses GPU %d outside any quota: %s.", device->ordinal,
             is_leased ? "its tenant has ended" : "that is not the one that the daemon chose");
         return;
     }
     leased = device;
-    most = device->account->budget_bytes;
+    user_budget = device->stats->budget_bytes;
     ovs_keep_windows(device->space);
     ovs_watch_moves(device->space, report_progress);
-    adopt(terms);
-    hold_watch();
-    await_hosted_agent();
-    await_budget(0, FIRST_PATIENCE_NS);
-    start_thread(keep);
+    apply_grant(grant);
+    pause_enable();
+    await_daemon_agent();
+    await_budget(0, FIRST_TIMEOUT_NS);
+    start_thread(run_quota_client);
 }

@@ -1,4 +1,5 @@
-/* What a planner inside the process may ask for. */
+/* This file has the calls for the weight planner, the Python code inside a PyTorch process that
+ * places and prefetches weights. */
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -11,8 +12,8 @@ static atomic_uint spills;
 
 void announce_spilling(void) {
     bool now = false;
-    FOR_EACH_DEVICE(device) now |= device->account->spilled_bytes > 0;
-    if (now && !lease_lets_it_run()) return; /* its pages may be back before it runs again */
+    FOR_EACH_DEVICE(device) now |= device->stats->spilled_bytes > 0;
+    if (now && !lease_is_running()) return; /* Its pages may be back before it runs again. */
     if (!atomic_exchange(&spills, now) && now)
         syscall(SYS_futex, &spills, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
 }
@@ -36,9 +37,9 @@ static struct device *find(int ordinal) {
     return device;
 }
 
-const struct account *ovs_run_account(int ordinal) {
+const struct device_stats *ovs_run_account(int ordinal) {
     struct device *device = find(ordinal);
-    return device ? device->account : NULL;
+    return device ? device->stats : NULL;
 }
 
 ovs_space *ovs_run_space(int ordinal) {
@@ -49,52 +50,53 @@ ovs_space *ovs_run_space(int ordinal) {
 uint64_t ovs_run_capacity(int ordinal) {
     struct device *device = find(ordinal);
     if (!device) return 0;
-    hold_pass();
+    pause_wait();
     enter();
-    uint64_t capacity = device_counters(device).fast_bytes + fast_room(device, false);
+    uint64_t capacity = device_counters(device).fast_bytes + gpu_available(device, false);
     leave(CUDA_SUCCESS);
     return capacity;
 }
 
 void ovs_run_page(uint64_t address, struct page_report *out) {
-    struct spot spot;
+    struct page_ref ref;
     *out = (struct page_report){0};
     lock();
-    if (spot_at(address, &spot)) {
-        out->address = spot.address;
-        out->size = (uint32_t)page_bytes(spot.area, spot.index);
-        out->tier = spot.area->pages[spot.index].tier;
+    if (page_ref_at(address, &ref)) {
+        out->address = ref.address;
+        out->size = (uint32_t)page_bytes(ref.alloc, ref.index);
+        out->tier = ref.alloc->pages[ref.index].tier;
     }
     unlock();
 }
 
 void ovs_run_claim(uint64_t address, bool claimed) {
-    struct spot spot;
+    struct page_ref ref;
     if (!interposing()) return;
     enter();
-    if (spot_at(address, &spot)) {
-        page_set(spot.area, spot.index, spot.area->pages[spot.index].tier, claimed);
-        device_changed(spot.area->device);
+    if (page_ref_at(address, &ref)) {
+        page_set(ref.alloc, ref.index, ref.alloc->pages[ref.index].tier, claimed);
+        device_changed(ref.alloc->device);
     }
     leave(CUDA_SUCCESS);
 }
 
-/* How much more is resident after the moves than before. */
+/* Return how much more is resident after the moves than before. */
 static int64_t growth(const struct move *moves, size_t count) {
     int64_t bytes = 0;
     for (const struct move *move = moves; move < moves + count; move++) {
-        struct spot spot;
-        if (!spot_at(move->address, &spot) || spot.area->pages[spot.index].tier == move->tier)
+        struct page_ref ref;
+        if (!page_ref_at(move->address, &ref) || ref.alloc->pages[ref.index].tier == move->tier)
             continue;
-        bytes += (move->tier == OVS_FAST ? 1 : -1) * (int64_t)page_bytes(spot.area, spot.index);
+        bytes += (move->tier == OVS_FAST ? 1 : -1) * (int64_t)page_bytes(ref.alloc, ref.index);
     }
     return bytes;
 }
 
 static ovs_status rearrange(struct device *device, const struct move *moves, size_t count,
                             uint64_t ring_bytes, uint64_t *arena) {
-    if (any_capture() || !device_lodge(device)) return OVS_BUSY;
-    if (!device->has_planner) { /* no release by the program may end the ring's context */
+    if (any_capture() || !device_attach(device)) return OVS_BUSY;
+    /* The program's releases must not destroy the context that prefetches use. */
+    if (!device->has_planner) {
         CUcontext primary;
         device->has_planner = !real.cuDevicePrimaryCtxRetain(&primary, device->ordinal);
     }
@@ -103,13 +105,13 @@ static ovs_status rearrange(struct device *device, const struct move *moves, siz
     ovs_status status = resizes ? ovs_ring_resize(device->space, 0, arena) : OVS_OK;
     if (status) return status;
     int64_t more = growth(moves, count);
-    if (more > 0) make_room(device, (uint64_t)more, false);
+    if (more > 0) evict_to_fit(device, (uint64_t)more, false);
     status = move_pages(device, moves, count, PLANNER_DRAIN_MS, true);
     if (!resizes || !ring_bytes) return status;
-    ring_bytes = lease_secure(device, ring_bytes) / OVS_GRANULE * OVS_GRANULE;
-    make_room(device, ring_bytes, false);
-    uint64_t room = fast_room(device, true) / OVS_GRANULE * OVS_GRANULE;
-    ovs_status opened = ovs_ring_resize(device->space, least(ring_bytes, room), arena);
+    ring_bytes = lease_request_unpaged(device, ring_bytes) / OVS_GRANULE * OVS_GRANULE;
+    evict_to_fit(device, ring_bytes, false);
+    uint64_t room = gpu_available(device, true) / OVS_GRANULE * OVS_GRANULE;
+    ovs_status opened = ovs_ring_resize(device->space, min_u64(ring_bytes, room), arena);
     device_changed(device);
     return status ? status : opened;
 }
@@ -130,18 +132,18 @@ ovs_status ovs_run_ring_begin(int ordinal, void *stream, bool every_stream) {
     return leave_with(ovs_ring_begin(device->space, stream, every_stream));
 }
 
-/* What was forecast may have been freed since, and then there is no slot. */
+/* A predicted weight may have been freed since, and then it gets no slot. */
 static ovs_status fetch(struct device *device, uint64_t address, uint64_t size, ovs_slot **out) {
     uint64_t spilled = 0;
     for (uint64_t at = address, next; at < address + size; at = next) {
-        struct spot spot;
-        if (!spot_at(at, &spot) || spot.area->device != device) return OVS_OK;
-        next = least(address + size, spot.address + page_bytes(spot.area, spot.index));
-        if (spot.area->pages[spot.index].tier == OVS_SLOW) spilled += next - at;
-        spot.area->was_fetched = true;
+        struct page_ref ref;
+        if (!page_ref_at(at, &ref) || ref.alloc->device != device) return OVS_OK;
+        next = min_u64(address + size, ref.address + page_bytes(ref.alloc, ref.index));
+        if (ref.alloc->pages[ref.index].tier == OVS_SLOW) spilled += next - at;
+        ref.alloc->was_prefetched = true;
     }
     ovs_status status = ovs_ring_fetch_at(device->space, address, size, spilled, out);
-    if (*out) device->account->staged_bytes += spilled;
+    if (*out) device->stats->staged_bytes += spilled;
     return status;
 }
 

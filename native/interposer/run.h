@@ -1,49 +1,50 @@
-/* What the interposer shares with the Python package: `memory/interposer.py` mirrors it. */
+/* This header has all that the interposer shares with Python. `memory/interposer.py` mirrors it. */
 #ifndef OVS_RUN_H
 #define OVS_RUN_H
 
 #include "../core/overspill.h"
 
-/* --- The ledger: shared memory, so that the launcher can read it however the process ends. --- */
+/* --- Statistics are in shared memory, so the launcher can read them after any exit. --- */
 
-/* What could not be paged, gated or counted. */
-enum remark {
-    REMARK_MANAGED,
-    REMARK_COMMUNICATION,
-    REMARK_ARRAY,
-    REMARK_GRAPH_MEMORY,
-    REMARK_SPECIAL_MEMORY,
-    REMARK_SHARING_REFUSED,
-    REMARK_HOST_FULL,
-    REMARK_CANNOT_PAGE,
-    REMARK_UNGATED_CALL,
-    REMARK_MOVE_FAILED,
-    REMARK_UNKNOWN_WRITE,
-    REMARK_KINDS,
+/* A diagnostic counts something that could not be paged, gated or charged to the budget. */
+enum diagnostic {
+    DIAGNOSTIC_MANAGED,
+    DIAGNOSTIC_COMMUNICATION,
+    DIAGNOSTIC_ARRAY,
+    DIAGNOSTIC_GRAPH_MEMORY,
+    DIAGNOSTIC_SPECIAL_MEMORY,
+    DIAGNOSTIC_SHARING_REFUSED,
+    DIAGNOSTIC_HOST_FULL,
+    DIAGNOSTIC_CANNOT_PAGE,
+    DIAGNOSTIC_UNGATED_CALL,
+    DIAGNOSTIC_MOVE_FAILED,
+    DIAGNOSTIC_UNKNOWN_WRITE,
+    DIAGNOSTIC_KINDS,
 };
 
-struct account {
-    uint64_t card_bytes; /* 0 until the process uses this GPU */
+struct device_stats {
+    uint64_t card_bytes; /* This is 0 until the process uses this GPU. */
     uint64_t budget_bytes;
-    uint64_t allocated_bytes, peak_allocated_bytes; /* all that the program holds, in whole pages */
+    uint64_t allocated_bytes, peak_allocated_bytes; /* These count whole pages. */
     uint64_t peak_fast_bytes;
     uint64_t spilled_bytes, peak_spilled_bytes;
     uint64_t unpaged_bytes, peak_unpaged_bytes;
-    uint64_t claimed_bytes; /* by the planner in the process */
+    uint64_t claimed_bytes; /* The planner in the process places these. */
     uint64_t promoted_bytes, demoted_bytes, staged_bytes;
     uint64_t moved_pages, dropped_moves;
 };
 
-struct ledger {
+struct shared_stats {
     struct {
         uint64_t count, bytes;
-    } remarks[REMARK_KINDS];
-    struct account accounts[OVS_MOST_DEVICES];
+    } diagnostics[DIAGNOSTIC_KINDS];
+    struct device_stats devices[OVS_MOST_DEVICES];
 };
 
-/* --- The conversation: one byte with the ledger's descriptor, then surveys, each answered. --- */
+/* A process first sends the launcher one byte, with the descriptor of its shared statistics. It
+ * then sends access reports, and the launcher answers each with migration commands. */
 
-struct survey { /* followed by its pages, by rising address */
+struct access_report { /* Its page reports follow it, sorted by address. */
     uint32_t device, page_count;
     uint64_t room_bytes;
     uint64_t dropped_moves;
@@ -52,18 +53,18 @@ struct survey { /* followed by its pages, by rising address */
 struct page_report {
     uint64_t address;
     uint32_t size;
-    uint32_t hits;      /* launch arguments that pointed into it, since the last survey */
-    uint32_t tail_hits; /* of those, the ones that equal the highest such pointer */
+    uint32_t hits;      /* This many launch arguments pointed into it since the last report. */
+    uint32_t tail_hits; /* This many of those equal the highest such pointer. */
     uint8_t tier;
-    uint8_t is_first;   /* nothing before it runs on into it */
-    uint8_t was_hit;    /* ever */
+    uint8_t is_first;   /* No array continues into it from the previous page. */
+    uint8_t was_hit;    /* It has had a hit at some time. */
     uint8_t unused;
 };
 
-struct orders { /* followed by its moves */
+struct migration_commands { /* Its moves follow it. */
     uint32_t move_count, drain_ms;
-    uint32_t pause_us; /* before the next survey */
-    uint32_t eager;    /* survey even if there is no news */
+    uint32_t pause_us; /* The next report waits this long. */
+    uint32_t eager;    /* Send the next report even if nothing has changed. */
 };
 
 struct move {
@@ -71,8 +72,8 @@ struct move {
     uint64_t tier;
 };
 
-/* --- The lease: packets between a tenant's process and its agent. `policy/lease.py` has the
- * meaning of each field. --- */
+/* A tenant's process sends its agent its usage, and receives a grant. `policy/quotas/lease.py`
+ * gives the meaning of each field. */
 
 struct usage {
     uint64_t serial, asks, active, filling;
@@ -80,41 +81,41 @@ struct usage {
     uint64_t spillable, traffic, stall_ns, moving_ns;
 };
 
-struct terms {
+struct grant {
     uint64_t serial, answered;
     uint64_t budget, promised, guaranteed, host_limit;
     uint64_t held, contested, pinned_by_others, pledged;
 };
 
-/* --- For a planner in the process. The launcher leaves the pages that it claims alone. --- */
+/* --- These calls serve the weight planner. The launcher leaves its claimed pages alone. --- */
 
 OVS_API bool ovs_run_spills(void);
 OVS_API void ovs_run_wait_for_spill(void);
-/* NULL if the process has no pages on that GPU. */
-OVS_API const struct account *ovs_run_account(int device);
-/* The fast memory that the process has or could take. */
+/* Return a GPU's statistics, or NULL if the process has no pages on it. */
+OVS_API const struct device_stats *ovs_run_account(int device);
+/* Return the GPU memory that the process has or could take. */
 OVS_API uint64_t ovs_run_capacity(int device);
-/* Describes the page at an address. `size` stays 0 if there is none. */
+/* Describe the page at an address. `size` stays 0 if there is none. */
 OVS_API void ovs_run_page(uint64_t address, struct page_report *out);
 OVS_API void ovs_run_claim(uint64_t address, bool claimed);
-/* Leaves the ring with `ring_bytes`, and demotes unclaimed pages if there is no other room. */
+/* Move pages, and resize the staging memory. Unclaimed pages are evicted if room is lacking. */
 OVS_API ovs_status ovs_run_rearrange(int device, const struct move *moves, size_t count,
                                      uint64_t ring_bytes, uint64_t *arena);
-/* For the core's counters, and for acquiring and releasing slots. */
+/* Return the core's space, for its counters and for acquiring and releasing slots. */
 OVS_API ovs_space *ovs_run_space(int device);
-/* Waiting for `every_stream` would spoil a capture, so during one that gives OVS_BUSY. */
+/* Waiting for `every_stream` would invalidate a capture, so during one it gives OVS_BUSY. */
 OVS_API ovs_status ovs_run_ring_begin(int device, void *stream, bool every_stream);
 OVS_API ovs_status ovs_run_ring_fetch(int device, uint64_t base, uint64_t offset, uint64_t size,
                                       ovs_slot **out);
 
-/* --- When weights were last written, by a clock that counts the calls that may have. --- */
+/* --- These calls tell when a weight was last written, by a clock that counts writes. --- */
 
 OVS_API void ovs_run_watch(uint64_t address, uint64_t size);
 OVS_API void ovs_run_unwatch(uint64_t address);
 OVS_API uint64_t ovs_run_write_clock(void);
-/* UINT64_MAX unless exactly that range is watched. */
+/* Return the time of the last write, or UINT64_MAX unless exactly that range is tracked. */
 OVS_API uint64_t ovs_run_last_write(uint64_t address, uint64_t size);
-/* The time of the last call that could have written anywhere. */
+/* Return the time of the last call that could have written anywhere. */
 OVS_API uint64_t ovs_run_last_unknown_write(void);
 
 #endif

@@ -1,37 +1,38 @@
-/* GPU memory that must stay the driver's own. It is resident, and counts against the budget. */
+/* This file tracks the GPU memory that the driver must allocate itself. Such memory stays resident,
+ * and counts against the budget. */
 #include <inttypes.h>
 
 #include "interposer.h"
 
 static struct unpaged {
-    uint64_t key; /* an address or a handle */
+    uint64_t key; /* This is an address or a handle. */
     struct device *device;
     uint64_t bytes;
-    CUcontext context; /* with which it ends */
+    CUcontext context; /* The memory is freed with this context, if there is one. */
     unsigned references;
     uint64_t mapped_at;
 } *items;
 static size_t count, capacity;
 
 bool charge_unpaged(struct device *device, int64_t bytes) {
-    if (bytes > 0 && lease_secure(device, (uint64_t)bytes) < (uint64_t)bytes) return false;
-    if (bytes > 0 && (uint64_t)bytes > device->account->budget_bytes) return false;
-    if (bytes > 0) make_room(device, (uint64_t)bytes, true);
+    if (bytes > 0 && lease_request_unpaged(device, (uint64_t)bytes) < (uint64_t)bytes) return false;
+    if (bytes > 0 && (uint64_t)bytes > device->stats->budget_bytes) return false;
+    if (bytes > 0) evict_to_fit(device, (uint64_t)bytes, true);
     if (ovs_charge(device->space, bytes)) return false;
-    device->account->unpaged_bytes += (uint64_t)bytes;
-    device->account->allocated_bytes += (uint64_t)bytes;
+    device->stats->unpaged_bytes += (uint64_t)bytes;
+    device->stats->allocated_bytes += (uint64_t)bytes;
     device_changed(device);
     return true;
 }
 
-CUresult allocate_unpaged(const struct call *call, int ordinal, uint64_t bytes, enum remark kind,
-                          bool ends_with_context) {
-    hold_pass();
+CUresult allocate_unpaged(const struct call *call, int ordinal, uint64_t bytes,
+                          enum diagnostic kind, bool ends_with_context) {
+    pause_wait();
     enter();
     struct device *device = device_open(ordinal);
     bool charged = device && bytes <= INT64_MAX && charge_unpaged(device, (int64_t)bytes);
     if (device && !charged)
-        say("out of memory: %" PRIu64 " bytes that cannot be paged do not fit the budget on "
+        warn_user("out of memory: %" PRIu64 " bytes that cannot be paged do not fit the budget on "
             "GPU %d. Raise --budget, or a tenant's quota.", bytes, ordinal);
     leave(CUDA_SUCCESS);
     if (!charged) return device ? CUDA_ERROR_OUT_OF_MEMORY : call_driver(call);
@@ -46,7 +47,7 @@ CUresult allocate_unpaged(const struct call *call, int ordinal, uint64_t bytes, 
     items[count++] = (struct unpaged){
         *(uint64_t *)call->words[0], device, bytes, context ? context->handle : NULL, 1, 0,
     };
-    remark(kind, bytes);
+    record_diagnostic(kind, bytes);
     return leave(result);
 }
 

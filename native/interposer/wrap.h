@@ -1,4 +1,4 @@
-/* Defining a function that stands in front of the driver's function of the same name. */
+/* These macros define a wrapper, which is called in place of the driver's function of that name. */
 #ifndef OVS_WRAP_H
 #define OVS_WRAP_H
 
@@ -16,7 +16,7 @@ struct entry {
     static const struct entry *listed_##symbol __attribute__((used, section("ovs_entries"))) = \
         &entry_##symbol
 
-/* The body follows. It may call real_SYMBOL once it has called interposing(). */
+/* Begin a typed wrapper. Its body may call real_SYMBOL once it has called interposing(). */
 #define WRAP(symbol, ...)                          \
     static CUresult (*real_##symbol)(__VA_ARGS__); \
     OVS_API CUresult symbol(__VA_ARGS__);          \
@@ -24,7 +24,7 @@ struct entry {
     CUresult symbol(__VA_ARGS__)
 
 /* On x86-64 and aarch64 each integer or pointer argument has a word to itself, and the caller
- * cleans up. So sixteen words pass on any call with no more, in every version of its signature. */
+ * cleans up. Sixteen words therefore forward any call with no more, in every version of it. */
 typedef uintptr_t word;
 #define WORDS                                                                              \
     word w0, word w1, word w2, word w3, word w4, word w5, word w6, word w7, word w8, word w9, \
@@ -42,7 +42,7 @@ static inline CUresult call_driver(const struct call *call) {
                           w[12], w[13], w[14], w[15]);
 }
 
-/* Gives every call of `symbol` to `CUresult handler(const struct call *)`. */
+/* Route every call of `symbol` to `CUresult handler(const struct call *)`. */
 #define HANDLE(handler, symbol) HANDLE_AFTER(, handler, symbol)
 #define HANDLE_AFTER(shortcut, handler, symbol)                      \
     static CUresult (*real_##symbol)(WORDS);                         \
@@ -54,7 +54,7 @@ static inline CUresult call_driver(const struct call *call) {
     }                                                                \
     LIST_ENTRY(symbol, words_##symbol)
 
-/* With the form that takes the null stream for the thread's own. */
+/* These also route the variant for the per-thread default stream. */
 #define HANDLE_PTSZ(handler, symbol) \
     HANDLE(handler, symbol);         \
     HANDLE(handler, symbol##_ptsz)

@@ -1,9 +1,9 @@
-/* What a fork does to the CPU back end, so that each process sees only its own writes.
+/* This file handles fork() on the CPU back end, so that each process sees only its own writes.
  *
  * Just before a fork, every mapping is made private. The kernel then copies on write for both
  * sides, as it does for ordinary memory, and nobody writes to the blocks that the child maps.
  *
- * What the parent writes from then on is anonymous memory, which cannot be dropped. So it is
+ * What the parent writes from then on is anonymous memory, which cannot be dropped. It is therefore
  * written back: copied to new blocks, which are mapped shared in its place. A write between the
  * copy and the new mapping would be lost, so the other threads are paused meanwhile.
  */
@@ -16,33 +16,33 @@
 
 #include "backend.h"
 
-/* Scattered writes split a space into about so many mappings at most. A process may have 65,530. */
-#define MOST_MAPPINGS 8192
+/* Scattered writes split a space into at most about this many mappings. Linux allows 65,530. */
+#define MAX_MAPPINGS 8192
 #define RETRY_NS 5000000000u
 
 #define PAGEMAP_PRESENT (1ull << 63)
 #define PAGEMAP_SWAPPED (1ull << 62)
 #define PAGEMAP_FILE (1ull << 61)
 
-/* It is taken before any space's lock. */
+/* This lock is taken before any space's lock. */
 static pthread_mutex_t spaces_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct cpu_space *spaces;
 
-/* Neither a fork nor the sweeper has a caller to return an error to. */
+/* Print a warning, since neither a fork nor the eviction thread has a caller to return it to. */
 static void warn_once(struct cpu_space *cpu, const char *what, const char *why,
                       const char *remedy) {
     if (!cpu->has_warned) dprintf(STDERR_FILENO, "overspill: %s (%s). %s\n", what, why, remedy);
     cpu->has_warned = true;
 }
 
-/* Returns the last error, having mapped all that can be mapped. */
+/* Remap everything that can be remapped, and return the last error. */
 static int map_all(struct cpu_space *cpu, bool is_private) {
     int error = 0;
     for (ovs_buffer *buffer = cpu->base.buffers; buffer; buffer = buffer->next) {
-        const struct cpu_buffer *detail = detail_of(buffer);
-        for (size_t first = 0, end; first < detail->mapped; first = end) {
-            end = cpu_run_end(buffer, first, detail->mapped);
-            struct granule run = detail->granules[first];
+        const struct cpu_buffer *backend_data = cpu_buffer_of(buffer);
+        for (size_t first = 0, end; first < backend_data->mapped; first = end) {
+            end = cpu_run_end(buffer, first, backend_data->mapped);
+            struct granule run = backend_data->granules[first];
             if (run.is_private == is_private) continue;
             int failure = cpu_map(buffer, first, end, run.block, is_private);
             if (failure) error = failure;
@@ -73,28 +73,28 @@ static void in_parent(void) {
     pthread_mutex_unlock(&spaces_lock);
 }
 
-/* The parent's spaces are only private mappings here, which later forks need not know of. */
+/* In the child the parent's spaces are only private mappings, which later forks can ignore. */
 static void in_child(void) {
     for (; spaces; spaces = spaces->next)
         for (ovs_buffer *buffer = spaces->base.buffers; buffer; buffer = buffer->next)
-            for (size_t granule = 0; granule < detail_of(buffer)->mapped; granule++)
+            for (size_t granule = 0; granule < cpu_buffer_of(buffer)->mapped; granule++)
                 if (!granules_of(buffer)[granule].is_private)
                     mprotect(address_of(buffer, granule), OVS_GRANULE, PROT_NONE);
     pthread_mutex_unlock(&spaces_lock);
 }
 
-__attribute__((constructor)) static void follow_forks(void) {
+__attribute__((constructor)) static void register_fork_handlers(void) {
     pthread_atfork(before_fork, in_parent, in_child);
 }
 
-void cpu_follow_forks(struct cpu_space *cpu) {
+void cpu_register_space(struct cpu_space *cpu) {
     pthread_mutex_lock(&spaces_lock);
     cpu->next = spaces;
     spaces = cpu;
     pthread_mutex_unlock(&spaces_lock);
 }
 
-void cpu_unfollow_forks(struct cpu_space *cpu) {
+void cpu_unregister_space(struct cpu_space *cpu) {
     pthread_mutex_lock(&spaces_lock);
     struct cpu_space **link = &spaces;
     while (*link != cpu) link = &(*link)->next;
@@ -102,10 +102,11 @@ void cpu_unfollow_forks(struct cpu_space *cpu) {
     pthread_mutex_unlock(&spaces_lock);
 }
 
-/* Private bytes in RAM that should not be. */
+/* This counts the private bytes that are in RAM but should not be. */
 struct excess {
     uint64_t written;
-    uint64_t unwanted; /* clean and spilled: cpu_drop leaves those that a child has in RAM too */
+    /* These are clean and spilled. cpu_drop leaves those that a child also has in RAM. */
+    uint64_t unwanted;
 };
 
 static int add_excess(int pagemap, const ovs_buffer *buffer, size_t first, size_t end,
@@ -133,9 +134,9 @@ static int copy_to_new_blocks(const ovs_buffer *buffer, size_t first, size_t end
     size_t count = end - first, size = count * OVS_GRANULE;
     uint32_t block, old[count];
     for (size_t i = 0; i < count; i++) old[i] = granules_of(buffer)[first + i].block;
-    int error = file_take(file, count, &block);
+    int error = file_take_blocks(file, count, &block);
     if (error) return error;
-    error = file_claim(file, block, count);
+    error = file_allocate_disk(file, block, count);
     for (ssize_t done = 0, written; !error && (size_t)done < size; done += written) {
         written = pwrite(file->fd, address_of(buffer, first) + done, size - (size_t)done,
                          offset_of(block) + done);
@@ -150,9 +151,9 @@ static int copy_to_new_blocks(const ovs_buffer *buffer, size_t first, size_t end
     return error;
 }
 
-/* The other threads must be paused. `step` granules are copied together. */
+/* Write a buffer back, `step` granules at a time. The other threads must be paused. */
 static int write_back_buffer(int pagemap, const ovs_buffer *buffer, size_t step) {
-    size_t mapped = detail_of(buffer)->mapped;
+    size_t mapped = cpu_buffer_of(buffer)->mapped;
     int error = 0;
     for (size_t first = 0; !error && first < mapped; first += step) {
         size_t end = min_u64(first + step, mapped);
@@ -167,10 +168,11 @@ static int write_back_buffer(int pagemap, const ovs_buffer *buffer, size_t step)
     return error;
 }
 
-/* Returns why it failed, or NULL. Once the children are gone, it shares every mapping again. */
+/* Write all buffers back, and return the reason for a failure or NULL. Once the children are gone,
+ * this makes every mapping shared again. */
 static const char *write_back(struct cpu_space *cpu, int pagemap) {
     const ovs_counters *counters = &cpu->base.counters;
-    size_t step = (counters->fast_bytes + counters->slow_bytes) / OVS_GRANULE / MOST_MAPPINGS + 1;
+    size_t step = (counters->fast_bytes + counters->slow_bytes) / OVS_GRANULE / MAX_MAPPINGS + 1;
     if (!cpu_pause_threads()) return "a thread could not be paused";
     int error = 0;
     for (const ovs_buffer *buffer = cpu->base.buffers; buffer && !error; buffer = buffer->next)
@@ -180,14 +182,14 @@ static const char *write_back(struct cpu_space *cpu, int pagemap) {
     return error ? strerror(error) : NULL;
 }
 
-uint64_t cpu_write_back(struct cpu_space *cpu, bool however_little) {
+uint64_t cpu_write_back(struct cpu_space *cpu, bool force) {
     if (now_ns() < cpu->retry_ns) return 0;
     int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC), error = 0;
     struct excess excess = {0};
     for (const ovs_buffer *buffer = cpu->base.buffers; buffer && !error; buffer = buffer->next)
-        error = add_excess(pagemap, buffer, 0, detail_of(buffer)->mapped, &excess);
+        error = add_excess(pagemap, buffer, 0, cpu_buffer_of(buffer)->mapped, &excess);
     uint64_t bytes = excess.written + excess.unwanted;
-    bool is_due = however_little || bytes > cpu->base.stray_limit;
+    bool is_due = force || bytes > cpu->base.stray_limit;
     const char *why = error    ? "/proc/self/pagemap cannot be read"
                       : is_due ? write_back(cpu, pagemap)
                                : NULL;

@@ -1,4 +1,4 @@
-/* The CPU back end's pages: mapping the file, populating and dropping. */
+/* This file maps the spill file into buffers, populates pages, and evicts them from RAM. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@
 #define MADV_POPULATE_READ 22 /* Linux 5.14 */
 #endif
 
-/* The kernel cuts a longer request to the disk's read-ahead size, which is at least this. */
+/* The kernel cuts a longer request down to the disk's read-ahead size, which is at least this. */
 #define READ_AHEAD_PIECE ((size_t)128 << 10)
 
 static ovs_status refused(const char *what, int error) {
@@ -24,7 +24,7 @@ static ovs_status refused(const char *what, int error) {
                 strerror(error));
 }
 
-/* Reserves addresses that are aligned to a granule, so that huge pages can back them. */
+/* Reserve addresses that are aligned to a granule, so that huge pages can back them. */
 static char *reserve_aligned(size_t size) {
     char *room = mmap(NULL, size + OVS_GRANULE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED) return NULL;
@@ -34,8 +34,8 @@ static char *reserve_aligned(size_t size) {
     return room + before;
 }
 
-/* Together these make a fault read one huge page and no more: nearly three times the speed of
- * ordinary read-ahead, and no neighbour is dragged in. Older kernels read 4 KiB instead. */
+/* Make a fault read one huge page and no more. That is nearly three times as fast as ordinary
+ * read-ahead, and reads no neighbouring page. Older kernels read 4 KiB instead. */
 static void ask_for_whole_faults(char *address, size_t size) {
     madvise(address, size, MADV_HUGEPAGE);
     madvise(address, size, MADV_RANDOM);
@@ -90,17 +90,17 @@ ovs_status cpu_reserve(ovs_buffer *buffer) {
     char *address = reserve_aligned(buffer->capacity);
     if (!address) return fail(OVS_NO_SLOW, "the process is out of addresses");
     buffer->address = (uint64_t)address;
-    buffer->detail = calloc(1, sizeof(struct cpu_buffer) + granules * sizeof(struct granule));
-    if (buffer->detail) return OVS_OK;
+    buffer->backend_data = calloc(1, sizeof(struct cpu_buffer) + granules * sizeof(struct granule));
+    if (buffer->backend_data) return OVS_OK;
     munmap(address, buffer->capacity);
     return out_of_heap();
 }
 
 static void retire_from(const ovs_buffer *buffer, size_t first) {
     struct cpu_space *cpu = cpu_of(buffer->space);
-    struct cpu_buffer *detail = detail_of(buffer);
-    while (detail->assigned > first) {
-        const struct granule *last = &detail->granules[--detail->assigned];
+    struct cpu_buffer *backend_data = cpu_buffer_of(buffer);
+    while (backend_data->assigned > first) {
+        const struct granule *last = &backend_data->granules[--backend_data->assigned];
         cpu->private_granules -= last->is_private;
         file_retire(&cpu->file, last->block);
     }
@@ -108,23 +108,25 @@ static void retire_from(const ovs_buffer *buffer, size_t first) {
 }
 
 /* A buffer that grows takes a quarter more blocks than it has, so that it needs few mappings even
- * while others grow too. Those have no room on the disk until they are mapped. */
+ * while others grow too. The extra blocks get no disk space until they are mapped. */
 static int extend(const ovs_buffer *buffer, size_t end) {
     struct spill_file *file = &cpu_of(buffer->space)->file;
-    struct cpu_buffer *detail = detail_of(buffer);
+    struct cpu_buffer *backend_data = cpu_buffer_of(buffer);
     int error = 0;
-    if (end > detail->assigned) {
-        size_t ahead = min_u64(end + detail->mapped / 4, buffer->capacity / OVS_GRANULE);
+    if (end > backend_data->assigned) {
+        size_t ahead = min_u64(end + backend_data->mapped / 4, buffer->capacity / OVS_GRANULE);
         uint32_t block;
         file_reclaim(file);
-        if ((error = file_take(file, ahead - detail->assigned, &block))) return error;
-        while (detail->assigned < ahead) detail->granules[detail->assigned++].block = block++;
+        if ((error = file_take_blocks(file, ahead - backend_data->assigned, &block))) return error;
+        while (backend_data->assigned < ahead)
+            backend_data->granules[backend_data->assigned++].block = block++;
     }
-    while (!error && detail->mapped < end) {
-        size_t first = detail->mapped, stop = cpu_run_end(buffer, first, end);
-        error = file_claim(file, detail->granules[first].block, stop - first);
-        if (!error) error = cpu_map(buffer, first, stop, detail->granules[first].block, false);
-        if (!error) detail->mapped = stop;
+    while (!error && backend_data->mapped < end) {
+        size_t first = backend_data->mapped, stop = cpu_run_end(buffer, first, end);
+        error = file_allocate_disk(file, backend_data->granules[first].block, stop - first);
+        if (!error)
+            error = cpu_map(buffer, first, stop, backend_data->granules[first].block, false);
+        if (!error) backend_data->mapped = stop;
     }
     return error;
 }
@@ -132,14 +134,14 @@ static int extend(const ovs_buffer *buffer, size_t end) {
 ovs_status cpu_extend(ovs_buffer *buffer, size_t size) {
     int error = extend(buffer, size / OVS_GRANULE);
     if (!error) return OVS_OK;
-    retire_from(buffer, detail_of(buffer)->mapped);
+    retire_from(buffer, cpu_buffer_of(buffer)->mapped);
     return refused("grow", error);
 }
 
 void cpu_unreserve(ovs_buffer *buffer) {
     munmap((void *)buffer->address, buffer->capacity);
     retire_from(buffer, 0);
-    free(buffer->detail);
+    free(buffer->backend_data);
 }
 
 ovs_status cpu_populate(const ovs_buffer *buffer, size_t granule) {
@@ -158,7 +160,7 @@ static ovs_status drop_run(const ovs_buffer *buffer, size_t first, size_t end, b
     char *address = address_of(buffer, first);
     size_t size = (end - first) * OVS_GRANULE;
     int fd = cpu_of(buffer->space)->file.fd;
-    if (granule->is_private) { /* MADV_DONTNEED would discard what was written */
+    if (granule->is_private) { /* MADV_DONTNEED would discard what was written. */
         unsigned how = SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
         if (wait) sync_file_range(fd, offset_of(granule->block), (off_t)size, how);
         madvise(address, size, MADV_PAGEOUT);

@@ -1,4 +1,4 @@
-/* The CPU back end: RAM over a file. */
+/* This file opens and closes a space of the CPU back end, which pages RAM over a file. */
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -19,7 +19,7 @@ bool ovs_folder_is_ram(const char *path) {
     return type == TMPFS_MAGIC || type == RAMFS_MAGIC || type == HUGETLBFS_MAGIC;
 }
 
-/* Signals stay with the program's own threads. */
+/* Start a thread with all signals blocked, since they belong to the program's own threads. */
 ovs_status cpu_start_thread(pthread_t *thread, void *(*body)(void *), void *argument) {
     sigset_t all, previous;
     sigfillset(&all);
@@ -68,19 +68,19 @@ static ovs_status trim(ovs_buffer *buffer) {
 
 static void free_space(struct cpu_space *cpu) {
     file_close(&cpu->file);
-    pthread_cond_destroy(&cpu->wake_sweeper);
+    pthread_cond_destroy(&cpu->wake_evictor);
     pthread_mutex_destroy(&cpu->base.lock);
     free(cpu);
 }
 
 static void close_space(ovs_space *space) {
     struct cpu_space *cpu = cpu_of(space);
-    cpu_unfollow_forks(cpu);
+    cpu_unregister_space(cpu);
     pthread_mutex_lock(&space->lock);
     cpu->closing = true;
-    pthread_cond_signal(&cpu->wake_sweeper);
+    pthread_cond_signal(&cpu->wake_evictor);
     pthread_mutex_unlock(&space->lock);
-    pthread_join(cpu->sweeper, NULL);
+    pthread_join(cpu->evictor, NULL);
     free_space(cpu);
 }
 
@@ -106,8 +106,8 @@ static ovs_status open_space(struct cpu_space *cpu, int fd) {
     if (cpu->file.fd < 0)
         return fail(OVS_FAILED, "could not open the spill file (%s)", strerror(errno));
     cpu->whole_faults = cpu_has_whole_faults(cpu->file.fd);
-    TRY(cpu_start_thread(&cpu->sweeper, cpu_sweep, cpu));
-    cpu_follow_forks(cpu);
+    TRY(cpu_start_thread(&cpu->evictor, cpu_evict_strays, cpu));
+    cpu_register_space(cpu);
     return OVS_OK;
 }
 
@@ -118,7 +118,7 @@ ovs_status ovs_open_cpu(int fd, uint64_t budget, ovs_space **out) {
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&cpu->wake_sweeper, &monotonic);
+    pthread_cond_init(&cpu->wake_evictor, &monotonic);
     pthread_condattr_destroy(&monotonic);
 
     ovs_status status = open_space(cpu, fd);

@@ -1,4 +1,4 @@
-/* What the files of the CUDA back end share. */
+/* This header declares what the files of the CUDA back end share. */
 #ifndef OVS_CUDA_BACKEND_H
 #define OVS_CUDA_BACKEND_H
 
@@ -16,22 +16,22 @@ struct cuda_space {
     ovs_space base;
     struct driver driver;
     CUdevice device;
-    CUcontext context;         /* NULL while a guest is not lodged */
+    CUcontext context;         /* An interposed space has none while it is detached. */
     bool holds_primary;
-    uint64_t writers;          /* a bit for the device, and for each admitted peer */
-    CUmemLocation location[2]; /* by tier */
-    CUstream copies;           /* the side stream, for moves and the ring */
-    CUevent everything;        /* stands for all work queued in the context */
+    uint64_t writers;          /* This has a bit for the device, and one for each peer. */
+    CUmemLocation location[2]; /* This is indexed by tier. */
+    CUstream copies;           /* This is the copy stream, for moves and prefetches. */
+    CUevent everything;        /* This event stands for all work queued in the context. */
     struct cuda_ring *ring;
     ovs_hasher hasher;
 };
 
 static inline struct cuda_space *cuda_of(ovs_space *space) { return (struct cuda_space *)space; }
 
-/* Calls the driver, and turns a failure into a status and a message. */
+/* Call the driver, and turn a failure into a status and a message. */
 #define CU(cuda, symbol, ...) cuda_check(cuda, #symbol, (cuda)->driver.symbol(__VA_ARGS__))
 
-/* For calls that undo something. It leaves the message of the failure being handled alone. */
+/* Make a call that undoes something. It retries, and keeps the message of the first failure. */
 #define CU_UNDO(cuda, symbol, ...)                                     \
     for (int attempt_ = 0; attempt_ < UNDO_ATTEMPTS; attempt_++)       \
         if ((cuda)->driver.symbol(__VA_ARGS__) == CUDA_SUCCESS) break
@@ -52,16 +52,15 @@ extern const struct copier cuda_copier;
 ovs_status cuda_map_at(struct cuda_space *cuda, uint64_t address, const struct frame *frame);
 ovs_status cuda_map(const struct page *page);
 ovs_status cuda_unmap(const struct page *page);
-/* Ends the aliases that lie in the buffer, or show its pages. Its own pages are unmapped by then. */
-void cuda_end_aliases(ovs_buffer *buffer);
+void cuda_remove_aliases(ovs_buffer *buffer);
 
-/* threads.c */
+/* drain.c */
 ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads);
 
-/* hash.c */
+/* digest.c */
 uint64_t *cuda_digest(const struct page *page);
 
-/* mirror.c */
+/* host_access.c */
 ovs_status cuda_expose(const struct page *page);
 ovs_status cuda_mirror(const struct page *page);
 void cuda_unmirror(const struct page *page);

@@ -1,5 +1,5 @@
-/* The part of the CUDA driver's interface that the core uses, so that building needs no toolkit.
- * A test checks these declarations against cuda.h where that is installed. */
+/* This header declares the part of the CUDA driver's API that the core uses, so that building needs
+ * no toolkit. A test checks these declarations against cuda.h where that is installed. */
 #ifndef OVS_CUDA_DRIVER_H
 #define OVS_CUDA_DRIVER_H
 
@@ -52,7 +52,7 @@ typedef struct {
 } CUmemAccessDesc;
 #endif
 
-/* X(symbol, parameters) */
+/* Each entry is X(symbol, parameters). */
 #define CUDA_REQUIRED_CALLS(X)                                                                    \
     X(cuInit, (unsigned))                                                                         \
     X(cuGetErrorName, (CUresult, const char **))                                                  \
@@ -83,7 +83,7 @@ typedef struct {
     X(cuEventSynchronize, (CUevent))                                                              \
     X(cuEventElapsedTime, (float *, CUevent, CUevent))
 
-/* The first two are from CUDA 12.5. The others serve only a space that is given a hasher. */
+/* The first two calls came with CUDA 12.5. Only a space that has a hasher needs the others. */
 #define CUDA_OPTIONAL_CALLS(X)                                                                    \
     X(cuCtxRecordEvent, (CUcontext, CUevent))                                                     \
     X(cuCtxWaitEvent, (CUcontext, CUevent))                                                       \

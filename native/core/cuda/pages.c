@@ -1,4 +1,5 @@
-/* The CUDA back end's pages: one allocation handle each, since part of one cannot be mapped. */
+/* This file reserves addresses and creates physical pages with CUDA's virtual memory management
+ * (VMM) calls. Each page has its own handle, since part of a handle cannot be mapped. */
 #include <stdlib.h>
 
 #include "backend.h"
@@ -15,7 +16,7 @@ void cuda_unreserve(ovs_buffer *buffer) {
     struct cuda_space *cuda = cuda_of(buffer->space);
     size_t margin = buffer->margin;
     for (size_t i = 0; i < buffer->page_count; i++) free(buffer->pages[i].digest);
-    cuda_end_aliases(buffer);
+    cuda_remove_aliases(buffer);
     CU_UNDO(cuda, cuMemAddressFree, buffer->address - margin, buffer->capacity + 2 * margin);
     if (buffer->mirror) CU_UNDO(cuda, cuMemAddressFree, buffer->mirror, buffer->capacity);
 }
@@ -45,7 +46,7 @@ ovs_status cuda_create(ovs_space *space, struct frame *frame) {
     CUresult result = cuda->driver.cuMemCreate(&handle, frame->size, &properties, 0);
     frame->handle = handle;
     if (!result && frame->tier == OVS_SLOW && space->keeps_windows)
-        open_window(cuda, frame, &frame->window); /* if not, each move opens one */
+        open_window(cuda, frame, &frame->window); /* If this fails, each move opens one. */
     if (result != CUDA_ERROR_OUT_OF_MEMORY) return cuda_check(cuda, "cuMemCreate", result);
     return frame->tier == OVS_FAST ? fail(OVS_NO_FAST, "the GPU is out of memory")
                                    : fail(OVS_NO_SLOW, "the driver could not pin more host RAM");
@@ -63,7 +64,7 @@ static ovs_status prepare(struct transfer *transfer) {
     CUevent copied;
     TRY(CU(cuda, cuEventCreate, &copied, CU_EVENT_DISABLE_TIMING));
     transfer->copied = copied;
-    if (transfer->is_early || transfer->destination.window) return OVS_OK;
+    if (transfer->swaps_first || transfer->destination.window) return OVS_OK;
     return open_window(cuda, &transfer->destination, &transfer->window);
 }
 
@@ -71,8 +72,8 @@ static ovs_status start(struct transfer *transfer) {
     const struct page *page = transfer->page;
     struct cuda_space *cuda = owner(page);
     uint64_t window = transfer->window ? transfer->window : transfer->destination.window;
-    uint64_t to = transfer->is_early ? page->address : window;
-    uint64_t from = transfer->is_early ? window : page->address;
+    uint64_t to = transfer->swaps_first ? page->address : window;
+    uint64_t from = transfer->swaps_first ? window : page->address;
     TRY(CU(cuda, cuMemcpyAsync, to, from, page->frame.size, cuda->copies));
     return transfer->may_queue ? OVS_OK : CU(cuda, cuEventRecord, transfer->copied, cuda->copies);
 }
@@ -83,7 +84,7 @@ static ovs_status finish(struct transfer *transfer) {
     return CU(cuda, cuEventSynchronize, transfer->copied);
 }
 
-static bool hold_back(struct transfer *transfer) {
+static bool fence(struct transfer *transfer) {
     struct cuda_space *cuda = owner(transfer->page);
     return cuda->driver.cuCtxWaitEvent &&
            !cuda->driver.cuEventRecord(transfer->copied, cuda->copies) &&
@@ -95,12 +96,12 @@ static void settle(ovs_space *space) {
     CU_UNDO(cuda, cuStreamSynchronize, cuda->copies);
 }
 
-/* Also takes a transfer that is only partly prepared. */
+/* Free a transfer's resources, even if it is only partly prepared. */
 static void dispose(struct transfer *transfer) {
     struct cuda_space *cuda = owner(transfer->page);
     if (transfer->copied) CU_UNDO(cuda, cuEventDestroy_v2, transfer->copied);
     close_window(cuda, transfer->window, transfer->destination.size);
 }
 
-const struct copier cuda_copier = {prepare, start,   finish,       hold_back,
+const struct copier cuda_copier = {prepare, start,   finish,       fence,
                                    settle,  dispose, cuda_quiesce, cuda_digest};

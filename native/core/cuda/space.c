@@ -1,4 +1,5 @@
-/* The CUDA back end: loading the driver, finding host pages that work, and draining. */
+/* This file opens a CUDA space. It loads the driver, attaches to a context, and finds a kind of
+ * host page that works. */
 #include <dlfcn.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -28,8 +29,8 @@ static void leave(ovs_space *space) {
     if (cuda_of(space)->context) CU_UNDO(cuda_of(space), cuCtxPopCurrent_v2, &popped);
 }
 
-/* Makes `everything` complete when all work queued so far, on any stream, has. An older driver
- * can only wait for that work here, without a time limit. */
+/* Record an event that completes when all work queued so far, on any stream, is done. A driver
+ * older than CUDA 12.5 can only wait for that work here, without a time limit. */
 static ovs_status mark(struct cuda_space *cuda, CUcontext context, CUevent everything) {
     if (cuda->driver.cuCtxRecordEvent) return CU(cuda, cuCtxRecordEvent, context, everything);
     return cuda_check(cuda, "cuCtxSynchronize", cuda->driver.cuCtxSynchronize());
@@ -75,7 +76,7 @@ ovs_status ovs_drain_context(ovs_space *space, uint64_t context) {
     return space_leave(space, cuda_drain_context(cuda_of(space), context));
 }
 
-static void unequip(struct cuda_space *cuda) {
+static void destroy_copy_stream(struct cuda_space *cuda) {
     if (cuda->everything) CU_UNDO(cuda, cuEventDestroy_v2, cuda->everything);
     if (cuda->copies) CU_UNDO(cuda, cuStreamDestroy_v2, cuda->copies);
     cuda->everything = NULL;
@@ -83,10 +84,10 @@ static void unequip(struct cuda_space *cuda) {
     cuda->context = NULL;
 }
 
-/* Also takes a space that is only partly open. The driver itself is never unloaded. */
+/* Close a space, even one that is only partly open. The driver itself is never unloaded. */
 static void close_space(ovs_space *space) {
     struct cuda_space *cuda = cuda_of(space);
-    unequip(cuda);
+    destroy_copy_stream(cuda);
     if (cuda->holds_primary) CU_UNDO(cuda, cuDevicePrimaryCtxRelease_v2, cuda->device);
     pthread_mutex_destroy(&space->lock);
     free(cuda);
@@ -138,8 +139,8 @@ static CUresult try_host_page(struct cuda_space *cuda, CUdeviceptr address, CUme
     return result;
 }
 
-/* The device's attributes cannot be trusted here: under Docker's default seccomp profile they
- * promise NUMA pages that then fail. So make one page of each kind until one works. */
+/* Create one host page of each kind until one works. The device's attributes cannot be trusted:
+ * under Docker's default seccomp profile they promise NUMA pages that then fail. */
 static ovs_status find_host_pages(struct cuda_space *cuda) {
     int node = 0;
     if (cuda->driver.cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, cuda->device) ||
@@ -160,7 +161,7 @@ static ovs_status find_host_pages(struct cuda_space *cuda) {
                 error_name(cuda, numa), error_name(cuda, plain));
 }
 
-static ovs_status equip(struct cuda_space *cuda) {
+static ovs_status create_copy_stream(struct cuda_space *cuda) {
     TRY(enter(&cuda->base));
     ovs_status status = CU(cuda, cuStreamCreate, &cuda->copies, CU_STREAM_NON_BLOCKING);
     if (!status) status = CU(cuda, cuEventCreate, &cuda->everything, CU_EVENT_DISABLE_TIMING);
@@ -168,31 +169,31 @@ static ovs_status equip(struct cuda_space *cuda) {
     return status;
 }
 
-static ovs_status lodge(struct cuda_space *cuda, CUcontext context) {
+static ovs_status attach(struct cuda_space *cuda, CUcontext context) {
     if (context == cuda->context) return OVS_OK;
     if (cuda->ring) return fail(OVS_BUSY, "the ring is open");
-    unequip(cuda);
+    destroy_copy_stream(cuda);
     cuda->context = context;
-    ovs_status status = context ? equip(cuda) : OVS_OK;
-    if (status) unequip(cuda);
+    ovs_status status = context ? create_copy_stream(cuda) : OVS_OK;
+    if (status) destroy_copy_stream(cuda);
     return status;
 }
 
 ovs_status ovs_lodge(ovs_space *space, void *context) {
     pthread_mutex_lock(&space->lock);
-    ovs_status status = lodge(cuda_of(space), context);
+    ovs_status status = attach(cuda_of(space), context);
     pthread_mutex_unlock(&space->lock);
     return status;
 }
 
-static ovs_status lodge_in_primary(struct cuda_space *cuda) {
+static ovs_status attach_to_primary(struct cuda_space *cuda) {
     CUcontext primary;
     TRY(CU(cuda, cuDevicePrimaryCtxRetain, &primary, cuda->device));
     cuda->holds_primary = true;
-    return lodge(cuda, primary);
+    return attach(cuda, primary);
 }
 
-static ovs_status open_space(struct cuda_space *cuda, int ordinal, bool guest) {
+static ovs_status open_space(struct cuda_space *cuda, int ordinal, bool is_interposed) {
     TRY(CU(cuda, cuInit, 0));
     TRY(CU(cuda, cuDeviceGet, &cuda->device, ordinal));
     int supported = 0;
@@ -201,19 +202,19 @@ static ovs_status open_space(struct cuda_space *cuda, int ordinal, bool guest) {
     if (!supported) return fail(OVS_UNSUPPORTED, "this GPU has no virtual memory management");
     cuda->location[OVS_FAST] = (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, cuda->device};
     cuda->writers = (uint64_t)1 << cuda->device;
-    if (!guest) TRY(lodge_in_primary(cuda));
+    if (!is_interposed) TRY(attach_to_primary(cuda));
     TRY(space_enter(&cuda->base));
     return space_leave(&cuda->base, find_host_pages(cuda));
 }
 
 static ovs_status new_space(const struct driver *driver, int ordinal, uint64_t budget,
-                            uint64_t host_limit, bool guest, ovs_space **out) {
+                            uint64_t host_limit, bool is_interposed, ovs_space **out) {
     if (ordinal >= OVS_MOST_DEVICES) return fail(OVS_UNSUPPORTED, "only 64 GPUs can page");
     struct cuda_space *cuda = calloc(1, sizeof *cuda);
     if (!cuda) return out_of_heap();
     space_init(&cuda->base, &backend, ordinal, budget, host_limit);
     cuda->driver = *driver;
-    ovs_status status = open_space(cuda, ordinal, guest);
+    ovs_status status = open_space(cuda, ordinal, is_interposed);
     if (status) close_space(&cuda->base);
     else *out = &cuda->base;
     return status;
@@ -226,16 +227,16 @@ ovs_status ovs_open_cuda(const char *driver, int ordinal, uint64_t budget, uint6
     return new_space(&loaded, ordinal, budget, host_limit, false, out);
 }
 
-static struct driver guest_driver;
+static struct driver interposed_driver;
 
 ovs_status ovs_load_guest_driver(const char *driver) {
     struct driver loaded;
     TRY(load_driver(&loaded, driver));
-    guest_driver = loaded;
+    interposed_driver = loaded;
     return OVS_OK;
 }
 
 ovs_status ovs_open_guest(int ordinal, uint64_t budget, ovs_space **out) {
-    if (!guest_driver.cuInit) return fail(OVS_UNSUPPORTED, "the CUDA driver lacks a call");
-    return new_space(&guest_driver, ordinal, budget, UINT64_MAX, true, out);
+    if (!interposed_driver.cuInit) return fail(OVS_UNSUPPORTED, "the CUDA driver lacks a call");
+    return new_space(&interposed_driver, ordinal, budget, UINT64_MAX, true, out);
 }

@@ -1,0 +1,197 @@
+/* The service thread sends access reports to the launcher, and carries out its migration commands.
+ * It also frees idle cached allocations and pooled host pages.
+ *
+ * It holds no lock while it waits for the launcher. Without a launcher it only frees memory.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "interposer.h"
+
+#define IDLE_PAUSE_US 100000
+#define PINNING_PAUSE_US 20000
+#define CACHE_LIFE_NS (1000 * MILLISECOND_NS)
+#define MAX_CLEANUP_NS (10 * MILLISECOND_NS) /* The lock is held for this long. */
+#define MAX_MOVES (1 << 20)
+
+static atomic_int launcher = -1;
+static int stats_fd = -1;
+
+static bool send_all(const void *bytes, size_t size) {
+    for (ssize_t sent = 0; size; bytes = (const char *)bytes + sent, size -= (size_t)sent)
+        if ((sent = send(launcher, bytes, size, MSG_NOSIGNAL)) <= 0) return false;
+    return true;
+}
+
+static bool receive_all(void *bytes, size_t size) {
+    for (ssize_t got = 0; size; bytes = (char *)bytes + got, size -= (size_t)got)
+        if ((got = recv(launcher, bytes, size, 0)) <= 0) return false;
+    return true;
+}
+
+void service_forget(void) {
+    int fd = atomic_exchange(&launcher, -1);
+    if (fd >= 0) close(fd);
+}
+
+/* Anyone could have taken an abstract name after its owner died. */
+static bool is_trusted(int fd) {
+    struct ucred peer;
+    return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) &&
+           (peer.uid == geteuid() || peer.uid == 0);
+}
+
+int connect_to(const char *name, int type) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    size_t length = strnlen(name, sizeof address.sun_path - 1);
+    memcpy(address.sun_path + !is_daemon_socket(name), name, length);
+    socklen_t address_size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+    int fd = socket(AF_UNIX, type | SOCK_CLOEXEC, 0);
+    if (fd >= 0 && !connect(fd, (struct sockaddr *)&address, address_size) &&
+        (is_daemon_socket(name) || is_trusted(fd)))
+        return fd;
+    if (fd >= 0) close(fd);
+    return -1;
+}
+
+static bool send_descriptor(int fd) {
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fd)] = {0};
+    struct msghdr message = {
+        .msg_iov = &(struct iovec){"", 1},
+        .msg_iovlen = 1,
+        .msg_control = control,
+        .msg_controllen = sizeof control,
+    };
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(sizeof fd);
+    memcpy(CMSG_DATA(header), &fd, sizeof fd);
+    return sendmsg(launcher, &message, MSG_NOSIGNAL) == 1;
+}
+
+static void connect_launcher(void) {
+    if (stats_fd >= 0 && settings.launcher) launcher = connect_to(settings.launcher, SOCK_STREAM);
+    if (launcher >= 0 && !send_descriptor(stats_fd)) service_forget();
+}
+
+/* Report each page, and reset its hits. A view continues into the next, as in an expandable
+ * segment. */
+static uint32_t report_pages(struct device *device, struct page_report *reports) {
+    uint32_t count = 0;
+    uint64_t open_end = 0;
+    for (const struct range *range = ranges; range < ranges + range_count; range++) {
+        struct allocation *alloc = range->alloc;
+        if (alloc->device != device || alloc->kind == ALLOC_CACHED ||
+            range->start != alloc->program_address)
+            continue;
+        if (alloc->kind != ALLOC_HANDLE) open_end = 0;
+        for (size_t index = 0; index < alloc->page_count; index++) {
+            struct page *page = &alloc->pages[index];
+            if (page->claimed) continue;
+            uint64_t address = range->start + index * device->page_size;
+            reports[count++] = (struct page_report){
+                address,    (uint32_t)page_bytes(alloc, index), page->hits,         page->tail_hits,
+                page->tier, address != open_end,               page->last_hit > 0, 0,
+            };
+            page->hits = page->tail_hits = 0;
+            open_end = address + page_bytes(alloc, index);
+        }
+        if (alloc->kind != ALLOC_HANDLE) open_end = 0;
+    }
+    return count;
+}
+
+static bool send_access_report(struct device *device) {
+    if (!enter_unless_exiting()) return false;
+    struct page_report *reports = calloc(device->mapped_bytes / OVS_GRANULE + 1, sizeof *reports);
+    struct access_report report = {
+        .device = (uint32_t)device->ordinal,
+        .page_count = reports ? report_pages(device, reports) : 0,
+        .room_bytes = gpu_available(device, false) + cached_fast_bytes(device),
+        .dropped_moves = device->stats->dropped_moves,
+    };
+    device->has_changes = false;
+    if (device->unclaimed_spilled_bytes) resume_sampling();
+    leave(CUDA_SUCCESS);
+    bool sent = send_all(&report, sizeof report) &&
+                send_all(reports, report.page_count * sizeof *reports);
+    free(reports);
+    return sent;
+}
+
+static bool run_migration_commands(struct device *device, struct migration_commands *commands) {
+    if (!receive_all(commands, sizeof *commands) || commands->move_count > MAX_MOVES) return false;
+    if (!commands->move_count) return true;
+    struct move *moves = calloc(commands->move_count, sizeof *moves);
+    bool going_on = moves && receive_all(moves, commands->move_count * sizeof *moves) &&
+                    enter_unless_exiting();
+    if (going_on) {
+        move_pages(device, moves, commands->move_count, commands->drain_ms, false);
+        leave(CUDA_SUCCESS);
+    }
+    free(moves);
+    return going_on;
+}
+
+/* Free old cached allocations. Host pages that moves left in the pool are freed after a second
+ * without a move, unless a tenant may need them. */
+static void free_idle_memory(struct device *device, uint64_t now) {
+    static uint64_t moved_pages[OVS_MOST_DEVICES], moved_at[OVS_MOST_DEVICES];
+    int ordinal = device->ordinal;
+    if (moved_pages[ordinal] != device->stats->moved_pages) moved_at[ordinal] = now;
+    moved_pages[ordinal] = device->stats->moved_pages;
+    cache_expire(device, sub_or_zero(now, CACHE_LIFE_NS));
+    if (now - moved_at[ordinal] <= CACHE_LIFE_NS) return;
+    uint64_t kept = lease_evictable_bytes(device), left = device_counters(device).pool_bytes;
+    while (left > kept && now_ns() - now < MAX_CLEANUP_NS) {
+        left = kept + sub_or_zero(left - kept, device->page_size);
+        ovs_pool_trim(device->space, left);
+    }
+}
+
+/* Pin host pages for a yielded guarantee while the tenant works, so that neither it nor the tenant
+ * with the next time slice waits for the pinning. */
+static bool prepin_yielded_guarantee(struct device *device) {
+    if (!lease_yields_guarantee()) return false;
+    return prepin_host_pages(device, lease_evictable_bytes(device), now_ns() + MAX_CLEANUP_NS);
+}
+
+static void *serve(void *unused) {
+    struct migration_commands commands = {.eager = true};
+    while (enter_unless_exiting()) {
+        struct device *due[OVS_MOST_DEVICES];
+        size_t due_count = 0;
+        bool spills = false, pins = false;
+        frees_collect();
+        FOR_EACH_DEVICE(device) {
+            free_idle_memory(device, now_ns());
+            pins |= prepin_yielded_guarantee(device);
+            spills |= device->unclaimed_spilled_bytes > 0;
+            if (commands.eager ||
+                (device->unclaimed_spilled_bytes && device->has_changes && !is_paused()))
+                due[due_count++] = device;
+        }
+        if (!spills && !lease_is_contested()) stop_sampling();
+        leave(CUDA_SUCCESS);
+
+        if (launcher < 0 && is_daemon_socket(settings.launcher)) connect_launcher();
+        for (size_t i = 0; i < due_count && launcher >= 0; i++)
+            if (!send_access_report(due[i]) || !run_migration_commands(due[i], &commands))
+                service_forget();
+        bool busy = launcher >= 0 && commands.pause_us && (spills || commands.eager);
+        uint32_t pause = busy ? commands.pause_us : pins ? PINNING_PAUSE_US : IDLE_PAUSE_US;
+        nanosleep(&(struct timespec){pause / 1000000, pause % 1000000 * 1000}, NULL);
+    }
+    return unused;
+}
+
+void service_start(int fd) {
+    stats_fd = fd;
+    connect_launcher();
+    start_thread(serve);
+}
