@@ -12,6 +12,7 @@ void buffer_destroy(ovs_buffer *buffer) {
         if (page->is_mirrored) space->backend->unmirror(page);
         if (page->host_copy.size) frame_destroy(space, &page->host_copy);
         frame_destroy(space, &page->frame);
+        free(page->digest);
     }
     TRACE(space, OVS_FREED, .address = buffer->address);
     space->backend->unreserve(buffer);

@@ -23,7 +23,7 @@ struct page {
     uint64_t address;
     struct frame frame;
     struct frame host_copy; /* Its size is 0 unless the page is in OVS_BOTH. */
-    uint64_t *digest;  /* This is the digest of the host copy, or NULL if it is unknown. */
+    uint64_t *digest;       /* This is the digest of the host copy, or NULL if it is unknown. */
     bool mapped, is_exposed, is_mirrored;
 };
 
@@ -46,13 +46,13 @@ struct transfer {
     struct page *page;
     struct frame destination;
     ovs_tier wanted;
-    bool was_host_copy;   /* The destination was the page's host copy. */
-    bool is_current; /* That host copy is up to date, so nothing is copied. */
+    bool was_host_copy; /* The destination was the page's host copy. */
+    bool is_current;    /* That host copy is up to date, so nothing is copied. */
     bool swaps_first;   /* The page is remapped first, then filled from the old window. */
-    bool may_queue;  /* The host is unlikely to wait, so no event is recorded. */
-    bool is_swapped; /* The page is remapped, and `destination` is now the old frame. */
-    uint64_t window; /* This mapping of the destination lasts for this copy only. */
-    void *copied;    /* This event marks the end of the copy. */
+    bool may_queue;     /* The host is unlikely to wait, so no event is recorded. */
+    bool is_swapped;    /* The page is remapped, and `destination` is now the old frame. */
+    uint64_t window;    /* This mapping of the destination lasts for this copy only. */
+    void *copied;       /* This event marks the end of the copy. */
 };
 
 /* Each back end's slot begins with this. */
@@ -95,7 +95,7 @@ struct copier {
     ovs_status (*start)(struct transfer *);
     ovs_status (*finish)(struct transfer *);
     bool (*fence)(struct transfer *); /* Make all later work wait for this copy, if possible. */
-    void (*settle)(ovs_space *); /* Wait for every copy that has started. */
+    void (*settle)(ovs_space *);      /* Wait for every copy that has started. */
     void (*dispose)(struct transfer *);
     ovs_status (*quiesce)(ovs_space *, const ovs_threads *); /* Drain while they sleep. */
     uint64_t *(*digest)(const struct page *); /* Hash after all started copies, or give NULL. */

@@ -214,10 +214,10 @@ OVS_API void ovs_set_hasher(ovs_space *space, ovs_hasher hasher);
 /* --- Tracing writes events to a journal. Without a journal these calls do nothing. --- */
 
 typedef enum {
-    OVS_OPENED,  /* A space was opened. `size` is its device plus one, or 0 for the CPU. */
-    OVS_BUDGET,  /* The budget was set to `size`. */
-    OVS_BUFFER,  /* A buffer was created. `value` is its page size. */
-    OVS_VIEW,    /* The buffer at the address `value` was also mapped here. */
+    OVS_OPENED, /* A space was opened. `size` is its device plus one, or 0 for the CPU. */
+    OVS_BUDGET, /* The budget was set to `size`. */
+    OVS_BUFFER, /* A buffer was created. `value` is its page size. */
+    OVS_VIEW,   /* The buffer at the address `value` was also mapped here. */
     OVS_FREED,
     OVS_BORN,    /* A page was created. `value` is its tier. */
     OVS_MOVED,   /* A page was copied to another tier. `value` is its new tier. */
@@ -227,7 +227,7 @@ typedef enum {
     OVS_SENT,    /* A slot was written back. `value` bytes crossed the link. */
     OVS_STALLED, /* Work waited for a slot. */
     OVS_NAMED,
-    OVS_USED,    /* A range was used. `memory/tracing.py` defines the flags in `value`. */
+    OVS_USED, /* A range was used. `memory/tracing.py` defines the flags in `value`. */
 } ovs_happening;
 
 #define OVS_USE_IS_GUESSED 1

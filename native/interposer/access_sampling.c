@@ -14,7 +14,7 @@
 #define BURST_PERIOD_NS (100 * MILLISECOND_NS)
 #define SAMPLES_PER_WINDOW 4096
 #define WINDOW_NS ((uint64_t)1000 * MILLISECOND_NS)
-#define PAUSE_NS (14 * WINDOW_NS) /* Sampling slows launches, so it stops after two windows. */
+#define PAUSE_NS (14 * WINDOW_NS)      /* Sampling slows launches, so it stops after two windows. */
 #define LONG_WINDOW_NS (8 * WINDOW_NS) /* This is for a program with few, slow launches. */
 
 static atomic_long samples_left;

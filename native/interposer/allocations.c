@@ -4,9 +4,6 @@
 
 #include "interposer.h"
 
-/* Including its cache, a GPU maps at most this much plus 125% of the program's peak. */
-#define CACHE_SLACK (256 * MIB)
-
 uint64_t page_bytes(const struct allocation *alloc, size_t index) {
     return min_u64(alloc->device->page_size, alloc->size - index * alloc->device->page_size);
 }
@@ -26,7 +23,7 @@ static void tally(const struct allocation *alloc, size_t index, int sign) {
     else if (spilled) device->unclaimed_spilled_bytes += bytes;
 }
 
-static void allocation_tally(const struct allocation *alloc, int sign) {
+void allocation_tally(const struct allocation *alloc, int sign) {
     for (size_t index = 0; index < alloc->page_count; index++) tally(alloc, index, sign);
     if (!alloc->heap) return;
     alloc->heap->reserved += (uint64_t)sign * alloc->size;
@@ -55,85 +52,6 @@ void allocation_destroy(struct allocation *alloc) {
     free(alloc);
 }
 
-
-static uint64_t resident_bytes(const struct allocation *alloc) {
-    uint64_t bytes = 0;
-    for (size_t index = 0; index < alloc->page_count; index++)
-        if (alloc->pages[index].tier == OVS_FAST) bytes += page_bytes(alloc, index);
-    return bytes;
-}
-
-static void drop(struct allocation **link) {
-    struct allocation *alloc = *link;
-    *link = alloc->next;
-    allocation_destroy(alloc);
-}
-
-void cache_put(struct allocation *alloc) {
-    allocation_tally(alloc, -1);
-    alloc->kind = ALLOC_CACHED;
-    alloc->cached_at = now_ns();
-    if (alloc->heap && !alloc->heap->pool) alloc->heap = NULL;
-    for (size_t index = 0; index < alloc->page_count; index++)
-        alloc->pages[index] = (struct page){.tier = alloc->pages[index].tier};
-    allocation_tally(alloc, 1);
-    alloc->next = alloc->device->cache;
-    alloc->device->cache = alloc;
-    device_changed(alloc->device);
-}
-
-void cache_expire(struct device *device, uint64_t before_ns) {
-    for (struct allocation **link = &device->cache, *alloc; (alloc = *link);) {
-        bool kept = alloc->heap && alloc->heap->reserved <= alloc->heap->kept &&
-                    resident_bytes(alloc) == alloc->size;
-        if (alloc->cached_at < before_ns && !kept) drop(link);
-        else link = &alloc->next;
-    }
-}
-
-void cache_trim(struct heap *heap, uint64_t kept) {
-    for (struct allocation **link = &heap->device->cache; *link && heap->reserved > kept;) {
-        if ((*link)->heap == heap) drop(link);
-        else link = &(*link)->next;
-    }
-}
-
-bool cache_clear(struct device *device) {
-    bool had_any = device->cache;
-    while (device->cache) drop(&device->cache);
-    return had_any;
-}
-
-uint64_t cached_fast_bytes(const struct device *device) {
-    const struct device_stats *stats = device->stats;
-    uint64_t cached = device->mapped_bytes - (stats->allocated_bytes - stats->unpaged_bytes);
-    return cached - (device->spilled_bytes - stats->spilled_bytes);
-}
-
-static void cache_bound(struct device *device, uint64_t coming) {
-    uint64_t peak = device->stats->peak_allocated_bytes;
-    while (device->cache && device->mapped_bytes + coming > peak + peak / 4 + CACHE_SLACK) {
-        struct allocation **oldest = &device->cache;
-        while ((*oldest)->next) oldest = &(*oldest)->next;
-        drop(oldest);
-    }
-}
-
-bool allocation_suits(const struct allocation *alloc, uint64_t size) {
-    size = round_up(size, OVS_GRANULE);
-    return size <= alloc->size && alloc->size <= size + size / 8;
-}
-
-static struct allocation *cache_take(struct device *device, uint64_t size, bool exactly) {
-    for (struct allocation **link = &device->cache, *alloc; (alloc = *link); link = &alloc->next) {
-        if (exactly ? alloc->size != size : !allocation_suits(alloc, size)) continue;
-        *link = alloc->next;
-        allocation_tally(alloc, -1);
-        return alloc;
-    }
-    return NULL;
-}
-
 /* --- A new allocation is resident as far as it fits. Hot pages are promoted later. --- */
 
 static uint64_t available_for_new(struct device *device, bool use_headroom) {
@@ -144,12 +62,7 @@ static uint64_t resident_part(struct device *device, uint64_t size) {
     bool use_headroom = !device->stats->spilled_bytes;
     if (size <= available_for_new(device, use_headroom)) return size;
     frees_await();
-    /* Freeing spilled allocations would make no room, and pinning them again is the slowest
-     * part. */
-    for (struct allocation **link = &device->cache; *link;) {
-        if (resident_bytes(*link)) drop(link);
-        else link = &(*link)->next;
-    }
+    cache_clear_resident(device);
     if (size > available_for_new(device, use_headroom)) lease_request(device, size);
     if (size <= available_for_new(device, use_headroom)) return size;
     return min_u64(size, available_for_new(device, false)) / device->page_size * device->page_size;
@@ -173,10 +86,11 @@ static ovs_status place(struct allocation *alloc, uint64_t *resident) {
 static void explain_refusal(const struct device *device, uint64_t size, ovs_status status) {
     if (!record_diagnostic(DIAGNOSTIC_HOST_FULL, size)) return;
     warn_user("out of memory: %" PRIu64 " MiB more do not fit on GPU %d, and %s.", size / MIB,
-        device->ordinal,
-        status == OVS_NO_SLOW ? "host RAM or the host limit has no room for them either. Raise "
-                                "--budget or --host-limit, or free some RAM"
-                              : ovs_error());
+              device->ordinal,
+              status == OVS_NO_SLOW
+                  ? "host RAM or the host limit has no room for them either. Raise "
+                    "--budget or --host-limit, or free some RAM"
+                  : ovs_error());
 }
 
 static struct allocation *create(struct device *device, uint64_t size) {

@@ -14,7 +14,7 @@ static struct deferred {
     bool on_stream;
     unsigned long long stream_id;
     bool is_overdue; /* One wait for it has already timed out. */
-} *deferred; /* The oldest comes first. */
+} *deferred;         /* The oldest comes first. */
 static size_t count, capacity;
 static unsigned waiting, ending; /* Both count threads. */
 

@@ -105,7 +105,7 @@ uint64_t gpu_available(struct device *device, bool use_headroom) {
     const struct device_stats *stats = device->stats;
     uint64_t headroom = use_headroom ? 0 : stats->card_bytes / HEADROOM_DIVISOR;
     return min_u64(sub_or_zero(stats->budget_bytes, device_counters(device).fast_bytes),
-                 sub_or_zero(free_on_card(device), headroom));
+                   sub_or_zero(free_on_card(device), headroom));
 }
 
 void device_changed(struct device *device) {

@@ -29,8 +29,8 @@ static uint64_t cgroup_cache(void) {
 }
 
 static uint64_t spare_ram(void) {
-    uint64_t available = read_number(settings.meminfo_path, "MemAvailable:", UINT64_MAX >> 12)
-                         << 10;
+    uint64_t kibibytes = read_number(settings.meminfo_path, "MemAvailable:", UINT64_MAX >> 12);
+    uint64_t available = kibibytes << 10;
     if (settings.cgroup_limit) {
         uint64_t used = sub_or_zero(read_number(settings.cgroup_usage_path, "", 0), cgroup_cache());
         available = min_u64(available, sub_or_zero(settings.cgroup_limit, used));

@@ -17,8 +17,8 @@
 #define MILLISECOND_NS 1000000u
 #define POLL_US 100
 #define MAX_BATCH (512 * MIB)
-#define MAX_EVICTION_BATCH (8 * MAX_BATCH) /* This applies only if the host pages are pooled. */
-#define MAX_PROMOTION_BATCH (4 * MAX_BATCH)    /* The link is idle between two batches. */
+#define MAX_EVICTION_BATCH (8 * MAX_BATCH)  /* This applies only if the host pages are pooled. */
+#define MAX_PROMOTION_BATCH (4 * MAX_BATCH) /* The link is idle between two batches. */
 /* The launcher makes this name a link to the real driver. */
 #define REAL_DRIVER "libcuda_real.so"
 
@@ -46,16 +46,16 @@ struct device {
     ovs_space *space;
     struct device_stats *stats;
     uint64_t page_size;
-    uint64_t mapped_bytes;  /* This counts all its allocations, even cached ones. */
-    uint64_t spilled_bytes; /* This is the part of those that is in host RAM. */
-    uint64_t unclaimed_spilled_bytes;   /* The launcher decides where these go. */
-    uint64_t graph_bytes;   /* The driver holds this for graphs' own allocations. */
+    uint64_t mapped_bytes;            /* This counts all its allocations, even cached ones. */
+    uint64_t spilled_bytes;           /* This is the part of those that is in host RAM. */
+    uint64_t unclaimed_spilled_bytes; /* The launcher decides where these go. */
+    uint64_t graph_bytes;             /* The driver holds this for graphs' own allocations. */
     uint64_t graph_bytes_charged;
     uint64_t moving_ns;
-    uint64_t peers;         /* This has a bit for each other GPU that can reach its pages. */
+    uint64_t peers; /* This has a bit for each other GPU that can reach its pages. */
     struct context *attached_context;
     struct allocation *cache; /* Freed allocations wait here for reuse, newest first. */
-    bool has_changes;      /* Something has changed since the last access report. */
+    bool has_changes;         /* Something has changed since the last access report. */
     bool has_planner;
 };
 
@@ -103,7 +103,7 @@ struct allocation {
     uint64_t created_at; /* This is the number of a sampled launch. */
     struct heap *heap;
     struct allocation *next; /* This links a heap's slabs, or the cache. */
-    bool was_prefetched;  /* A prefetch may still be reading it. */
+    bool was_prefetched;     /* A prefetch may still be reading it. */
     union {
         struct {
             uint64_t requested;
@@ -294,23 +294,35 @@ size_t range_after(uint64_t address);
 const struct range *range_at(uint64_t address);
 bool page_ref_at(uint64_t address, struct page_ref *out);
 
-/* --- allocations.c places new allocations, and allocation_cache.c keeps freed ones. --- */
+/* --- allocations.c creates allocations, and keeps their totals. --- */
 
 /* Return a dedicated allocation, or NULL if there is no room. One for a heap may be larger than
  * requested. A paused tenant with no room releases the lock until it resumes, and tries again. */
 struct allocation *allocation_acquire(struct device *device, uint64_t size, struct heap *heap);
-/* These two require that no work can touch the allocation any more. */
-void cache_put(struct allocation *alloc);
+/* Free an allocation that no work can touch any more. */
 void allocation_destroy(struct allocation *alloc);
 /* Wait for our prefetches from the allocation, which the program knows nothing of. */
 void allocation_await_prefetches(struct allocation *alloc);
-bool allocation_suits(const struct allocation *alloc, uint64_t size);
+/* Add an allocation to its device's and its heap's totals, or subtract it if `sign` is -1. */
+void allocation_tally(const struct allocation *alloc, int sign);
 uint64_t page_bytes(const struct allocation *alloc, size_t index);
 void page_set(struct allocation *alloc, size_t index, ovs_tier tier, bool claimed);
+
+/* --- allocation_cache.c keeps freed allocations for reuse. --- */
+
+/* Cache an allocation that no work can touch any more. */
+void cache_put(struct allocation *alloc);
+/* Return a cached allocation that suits the size, or NULL. */
+struct allocation *cache_take(struct device *device, uint64_t size, bool exactly);
+bool allocation_suits(const struct allocation *alloc, uint64_t size);
+/* Free the oldest cached allocations, as far as `coming` more bytes require. */
+void cache_bound(struct device *device, uint64_t coming);
 /* Free what was cached before a time, except what a pool's release threshold keeps. */
 void cache_expire(struct device *device, uint64_t before_ns);
 void cache_trim(struct heap *heap, uint64_t kept);
+/* Empty the cache, and return whether it held anything. */
 bool cache_clear(struct device *device);
+void cache_clear_resident(struct device *device);
 uint64_t cached_fast_bytes(const struct device *device);
 
 /* --- heap.c divides allocations into the program's blocks. --- */

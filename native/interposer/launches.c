@@ -26,13 +26,13 @@ static CUresult cooperative(const struct call *call) {
 }
 
 /* Nothing is sampled or tracked while the fast path is enabled. */
-#define TRY_FAST_PATH(symbol)                                        \
-    if (fast_path_enter()) {                                        \
+#define TRY_FAST_PATH(symbol)                                  \
+    if (fast_path_enter()) {                                   \
         CUresult result = real_##symbol(PASS_WORDS);           \
-        fast_path_leave();                                          \
+        fast_path_leave();                                     \
         if (result != CUDA_ERROR_OUT_OF_MEMORY) return result; \
     }
-#define HANDLE_LAUNCH(handler, symbol)              \
+#define HANDLE_LAUNCH(handler, symbol)                    \
     HANDLE_AFTER(TRY_FAST_PATH(symbol), handler, symbol); \
     HANDLE_AFTER(TRY_FAST_PATH(symbol##_ptsz), handler, symbol##_ptsz)
 

@@ -32,11 +32,11 @@ bool lease_is_contested(void) { return grant.contested; }
 bool lease_is_running(void) { return !leased || (is_active && !is_paused()); }
 uint64_t lease_host_limit(void) { return grant.host_limit; }
 uint64_t lease_pinned_by_others(void) { return grant.pinned_by_others; }
-bool lease_yields_guarantee(void) { return grant.pledged; }
+bool lease_yields_guarantee(void) { return grant.yielded; }
 
 uint64_t lease_loan_bytes(const struct device *device, uint64_t more) {
     if (device != leased) return 0;
-    return sub_or_zero(device_counters(device).fast_bytes + more, grant.guaranteed + grant.pledged);
+    return sub_or_zero(device_counters(device).fast_bytes + more, grant.guaranteed + grant.yielded);
 }
 
 uint64_t lease_evictable_bytes(const struct device *device) {
@@ -46,7 +46,7 @@ uint64_t lease_evictable_bytes(const struct device *device) {
 uint64_t lease_available(const struct device *device) {
     if (device != leased) return UINT64_MAX;
     ovs_counters counters = device_counters(device);
-    return sub_or_zero(grant.guaranteed + grant.pledged + counters.pool_bytes, counters.fast_bytes);
+    return sub_or_zero(grant.guaranteed + grant.yielded + counters.pool_bytes, counters.fast_bytes);
 }
 
 static uint64_t fixed_bytes(void) {
@@ -144,11 +144,10 @@ static void lose_agent(void) {
                                .pinned_by_others = grant.pinned_by_others});
     if (is_daemon_socket(settings.agent))
         warn_user("the daemon is away. Until it is back, this process goes on within %" PRIu64
-                  " MiB.",
-                  kept / MIB);
+                  " MiB.", kept / MIB);
     else
         warn_user("the link to the daemon was killed. This process goes on within %" PRIu64 " MiB.",
-            kept / MIB);
+                  kept / MIB);
 }
 
 static bool receive_grants(void) {
@@ -305,7 +304,7 @@ void lease_open(struct device *device) {
     if (is_leased) wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (!is_leased || wake_fd < 0 || !(connect_agent() || is_daemon_socket(settings.agent))) {
         warn_user("this process uses GPU %d outside any quota: %s.", device->ordinal,
-            is_leased ? "its tenant has ended" : "that is not the one that the daemon chose");
+                  is_leased ? "its tenant has ended" : "that is not the one that the daemon chose");
         return;
     }
     leased = device;

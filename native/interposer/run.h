@@ -56,8 +56,8 @@ struct page_report {
     uint32_t hits;      /* This many launch arguments pointed into it since the last report. */
     uint32_t tail_hits; /* This many of those equal the highest such pointer. */
     uint8_t tier;
-    uint8_t is_first;   /* No array continues into it from the previous page. */
-    uint8_t was_hit;    /* It has had a hit at some time. */
+    uint8_t is_first; /* No array continues into it from the previous page. */
+    uint8_t was_hit;  /* It has had a hit at some time. */
     uint8_t unused;
 };
 
@@ -84,7 +84,7 @@ struct usage {
 struct grant {
     uint64_t serial, answered;
     uint64_t budget, promised, guaranteed, host_limit;
-    uint64_t held, contested, pinned_by_others, pledged;
+    uint64_t held, contested, pinned_by_others, yielded;
 };
 
 /* --- These calls serve the weight planner. The launcher leaves its claimed pages alone. --- */

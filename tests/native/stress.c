@@ -160,7 +160,7 @@ static void stage(CUstream stream) {
     assert(seen == array.value);
 }
 
-/* The ledger is read without a lock, as the launcher reads it. */
+/* The statistics are read without a lock, as the launcher reads them. */
 __attribute__((no_sanitize("thread"))) static uint64_t moved_pages(void) {
     return FIND(ovs_run_account)(0)->moved_pages;
 }

@@ -39,10 +39,10 @@ static void warn_once(struct cpu_space *cpu, const char *what, const char *why,
 static int map_all(struct cpu_space *cpu, bool is_private) {
     int error = 0;
     for (ovs_buffer *buffer = cpu->base.buffers; buffer; buffer = buffer->next) {
-        const struct cpu_buffer *backend_data = cpu_buffer_of(buffer);
-        for (size_t first = 0, end; first < backend_data->mapped; first = end) {
-            end = cpu_run_end(buffer, first, backend_data->mapped);
-            struct granule run = backend_data->granules[first];
+        const struct cpu_buffer *table = cpu_buffer_of(buffer);
+        for (size_t first = 0, end; first < table->mapped; first = end) {
+            end = cpu_run_end(buffer, first, table->mapped);
+            struct granule run = table->granules[first];
             if (run.is_private == is_private) continue;
             int failure = cpu_map(buffer, first, end, run.block, is_private);
             if (failure) error = failure;

@@ -98,9 +98,9 @@ ovs_status cpu_reserve(ovs_buffer *buffer) {
 
 static void retire_from(const ovs_buffer *buffer, size_t first) {
     struct cpu_space *cpu = cpu_of(buffer->space);
-    struct cpu_buffer *backend_data = cpu_buffer_of(buffer);
-    while (backend_data->assigned > first) {
-        const struct granule *last = &backend_data->granules[--backend_data->assigned];
+    struct cpu_buffer *table = cpu_buffer_of(buffer);
+    while (table->assigned > first) {
+        const struct granule *last = &table->granules[--table->assigned];
         cpu->private_granules -= last->is_private;
         file_retire(&cpu->file, last->block);
     }
@@ -111,22 +111,20 @@ static void retire_from(const ovs_buffer *buffer, size_t first) {
  * while others grow too. The extra blocks get no disk space until they are mapped. */
 static int extend(const ovs_buffer *buffer, size_t end) {
     struct spill_file *file = &cpu_of(buffer->space)->file;
-    struct cpu_buffer *backend_data = cpu_buffer_of(buffer);
+    struct cpu_buffer *table = cpu_buffer_of(buffer);
     int error = 0;
-    if (end > backend_data->assigned) {
-        size_t ahead = min_u64(end + backend_data->mapped / 4, buffer->capacity / OVS_GRANULE);
+    if (end > table->assigned) {
+        size_t ahead = min_u64(end + table->mapped / 4, buffer->capacity / OVS_GRANULE);
         uint32_t block;
         file_reclaim(file);
-        if ((error = file_take_blocks(file, ahead - backend_data->assigned, &block))) return error;
-        while (backend_data->assigned < ahead)
-            backend_data->granules[backend_data->assigned++].block = block++;
+        if ((error = file_take_blocks(file, ahead - table->assigned, &block))) return error;
+        while (table->assigned < ahead) table->granules[table->assigned++].block = block++;
     }
-    while (!error && backend_data->mapped < end) {
-        size_t first = backend_data->mapped, stop = cpu_run_end(buffer, first, end);
-        error = file_allocate_disk(file, backend_data->granules[first].block, stop - first);
-        if (!error)
-            error = cpu_map(buffer, first, stop, backend_data->granules[first].block, false);
-        if (!error) backend_data->mapped = stop;
+    while (!error && table->mapped < end) {
+        size_t first = table->mapped, stop = cpu_run_end(buffer, first, end);
+        error = file_allocate_disk(file, table->granules[first].block, stop - first);
+        if (!error) error = cpu_map(buffer, first, stop, table->granules[first].block, false);
+        if (!error) table->mapped = stop;
     }
     return error;
 }

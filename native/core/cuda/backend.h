@@ -16,7 +16,7 @@ struct cuda_space {
     ovs_space base;
     struct driver driver;
     CUdevice device;
-    CUcontext context;         /* An interposed space has none while it is detached. */
+    CUcontext context; /* An interposed space has none while it is detached. */
     bool holds_primary;
     uint64_t writers;          /* This has a bit for the device, and one for each peer. */
     CUmemLocation location[2]; /* This is indexed by tier. */
@@ -38,23 +38,30 @@ static inline struct cuda_space *cuda_of(ovs_space *space) { return (struct cuda
 
 /* space.c */
 ovs_status cuda_check(const struct cuda_space *cuda, const char *symbol, CUresult result);
-ovs_status cuda_mark_everything(struct cuda_space *cuda);
-ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t context);
 
 /* pages.c */
 ovs_status cuda_reserve(ovs_buffer *buffer);
 void cuda_unreserve(ovs_buffer *buffer);
 ovs_status cuda_create(ovs_space *space, struct frame *frame);
 void cuda_destroy(ovs_space *space, const struct frame *frame);
+/* A copy window is a mapping of one frame at an address of its own, for copying to or from it. */
+ovs_status cuda_open_window(struct cuda_space *cuda, const struct frame *frame, uint64_t *out);
+void cuda_close_window(struct cuda_space *cuda, uint64_t window, size_t size);
+
+/* copier.c */
 extern const struct copier cuda_copier;
 
 /* views.c */
 ovs_status cuda_map_at(struct cuda_space *cuda, uint64_t address, const struct frame *frame);
 ovs_status cuda_map(const struct page *page);
 ovs_status cuda_unmap(const struct page *page);
+/* Remove the aliases that lie in the buffer or map its pages, which are unmapped by then. */
 void cuda_remove_aliases(ovs_buffer *buffer);
 
 /* drain.c */
+ovs_status cuda_mark_everything(struct cuda_space *cuda);
+ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t context);
+ovs_status cuda_drain(ovs_space *space);
 ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads);
 
 /* digest.c */

@@ -22,8 +22,8 @@ uint64_t *cuda_digest(const struct page *page) {
             spans[i] = (ovs_span){page->address + i * OVS_HASH_SPAN, OVS_HASH_SPAN};
         void *parameters[] = {&hasher->key, &hasher->spans, &hasher->digests};
         CUstream stream = cuda->copies;
-        failed = driver->cuMemcpyAsync(hasher->spans, (CUdeviceptr)spans, count * sizeof *spans,
-                                       stream) ||
+        size_t spans_size = count * sizeof *spans;
+        failed = driver->cuMemcpyAsync(hasher->spans, (CUdeviceptr)spans, spans_size, stream) ||
                  driver->cuMemsetD8Async(hasher->digests, 0, size, stream) ||
                  driver->cuLaunchKernel((CUfunction)hasher->function, (unsigned)count, 1, 1,
                                         OVS_HASH_THREADS, 1, 1, 0, stream, parameters, NULL) ||

@@ -8,6 +8,7 @@
  */
 #include <dirent.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,9 +17,58 @@
 
 #include "backend.h"
 
+#define DRAIN_SPIN_NS 200000
+#define DRAIN_POLL_US 100
 #define WAKING_US 200 /* A thread that slept until the GPU was done wakes within this time. */
-#define MIN_DRAINS 3 /* The first drain may use up the whole timeout. */
+#define MIN_DRAINS 3  /* The first drain may use up the whole timeout. */
 #define A_THREAD_RUNS UINT64_MAX
+
+/* Record an event that completes when all work queued so far, on any stream, is done. A driver
+ * older than CUDA 12.5 can only wait for that work here, without a time limit. */
+static ovs_status mark(struct cuda_space *cuda, CUcontext context, CUevent everything) {
+    if (cuda->driver.cuCtxRecordEvent) return CU(cuda, cuCtxRecordEvent, context, everything);
+    return cuda_check(cuda, "cuCtxSynchronize", cuda->driver.cuCtxSynchronize());
+}
+
+ovs_status cuda_mark_everything(struct cuda_space *cuda) {
+    return mark(cuda, cuda->context, cuda->everything);
+}
+
+static ovs_status drain_with(ovs_space *space, CUcontext context, CUevent everything) {
+    struct cuda_space *cuda = cuda_of(space);
+    TRY(mark(cuda, context, everything));
+    for (uint64_t start = now_ns();;) {
+        CUresult result = cuda->driver.cuEventQuery(everything);
+        if (result != CUDA_ERROR_NOT_READY) return cuda_check(cuda, "cuEventQuery", result);
+        uint64_t waited = now_ns() - start;
+        if (waited / 1000000 >= space->drain_timeout_ms)
+            return fail(OVS_BUSY, "work on the GPU was still running after %" PRIu64 " ms",
+                        space->drain_timeout_ms);
+        if (waited > DRAIN_SPIN_NS) sleep_us(DRAIN_POLL_US);
+    }
+}
+
+ovs_status cuda_drain(ovs_space *space) {
+    return drain_with(space, cuda_of(space)->context, cuda_of(space)->everything);
+}
+
+ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t handle) {
+    CUcontext context = (CUcontext)handle;
+    CUevent everything;
+    TRY(CU(cuda, cuCtxPushCurrent_v2, context));
+    ovs_status status = CU(cuda, cuEventCreate, &everything, CU_EVENT_DISABLE_TIMING);
+    if (!status) {
+        status = drain_with(&cuda->base, context, everything);
+        CU_UNDO(cuda, cuEventDestroy_v2, everything);
+    }
+    CU_UNDO(cuda, cuCtxPopCurrent_v2, &context);
+    return status;
+}
+
+ovs_status ovs_drain_context(ovs_space *space, uint64_t context) {
+    TRY(space_enter(space));
+    return space_leave(space, cuda_drain_context(cuda_of(space), context));
+}
 
 /* A thread that has exited since it was listed counts as awake, until the next listing. */
 static bool is_asleep(DIR *tasks, uint64_t id) {
@@ -62,7 +112,7 @@ static uint64_t time_if_asleep(bool is_first) {
 /* Equal times in two samples show that no thread ran between them, which is when the GPU
  * drained. */
 ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads) {
-    if (!threads) return space->backend->drain(space);
+    if (!threads) return cuda_drain(space);
     uint64_t deadline = now_ns() + threads->timeout_ms * 1000000;
     for (uint64_t before = A_THREAD_RUNS, samples = 0, drains = 0;; sleep_us(WAKING_US)) {
         uint64_t now = time_if_asleep(!samples++);
@@ -71,7 +121,7 @@ ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads) {
             return fail(OVS_THREAD_BUSY, "another thread is still running in a native call");
         if ((before = now) == A_THREAD_RUNS) continue;
         drains++;
-        TRY(space->backend->drain(space));
+        TRY(cuda_drain(space));
         for (size_t i = 0; i < threads->context_count; i++)
             TRY(cuda_drain_context(cuda_of(space), threads->contexts[i]));
     }

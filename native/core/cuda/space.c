@@ -1,13 +1,9 @@
 /* This file opens a CUDA space. It loads the driver, attaches to a context, and finds a kind of
  * host page that works. */
 #include <dlfcn.h>
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "backend.h"
-
-#define DRAIN_SPIN_NS 200000
-#define DRAIN_POLL_US 100
 
 static const char *error_name(const struct cuda_space *cuda, CUresult result) {
     const char *name = NULL;
@@ -27,53 +23,6 @@ static ovs_status enter(ovs_space *space) {
 static void leave(ovs_space *space) {
     CUcontext popped;
     if (cuda_of(space)->context) CU_UNDO(cuda_of(space), cuCtxPopCurrent_v2, &popped);
-}
-
-/* Record an event that completes when all work queued so far, on any stream, is done. A driver
- * older than CUDA 12.5 can only wait for that work here, without a time limit. */
-static ovs_status mark(struct cuda_space *cuda, CUcontext context, CUevent everything) {
-    if (cuda->driver.cuCtxRecordEvent) return CU(cuda, cuCtxRecordEvent, context, everything);
-    return cuda_check(cuda, "cuCtxSynchronize", cuda->driver.cuCtxSynchronize());
-}
-
-ovs_status cuda_mark_everything(struct cuda_space *cuda) {
-    return mark(cuda, cuda->context, cuda->everything);
-}
-
-static ovs_status drain_with(ovs_space *space, CUcontext context, CUevent everything) {
-    struct cuda_space *cuda = cuda_of(space);
-    TRY(mark(cuda, context, everything));
-    for (uint64_t start = now_ns();;) {
-        CUresult result = cuda->driver.cuEventQuery(everything);
-        if (result != CUDA_ERROR_NOT_READY) return cuda_check(cuda, "cuEventQuery", result);
-        uint64_t waited = now_ns() - start;
-        if (waited / 1000000 >= space->drain_timeout_ms)
-            return fail(OVS_BUSY, "work on the GPU was still running after %" PRIu64 " ms",
-                        space->drain_timeout_ms);
-        if (waited > DRAIN_SPIN_NS) sleep_us(DRAIN_POLL_US);
-    }
-}
-
-static ovs_status drain(ovs_space *space) {
-    return drain_with(space, cuda_of(space)->context, cuda_of(space)->everything);
-}
-
-ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t handle) {
-    CUcontext context = (CUcontext)handle;
-    CUevent everything;
-    TRY(CU(cuda, cuCtxPushCurrent_v2, context));
-    ovs_status status = CU(cuda, cuEventCreate, &everything, CU_EVENT_DISABLE_TIMING);
-    if (!status) {
-        status = drain_with(&cuda->base, context, everything);
-        CU_UNDO(cuda, cuEventDestroy_v2, everything);
-    }
-    CU_UNDO(cuda, cuCtxPopCurrent_v2, &context);
-    return status;
-}
-
-ovs_status ovs_drain_context(ovs_space *space, uint64_t context) {
-    TRY(space_enter(space));
-    return space_leave(space, cuda_drain_context(cuda_of(space), context));
 }
 
 static void destroy_copy_stream(struct cuda_space *cuda) {
@@ -96,7 +45,7 @@ static void close_space(ovs_space *space) {
 static const struct backend backend = {
     .enter = enter,
     .leave = leave,
-    .drain = drain,
+    .drain = cuda_drain,
     .close = close_space,
     .reserve = cuda_reserve,
     .unreserve = cuda_unreserve,
