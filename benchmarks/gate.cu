@@ -1,5 +1,5 @@
-// What the interposer adds to a launch. Under `overspill run`, one process launches through it and
-// past it in turn, which leaves out the differences between processes. It prints JSON.
+// This measures what the interposer adds to a launch. Under `overspill run`, one process launches
+// through it and past it in turn, which leaves out differences between processes. It prints JSON.
 #include <cuda.h>
 #include <dlfcn.h>
 

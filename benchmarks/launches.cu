@@ -1,4 +1,4 @@
-// The most launch-bound program there is: empty kernels from C.
+// This is the most launch-bound program there is: it launches empty kernels from C.
 // For each line of its input, it prints a time as JSON.
 #include <chrono>
 #include <cstdio>

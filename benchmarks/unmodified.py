@@ -1,4 +1,4 @@
-"""Unmodified programs under `overspill run`, beside native runs and `offload`.
+"""This benchmark times programs under `overspill run`, against native runs and `offload`.
 
 Usage: python benchmarks/unmodified.py [launches] [fits] [llama] [hot]
 
@@ -32,7 +32,7 @@ def seconds_of(work: Callable[[], object], wait: Callable[[], object], times: in
 
 
 def fitting_program() -> Iterator[dict[str, float]]:
-    """Measures once for each line of its input."""
+    """Measure once for each line of its input."""
     import torch
 
     tiny, large = torch.zeros(8, device="cuda"), torch.ones(4096, 4096, device="cuda").bfloat16()
@@ -50,7 +50,7 @@ def fitting_program() -> Iterator[dict[str, float]]:
             torch.empty(mebibytes << 20, dtype=torch.uint8, device="cuda")
             torch.cuda.empty_cache()
 
-    works = {"5,000 tiny launches": launch, "100 products": multiply, "200 allocations": allocate}
+    works = {"5,000 tiny launches": launch, "100 GEMMs": multiply, "200 allocations": allocate}
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # cores differ in their way to the GPU
     for _ in sys.stdin:
         yield {name: seconds_of(work, torch.cuda.synchronize, 1)[0] for name, work in works.items()}
@@ -131,10 +131,8 @@ def measure_in_turn(commands: Sequence[list[str]]) -> list[dict[str, float]]:
     return [combine(min, runs) for runs in zip(*rounds, strict=True)]
 
 
-def compare(
-    title: str, baseline: dict[str, float], ours: dict[str, float], target: float = 0
-) -> None:
-    print(f"{title} (target: at most {target})" if target else title)
+def compare(title: str, baseline: dict[str, float], ours: dict[str, float]) -> None:
+    print(title)
     for work, seconds in baseline.items():
         ratio = ours[work] / seconds
         print(
@@ -157,7 +155,7 @@ def compare_fitting(command: list[str], pairs: int) -> None:
     """Processes differ by more than the interposer costs, so take the median of several of each."""
     best = measure_in_turn([command, paged(command)] * pairs)
     native, ours = (combine(statistics.median, best[side::2]) for side in (0, 1))
-    compare("A program that fits: native, under run", native, ours, 1.02)
+    compare("A program that fits: native, under run", native, ours)
     work = next(iter(native))
     for name, runs in (("native", best[::2]), ("under run", best[1::2])):
         print(f"  {work}, each {name}:", *(f"{run[work] * 1e3:.1f}" for run in runs))
@@ -178,14 +176,14 @@ def fits() -> None:
 def llama() -> None:
     baseline = measure(python("offloaded llama"))
     ours = measure(paged(python("llama"), "--budget", "8GiB"))
-    compare("Llama 3 8B's shape in 8 GiB: offload, under run", baseline, ours, 1.25)
+    compare("Llama 3 8B's shape in 8 GiB: offload, under run", baseline, ours)
     ours = measure(paged(python("llama with kernels"), "--budget", "8GiB"))
     compare("The same, with a CuPy kernel in each layer", baseline, ours)
 
 
 def hot() -> None:
     baseline, ours = measure(python("hot")), measure(paged(python("hot"), "--budget", "4GiB"))
-    compare("CuPy, last quarter hot, in half the memory: native, under run", baseline, ours, 1.3)
+    compare("CuPy, last quarter hot, in half the memory: native, under run", baseline, ours)
 
 
 def main() -> None:

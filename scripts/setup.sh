@@ -1,5 +1,5 @@
 #!/bin/sh
-# Checks the machine, then installs Overspill into .venv with the extra named in $1.
+# This script checks the machine, then installs Overspill into .venv with the extra named in $1.
 # PYTHON and CC choose the interpreter and the compiler.
 set -eu
 cd "$(dirname "$0")/.."
@@ -56,5 +56,8 @@ if ! pip show --quiet torch 2>/dev/null && ! nvidia-smi -L 2>/dev/null | grep -q
     install_cpu_pytorch
 fi
 echo "Installing Overspill into .venv. The first time takes a few minutes."
+# A compiler warning fails the build for contributors and in CI, but never for users.
+[ "$1" = dev ] && werror=ON || werror=OFF
 # Most of what is installed is never imported, so it is not compiled ahead.
-pip install --quiet --no-compile --editable ".[$1]"
+pip install --quiet --no-compile --editable ".[$1]" \
+    --config-settings "cmake.define.OVERSPILL_WERROR=$werror"

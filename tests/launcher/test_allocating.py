@@ -1,4 +1,4 @@
-"""Every way to allocate, under a budget. Each `program` runs in a process of its own."""
+"""These tests allocate in every way under a budget. Each `program` runs in its own process."""
 
 import ctypes
 import struct
@@ -195,9 +195,9 @@ def test_pages_make_room_for_what_a_graph_allocates(run):
     assert run(program, "--budget", "64MiB").remarks["graph_memory"]["bytes"] == 32 * MIB
 
 
-def test_a_pool_keeps_its_figures_and_its_limit(run):
+def test_a_pool_keeps_its_statistics_and_its_limit(run):
     def program(cuda):
-        def figures():  # reserved, used, most used
+        def statistics():  # reserved, used, most used
             cuda.cuMemPoolGetAttribute(pool, 5, byref(reserved := c_uint64()))
             cuda.cuMemPoolGetAttribute(pool, 7, byref(used := c_uint64()))
             cuda.cuMemPoolGetAttribute(pool, 8, byref(most := c_uint64()))
@@ -206,14 +206,14 @@ def test_a_pool_keeps_its_figures_and_its_limit(run):
         pool = cuda.create_pool(most=64 * MIB)
         cuda.cuMemPoolSetAttribute(pool, 4, byref(c_uint64(1 << 40)))
         address = cuda.make("cuMemAllocFromPoolAsync", 5 * MIB, pool, cuda.stream)
-        assert figures() == (6 * MIB, 5 * MIB, 5 * MIB)
+        assert statistics() == (6 * MIB, 5 * MIB, 5 * MIB)
         too_much = (byref(c_uint64()), 60 * MIB, pool, cuda.stream)
         assert cuda.attempt("cuMemAllocFromPoolAsync", *too_much) == OUT_OF_MEMORY
         cuda.cuMemFreeAsync(address, cuda.stream)
         cuda.cuCtxSynchronize()
-        assert figures() == (6 * MIB, 0, 5 * MIB)
+        assert statistics() == (6 * MIB, 0, 5 * MIB)
         cuda.cuMemPoolTrimTo(pool, 0)
-        assert figures() == (0, 0, 5 * MIB)
+        assert statistics() == (0, 0, 5 * MIB)
         cuda.cuMemPoolDestroy(pool)
 
     run(program)
@@ -253,7 +253,7 @@ def test_managed_memory_passes_through_and_is_reported(run_on_fake):
     assert "8 MiB of managed memory passed through" in outcome.stderr
 
 
-def test_what_cannot_be_paged_pushes_pages_out_of_the_budget(run):
+def test_what_cannot_be_paged_evicts_pages(run):
     def program(cuda):
         paged = cuda.allocate(16 * MIB, 3)
         array = cuda.make("cuArrayCreate_v2", struct.pack("QQII", 1024, 1024, 32, 1))
@@ -373,9 +373,9 @@ def test_a_contexts_memory_ends_with_it(run):
 
 def test_a_peer_reaches_pages_wherever_they_move(run_on_fake):
     def program(cuda):
-        before, home = cuda.allocate(4 * MIB), cuda.context
+        before, owner = cuda.allocate(4 * MIB), cuda.context
         cuda.cuCtxSynchronize()
-        cuda.start(device=1).cuCtxEnablePeerAccess(home, 0)
+        cuda.start(device=1).cuCtxEnablePeerAccess(owner, 0)
         steps = 0
         while cuda.account().moved_pages < 40:
             cuda.add(before, 4 * MIB)

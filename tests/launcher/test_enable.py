@@ -1,4 +1,4 @@
-"""`overspill.enable`, for a notebook."""
+"""These tests cover `overspill.enable`, as a notebook uses it."""
 
 import sys
 

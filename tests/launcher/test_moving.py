@@ -82,7 +82,7 @@ def test_the_first_move_waits_for_a_call_that_is_inside_the_driver(run_on_fake, 
             cuda.cuCtxSetCurrent(cuda.context)
             cuda.fill(0, 0, 0)
 
-        for _ in range(int(sys.argv[1])):  # they use up the gate's lanes
+        for _ in range(int(sys.argv[1])):  # They use up the flags of the gate's fast path.
             (thread := Thread(target=fill_nothing)).start()
             thread.join()
         (held := cuda.fake("held_memsets")).value = 1

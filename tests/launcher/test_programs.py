@@ -25,7 +25,7 @@ FRAMEWORKS = [
 LEAST_MOVES = 10_000 // len(FRAMEWORKS)
 SHARDS = 4
 DIFFERENCES = {}
-"""Operators whose samples may differ, with the cause."""
+"""This maps each operator whose samples may differ to the cause."""
 
 
 def command_for(name, folder):
@@ -54,7 +54,7 @@ def test_the_same_results_natively_at_half_and_under_random_moves(
     command = command_for(name, run_on_gpu.folder)
     expected = natively(run_on_gpu, command)
     moves = 0
-    while moves < LEAST_MOVES:  # beside another test that reads in place, each is much slower
+    while moves < LEAST_MOVES:  # beside another test that reads zero-copy, each is much slower
         shuffled = run_on_gpu(command, "--budget", "127MiB", policy="shuffle")
         assert shuffled.stdout == expected
         assert shuffled.gpu["moved_pages"] > 0

@@ -1,4 +1,4 @@
-/* Threads that allocate in every way, launch, capture and free, and check every byte. */
+/* In this program, threads allocate in every way, launch, capture and free, and check the bytes. */
 #include <assert.h>
 #include <dlfcn.h>
 #include <pthread.h>
@@ -136,7 +136,7 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* What a planner does: claim a page, spill it, and read it through the ring. */
+/* Act as the planner does: claim a page, evict it, and read it through a staging slot. */
 static void stage(CUstream stream) {
 #define FIND(name) ((__typeof__(&name))dlsym(RTLD_DEFAULT, #name))
     unsigned seed = 7;

@@ -1,4 +1,4 @@
-"""The interposer against cuda.h, under the sanitizers, and on another architecture."""
+"""These tests check the C code against cuda.h, under the sanitizers, and on aarch64."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from overspill.launcher import server
+from overspill.launcher import server, stats
 from overspill.memory import interposer, native
 from overspill.policy.quotas.lease import Terms, Usage
 from tests.support.backends import CC, ROOT, build_fake
@@ -20,6 +20,7 @@ from tests.support.running import Runner
 
 HERE = ROOT / "tests/native"
 SOURCES = sorted((ROOT / "native/interposer").glob("*.c"))
+CMAKE = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
 EVERY_VERSION = ["-D_GNU_SOURCE", "-D__CUDA_API_VERSION_INTERNAL"]
 
 
@@ -41,9 +42,10 @@ def is_harmless(name):
 
 
 def build(folder, *settings):
-    cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
-    subprocess.run([cmake, "-S", ROOT, "-B", folder, *settings], check=True)
-    subprocess.run([cmake, "--build", folder, "--parallel", "4"], check=True)
+    subprocess.run(
+        [CMAKE, "-S", ROOT, "-B", folder, "-DOVERSPILL_WERROR=ON", *settings], check=True
+    )
+    subprocess.run([CMAKE, "--build", folder, "--parallel", "4"], check=True)
     return folder
 
 
@@ -68,7 +70,7 @@ def test_every_wrapped_signature_fits_sixteen_words(cuda_h, tmp_path):
             assert parameters.count(",") < 16, name
             for number, parameter in enumerate(parameters.split(",")):
                 variable = re.search(r"(\w+)\s*$", parameter)[1]
-                kind = f"__builtin_classify_type({variable})"  # 1 is an integer, and 5 a pointer
+                kind = f"__builtin_classify_type({variable})"  # 1 is an integer, and 5 a pointer.
                 fits = f"sizeof {variable} <= 8 && ({kind} == 1 || {kind} == 5)"
                 checks.append(
                     f'void {name}_{number}({parameter}) {{ _Static_assert({fits}, ""); }}'
@@ -86,19 +88,19 @@ def test_typed_wrappers_have_cuda_hs_signatures(cuda_h):
 
 def test_python_and_c_agree_on_the_shared_structures(tmp_path):
     facts = {
-        "sizeof(struct ledger)": ctypes.sizeof(interposer.Ledger),
-        "sizeof(struct survey)": server.SURVEY.size,
+        "sizeof(struct shared_stats)": ctypes.sizeof(stats.SharedStats),
+        "sizeof(struct access_report)": server.REPORT.size,
         "sizeof(struct page_report)": server.PAGE.size,
-        "sizeof(struct orders)": server.ORDERS.size,
+        "sizeof(struct migration_commands)": server.COMMANDS.size,
         "sizeof(struct move)": server.MOVE.size,
     }
-    for mirror in (Usage, Terms):
-        name = f"struct {mirror.__name__.lower()}"
-        facts[f"sizeof({name})"] = 8 * len(mirror._fields)
-        facts |= {f"offsetof({name}, {f})": 8 * at for at, f in enumerate(mirror._fields)}
-    facts |= {f"REMARK_{kind.upper()}": number for number, kind in enumerate(interposer.REMARKS)}
+    for name, mirror in {"usage": Usage, "grant": Terms}.items():
+        fields = [field.replace("pledged", "yielded") for field in mirror._fields]
+        facts[f"sizeof(struct {name})"] = 8 * len(fields)
+        facts |= {f"offsetof(struct {name}, {f})": 8 * at for at, f in enumerate(fields)}
+    facts |= {f"DIAGNOSTIC_{kind.upper()}": number for number, kind in enumerate(stats.DIAGNOSTICS)}
     for name, mirror in {
-        "account": interposer.Account,
+        "device_stats": interposer.Account,
         "page_report": interposer.PageReport,
     }.items():
         facts |= {
@@ -131,7 +133,7 @@ def test_it_is_clean_under_the_sanitizers(tmp_path, sanitizers):
     assert "Sanitizer" not in outcome.stderr
     assert outcome.gpus[0]["moved_pages"] >= 100
     machine = Machine(tmp_path, "fake", driver)
-    with contextlib.closing(machine):  # its loan comes and goes
+    with contextlib.closing(machine):  # Its loan comes and goes.
         machine.start(pool="24MiB")
         neighbour = machine.tenant("neighbour", 0, holds=24, works=True)
         runner.environment = machine.environment
@@ -146,6 +148,31 @@ def test_it_is_clean_under_the_sanitizers(tmp_path, sanitizers):
 def can_fix_addresses():
     """The sanitizers of older compilers crash where the kernel randomizes more bits."""
     return subprocess.run(["setarch", "-R", "true"], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(("settings", "builds"), [([], True), (["-DOVERSPILL_WERROR=ON"], False)])
+def test_a_warning_fails_the_build_only_when_asked_to(tmp_path, settings, builds):
+    (tmp_path / "native/core").mkdir(parents=True)
+    (tmp_path / "native/core/old_glibc.c").write_text("void warns(int unused) {}\n")
+    shutil.copy(ROOT / "CMakeLists.txt", tmp_path)
+    subprocess.run([CMAKE, "-S", tmp_path, "-B", tmp_path / "build", *settings], check=True)
+    done = subprocess.run([CMAKE, "--build", tmp_path / "build"], capture_output=True, text=True)
+    assert "unused-parameter" in done.stderr
+    assert (done.returncode == 0) == builds
+
+
+@pytest.mark.parametrize(
+    ("folder", "allowed"),
+    [
+        ("core", set()),
+        ("core/cpu", {"../core.h"}),
+        ("core/cuda", {"../core.h"}),
+        ("interposer", {"../core/overspill.h", "../core/clock.h", "../core/cuda/driver.h"}),
+    ],
+)
+def test_the_core_its_back_ends_and_the_interposer_stay_apart(folder, allowed):
+    text = "".join(path.read_text() for path in (ROOT / "native" / folder).glob("*.[ch]"))
+    assert set(re.findall(r'#include "(.*/.*)"', text)) == allowed
 
 
 def test_it_cross_compiles_for_aarch64(tmp_path):

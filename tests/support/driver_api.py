@@ -1,4 +1,4 @@
-"""The driver's API for the small programs that the tests run, on the fake or on a GPU."""
+"""This module wraps the driver's API for small test programs, on the fake or on a GPU."""
 
 import ctypes
 import struct
@@ -75,7 +75,7 @@ class Cuda:
         return kind.in_dll(self.library, f"fake_{name}")
 
     def held_by_the_driver(self):
-        """On the fake's GPUs, and on its host."""
+        """Return the bytes that the fake has allocated on its GPUs, and on its host."""
         return tuple(self.fake("live_bytes", c_long * 2))
 
     def account(self, device=0):

@@ -1,4 +1,4 @@
-"""Starting programs under `overspill run`."""
+"""This module starts programs under `overspill run`."""
 
 import inspect
 import json
@@ -14,7 +14,7 @@ OVERSPILL = [sys.executable, "-m", "overspill"]
 
 
 def script_of(program, start=True):
-    """A command that calls the function, which may use only the names of `driver_api`."""
+    """Return a command that calls the function, which may use only the names of `driver_api`."""
     source = textwrap.dedent(inspect.getsource(program))
     call = f"{program.__name__}(Cuda(){'.start()' if start else ''})"
     prelude = f"import sys; sys.path.append({str(HERE)!r})\nfrom driver_api import *\n"

@@ -1,44 +1,25 @@
-"""`overspill run`."""
-
-from __future__ import annotations
+"""This module is the `overspill run` command."""
 
 import contextlib
 import dataclasses
 import errno
 import json
-from collections import Counter
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from overspill._base.errors import ArgumentError
-from overspill._base.sizes import format_size
 from overspill.cli.output import Output, named_by
 from overspill.cli.paths import Socket
 from overspill.cli.terminal import say
 from overspill.cli.tracing import TraceOption, Tracer
 
-if TYPE_CHECKING:
-    from overspill.launcher.report import Report
-
-_NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as in a shell
-_TENANT = "As a tenant"
+_NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # These are a shell's exit statuses.
 _EARLIER_STATS = rb'\{\s*"command": \[.*"exit_code": -?\d+,\s*"driver_found":'
-_REMARKS = {
-    "managed": "{size} of managed memory passed through, outside the budget",
-    "communication": "{size} for NCCL or the like stayed resident",
-    "array": "{size} of CUDA arrays stayed resident",
-    "graph_memory": "{size} that graphs allocate themselves stayed resident",
-    "special_memory": "{size} of exportable, compressed or sparse memory stayed resident",
-    "sharing_refused": "sharing paged memory (CUDA IPC) was refused {times}",
-    "host_full": "host RAM or its limit ran out {times}",
-    "cannot_page": "a GPU could not page",
-    "ungated_call": "nothing could move: the driver has calls that this Overspill cannot gate",
-    "move_failed": "a move failed {times}",
-    "unknown_write": "copies of weights were dropped {times}, since a graph or a kernel from "
-    "outside PyTorch could have written to them",
-}
+_size_option = partial(typer.Option, metavar="SIZE")
+_tenant_option = partial(typer.Option, rich_help_panel="As a tenant")
 
 
 def run(
@@ -48,18 +29,15 @@ def run(
     ],
     budget: Annotated[
         str | None,
-        typer.Option(
-            metavar="SIZE",
+        _size_option(
             help="The most GPU memory that a process takes on each GPU: 8GiB, 1.5GB, 50%.",
             show_default="until the card is full",
         ),
     ] = None,
     host_limit: Annotated[
         str | None,
-        typer.Option(
-            metavar="SIZE",
-            help="The most RAM that a process pins.",
-            show_default="3/4 of what is available",
+        _size_option(
+            help="The most RAM that a process pins.", show_default="3/4 of what is available"
         ),
     ] = None,
     stats: Annotated[
@@ -74,45 +52,34 @@ def run(
     ] = True,
     quota: Annotated[
         str | None,
-        typer.Option(
+        _tenant_option(
             metavar="SIZE",
             help="The GPU memory that the daemon guarantees: 8GiB, or 25% of the pool.",
             show_default="the daemon's",
-            rich_help_panel=_TENANT,
         ),
     ] = None,
     name: Annotated[
         str | None,
-        typer.Option(
-            "--name",
-            metavar="NAME",
-            help="The tenant's name.",
-            show_default="the program's",
-            rich_help_panel=_TENANT,
+        _tenant_option(
+            "--name", metavar="NAME", help="The tenant's name.", show_default="the program's"
         ),
     ] = None,
     gpu: Annotated[
         str | None,
-        typer.Option(
+        _tenant_option(
             "--gpu",
             metavar="GPU",
             help="An index, a UUID or cpu.",
             show_default="the one with the most room",
-            rich_help_panel=_TENANT,
         ),
     ] = None,
-    wait: Annotated[
-        bool,
-        typer.Option("--wait", help="Queue until the quota fits.", rich_help_panel=_TENANT),
-    ] = False,
-    daemon: Annotated[
-        bool, typer.Option(help="Join the daemon, if one is running.", rich_help_panel=_TENANT)
-    ] = True,
+    wait: Annotated[bool, _tenant_option("--wait", help="Queue until the quota fits.")] = False,
+    daemon: Annotated[bool, _tenant_option(help="Join the daemon, if one is running.")] = True,
     socket: Socket = None,
 ) -> None:
     """Run an unmodified CUDA program, which then slows down instead of running out of memory."""
-    from overspill.launcher.child import exit_like
-    from overspill.launcher.run import StartError, launch
+    from overspill.launcher.child import StartError, exit_like
+    from overspill.launcher.run import launch
     from overspill.launcher.settings import Settings
     from overspill.quota.helpers import Forked
     from overspill.quota.tenancy import Application
@@ -131,13 +98,13 @@ def run(
         if stats_file and tracer and stats_file.replaces(tracer.path):
             raise ArgumentError("--stats and --trace name the same file. Give each its own.")
         try:
-            tracing = tracer.environment if tracer else None
-            report = launch(command, settings, application if daemon else None, tracing=tracing)
+            tracing = tracer.environment if tracer else {}
+            report = launch(command, settings, application if daemon else None, tracing)
         except StartError as error:
             say(f"overspill: cannot run {command[0]!r}: {error.strerror}. Check its path and mode.")
             status = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_EXECUTE
             raise typer.Exit(status) from None
-        line = summary(report) + (f"; {tracer.finish(command)}" if tracer else "")
+        line = report.summary() + (f"; {tracer.finish(command)}" if tracer else "")
         if stats_file:
             try:
                 with stats_file.writing() as file:
@@ -146,47 +113,6 @@ def run(
                 line += f"; the stats could not be written to {stats}: {error.strerror}"
             if stats_file.path != stats:
                 line += f"; the stats are in {stats_file.path}, since {stats} changed meanwhile"
-    with contextlib.suppress(OSError):  # the status must be the program's, come what may
+    with contextlib.suppress(OSError):  # The exit status must stay the program's.
         say(f"overspill: {line}")
     exit_like(report.exit_code)
-
-
-def summary(report: Report) -> str:
-    if report.tenant is not None and not report.processes:
-        return f"the tenant {report.tenant!r} has ended"
-    if not report.driver_found:
-        return "there is no NVIDIA driver here, so the program ran as it is"
-    allocated, spilled = report.total("peak_allocated_bytes"), report.total("peak_spilled_bytes")
-    if spilled:
-        parts = [f"{format_size(spilled)} of {format_size(allocated)} spilled to host RAM"]
-    elif allocated:
-        # What the program's own spaces spill is never GPU memory, so it is not seen from here.
-        parts = [f"run itself spilled nothing, of {format_size(allocated)}"]
-    else:
-        parts = ["nothing spilled: no GPU memory was paged"]
-    if allocated and len(report.processes) > 1:
-        parts[0] += f", in {len(report.processes)} processes"
-    if moved := report.total("promoted_bytes") + report.total("demoted_bytes"):
-        parts.append(f"{format_size(moved)} moved")
-    if staged := report.total("staged_bytes"):
-        parts.append(f"{format_size(staged)} staged")
-    if dropped := report.total("dropped_moves"):
-        parts.append(f"a move was put off {_times(dropped)}")
-    return "; ".join(parts + _remarks(report))
-
-
-def _remarks(report: Report) -> list[str]:
-    counts: Counter[str] = Counter()
-    sizes: Counter[str] = Counter()
-    for process in report.processes:
-        for remark in process.remarks:
-            counts[remark.kind] += remark.count
-            sizes[remark.kind] += remark.bytes
-    return [
-        _REMARKS[kind].format(size=format_size(sizes[kind]), times=_times(count))
-        for kind, count in counts.items()
-    ]
-
-
-def _times(count: int) -> str:
-    return "once" if count == 1 else f"{count:,} times"

@@ -1,9 +1,9 @@
-"""`--trace`, which `run` and `generate` share."""
+"""This module implements `--trace` for `run` and `generate`."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 
 import typer
 
@@ -21,7 +21,9 @@ TraceOption = Annotated[
 ]
 
 
-class Tracer:
+class Tracer(contextlib.AbstractContextManager["Tracer"]):
+    """A Tracer records a child process's journal, and turns it into a trace file."""
+
     def __init__(self, path: Path, inputs: Iterable[Path] = ()) -> None:
         from overspill.diagnostics.trace.recording import Recording
 
@@ -36,14 +38,11 @@ class Tracer:
     def path(self) -> Path:
         return self._output.path
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def finish(self, command: Sequence[str]) -> str:
-        """Write the file, and return what to say of it. The exit status stays the program's."""
+        """Write the file, and return a line about it. A failure leaves the exit status alone."""
         from overspill.diagnostics.trace.file import dump, many_objects
 
         try:

@@ -1,1 +1,1 @@
-"""Running unmodified programs on paged memory: the launcher, and what it injects."""
+"""This package runs unmodified programs on paged memory: `overspill run` and `overspill.enable`."""

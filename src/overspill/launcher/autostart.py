@@ -1,14 +1,15 @@
-"""Switching staging on in a PyTorch program, once something spills and not before.
+"""This module starts the weight planner in a PyTorch program, once something spills.
 
 The program's Python loads this file by itself, and need not have Overspill installed. It waits for
 PyTorch to be imported, then for CUDA to start, then for a spill, then for a model to be called.
+Since it runs before `overspill.torch.compat` can be imported, it probes its own private names.
 """
 
 import itertools
 import os
 import sys
 
-TYPE_CHECKING = False  # importing typing would slow every Python that starts
+TYPE_CHECKING = False  # Importing typing would slow every Python that starts.
 if TYPE_CHECKING:
     from collections.abc import Callable
 
@@ -18,7 +19,7 @@ def watch_for_pytorch() -> None:
 
 
 class _ImportWatcher:
-    """It finds no module. PyTorch goes on importing after `torch.cuda`, so that is noticed."""
+    """This finder finds nothing. It only notices the first import that follows `torch.cuda`."""
 
     def find_spec(self, *_: object, **__: object) -> None:
         at_cuda_start = getattr(sys.modules.get("torch.cuda"), "_lazy_call", None)
@@ -33,35 +34,33 @@ def _watch_for_spill() -> None:
     from importlib.util import module_from_spec
 
     wait = getattr(ctypes.CDLL("libcuda.so.1"), "ovs_run_wait_for_spill", None)
-    # A fresh copy of the module, since gevent makes the usual one start greenlets.
+    # This is a fresh copy of the module, since gevent makes the usual one start greenlets.
     threads = BuiltinImporter.find_spec("_thread")
-    if wait is not None and threads is not None:  # else the interposer is not in this process
+    if wait is not None and threads is not None:  # Otherwise no interposer is in this process.
         module_from_spec(threads).start_new_thread(_start_at_next_call, (wait,))
 
 
 def _start_at_next_call(wait_for_spill: "Callable[[], object]") -> None:
-    """Kernels cannot safely be replaced from this thread while the program's own runs them."""
+    """Hook the next model call, since overriding kernels from another thread would be unsafe."""
     wait_for_spill()
     torch = sys.modules["torch"]
     # Code that torch.compile generates calls no module, but it sets the device each time.
-    originals = {
-        place: getattr(*place)
-        for place in ((torch.nn.Module, "_call_impl"), (torch.cuda, "set_device"))
-    }
-    arrivals = itertools.count()
+    targets = ((torch.nn.Module, "_call_impl"), (torch.cuda, "set_device"))
+    originals = {target: getattr(*target) for target in targets if hasattr(*target)}
+    calls = itertools.count()
 
-    def tripwire(original: "Callable[..., object]") -> "Callable[..., object]":
+    def hooked(original: "Callable[..., object]") -> "Callable[..., object]":
         def call(*args: object, **kwargs: object) -> object:
-            if not torch.compiler.is_compiling() and next(arrivals) == 0:
-                for place, function in originals.items():
-                    setattr(*place, function)
+            if not torch.compiler.is_compiling() and next(calls) == 0:
+                for target, function in originals.items():
+                    setattr(*target, function)
                 _start()
             return original(*args, **kwargs)
 
         return call
 
-    for place, function in originals.items():
-        setattr(*place, tripwire(function))
+    for target, function in originals.items():
+        setattr(*target, hooked(function))
 
 
 def _start() -> None:
@@ -70,7 +69,7 @@ def _start() -> None:
         from overspill.torch.weights import discovery
 
         discovery.start(on_stop=_watch_for_spill)
-    except Exception as error:  # whatever it is, the program can go on without
+    except Exception as error:  # Whatever failed, the program can go on without staging.
         print(
             f"overspill: weights will not be staged ({error}). Results are the same, but long "
             "prompts and large batches are much slower.",

@@ -1,6 +1,4 @@
-"""Being a program's parent without its caller noticing: signals, stops and the exit status."""
-
-from __future__ import annotations
+"""This module runs a child process, and passes on its signals, its stops and its exit status."""
 
 import contextlib
 import errno
@@ -21,45 +19,47 @@ _SI_KERNEL = 0x80
 
 
 def original_environment() -> dict[str, str]:
-    """Before Python changed it, as it does to the locale."""
-    entries = (
-        entry.partition(b"=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0")
-    )
-    return {os.fsdecode(name): os.fsdecode(value) for name, _, value in entries if name}
+    """Return the environment as it was before Python changed it, as it does for the locale."""
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+
+
+class StartError(OSError):
+    """The program itself could not be started."""
 
 
 class Child:
-    """Make it before any thread, since threads must inherit the blocking of signals."""
+    """A Child is the running program. Create it before any thread, which must inherit its mask."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
-        signal.signal(SIGCHLD, signal.SIG_DFL)  # if it were ignored there would be no status
+        signal.signal(SIGCHLD, signal.SIG_DFL)  # If it were ignored, there would be no status.
         try:
             self._pid = _spawn(command, environment, mask)
-        except OSError:
+        except OSError as error:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            raise
-        _let_go_of_files()
-        self._witness = _Witness()
+            raise StartError(error.errno, error.strerror) from None
+        _release_descriptors()
+        self._probe = _GroupSignalProbe()
 
     def wait(self) -> int:
         """Return the exit status, or minus the signal that ended the program."""
         while True:
             pid, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED)
             if not pid:
-                self._pass_on(signal.sigwaitinfo(_CAUGHT))
+                self._forward(signal.sigwaitinfo(_CAUGHT))
             elif not os.WIFSTOPPED(status):
-                self._witness.dismiss()
+                self._probe.stop()
                 return os.waitstatus_to_exitcode(status)
             elif os.WSTOPSIG(status) in _JOB_STOPS:
-                _suffer(os.WSTOPSIG(status))  # so that the shell sees its job stop
+                _raise_default(os.WSTOPSIG(status))  # The shell must see its job stop.
 
-    def _pass_on(self, received: signal.struct_siginfo) -> None:
-        """Unless it went to our whole process group, and so has reached the program already."""
+    def _forward(self, received: signal.struct_siginfo) -> None:
+        """Forward a signal, unless it went to our process group and so has reached the program."""
         number = received.si_signo
         if number == SIGCHLD:
             return
-        to_the_group = self._witness.has_seen(number)
+        to_the_group = self._probe.has_seen(number)
         if to_the_group is None:
             to_the_group = received.si_code == _SI_KERNEL
         if not to_the_group or os.getpgid(self._pid) != os.getpgrp():
@@ -68,49 +68,51 @@ class Child:
 
 
 def exit_like(code: int) -> NoReturn:
+    """End this process as the program ended: with its status, or by its signal."""
     if code < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program has left its own
-        _suffer(-code)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Only the program should dump core.
+        _raise_default(-code)
     sys.exit(code if code >= 0 else 128 - code)
 
 
-class _Witness:
-    """A process in our group that blocks every signal. What is pending there went to the group."""
+class _GroupSignalProbe:
+    """A `cat` in our process group blocks all signals, so one pending there went to the group."""
 
     def __init__(self) -> None:
         self._pid: int | None = None
-        self._summon()
+        self._start()
 
     def has_seen(self, number: int) -> bool | None:
+        """Return whether the signal went to the whole group, or None if that is unknown."""
         if self._pid is None:
             return None
-        # The kernel goes through a group from its newest member, so the witness has it before us.
+        # The kernel goes through a group from its newest member, so the probe has it before us.
         rows = (row.split() for row in Path(f"/proc/{self._pid}/status").read_text().splitlines())
         pending = next((int(row[1], 16) for row in rows if row[0] == "ShdPnd:"), None)
         if pending is None:
             return None
-        if not (self._unheard | pending) >> (number - 1) & 1:
+        if not (self._unhandled | pending) >> (number - 1) & 1:
             return False
-        unheard = (self._unheard | pending) & ~(1 << (number - 1))
-        self.dismiss()
-        self._summon(unheard)
+        unhandled = (self._unhandled | pending) & ~(1 << (number - 1))
+        self.stop()
+        self._start(unhandled)
         return True
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         if self._pid is not None:
             os.kill(self._pid, SIGKILL)
             os.waitpid(self._pid, 0)
-            os.close(self._lifeline)
+            os.close(self._stdin)
             self._pid = None
 
-    def _summon(self, unheard: int = 0) -> None:
-        """`unheard` are the signals that the last one saw, and we have yet to ask about."""
-        self._unheard = unheard
-        far_end, self._lifeline = os.pipe()
-        files = [(os.POSIX_SPAWN_DUP2, far_end, 0), (os.POSIX_SPAWN_DUP2, 1, 2)]
+    def _start(self, unhandled: int = 0) -> None:
+        """Start a new `cat`. `unhandled` masks the signals that the last one saw before we did."""
+        self._unhandled = unhandled
+        read_end, self._stdin = os.pipe()
+        files = [(os.POSIX_SPAWN_DUP2, read_end, 0), (os.POSIX_SPAWN_DUP2, 1, 2)]
         with contextlib.suppress(OSError):
             self._pid = os.posix_spawnp("cat", ["cat"], {}, file_actions=files, setsigmask=_CAUGHT)
-        os.close(far_end)
+        os.close(read_end)
 
 
 def _spawn(command: Sequence[str], environment: Mapping[str, str], mask: Iterable[int]) -> int:
@@ -126,23 +128,20 @@ def _spawn(command: Sequence[str], environment: Mapping[str, str], mask: Iterabl
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
-    return spawn("/bin/sh", shutil.which(command[0]) or command[0], *command[1:])  # as shells do
+    return spawn("/bin/sh", shutil.which(command[0]) or command[0], *command[1:])  # So do shells.
 
 
-def _let_go_of_files() -> None:
-    """When the program closes a pipe, its other end must see that."""
-    inherited = []
+def _release_descriptors() -> None:
+    """Drop our copies of the program's descriptors, so that a pipe closes when it closes it."""
+    nothing = os.open(os.devnull, os.O_RDWR)
     for fd in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
         with contextlib.suppress(OSError):
             if fd != 2 and os.get_inheritable(fd):
-                inherited.append(fd)
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for fd in inherited:
-        os.dup2(nothing, fd, inheritable=fd < 2)
+                os.dup2(nothing, fd, inheritable=fd < 2)
     os.close(nothing)
 
 
-def _suffer(number: int) -> None:
+def _raise_default(number: int) -> None:
     """Take a signal's default action."""
     if number != SIGKILL:
         signal.signal(number, signal.SIG_DFL)

@@ -1,22 +1,20 @@
-"""`overspill.enable`: this process is its own launcher."""
+"""This module implements `overspill.enable`, with which a process is its own launcher."""
 
 import ctypes
 import os
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 from overspill._base.errors import OverspillError, warn
 from overspill.launcher import autostart, injection
-from overspill.launcher.server import Server
+from overspill.launcher.server import Placer, listen
 from overspill.launcher.settings import Settings
-from overspill.machine.selection.default import default_choice
 from overspill.memory.space import DRIVER
 from overspill.quota.tenancy import Application
 
 _FRAMEWORKS = ("torch", "cupy", "jax", "numba", "triton", "tensorflow")
 _enabled: tuple[Settings, Application] | None = None
-_for_life = ExitStack()  # it keeps a tenancy open
+_for_life = ExitStack()  # This keeps a tenancy open until the process ends.
 
 
 def enable_here(settings: Settings, application: Application) -> None:
@@ -31,28 +29,21 @@ def enable_here(settings: Settings, application: Application) -> None:
         return
     with ExitStack() as on_failure:
         leased = on_failure.enter_context(tenancy).environment() if tenancy else {}
-        if driver is None:
-            os.environ.update(leased)
-        else:
-            _interpose(driver, settings, leased)
+        if driver is not None:
+            listener, name = listen()
+            paged = injection.inject(os.environ | leased, settings, driver, name, sys.executable)
+            os.environ.update(paged | leased)
+            Placer(listener).start()
+            ctypes.CDLL(f"{paged[injection.LINKS_FOLDER]}/{DRIVER}", os.RTLD_NOW | os.RTLD_GLOBAL)
+            if settings.staging:
+                autostart.watch_for_pytorch()
+        os.environ.update(leased)
         _for_life.push(on_failure.pop_all())
     _enabled = asked
 
 
-def _interpose(driver: Path, settings: Settings, leased: dict[str, str]) -> None:
-    if choice := default_choice(os.environ | leased, sys.executable):
-        os.environ.update(choice.environment)
-    links = injection.make_links(driver)
-    server = Server()
-    os.environ.update(injection.inject(os.environ, settings, links, server.name) | leased)
-    server.start()
-    ctypes.CDLL(str(links / DRIVER), os.RTLD_NOW | os.RTLD_GLOBAL)
-    if settings.staging:
-        autostart.watch_for_pytorch()
-
-
 def _is_paged_already() -> bool:
-    """Raise if it is too late to begin."""
+    """Return whether the interposer is loaded already, and raise if it is too late to load it."""
     if _enabled is not None:
         raise OverspillError(
             "overspill.enable was already called with other settings, and they last for the life "

@@ -1,6 +1,4 @@
-"""Putting the interposer in front of the driver, through a folder of links and the environment."""
-
-from __future__ import annotations
+"""This module puts the interposer in front of the driver, with LD_PRELOAD and a links folder."""
 
 import contextlib
 import hashlib
@@ -15,10 +13,13 @@ from pathlib import Path
 import overspill
 from overspill._base.errors import UnsupportedError
 from overspill.launcher.settings import POD_ROOT, PREFIX, Settings
+from overspill.machine.selection.default import default_choice
 from overspill.memory import native, spill
+from overspill.memory.native import library_path
 from overspill.memory.space import DRIVER
 
 REAL_DRIVER = "libcuda_real.so"
+# The links folder holds the real driver and these names, each for one of the package's files.
 LINKS = {
     DRIVER: native.INTERPOSER,
     "libcuda.so": native.INTERPOSER,
@@ -26,13 +27,11 @@ LINKS = {
     "sitecustomize.py": "launcher/sitecustomize.py",
     "_overspill_autostart.py": "launcher/autostart.py",
 }
-"""What else must be in the interposer's folder, and which of the package's files each is."""
+# JAX and TensorFlow would take most of the card at once, and all of it would be pinned.
 GROW_AS_NEEDED = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-"""JAX and TensorFlow would take most of the card at once, and it would all be pinned."""
-
-_LINKS = PREFIX + "LINKS"
-# In a process of its own, so that asking does not load the driver here. It prints its whole answer,
-# since an exit status is lost where SIGCHLD is ignored.
+LINKS_FOLDER = PREFIX + "LINKS"
+# This runs in a process of its own, so that the driver is not loaded here. It prints its whole
+# answer, since an exit status is lost where SIGCHLD is ignored.
 _FIND_DRIVER = f"""
 import ctypes, os
 class Found(ctypes.Structure):
@@ -45,7 +44,7 @@ os.write(1, b"\\0%b %b\\0" % (age, os.path.abspath(found.path)))
 
 
 def find_driver(environment: Mapping[str, str]) -> Path | None:
-    """The library that a program would load in that environment, if there is one."""
+    """Return the driver library that a program would load in that environment, if any."""
     if POD_ROOT in environment:
         raise UnsupportedError(
             "This container is paged already, as a tenant of its node's daemon. Start the program "
@@ -53,7 +52,7 @@ def find_driver(environment: Mapping[str, str]) -> Path | None:
         )
     command = [sys.executable, "-I", "-S", "-c", _FIND_DRIVER]
     found = subprocess.run(
-        command, env=_without_us(environment), stdin=subprocess.DEVNULL, capture_output=True
+        command, env=_without_injection(environment), stdin=subprocess.DEVNULL, capture_output=True
     )
     answer = re.search(rb"\0(new|old) ([^\0]+)\0", found.stdout)
     if answer and answer[1] == b"old":
@@ -64,20 +63,12 @@ def find_driver(environment: Mapping[str, str]) -> Path | None:
     return Path(os.fsdecode(answer[2])) if answer else None
 
 
-def make_links(driver: Path, libraries: Path | None = None) -> Path:
-    """Return a folder from which the interposer loads. `libraries` is another build of it.
-
-    The folder outlives the launcher, since the program's children may too.
-    """
-    links = {REAL_DRIVER: driver}
-    for link, file in LINKS.items():
-        is_rebuilt = file in (native.CORE, native.INTERPOSER)
-        links[link] = (
-            libraries / file if libraries and is_rebuilt else Path(native.library_path(file))
-        )
+def _make_links(driver: Path) -> Path:
+    """Return the links folder. It outlives the launcher, since the program's children may too."""
+    links = {REAL_DRIVER: driver} | {link: Path(library_path(file)) for link, file in LINKS.items()}
     name = hashlib.sha256(b"\0".join(map(bytes, links.values()))).hexdigest()[:16]
     problems = []
-    for parent in _places():
+    for parent in _cache_folders():
         try:
             return _link(parent, name, links)
         except OSError as error:
@@ -89,26 +80,27 @@ def make_links(driver: Path, libraries: Path | None = None) -> Path:
 
 
 def inject(
-    environment: Mapping[str, str], settings: Settings, links: Path, launcher: str
+    environment: Mapping[str, str], settings: Settings, driver: Path, launcher: str, program: str
 ) -> dict[str, str]:
-    """Return the environment of a program that runs on paged memory."""
-    result = _without_us(environment) | settings.environment()
-    result |= {_LINKS: str(links), PREFIX + "LAUNCHER": launcher}
+    """Return the environment that pages a program. `launcher` names the placement socket."""
+    if choice := default_choice(environment, program):
+        environment = {**environment, **choice.environment}
+    links = _make_links(driver)
+    result = _without_injection(environment) | settings.environment()
+    result |= {LINKS_FOLDER: str(links), PREFIX + "LAUNCHER": launcher}
     result["LD_PRELOAD"] = _joined(result.get("LD_PRELOAD"), str(links / DRIVER))
     # AddressSanitizer otherwise refuses to start behind any preloaded library.
     result["ASAN_OPTIONS"] = _joined("verify_asan_link_order=0", result.get("ASAN_OPTIONS"))
     if settings.staging:
         result["PYTHONPATH"] = _joined(str(links), result.get("PYTHONPATH"))
         result[PREFIX + "PACKAGE"] = "\n".join([overspill.__file__, *overspill.__path__])
-    if settings.has_budget:
-        result = GROW_AS_NEEDED | result
-    return result
+    return GROW_AS_NEEDED | result if settings.has_budget else result
 
 
-def _without_us(environment: Mapping[str, str]) -> dict[str, str]:
-    """Under another `overspill run`, the inner one's settings replace the outer one's."""
+def _without_injection(environment: Mapping[str, str]) -> dict[str, str]:
+    """Remove what an outer `overspill run` has set, since the inner one's settings replace it."""
     result = {name: value for name, value in environment.items() if not name.startswith(PREFIX)}
-    if links := environment.get(_LINKS):
+    if links := environment.get(LINKS_FOLDER):
         for name, ours in (("LD_PRELOAD", f"{links}/{DRIVER}"), ("PYTHONPATH", links)):
             if rest := [part for part in result.pop(name, "").split(":") if part != ours]:
                 result[name] = ":".join(rest)
@@ -119,8 +111,8 @@ def _joined(*parts: str | None) -> str:
     return ":".join(filter(None, parts))
 
 
-def _places() -> Iterator[Path]:
-    with contextlib.suppress(RuntimeError):  # a container's user may have no home
+def _cache_folders() -> Iterator[Path]:
+    with contextlib.suppress(RuntimeError):  # A container's user may have no home folder.
         yield spill.cache_folder()
     yield Path(tempfile.gettempdir(), f"overspill-{os.geteuid()}")
 

@@ -1,9 +1,8 @@
-"""What the user asked for, as the numbers that the interposer reads from its environment."""
-
-from __future__ import annotations
+"""This module turns the user's options into the variables that the interposer reads."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from overspill._base import ram
 from overspill._base.errors import BudgetError
@@ -12,19 +11,17 @@ from overspill._base.sizes import GIB, GRANULE, MIB, Size, format_size, is_perce
 PREFIX = "_OVERSPILL_"
 POD_ROOT = PREFIX + "POD_ROOT"
 _MILLION = 10**6
-# What is never pinned, so that the program and its neighbours can go on allocating RAM.
-_RAM_PER_RESERVE, _LEAST_RESERVE, _MOST_RESERVE = 16, 128 * MIB, 4 * GIB
 
 
 def ram_reserve(total: int) -> int:
-    return min(max(total // _RAM_PER_RESERVE, _LEAST_RESERVE), _MOST_RESERVE)
+    """Return how much RAM is never pinned, so that this and other programs can still allocate."""
+    return min(max(total // 16, 128 * MIB), 4 * GIB)
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     budget: int | None = None
-    budget_ppm: int | None = None
-    """Millionths of each card."""
+    budget_ppm: int | None = None  # This is a share of each card, in millionths.
     host_limit: int | None = None
     staging: bool = True
     pack: bool = True
@@ -32,7 +29,7 @@ class Settings:
     @classmethod
     def of(
         cls, budget: Size | None, host_limit: Size | None, staging: bool = True, pack: bool = True
-    ) -> Settings:
+    ) -> Self:
         if host_limit is not None:
             host_limit = parse_size(host_limit, name="host limit", whole=ram.read_ram().total)
         if budget is None:

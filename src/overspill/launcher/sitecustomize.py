@@ -1,6 +1,6 @@
-"""Any Python under `overspill run` starts with this, so it keeps to syntax that all of them have.
+"""This module arms the weight planner, restores the import path, and runs the user's own one.
 
-It leaves the import path as it was, and hands over to the `sitecustomize` that it hid.
+Every Python under `overspill run` starts with it, so it keeps to syntax that all versions have.
 """
 
 import os

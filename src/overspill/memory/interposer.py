@@ -1,4 +1,4 @@
-"""The interposer's structures and calls. `native/interposer/run.h` documents each."""
+"""This module binds the interposer's calls and structures. `run.h` documents each."""
 
 import ctypes
 import functools
@@ -8,20 +8,7 @@ from overspill.memory import native
 from overspill.memory.native import STATUS
 from overspill.memory.space import DRIVER
 
-MOST_DEVICES = 64
-REMARKS = (
-    "managed",
-    "communication",
-    "array",
-    "graph_memory",
-    "special_memory",
-    "sharing_refused",
-    "host_full",
-    "cannot_page",
-    "ungated_call",
-    "move_failed",
-    "unknown_write",
-)
+MAX_DEVICES = 64
 
 
 class Account(ctypes.Structure):
@@ -45,14 +32,6 @@ class Account(ctypes.Structure):
             "dropped_moves",
         )
     )
-
-
-class Remark(ctypes.Structure):
-    _fields_ = (("count", c_uint64), ("bytes", c_uint64))
-
-
-class Ledger(ctypes.Structure):
-    _fields_ = (("remarks", Remark * len(REMARKS)), ("accounts", Account * MOST_DEVICES))
 
 
 class PageReport(ctypes.Structure):
@@ -87,5 +66,5 @@ _SIGNATURES = {
 
 @functools.cache
 def interposer() -> ctypes.CDLL:
-    """Only for a process that has it loaded, where it answers to the driver's name."""
+    """Return the interposer, which must be loaded already. It has the driver's name."""
     return native.bind(ctypes.CDLL(DRIVER), _SIGNATURES)

@@ -137,7 +137,7 @@ def test_the_launcher_does_not_put_one_interposer_before_another():
 
 @pytest.mark.parametrize("library", [native.CORE, native.INTERPOSER])
 def test_nothing_newer_than_glibc_2_28_is_needed(library):
-    """To mend a failure, see add_stand_in in CMakeLists.txt, and native/core/old_glibc.c."""
+    """To mend a failure, see add_stub_library in CMakeLists.txt and native/core/old_glibc.c."""
     text = subprocess.check_output(["objdump", "-pT", native.library_path(library)], text=True)
     versioned = [line for line in text.splitlines() if "GLIBC_" in line]
     assert versioned

@@ -1,9 +1,9 @@
-"""The launcher's policy, driven by simulated programs."""
+"""These tests drive the launcher's policy with simulated programs."""
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from overspill.policy.paging.heat import HeatPolicy, Page, Survey
+from overspill.policy.paging.heat import AccessReport, HeatPolicy, PageAccess
 from overspill.policy.weights import ownership
 from overspill.policy.weights.layout import Priority
 
@@ -11,7 +11,7 @@ PAGE = 2 << 20
 
 
 class Program:
-    """Arrays of four pages, each an allocation, of which the first `resident` start out so."""
+    """A Program has arrays of four pages each. The first `resident` arrays start resident."""
 
     def __init__(self, arrays, resident):
         self.spilled = {page * PAGE: page >= 4 * resident for page in range(4 * arrays)}
@@ -22,23 +22,23 @@ class Program:
         for address, spilled in self.spilled.items():
             array, first = address // PAGE // 4, address // PAGE % 4 == 0
             count = hits.get(array, 0) * first
-            pages.append(Page(address, PAGE, count, count, spilled, first, first))
+            pages.append(PageAccess(address, PAGE, count, count, spilled, first, first))
         self.now += 0.02
-        orders = self.policy.decide(Survey(pages, 0, self.dropped), self.now)
-        if orders.promote and not drains:
+        commands = self.policy.decide(AccessReport(pages, 0, self.dropped), self.now)
+        if commands.promote and not drains:
             self.dropped += 1
-        elif orders.promote:
-            self.spilled |= dict.fromkeys(orders.promote, False) | dict.fromkeys(
-                orders.demote, True
+        elif commands.promote:
+            self.spilled |= dict.fromkeys(commands.promote, False) | dict.fromkeys(
+                commands.evict, True
             )
-            self.moves += len(orders.promote)
-        return orders
+            self.moves += len(commands.promote)
+        return commands
 
     def is_resident(self, array):
         return not any(self.spilled[(4 * array + page) * PAGE] for page in range(4))
 
 
-def test_a_hot_quarter_that_came_last_is_resident_within_six_rounds():
+def test_a_hot_quarter_that_came_last_is_resident_within_six_reports():
     program = Program(8, resident=4)
     for _ in range(6):
         program.step({6: 1, 7: 1})
@@ -57,15 +57,15 @@ def test_a_new_phase_takes_over():
 
 
 @given(st.integers(2, 20), st.integers(1, 60))
-def test_an_even_sweep_moves_nothing_however_the_surveys_cut_it(arrays, launches_per_survey):
+def test_an_even_sweep_moves_nothing_however_the_reports_cut_it(arrays, launches_per_report):
     program = Program(arrays, resident=arrays // 2)
-    for start in range(0, 40 * launches_per_survey, launches_per_survey):
-        hit = [launch % arrays for launch in range(start, start + launches_per_survey)]
+    for start in range(0, 40 * launches_per_report, launches_per_report):
+        hit = [launch % arrays for launch in range(start, start + launches_per_report)]
         program.step({array: hit.count(array) for array in hit})
     assert program.moves == 0
 
 
-def test_pages_that_bounce_do_so_ever_more_seldom():
+def test_pages_that_thrash_do_so_ever_more_seldom():
     program, moves = Program(2, resident=1), []
     for _ in range(2):
         for step in range(2000):
@@ -77,29 +77,29 @@ def test_pages_that_bounce_do_so_ever_more_seldom():
 
 def test_work_that_does_not_drain_is_waited_for_longer_and_more_seldom():
     program = Program(2, resident=1)
-    orders = [program.step({1: 1}, drains=False) for _ in range(3000)]
-    assert [order.drain_seconds for order in orders if order.promote] == [1, 2, 4, 8]
+    commands = [program.step({1: 1}, drains=False) for _ in range(3000)]
+    assert [command.drain_seconds for command in commands if command.promote] == [1, 2, 4, 8]
 
 
 def test_an_array_is_as_hot_as_the_last_pointer_before_it():
     # A hot array, a page that it shares with a small hot one before a cold one, and the cold one.
     facts = [(9, 9, True, True), (0, 0, False, False), (9, 0, False, True), (0, 0, False, False)]
-    pages = [Page(n * PAGE, PAGE, *fact[:2], True, *fact[2:]) for n, fact in enumerate(facts)]
-    assert HeatPolicy().decide(Survey(pages, 3 * PAGE, 0), 0).promote == [0, PAGE, 2 * PAGE]
+    pages = [PageAccess(n * PAGE, PAGE, *fact[:2], True, *fact[2:]) for n, fact in enumerate(facts)]
+    assert HeatPolicy().decide(AccessReport(pages, 3 * PAGE, 0), 0).promote == [0, PAGE, 2 * PAGE]
 
 
 @given(
     st.lists(st.tuples(st.integers(1, 16), st.integers(0, 50), st.booleans()), max_size=40),
     st.integers(0, 20),
 )
-def test_orders_never_need_more_room_than_there_is(facts, room):
+def test_commands_never_need_more_room_than_there_is(facts, room):
     pages = [
-        Page(n << 30, size * PAGE, hits, hits, spilled, True, True)
+        PageAccess(n << 30, size * PAGE, hits, hits, spilled, True, True)
         for n, (size, hits, spilled) in enumerate(facts)
     ]
-    orders = HeatPolicy().decide(Survey(pages, room * PAGE, 0), 0)
-    up, down = ([page for page in pages if page.address in chosen] for chosen in orders[:2])
-    assert (len(up), len(down)) == (len(orders.promote), len(orders.demote))
+    commands = HeatPolicy().decide(AccessReport(pages, room * PAGE, 0), 0)
+    up, down = ([page for page in pages if page.address in chosen] for chosen in commands[:2])
+    assert (len(up), len(down)) == (len(commands.promote), len(commands.evict))
     assert all(page.spilled for page in up)
     assert not any(page.spilled for page in down)
     assert sum(page.size for page in up) <= room * PAGE + sum(page.size for page in down)

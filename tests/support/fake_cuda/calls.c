@@ -1,4 +1,4 @@
-/* What every call shares: the lock, failing on demand, and being found by name. */
+/* This file has what every call shares: the lock, fault injection, and look-up by name. */
 #include <dlfcn.h>
 #include <pthread.h>
 

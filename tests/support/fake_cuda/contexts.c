@@ -1,4 +1,4 @@
-/* Devices and contexts. */
+/* This file fakes devices and contexts. */
 #include "fake.h"
 
 static struct CUctx_st primaries[DEVICES] = {{.device = 0}, {.device = 1}};

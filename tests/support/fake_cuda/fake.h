@@ -1,4 +1,4 @@
-/* A strict stand-in for libcuda, with two GPUs. It proves logic, never speed.
+/* This is a strict test double for libcuda, with two GPUs. It proves logic, never speed.
  *
  * Pages are memfds. Queued work runs as late as it may, in a seeded random order across streams,
  * so a missing wait shows up as wrong bytes. What the real driver would fault on, this aborts on.
@@ -22,24 +22,24 @@ CUDA_REQUIRED_CALLS(DECLARE)
 CUDA_OPTIONAL_CALLS(DECLARE)
 OWN_CALLS(DECLARE)
 
-/* --- What tests set and read. --- */
+/* --- Tests set and read these variables. --- */
 
-extern long fake_calls;             /* calls so far */
-extern long fake_fail_from;         /* the first call to fail, counted like fake_calls */
-extern long fake_fail_count;        /* how many in a row */
+extern long fake_calls;             /* This counts the calls so far. */
+extern long fake_fail_from;         /* This call is the first to fail, counted like fake_calls. */
+extern long fake_fail_count;        /* This many fail in a row. */
 extern int fake_fail_code;
-extern int fake_refused_locations;  /* a bit for each CUmemLocationType */
-extern CUdeviceptr fake_unmappable; /* an address at which every mapping fails */
-extern _Atomic int fake_held_memsets; /* 1 holds the next inside the driver, and it sets 2 */
-extern int fake_stuck;              /* queued work makes no progress */
+extern int fake_refused_locations;  /* This has a bit for each CUmemLocationType. */
+extern CUdeviceptr fake_unmappable; /* Every mapping at this address fails. */
+extern _Atomic int fake_held_memsets; /* 1 blocks the next memset, which then sets 2. */
+extern int fake_stuck;              /* Queued work makes no progress. */
 extern unsigned fake_seed;
-extern long fake_card_bytes;        /* of each GPU */
-extern long fake_stack_bytes;       /* what the next launch takes of it */
-extern long fake_loading_us;        /* how long a module takes before it needs memory */
-extern long fake_copying_us;        /* how long a copy takes */
-extern long fake_live_objects;      /* handles, reservations, mappings, streams, events, contexts */
-extern long fake_live_bytes[2];     /* on the devices, on the host */
-extern long fake_memory_calls;      /* virtual memory calls and event creations */
+extern long fake_card_bytes;        /* Each GPU has this much memory. */
+extern long fake_stack_bytes;       /* The next launch takes this much of it. */
+extern long fake_loading_us;        /* A module loads this long before it needs memory. */
+extern long fake_copying_us;        /* A copy takes this long. */
+extern long fake_live_objects;      /* This counts driver objects of every kind. */
+extern long fake_live_bytes[2];     /* These count the devices, and the host. */
+extern long fake_memory_calls;      /* This counts VMM calls and event creations. */
 extern long fake_host_waits;
 
 /* --- State. --- */

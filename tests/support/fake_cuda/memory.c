@@ -1,4 +1,4 @@
-/* Virtual memory, and the driver's other kinds. */
+/* This file fakes virtual memory management, and the driver's other kinds of memory. */
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -145,7 +145,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
     return CUDA_SUCCESS;
 }
 
-/* The mapping that starts there, and ends by `end`. */
+/* Return the mapping that starts there and ends by `end`. */
 static struct range *whole_mapping(CUdeviceptr address, CUdeviceptr end) {
     struct range *mapping = find(mappings, mapping_count, address, 1);
     require(mapping && mapping->start == address && mapping->size <= end - address,

@@ -1,4 +1,4 @@
-/* Streams, events, and running what is queued. */
+/* This file fakes streams and events, and runs queued work. */
 #include <unistd.h>
 
 #include "fake.h"

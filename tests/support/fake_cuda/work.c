@@ -1,4 +1,4 @@
-/* Starting work: copies, memsets, the two kernels, and graphs of them. */
+/* This file has the calls that start work: copies, memsets, the two kernels, and graphs of them. */
 #include <unistd.h>
 
 #include "fake.h"
