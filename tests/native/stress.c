@@ -33,7 +33,7 @@ CUresult cuGraphDestroy(CUgraph);
 #define OK(call) assert(!(call))
 #define THREADS 4
 #define LIVE 5
-#define CHECKED 256 /* bytes at each end of an array */
+#define CHECKED 256 /* This many bytes are checked at each end of an array. */
 
 static CUresult (*allocate_in_order)(CUdeviceptr *, size_t, CUstream);
 static CUcontext context;

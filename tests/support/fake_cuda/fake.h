@@ -42,9 +42,9 @@ extern long fake_live_bytes[2];     /* These count the devices, and the host. */
 extern long fake_memory_calls;      /* This counts VMM calls and event creations. */
 extern long fake_host_waits;
 
-/* --- State. --- */
+/* --- These structures hold the state. --- */
 
-struct moment { /* one recording of an event */
+struct moment { /* A moment is one recording of an event. */
     int references, pending;
     long time;
 };
@@ -54,11 +54,11 @@ struct work {
     enum { NOTHING, COPY, FILL, ADD, ALLOCATE, HASH } kind;
     CUdeviceptr to, from;
     size_t size;
-    bool is_routed; /* a copy that needs no access */
+    bool is_routed; /* The copy needs no access rights. */
     unsigned value;
     CUdeviceptr key;
     struct moment *signal, *wait;
-    void *parameters[3]; /* of a graph's node */
+    void *parameters[3]; /* A graph's node keeps its parameters here. */
 };
 
 struct CUgraph_st {
@@ -77,7 +77,7 @@ struct CUctx_st {
     int device, references;
     CUstream default_stream;
     CUevent events;
-    struct moment *barrier; /* what its later streams wait for too */
+    struct moment *barrier; /* Its later streams wait for this too. */
 };
 
 /* calls.c */

@@ -5,7 +5,7 @@
 #include "fake.h"
 
 struct allocation {
-    int fd, device; /* -1 for the host */
+    int fd, device; /* The device is -1 for the host. */
     size_t size;
     int references;
 };
@@ -13,7 +13,7 @@ struct allocation {
 struct range {
     CUdeviceptr start;
     size_t size;
-    unsigned accessible; /* a bit for each device, and then one for the CPU */
+    unsigned accessible; /* This has a bit for each device, and then one for the CPU. */
     struct allocation *allocation;
 };
 
@@ -199,7 +199,7 @@ CUresult cuPointerGetAttribute(void *answer, CUpointer_attribute attribute, CUde
     return CUDA_SUCCESS;
 }
 
-/* --- Plain memory, for all that is not paged. --- */
+/* --- Plain memory serves all that is not paged. --- */
 
 struct plain {
     int device;
@@ -258,7 +258,7 @@ CUresult cuMemFreeHost(void *address) {
     return CUDA_SUCCESS;
 }
 
-/* --- Memory of another API's, which here is any file. --- */
+/* --- Another API's memory is any file here. --- */
 
 struct external {
     int type, unused, fd, more[3];
@@ -307,7 +307,7 @@ CUresult cuDestroyExternalMemory(CUmemGenericAllocationHandle handle) {
     return cuMemRelease(handle);
 }
 
-/* --- Pools, which only have names. --- */
+/* --- Pools only have names. --- */
 
 static char pools[DEVICES + 64];
 static size_t pool_count = DEVICES;

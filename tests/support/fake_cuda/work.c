@@ -43,7 +43,7 @@ CUresult cuModuleUnload(void *module) {
     return CUDA_SUCCESS;
 }
 
-/* A block for each page, of which `from` has the address and the size. */
+/* The hash runs a block for each page, whose address and size are at `from`. */
 void run_hash(const struct work *work, int device) {
     const uint64_t *pages = (const uint64_t *)work->from;
     const uint32_t *key = (const uint32_t *)work->key;
@@ -116,7 +116,7 @@ LAUNCH(cuLaunchKernel)
 LAUNCH(cuLaunchKernel_ptsz)
 LAUNCH(cuLaunchKernel_v9)
 
-/* --- Graphs. --- */
+/* --- These calls fake graphs. --- */
 
 static size_t graph_bytes;
 
@@ -164,7 +164,7 @@ CUresult cuGraphLaunch(CUgraph executable, CUstream stream) {
     return CUDA_SUCCESS;
 }
 
-/* Only in a capture, and only for counting: the address is of no use. */
+/* This works only in a capture, and only for counting. The address is of no use. */
 CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
     CALL_IN_CONTEXT();
     require(stream_named(stream)->capture, "a stream-ordered allocation reached the driver");
