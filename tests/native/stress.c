@@ -1,4 +1,4 @@
-/* Threads that allocate in every way, launch, capture and free, and check every byte. */
+/* In this program, threads allocate in every way, launch, capture and free, and check the bytes. */
 #include <assert.h>
 #include <dlfcn.h>
 #include <pthread.h>
@@ -33,7 +33,7 @@ CUresult cuGraphDestroy(CUgraph);
 #define OK(call) assert(!(call))
 #define THREADS 4
 #define LIVE 5
-#define CHECKED 256 /* bytes at each end of an array */
+#define CHECKED 256 /* This many bytes are checked at each end of an array. */
 
 static CUresult (*allocate_in_order)(CUdeviceptr *, size_t, CUstream);
 static CUcontext context;
@@ -136,7 +136,7 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* What a planner does: claim a page, spill it, and read it through the ring. */
+/* Act as the planner does: claim a page, evict it, and read it through a staging slot. */
 static void stage(CUstream stream) {
 #define FIND(name) ((__typeof__(&name))dlsym(RTLD_DEFAULT, #name))
     unsigned seed = 7;
@@ -160,7 +160,7 @@ static void stage(CUstream stream) {
     assert(seen == array.value);
 }
 
-/* The ledger is read without a lock, as the launcher reads it. */
+/* The statistics are read without a lock, as the launcher reads them. */
 __attribute__((no_sanitize("thread"))) static uint64_t moved_pages(void) {
     return FIND(ovs_run_account)(0)->moved_pages;
 }

@@ -1,12 +1,9 @@
-/* The CUDA back end: loading the driver, finding host pages that work, and draining. */
+/* This file opens a CUDA space. It loads the driver, attaches to a context, and finds a kind of
+ * host page that works. */
 #include <dlfcn.h>
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "backend.h"
-
-#define DRAIN_SPIN_NS 200000
-#define DRAIN_POLL_US 100
 
 static const char *error_name(const struct cuda_space *cuda, CUresult result) {
     const char *name = NULL;
@@ -28,54 +25,7 @@ static void leave(ovs_space *space) {
     if (cuda_of(space)->context) CU_UNDO(cuda_of(space), cuCtxPopCurrent_v2, &popped);
 }
 
-/* Makes `everything` complete when all work queued so far, on any stream, has. An older driver
- * can only wait for that work here, without a time limit. */
-static ovs_status mark(struct cuda_space *cuda, CUcontext context, CUevent everything) {
-    if (cuda->driver.cuCtxRecordEvent) return CU(cuda, cuCtxRecordEvent, context, everything);
-    return cuda_check(cuda, "cuCtxSynchronize", cuda->driver.cuCtxSynchronize());
-}
-
-ovs_status cuda_mark_everything(struct cuda_space *cuda) {
-    return mark(cuda, cuda->context, cuda->everything);
-}
-
-static ovs_status drain_with(ovs_space *space, CUcontext context, CUevent everything) {
-    struct cuda_space *cuda = cuda_of(space);
-    TRY(mark(cuda, context, everything));
-    for (uint64_t start = now_ns();;) {
-        CUresult result = cuda->driver.cuEventQuery(everything);
-        if (result != CUDA_ERROR_NOT_READY) return cuda_check(cuda, "cuEventQuery", result);
-        uint64_t waited = now_ns() - start;
-        if (waited / 1000000 >= space->drain_timeout_ms)
-            return fail(OVS_BUSY, "work on the GPU was still running after %" PRIu64 " ms",
-                        space->drain_timeout_ms);
-        if (waited > DRAIN_SPIN_NS) sleep_us(DRAIN_POLL_US);
-    }
-}
-
-static ovs_status drain(ovs_space *space) {
-    return drain_with(space, cuda_of(space)->context, cuda_of(space)->everything);
-}
-
-ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t handle) {
-    CUcontext context = (CUcontext)handle;
-    CUevent everything;
-    TRY(CU(cuda, cuCtxPushCurrent_v2, context));
-    ovs_status status = CU(cuda, cuEventCreate, &everything, CU_EVENT_DISABLE_TIMING);
-    if (!status) {
-        status = drain_with(&cuda->base, context, everything);
-        CU_UNDO(cuda, cuEventDestroy_v2, everything);
-    }
-    CU_UNDO(cuda, cuCtxPopCurrent_v2, &context);
-    return status;
-}
-
-ovs_status ovs_drain_context(ovs_space *space, uint64_t context) {
-    TRY(space_enter(space));
-    return space_leave(space, cuda_drain_context(cuda_of(space), context));
-}
-
-static void unequip(struct cuda_space *cuda) {
+static void destroy_copy_stream(struct cuda_space *cuda) {
     if (cuda->everything) CU_UNDO(cuda, cuEventDestroy_v2, cuda->everything);
     if (cuda->copies) CU_UNDO(cuda, cuStreamDestroy_v2, cuda->copies);
     cuda->everything = NULL;
@@ -83,10 +33,10 @@ static void unequip(struct cuda_space *cuda) {
     cuda->context = NULL;
 }
 
-/* Also takes a space that is only partly open. The driver itself is never unloaded. */
+/* Close a space, even one that is only partly open. The driver itself is never unloaded. */
 static void close_space(ovs_space *space) {
     struct cuda_space *cuda = cuda_of(space);
-    unequip(cuda);
+    destroy_copy_stream(cuda);
     if (cuda->holds_primary) CU_UNDO(cuda, cuDevicePrimaryCtxRelease_v2, cuda->device);
     pthread_mutex_destroy(&space->lock);
     free(cuda);
@@ -95,7 +45,7 @@ static void close_space(ovs_space *space) {
 static const struct backend backend = {
     .enter = enter,
     .leave = leave,
-    .drain = drain,
+    .drain = cuda_drain,
     .close = close_space,
     .reserve = cuda_reserve,
     .unreserve = cuda_unreserve,
@@ -138,8 +88,8 @@ static CUresult try_host_page(struct cuda_space *cuda, CUdeviceptr address, CUme
     return result;
 }
 
-/* The device's attributes cannot be trusted here: under Docker's default seccomp profile they
- * promise NUMA pages that then fail. So make one page of each kind until one works. */
+/* Create one host page of each kind until one works. The device's attributes cannot be trusted:
+ * under Docker's default seccomp profile they promise NUMA pages that then fail. */
 static ovs_status find_host_pages(struct cuda_space *cuda) {
     int node = 0;
     if (cuda->driver.cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, cuda->device) ||
@@ -160,7 +110,7 @@ static ovs_status find_host_pages(struct cuda_space *cuda) {
                 error_name(cuda, numa), error_name(cuda, plain));
 }
 
-static ovs_status equip(struct cuda_space *cuda) {
+static ovs_status create_copy_stream(struct cuda_space *cuda) {
     TRY(enter(&cuda->base));
     ovs_status status = CU(cuda, cuStreamCreate, &cuda->copies, CU_STREAM_NON_BLOCKING);
     if (!status) status = CU(cuda, cuEventCreate, &cuda->everything, CU_EVENT_DISABLE_TIMING);
@@ -168,31 +118,31 @@ static ovs_status equip(struct cuda_space *cuda) {
     return status;
 }
 
-static ovs_status lodge(struct cuda_space *cuda, CUcontext context) {
+static ovs_status attach(struct cuda_space *cuda, CUcontext context) {
     if (context == cuda->context) return OVS_OK;
     if (cuda->ring) return fail(OVS_BUSY, "the ring is open");
-    unequip(cuda);
+    destroy_copy_stream(cuda);
     cuda->context = context;
-    ovs_status status = context ? equip(cuda) : OVS_OK;
-    if (status) unequip(cuda);
+    ovs_status status = context ? create_copy_stream(cuda) : OVS_OK;
+    if (status) destroy_copy_stream(cuda);
     return status;
 }
 
 ovs_status ovs_lodge(ovs_space *space, void *context) {
     pthread_mutex_lock(&space->lock);
-    ovs_status status = lodge(cuda_of(space), context);
+    ovs_status status = attach(cuda_of(space), context);
     pthread_mutex_unlock(&space->lock);
     return status;
 }
 
-static ovs_status lodge_in_primary(struct cuda_space *cuda) {
+static ovs_status attach_to_primary(struct cuda_space *cuda) {
     CUcontext primary;
     TRY(CU(cuda, cuDevicePrimaryCtxRetain, &primary, cuda->device));
     cuda->holds_primary = true;
-    return lodge(cuda, primary);
+    return attach(cuda, primary);
 }
 
-static ovs_status open_space(struct cuda_space *cuda, int ordinal, bool guest) {
+static ovs_status open_space(struct cuda_space *cuda, int ordinal, bool is_interposed) {
     TRY(CU(cuda, cuInit, 0));
     TRY(CU(cuda, cuDeviceGet, &cuda->device, ordinal));
     int supported = 0;
@@ -201,19 +151,19 @@ static ovs_status open_space(struct cuda_space *cuda, int ordinal, bool guest) {
     if (!supported) return fail(OVS_UNSUPPORTED, "this GPU has no virtual memory management");
     cuda->location[OVS_FAST] = (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, cuda->device};
     cuda->writers = (uint64_t)1 << cuda->device;
-    if (!guest) TRY(lodge_in_primary(cuda));
+    if (!is_interposed) TRY(attach_to_primary(cuda));
     TRY(space_enter(&cuda->base));
     return space_leave(&cuda->base, find_host_pages(cuda));
 }
 
 static ovs_status new_space(const struct driver *driver, int ordinal, uint64_t budget,
-                            uint64_t host_limit, bool guest, ovs_space **out) {
+                            uint64_t host_limit, bool is_interposed, ovs_space **out) {
     if (ordinal >= OVS_MOST_DEVICES) return fail(OVS_UNSUPPORTED, "only 64 GPUs can page");
     struct cuda_space *cuda = calloc(1, sizeof *cuda);
     if (!cuda) return out_of_heap();
     space_init(&cuda->base, &backend, ordinal, budget, host_limit);
     cuda->driver = *driver;
-    ovs_status status = open_space(cuda, ordinal, guest);
+    ovs_status status = open_space(cuda, ordinal, is_interposed);
     if (status) close_space(&cuda->base);
     else *out = &cuda->base;
     return status;
@@ -226,16 +176,16 @@ ovs_status ovs_open_cuda(const char *driver, int ordinal, uint64_t budget, uint6
     return new_space(&loaded, ordinal, budget, host_limit, false, out);
 }
 
-static struct driver guest_driver;
+static struct driver interposed_driver;
 
 ovs_status ovs_load_guest_driver(const char *driver) {
     struct driver loaded;
     TRY(load_driver(&loaded, driver));
-    guest_driver = loaded;
+    interposed_driver = loaded;
     return OVS_OK;
 }
 
 ovs_status ovs_open_guest(int ordinal, uint64_t budget, ovs_space **out) {
-    if (!guest_driver.cuInit) return fail(OVS_UNSUPPORTED, "the CUDA driver lacks a call");
-    return new_space(&guest_driver, ordinal, budget, UINT64_MAX, true, out);
+    if (!interposed_driver.cuInit) return fail(OVS_UNSUPPORTED, "the CUDA driver lacks a call");
+    return new_space(&interposed_driver, ordinal, budget, UINT64_MAX, true, out);
 }
