@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from overspill._base.errors import UnsupportedError
+from overspill._base.optional import require
 from overspill._base.sizes import Size
 from overspill.memory.stats import Stats
 from overspill.state.results import CheckpointInfo
@@ -20,16 +20,6 @@ if TYPE_CHECKING:
     from overspill.arrays.space import Space
 
 Model = TypeVar("Model")
-
-
-def require(*packages: str, extra: str | None = None) -> None:
-    """Raise unless the packages are installed. By default the last one names their extra."""
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            raise UnsupportedError(
-                f"This needs {package}, which is not installed. Install Overspill with its extra: "
-                f'pip install ".[{extra or packages[-1]}]" in a checkout.'
-            )
 
 
 def offload(

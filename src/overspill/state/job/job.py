@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from overspill._api import require
 from overspill._base.errors import ArgumentError
+from overspill._base.optional import require
 from overspill.arrays.array import Array
 from overspill.state.job import adapters, values
 from overspill.state.job.adapters import Holder, Random, Stateful

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from overspill._api import require
 from overspill._base.errors import ArgumentError, MigrationError, warn
+from overspill._base.optional import require
 from overspill.quota.client import LONGEST_PATH, peer_of
 
 SECRET_VARIABLE = "OVERSPILL_SECRET"
