@@ -1,4 +1,4 @@
-"""Checkpoints and live migration of Llama 3 8B's shape, resident, with a cache of 4,096 tokens.
+"""Time checkpoints and live migration of a resident Llama 3 8B with a cache of 4,096 tokens.
 
 Usage: python benchmarks/transfer.py [--folder PATH] [--miniature] [dirty checkpoint migration]
 
@@ -7,6 +7,7 @@ the script on a CPU, and its figures mean nothing.
 """
 
 import argparse
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -24,9 +25,8 @@ from shared import judge, llama_config, set_up
 
 import overspill
 from overspill.memory.hashing import PAGE
-from overspill.state.job.device_io import Reach
+from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.job import Job
-from overspill.state.job.ledger import Ledger
 
 ROUNDS, CHECKED_TOKENS, MAX_PAUSE = 5, 8, 0.25
 State = dict[str, Any]
@@ -59,7 +59,7 @@ def decode(state: State) -> int:
 
 
 def change_a_hundredth(weights: Iterable[torch.Tensor]) -> None:
-    """One bit in each of pages chosen at random, which is the most scattered that it can be."""
+    """Flip one bit in each of 1% of the pages, chosen at random so that they are scattered."""
     for weight in weights:
         firsts = weight.data.view(-1).view(torch.uint8)[::PAGE]
         firsts ^= (torch.rand(len(firsts), device=weight.device) < 0.01).byte()
@@ -67,23 +67,21 @@ def change_a_hundredth(weights: Iterable[torch.Tensor]) -> None:
 
 def find_dirty(state: State, weights: list[torch.Tensor]) -> None:
     def find() -> None:
-        items = Job(state).capture().items.values()
-        runs = ledger.renew([item.spec for item in items], digests := reach.digests(items))
-        found.append((sum(run.size for run in runs), digests))
+        pages = io.scan(Job(state).capture().items)
+        found.append((sum(run.size for run in pages.dirty_since(found[-1][1])), pages))
 
-    ledger, times = Ledger(), []
-    found: list[Any] = []
-    with Reach() as reach:
+    times = []
+    with contextlib.closing(DeviceIO()) as io:
+        found = [(0, io.scan({}))]
         for _ in range(1 + ROUNDS):
             times.append(seconds_of(find))
-            ledger.compare(found[-1][1])
             change_a_hundredth(weights)
-        items = Job(state).capture().items.values()
+        items = Job(state).capture().items
         listing, hashing = (
             statistics.median(seconds_of(part) for _ in range(ROUNDS))
-            for part in (lambda: Job(state).capture(), lambda: reach.digests(items))
+            for part in (lambda: Job(state).capture(), lambda: io.scan(items))
         )
-    size, seconds = found[0][0], statistics.median(times[1:])
+    size, seconds = found[1][0], statistics.median(times[1:])
     print(f"{size / 1e9:.2f} GB, {found[-1][0] / size:.2%} found dirty in {seconds * 1e3:.1f} ms")
     print(
         f"  of which listing the tensors takes {listing * 1e3:.1f}, and hashing {hashing * 1e3:.1f}"
@@ -137,10 +135,10 @@ def checkpoint(state: State, folder: Path, _: bool) -> None:
 
 
 def wait_and_evict(folder: Path) -> None:
-    """As if the job had trained for a while, with no RAM to spare."""
+    """Let scrubbing end and empty the page cache, as if the job had trained for a while."""
     for thread in threading.enumerate():
         if thread.name == "overspill-scrub":
-            print(f"Reading for damage went on for {seconds_of(thread.join):.1f} s")
+            print(f"Scrubbing went on for {seconds_of(thread.join):.1f} s")
     for path in folder.glob("*.pages"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

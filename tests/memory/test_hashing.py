@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import subprocess
 from pathlib import Path
@@ -7,9 +8,11 @@ import pytest
 
 from overspill.memory import hashing
 from overspill.memory.hashing import PAGE
-from overspill.state.job.device_io import Reach
-from overspill.state.job.items import ArrayItem
+from overspill.state.job.device_io import DeviceIO
+from overspill.state.job.spaces import ArrayItem
+from tests.support import state_rigs
 
+rig = state_rigs.rig
 SEED = bytes(range(32))
 
 
@@ -21,8 +24,8 @@ def by_the_manual(page):
 
 
 def digests_of(array, seed=SEED):
-    with Reach(seed) as reach:
-        return reach.digests([ArrayItem(array, "a")])["a"]
+    with contextlib.closing(DeviceIO(seed)) as io:
+        return io.scan({"a": ArrayItem(array, "a")})["a"]
 
 
 def test_each_back_end_computes_the_documented_hash(rig):

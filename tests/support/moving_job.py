@@ -1,4 +1,4 @@
-"""One side of a migration, as a program. It prints how it ended, and what it holds."""
+"""This program is one side of a migration. It prints how it ended, and what it holds."""
 
 import json
 import sys

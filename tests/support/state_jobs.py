@@ -1,4 +1,4 @@
-"""Small jobs whose every step depends on all of their state."""
+"""This module has small jobs whose every step depends on all of their state."""
 
 import torch
 import transformers

@@ -1,4 +1,4 @@
-"""`overspill checkpoint`."""
+"""This module is the command `overspill checkpoint`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from overspill.cli.paths import expanded
 from overspill.cli.terminal import inert, say, stream
 
 if TYPE_CHECKING:
-    from overspill.state.checkpoint.folder import Folder
+    from overspill.state.checkpoint.folder import CheckpointFolder
+    from overspill.state.job.schema import StateEntry
 
 checkpoint = typer.Typer(no_args_is_help=True, help="Check, describe, export or prune checkpoints.")
 
@@ -35,26 +36,30 @@ def verify(
     every: Annotated[bool, typer.Option("--all", help="Check each of them.")] = False,
 ) -> None:
     """Read every page, and compare it with its digest. It exits with 1 if any is wrong."""
-    folder, is_whole = _folder(path), True
-    for each in folder.existing() if every else [number]:
+    from overspill.state.checkpoint.reader import verify_checkpoint
+
+    folder, is_intact = _folder(path), True
+    for each in folder.checkpoints() if every else [number]:
         try:
-            manifest = folder.open(each)
-            folder.verify(manifest, manifest.specs)
-            stream(f"Checkpoint {manifest.number} is whole: {format_size(manifest.total_bytes)}.\n")
+            found = verify_checkpoint(folder, each)
+            stream(f"Checkpoint {found.number} is intact: {format_size(found.total_bytes)}.\n")
         except CheckpointError as error:
             say(f"overspill: {error}")
-            is_whole = False
-    raise typer.Exit(0 if is_whole else 1)
+            is_intact = False
+    raise typer.Exit(0 if is_intact else 1)
 
 
 @checkpoint.command()
 def info(path: Where, number: Number = None, as_json: Json = False) -> None:
     """List a folder's checkpoints, and what one of them holds. It reads no pages."""
-    from overspill.state.checkpoint.describing import describe
-
-    described = describe(_folder(path), number)
+    folder, state = _folder(path), {}
+    summaries = [_summary(folder, each) for each in folder.checkpoints()]
+    last = max((each["number"] for each in summaries if not each["problem"]), default=None)
+    if (number := number or folder.named or last) is not None:
+        state = {key: _contents(entry) for key, entry in folder.open(number).schema.items()}
+    described = {"checkpoints": summaries, "number": number, "state": state}
     stream(json.dumps(described, indent=2) + "\n" if as_json else _rendered(described))
-    raise typer.Exit(1 if described["number"] is None else 0)
+    raise typer.Exit(1 if number is None else 0)
 
 
 @checkpoint.command()
@@ -70,9 +75,8 @@ def export(
     """Write a checkpoint's tensors and arrays as safetensors."""
     from overspill.state.checkpoint import exporting
 
-    folder = _folder(path)
-    specs = exporting.export(folder, folder.open(number), expanded(file), only)
-    size = format_size(sum(spec.nbytes for spec in specs))
+    specs = exporting.export(_folder(path), number, expanded(file), only)
+    size = format_size(sum(spec.nbytes for _, spec in specs))
     say(f"overspill: {file} has {counted(len(specs), 'tensor')}, {size}")
 
 
@@ -86,10 +90,30 @@ def prune(
     say(f"overspill: removed {counted(len(pruning.prune(_folder(path), keep)), 'checkpoint')}")
 
 
-def _folder(path: Path) -> Folder:
-    from overspill.state.checkpoint.folder import Folder
+def _folder(path: Path) -> CheckpointFolder:
+    from overspill.state.checkpoint.folder import CheckpointFolder
 
-    return Folder(path)
+    return CheckpointFolder(path)
+
+
+def _summary(folder: CheckpointFolder, number: int) -> dict[str, Any]:
+    try:
+        manifest = folder.open(number)
+    except CheckpointError as error:
+        return {"number": number, "problem": str(error)}
+    sizes = {"total_bytes": manifest.total_bytes, "written_bytes": manifest.written_bytes}
+    return {"number": number, "problem": None, "time": manifest.time, **sizes}
+
+
+def _contents(entry: StateEntry) -> dict[str, Any]:
+    items = [
+        {"name": s.name, "dtype": s.dtype_name, "shape": s.unpermuted_shape, "bytes": s.nbytes}
+        for part in entry.parts
+        for s in part.items
+    ]
+    value = entry.parts[0].values
+    is_simple = entry.kind == "value" and not isinstance(value, dict | list)
+    return {"kind": entry.kind, "items": items} | ({"value": value} if is_simple else {})
 
 
 def _rendered(described: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Digests of pages, made where the pages are. User space sees no dirty bits on a GPU."""
+"""This module hashes pages where they are, because user space sees no dirty bits on a GPU."""
 
 from __future__ import annotations
 
@@ -17,17 +17,15 @@ from overspill.memory.gpu import Gpu
 from overspill.memory.native import HashKernel, core
 
 PAGE = 256 << 10
-ALIGNMENT = 16
-"""Of a page on a GPU."""
+ALIGNMENT = 16  # The GPU kernel needs a page to start at a multiple of this.
 SEED_BYTES, DIGEST_WORDS = 32, 4
 
-Spans = NDArray[np.uint64]
-"""A row for each page: its address and its size."""
+Spans = NDArray[np.uint64]  # It has a row for each page, with its address and its size.
 Digests = NDArray[np.uint64]
 
 _KEY_BYTES = PAGE + 32
 _THREADS_PER_PAGE, _PAGES_PER_LAUNCH = 256, 1 << 16
-_PAGES_PER_THREAD, _MOST_THREADS = 32, 16
+_PAGES_PER_THREAD, _MAX_THREADS = 32, 16
 
 
 def page_count(nbytes: int) -> int:
@@ -35,7 +33,7 @@ def page_count(nbytes: int) -> int:
 
 
 def spans_of(ranges: Sequence[tuple[int, int]]) -> Spans:
-    """The pages of each address and size, end to end."""
+    """Return the pages of each range, which is an address and a size, one range after another."""
     addresses, sizes = np.array(ranges, np.int64).reshape(-1, 2).T
     counts = -(-sizes // PAGE)
     ends = counts.cumsum()
@@ -48,12 +46,12 @@ def spans_of(ranges: Sequence[tuple[int, int]]) -> Spans:
 
 
 def differing(ours: Digests, theirs: Digests) -> NDArray[np.bool_]:
-    """A row's four answers are read as one word, which is ten times faster than `any`."""
+    """Return which rows differ. Reading four flags as one word is ten times faster than `any`."""
     return np.not_equal(ours, theirs, order="C").view(np.uint32)[:, 0].astype(bool)
 
 
 class Hasher:
-    """Two different pages of one size get the same digest under at most one key in 2^128."""
+    """A Hasher has one key. Two pages of one size collide under at most one key in 2^128."""
 
     def __init__(self, seed: bytes | None = None) -> None:
         self.seed = seed or os.urandom(SEED_BYTES)
@@ -61,7 +59,7 @@ class Hasher:
         self._kernels: dict[int, Kernel] = {}
 
     def digests(self, spans: Spans, gpu: Gpu | None = None) -> Digests:
-        """On a GPU, what writes to the pages must have finished."""
+        """Hash the pages. On a GPU, whatever writes to them must have finished."""
         digests = np.zeros((len(spans), DIGEST_WORDS), np.uint64)
         if gpu is None:
             self._on_cpu(spans, digests)
@@ -87,13 +85,15 @@ class Hasher:
 
         firsts = range(0, len(spans), _PAGES_PER_THREAD)
         if len(firsts) <= 1:
-            return hash_from(0)
-        with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads:
+            hash_from(0)
+            return
+        with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
             list(threads.map(hash_from, firsts))
-        return None
 
 
 class Kernel:
+    """This is the hashing kernel, loaded on one GPU with its key and its scratch memory."""
+
     def __init__(self, gpu: Gpu, key: NDArray[np.uint32]) -> None:
         self.gpu, function = gpu, c_uint64()
         text = Path(__file__).with_name("hash.ptx").read_bytes()
@@ -105,7 +105,7 @@ class Kernel:
         gpu.finish(0)
 
     def queue(self, spans: int, count: int, digests: int, stream: int) -> None:
-        """Both addresses must be ones that a kernel can reach."""
+        """Queue the hashing of `count` pages. A kernel must be able to reach both addresses."""
         arguments = [c_uint64(each) for each in (self.parts.key, spans, digests)]
         parameters = (c_void_p * 3)(*map(ctypes.addressof, arguments))
         shape = (count, 1, 1, _THREADS_PER_PAGE, 1, 1)

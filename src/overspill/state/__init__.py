@@ -1,1 +1,1 @@
-"""Checkpoints and live migration."""
+"""This package saves a job's state to disk (checkpoint/) or sends it elsewhere (migration/)."""

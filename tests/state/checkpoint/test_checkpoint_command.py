@@ -45,8 +45,8 @@ def command(tmp_path, state, capsys, monkeypatch):
 
 
 def test_verify_reads_every_page(command, tmp_path):
-    assert "Checkpoint 2 is whole" in command("verify")
-    assert command("verify", "--all").count("is whole") == 2
+    assert "Checkpoint 2 is intact" in command("verify")
+    assert command("verify", "--all").count("is intact") == 2
     with (tmp_path / "saved/000001.pages").open("r+b") as file:
         os.pwrite(file.fileno(), b"wrong", 0)
     assert command("verify", "--all", code=1).count("part of 'model.0.weight'") == 2
@@ -96,14 +96,14 @@ def test_a_model_alone_is_exported_as_its_state_dict(command, tmp_path):
 def test_prune_leaves_the_last(command):
     assert "removed 1 checkpoint\n" in command("prune", "--keep", "1")
     assert "Its first is 2" in command("verify", "--number", "1", code=1)
-    assert "is whole" in command("verify")
+    assert "is intact" in command("verify")
 
 
 def test_prune_removes_nothing_if_what_would_stay_is_damaged(command, tmp_path):
     overspill.checkpoint(tmp_path / "saved", {"a": np.ones(1)})
     (tmp_path / "saved/000003.pages").write_bytes(bytes(4096))
     assert "Nothing was pruned" in command("prune", "--keep", "1", code=1)
-    assert "is whole" in command("verify", "--number", "1")
+    assert "is intact" in command("verify", "--number", "1")
 
 
 def test_info_falls_back_on_the_last_that_opens(command, tmp_path):

@@ -38,14 +38,14 @@ def folder(tmp_path):
 
 
 def at_call(count, act):
-    """Before the checkpoint code's so-manyth call that can change a file."""
-    left = [count]
+    """Call `act` once the checkpoint code has made `count` calls that can change a file."""
+    left, ours = [count], str(Path(saving.__file__).parent)
     changers = {"open", "write", "flush", "fsync", "rename", "unlink", "__exit__", "result"}
 
     def watch(frame, event, function):
         name = function.__name__ if event == "c_call" else frame.f_code.co_name
         caller = frame if event == "c_call" else frame.f_back
-        is_ours = event in ("call", "c_call") and "checkpoints/" in caller.f_code.co_filename
+        is_ours = event in ("call", "c_call") and caller.f_code.co_filename.startswith(ours)
         if is_ours and name in changers:
             left[0] -= 1
             if left[0] < 0:
@@ -86,13 +86,13 @@ def test_a_full_disk_leaves_the_folder_as_it_was(folder, monkeypatch):
 
     monkeypatch.setattr(Path, "open", open_on_a_full_disk)
     for full in ("000003.pages", "000003.unfinished"):  # noqa: B007
-        with pytest.raises(NoRoomError, match=r"No space left.*Earlier ones are whole"):
+        with pytest.raises(NoRoomError, match=r"No space left.*Earlier ones are intact"):
             overspill.checkpoint(folder, state_of(3), keep=1)
         assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
     full = None
 
-    def refuse(_):  # as a network file system does, which learns of it late
+    def refuse(_):  # A network file system learns of a full quota this late.
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
     monkeypatch.setattr(os, "fsync", refuse)
@@ -101,7 +101,7 @@ def test_a_full_disk_leaves_the_folder_as_it_was(folder, monkeypatch):
     assert generation_in(folder) == 2
 
 
-def test_a_state_that_changes_meanwhile_is_not_kept(folder, monkeypatch):
+def test_a_state_that_changes_meanwhile_is_not_saved(folder, monkeypatch):
     state, sync = state_of(3), saving._sync
     monkeypatch.setattr(saving, "_sync", lambda file: (state["a"].fill(9), sync(file)))
     with pytest.raises(CheckpointError, match="'a' changed while"):
@@ -192,7 +192,7 @@ def test_a_newer_version_is_neither_read_nor_built_on(folder):
 
 
 def forge(folder, change):
-    """With a checksum that is right."""
+    """Change the last manifest, and give it a checksum that is right."""
     path = folder / "000002.manifest"
     data = path.read_bytes()
     _, _, length, _ = struct.unpack_from("<8sIIQ", data)

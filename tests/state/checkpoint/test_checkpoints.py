@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import overspill
 from overspill import ArgumentError, CheckpointError, Space
 from overspill.memory.hashing import PAGE
-from overspill.state.job import device_io, items, values
+from overspill.state.job import items, page_table, values
 
 RECORD = np.dtype([("id", "i8"), ("where", "f4", (3,)), ("tag", "S2")], align=True)
 
@@ -72,7 +72,7 @@ def test_later_checkpoints_write_only_what_changed_and_each_restores(rig, tmp_pa
 
 
 def test_a_random_history_restores_whatever_is_pruned(tmp_path, monkeypatch):
-    monkeypatch.setattr(device_io, "BATCH", 2 * PAGE)
+    monkeypatch.setattr(page_table, "BATCH_BYTES", 2 * PAGE)
     choose, state, history = random.Random(0), {}, {}
     for _ in range(30):
         for name in choose.sample("abc", 2):
@@ -200,14 +200,14 @@ def test_arrays_that_share_memory_each_get_their_own_contents(tmp_path):
 
 @pytest.mark.parametrize("shape", [(1031, 1021), (1, 2, 513, 1021)])
 def test_a_strided_array_is_copied_only_where_a_batch_needs_it(tmp_path, monkeypatch, shape):
-    def counting(spec, stretch):
-        index, offset = covering(spec, stretch)
+    def counting(spec, part):
+        index, offset = covering(spec, part)
         copied.append(array[index].nbytes)
         return index, offset
 
-    covering, copied = items.covering, []
-    monkeypatch.setattr(items, "covering", counting)
-    monkeypatch.setattr(device_io, "BATCH", PAGE)
+    covering, copied = items.covering_block, []
+    monkeypatch.setattr(items, "covering_block", counting)
+    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)
     array = np.asfortranarray(np.arange(math.prod(shape), dtype=np.int32).reshape(shape))
     overspill.checkpoint(tmp_path, {"a": array})
     overspill.restore(tmp_path, {"a": (mine := np.zeros_like(array))})
@@ -260,10 +260,10 @@ def test_an_array_that_the_program_holds_is_not_replaced(tmp_path, hold):
         assert contents(other) == contents(space)
 
 
-def test_what_was_never_kept_is_refused(tmp_path):
+def test_what_was_never_saved_is_refused(tmp_path):
     with Space("4MiB", device="cpu") as space:
         overspill.checkpoint(tmp_path, {"space": space, "step": 7, "a": np.ones(2)})
-        with pytest.raises(ArgumentError, match="No 'steps' was kept, but only 'space', 'step'"):
+        with pytest.raises(ArgumentError, match="No 'steps' was saved, but only 'space', 'step'"):
             overspill.restore(tmp_path, {"a": (mine := np.zeros(2)), "steps": 0})
         space.array(4, "int8", name="later")
         with pytest.raises(ArgumentError, match="'later' is only in this one"):
@@ -292,11 +292,11 @@ def _endless():
         ([1], {}, "is a dictionary"),
         ({1: 2}, {}, "is a dictionary"),
         ({"a": {"b": print}}, {}, "'a.b', which is a builtin.*nothing is pickled"),
-        ({"a": np.array([None])}, {}, "do not say all"),
+        ({"a": np.array([None])}, {}, "do not describe it"),
         ({"a": namedtuple("Point", "x")(1)}, {}, "which is a Point"),
         ({"a": defaultdict(lambda: 1)}, {}, "which is a defaultdict"),
         ({"a": random.SystemRandom()}, {}, "which is a SystemRandom"),
-        ({"a": np.ones(1, "i1,i1").view(np.recarray)}, {}, "do not say all"),
+        ({"a": np.ones(1, "i1,i1").view(np.recarray)}, {}, "do not describe it"),
         ({"a": _endless()}, {}, "nested without end"),
         ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, {}, "Two things would be named 'a.b'"),
         ({}, {"keep": 0}, "from 1 up"),
@@ -304,7 +304,7 @@ def _endless():
         ({}, {"path": __file__}, "Cannot write a checkpoint"),
     ],
 )
-def test_what_cannot_be_kept_is_refused_before_anything_is_written(
+def test_what_cannot_be_saved_is_refused_before_anything_is_written(
     tmp_path, state, options, message
 ):
     with pytest.raises(ArgumentError, match=message):
@@ -322,7 +322,7 @@ def test_a_wrong_restore_is_refused(tmp_path):
         (lambda: overspill.restore(tmp_path, number=2), "Its first is 1, and its last 1"),
         (lambda: overspill.restore(tmp_path, number="1"), "number="),
         (lambda: overspill.restore(tmp_path, {"rgn": random.Random()}), "but only 'rng'"),
-        (lambda: overspill.restore(tmp_path, {"rng": 4}), "was kept as 'generator'"),
+        (lambda: overspill.restore(tmp_path, {"rng": 4}), "was saved as 'generator'"),
         (
             lambda: overspill.restore(tmp_path, {"rng": np.random.default_rng()}),
             "was random.Random",

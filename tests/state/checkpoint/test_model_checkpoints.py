@@ -9,7 +9,7 @@ from torch import nn
 import overspill
 from overspill import ArgumentError
 from overspill.memory.hashing import PAGE
-from overspill.state.job import device_io
+from overspill.state.job import page_table
 from overspill.torch import compat
 from tests.support.state_jobs import Generation, Training
 
@@ -92,7 +92,7 @@ def test_tensors_of_any_layout_come_back(device, tmp_path):
 
 
 def test_a_strided_tensor_comes_back_batch_by_batch(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(device_io, "BATCH", PAGE)
+    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)
     tensor = torch.randint(999, (1021, 515), dtype=torch.int16, device=device).T
     overspill.checkpoint(tmp_path, {"a": tensor})
     overspill.restore(tmp_path, {"a": (mine := torch.zeros_like(tensor))})
@@ -212,5 +212,5 @@ def test_an_unlike_job_is_refused_before_anything_is_loaded(tmp_path):
     "value", [torch.ones(2, device="meta"), torch.ones(2).to_sparse(), [nn.Linear(1, 1)]]
 )
 def test_what_has_no_plain_bytes_is_refused(tmp_path, value):
-    with pytest.raises(ArgumentError, match="Cannot keep 'a"):
+    with pytest.raises(ArgumentError, match="Cannot save 'a"):
         overspill.checkpoint(tmp_path, {"a": value})

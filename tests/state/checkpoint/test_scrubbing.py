@@ -1,4 +1,4 @@
-"""Damage to pages that checkpoints share is healed, and pruning spares the last whole one."""
+"""Damage to pages that checkpoints share is healed, and pruning spares the last intact one."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ import pytest
 import overspill
 from overspill import CheckpointError, OverspillWarning
 from overspill.memory.hashing import PAGE
-from overspill.state.checkpoint import scrubbing
+from overspill.state.checkpoint import reader, scrubbing
 
 
 def join():
@@ -26,7 +26,7 @@ def large(monkeypatch):
     """A few pages count as a large state."""
     monkeypatch.setattr(scrubbing, "_SMALL", 0)
     monkeypatch.setattr(scrubbing, "_STRIPE", PAGE)
-    monkeypatch.setattr(scrubbing, "_BATCH_PAGES", 2)
+    monkeypatch.setattr(reader, "_BATCH_PAGES", 2)
     yield
     join()
 
@@ -37,7 +37,7 @@ def state():
 
 
 def save(folder, state, keep):
-    """Return its warnings."""
+    """Take a checkpoint, and return its warnings."""
     state["head"] += 1
     with warnings.catch_warnings(record=True, action="always") as caught:
         overspill.checkpoint(folder, state, keep=keep)
@@ -49,7 +49,7 @@ def spoil(path, place=9):
         os.pwrite(file.fileno(), b"x", place)
 
 
-def whole(folder):
+def intact(folder):
     """Restoring would mark the damage, so this works on links to the files."""
     (copy := folder / "copy").mkdir()
     for path in folder.glob("0*"):
@@ -78,7 +78,7 @@ def test_a_small_state_is_healed_by_the_next_save_even_if_warnings_are_errors(tm
 def test_damage_is_healed_within_keep_saves(
     tmp_path, large, state, monkeypatch, keep, pages, thread
 ):
-    monkeypatch.setattr(scrubbing, "_MOST_SAVES", 4)
+    monkeypatch.setattr(scrubbing, "_MAX_SAVES", 4)
     if thread == "is killed":
         monkeypatch.setattr(scrubbing, "_scrub", lambda *_: None)
     for page in pages:
@@ -98,18 +98,18 @@ def test_a_save_does_not_read_what_the_thread_has(tmp_path, large, state, monkey
         read[direct] += len(to)
         return read_into(to, path, offset, direct)
 
-    read_into, read = scrubbing._read_into, {True: 0, False: 0}
-    monkeypatch.setattr(scrubbing, "_read_into", counting)
+    read_into, read = reader._read_into, {True: 0, False: 0}
+    monkeypatch.setattr(reader, "_read_into", counting)
     for _ in range(4):
         assert not save(tmp_path, state, 3)
         join()
     assert read[False] < PAGE
     assert read[True] // PAGE == 12
-    assert whole(tmp_path) == [2, 3, 4]
+    assert intact(tmp_path) == [2, 3, 4]
 
 
 @pytest.mark.parametrize("keep", [2, 3])
-def test_pruning_spares_the_last_whole_checkpoint(tmp_path, large, state, keep):
+def test_pruning_spares_the_last_intact_checkpoint(tmp_path, large, state, keep):
     """The damage comes after its page was read, and only the oldest checkpoint lacks that page."""
     for page in range(keep - 1):
         save(folder := tmp_path / str(page), state, keep)
@@ -121,8 +121,8 @@ def test_pruning_spares_the_last_whole_checkpoint(tmp_path, large, state, keep):
         for _ in range(keep + 1):
             save(folder, state, keep)
             join()
-            assert whole(folder)
-        assert len(whole(folder)) == len(list(folder.glob("*.manifest"))) == keep
+            assert intact(folder)
+        assert len(intact(folder)) == len(list(folder.glob("*.manifest"))) == keep
 
 
 def test_a_process_that_saves_once_finishes_its_reading(tmp_path):

@@ -30,8 +30,8 @@ def test_a_job_that_moves_goes_on_as_if_it_had_not(device, tmp_path, kind, budge
     with overspill.Migration(address, max_pause=300) as migration:
         while not migration.step(here.state()):
             here.step()
-            while not (migration._is_answered() and migration._inventory.done()):
-                time.sleep(0.001)  # so that it takes few steps, and the two take turns on the GPU
+            while not migration._sender.last_reply.done():
+                time.sleep(0.001)  # Then it takes few steps, and the two take turns on the GPU.
     thread.join()
     assert len(migration.progress.dirty_bytes) >= 2
     with torch.random.fork_rng():
@@ -49,12 +49,12 @@ def test_hooks_and_strides_arrive_even_after_a_stop_was_given_up(tmp_path, monke
         return model
 
     def late_once(request, deadline):
-        stops.append(finishes(request, deadline))
+        stops.append(arrives_by(request, deadline))
         return len(stops) > 1
 
     address = f"{tmp_path.parent}/hook{threading.get_native_id()}.sock"
-    here, there, stops, finishes = torch.nn.Linear(2, 2), doubling(), [], source.finishes
-    monkeypatch.setattr(source, "finishes", late_once)
+    here, there, stops, arrives_by = torch.nn.Linear(2, 2), doubling(), [], source.arrives_by
+    monkeypatch.setattr(source, "arrives_by", late_once)
     tensors = [torch.rand(3, 4).T, torch.rand(3).expand(2, 3), torch.rand(9)[1::2]]
     with ThreadPoolExecutor(1) as pool, overspill.Migration(address, max_pause=60) as migration:
         arrival = pool.submit(overspill.receive, address, {"model": there})

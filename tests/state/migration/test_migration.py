@@ -1,4 +1,4 @@
-"""Both sides in one process, and so with one random state."""
+"""These tests run both sides in one process, and so with one random state."""
 
 import contextlib
 import os
@@ -23,11 +23,11 @@ from overspill import (
 )
 from overspill.memory.hashing import PAGE
 from overspill.policy.paging import precopy
-from overspill.state.job import device_io
-from overspill.state.job.adapters import Stateful
+from overspill.state.job import page_table
+from overspill.state.job.adapters import ObjectAdapter
 from overspill.state.migration import sender, source
+from overspill.state.migration.protocol import MessageChannel
 from overspill.state.migration.transport import Endpoint
-from overspill.state.migration.wire import Wire
 
 SECRET = "correct horse battery"
 
@@ -65,8 +65,8 @@ def noise(pages, seed=0):
 
 
 def test_a_space_moves_while_kernels_write_to_it(rig, path, receive, monkeypatch):
-    monkeypatch.setattr(device_io, "BATCH", PAGE)  # more batches than there are buffers
-    monkeypatch.setattr(precopy, "_MARGIN", 0)  # it stops only after three rounds, a step apart
+    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)  # There are more batches than buffers.
+    monkeypatch.setattr(precopy, "_MARGIN", 0)  # It stops only after three rounds.
 
     def step():
         rig.add(array[state["step"] % 24, :9], 1, stream)
@@ -108,7 +108,7 @@ def test_a_space_arrives_on_each_back_end(rig, path):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_arrays_may_grow_shrink_come_and_go_meanwhile(path, receive, monkeypatch, seed):
-    monkeypatch.setattr(device_io, "BATCH", PAGE)
+    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)
     random = np.random.default_rng(seed)
     state = {name: noise(8, n).ravel() for n, name in enumerate("abc")}
 
@@ -120,7 +120,7 @@ def test_arrays_may_grow_shrink_come_and_go_meanwhile(path, receive, monkeypatch
             state[name][random.integers(size + 1) :][:9] += 1
 
     arrival = receive(path)
-    with monkeypatch.context() as rounds:  # several, before it may stop
+    with monkeypatch.context() as rounds:  # It takes several before it may stop.
         rounds.setattr(precopy, "_MARGIN", 0)
         run(Migration(path, max_pause=60), state, step)
     np.testing.assert_equal(arrival.result(), state)
@@ -139,8 +139,8 @@ def test_what_the_destination_has_is_not_sent(path, receive):
 def test_a_job_that_cannot_converge_is_refused_early_and_may_stop_and_copy(
     path, receive, monkeypatch
 ):
-    monkeypatch.setattr(device_io, "BATCH", PAGE)
-    monkeypatch.setattr(sender.Sender, "bytes_per_second", property(lambda _: 16.0 * PAGE))
+    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)
+    monkeypatch.setattr(sender.MigrationSender, "bytes_per_second", property(lambda _: 16.0 * PAGE))
     monkeypatch.setattr(precopy, "_ENOUGH_BYTES", 0)
     arrival, state = receive(path), {"a": noise(64)}
     with Migration(path, max_pause=1) as migration:
@@ -162,7 +162,7 @@ def test_a_tiny_first_round_is_no_reason_to_refuse(path, receive, monkeypatch):
     def rate(sender):
         return 1e9 if sender.sent_bytes > PAGE else 1.0
 
-    monkeypatch.setattr(sender.Sender, "bytes_per_second", property(rate))
+    monkeypatch.setattr(sender.MigrationSender, "bytes_per_second", property(rate))
     arrival, state = receive(path, {"a": noise(4)}), {"a": noise(4), "tiny": np.ones(1)}
     run(Migration(path, max_pause=60), state, lambda: np.add(state["a"], 1, out=state["a"]))
     np.testing.assert_equal(arrival.result(), state)
@@ -171,7 +171,7 @@ def test_a_tiny_first_round_is_no_reason_to_refuse(path, receive, monkeypatch):
 @pytest.mark.parametrize("failing", ["connect", "send"])
 def test_any_error_in_the_sending_thread_reaches_the_job(path, monkeypatch, failing):
     monkeypatch.setattr(
-        {"connect": Endpoint, "send": Wire}[failing], failing, lambda *_, **__: 1 / 0
+        {"connect": Endpoint, "send": MessageChannel}[failing], failing, lambda *_, **__: 1 / 0
     )
     listener = socket.create_server(path, family=socket.AF_UNIX)
     with listener, pytest.raises(MigrationError, match=r"ZeroDivisionError.*The job stays here"):
@@ -189,25 +189,25 @@ def test_a_stop_that_takes_too_long_is_given_up_and_the_job_goes_on(path, receiv
 
     stops, state = [], {"slow": Slow(), "step": 0}
     arrival = receive(path, {"slow": Slow()})
-    waits = iter([lambda *_: False, source.finishes])
-    monkeypatch.setattr(source, "finishes", lambda *arguments: next(waits)(*arguments))
+    waits = iter([lambda *_: False, source.arrives_by])
+    monkeypatch.setattr(source, "arrives_by", lambda *arguments: next(waits)(*arguments))
     run(Migration(path, max_pause=60), state, lambda: state.update(step=state["step"] + 1))
     assert len(stops) == 2
     assert arrival.result()["step"] == state["step"] >= stops[0] + 3
 
 
 def test_a_break_at_any_message_leaves_at_most_one_side_running(path, receive, monkeypatch):
-    send, outcomes = Wire.send, []
+    send, outcomes = MessageChannel.send, []
 
-    def send_or_break(wire, kind, *arguments, **fields):
+    def send_or_break(channel, kind, *arguments, **fields):
         left[0] -= 1
         if left[0] < 0:
-            wire._connection.sendall(b"\1")
-            wire.interrupt()
-        send(wire, kind, *arguments, **fields)
+            channel._connection.sendall(b"\1")
+            channel.interrupt()
+        send(channel, kind, *arguments, **fields)
 
-    monkeypatch.setattr(Wire, "send", send_or_break)
-    monkeypatch.setattr(sender, "_LONGEST_SILENCE", 60)
+    monkeypatch.setattr(MessageChannel, "send", send_or_break)
+    monkeypatch.setattr(sender, "_KEEPALIVE_SECONDS", 60)
     while ("moved", "runs") not in outcomes:
         left, arrival, state = [len(outcomes)], receive(path, {"a": noise(2, 1)}), {"a": noise(2)}
         try:
@@ -232,14 +232,14 @@ def test_a_break_at_any_message_leaves_at_most_one_side_running(path, receive, m
 
 
 def test_a_page_that_arrives_wrong_is_caught_before_the_source_lets_go(path, receive, monkeypatch):
-    send = Wire.send
+    send = MessageChannel.send
 
-    def spoil(wire, kind, *payload, **fields):
+    def spoil(channel, kind, *payload, **fields):
         if kind == "pages":
             payload[0][-1] ^= 1
-        send(wire, kind, *payload, **fields)
+        send(channel, kind, *payload, **fields)
 
-    monkeypatch.setattr(Wire, "send", spoil)
+    monkeypatch.setattr(MessageChannel, "send", spoil)
     arrival = receive(path)
     with pytest.raises(MigrationError, match="'a' is not on the destination what it is"):
         run(Migration(path, max_pause=60), {"a": noise(3)})
@@ -249,7 +249,7 @@ def test_a_page_that_arrives_wrong_is_caught_before_the_source_lets_go(path, rec
 def test_each_side_learns_why_the_other_gave_up(path, receive, monkeypatch):
     stateful = type("S", (), {"state_dict": dict, "load_state_dict": id})()
     arrival = receive(path)
-    with pytest.raises(MigrationError, match=f"gave up: 'x' was kept as '{Stateful.kind}'"):
+    with pytest.raises(MigrationError, match=f"gave up: 'x' was saved as '{ObjectAdapter.kind}'"):
         run(Migration(path), {"x": stateful})
     assert isinstance(arrival.exception(), ArgumentError)
 
@@ -273,10 +273,10 @@ def test_silence_and_absence_end_it_but_a_long_step_does_not(path, receive, monk
     mute = socket.create_server(path, family=socket.AF_UNIX)
     with mute, pytest.raises(MigrationError, match=r"silent for 0\.05 s"):
         run(Migration(path, timeout=0.05), {})
-    pings, send = threading.Semaphore(0), Wire.send
-    monkeypatch.setattr(sender, "_LONGEST_SILENCE", 0.001)
-    monkeypatch.setattr(Wire, "send", lambda *a, **k: (send(*a, **k), pings.release()))
-    arrival = receive(path)  # in place of the socket that was left behind
+    pings, send = threading.Semaphore(0), MessageChannel.send
+    monkeypatch.setattr(sender, "_KEEPALIVE_SECONDS", 0.001)
+    monkeypatch.setattr(MessageChannel, "send", lambda *a, **k: (send(*a, **k), pings.release()))
+    arrival = receive(path)  # It replaces the socket that was left behind.
     with Migration(path) as migration:
         assert all(pings.acquire(timeout=60) for _ in range(20))
         migration.stop_and_copy({"a": 1})
@@ -292,7 +292,7 @@ def test_over_tcp_only_one_with_the_secret_gets_in(port, receive, monkeypatch):
         with pytest.raises(MigrationError, match="Give both the same secret"):
             run(Migration(address, secret=SECRET.upper()), {"a": 0})
         with socket.create_connection(("127.0.0.1", port)) as plain:
-            Wire(plain, "").send("hello", version=1, seed="00" * 32)
+            MessageChannel(plain, "").send("hello", version=1, seed="00" * 32)
             with contextlib.suppress(ConnectionError):
                 assert b"done" not in plain.recv(99)
         with _tls_without_a_certificate(port) as anonymous, pytest.raises(OSError, match="cert"):
@@ -318,12 +318,12 @@ def test_another_users_socket_is_no_destination(path, monkeypatch):
 @pytest.mark.parametrize(
     "speak",
     [
-        lambda wire: wire._connection.sendall(struct.pack("<IQ", 2, 1 << 60) + b"{}"),
-        lambda wire: wire._connection.sendall(struct.pack("<IQ", 2, 0) + b"[]"),
-        lambda wire: wire.send("commit"),
-        lambda wire: wire.send("finish", sums={}),
-        lambda wire: wire.send("layout", state={"a": {}}),
-        lambda wire: wire.send("pages", runs=[["a", 0, 0]]),
+        lambda channel: channel._connection.sendall(struct.pack("<IQ", 2, 1 << 60) + b"{}"),
+        lambda channel: channel._connection.sendall(struct.pack("<IQ", 2, 0) + b"[]"),
+        lambda channel: channel.send("commit"),
+        lambda channel: channel.send("finish", sums={}),
+        lambda channel: channel.send("layout", state={"a": {}}),
+        lambda channel: channel.send("pages", runs=[["a", 0, 0]]),
     ],
 )
 def test_a_message_that_is_wrong_ends_it(path, receive, speak):
@@ -331,8 +331,8 @@ def test_a_message_that_is_wrong_ends_it(path, receive, speak):
     with socket.socket(socket.AF_UNIX) as connection:
         while connection.connect_ex(path):
             time.sleep(0.001)
-        (wire := Wire(connection, "")).send("hello", version=1, seed="00" * 32)
-        speak(wire)
+        (channel := MessageChannel(connection, "")).send("hello", version=1, seed="00" * 32)
+        speak(channel)
         with pytest.raises(MigrationError, match="does not speak Overspill's protocol"):
             arrival.result()
 

@@ -1,4 +1,4 @@
-"""Two processes in network namespaces of their own, joined by a link of 200 Mbit/s."""
+"""These tests run two processes in network namespaces, joined by a link of 200 Mbit/s."""
 
 import contextlib
 import json
@@ -6,9 +6,10 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.support import moving_job
 
 ADDRESS, BYTES_PER_SECOND = "10.0.0.2:7000", 25e6
 
@@ -29,7 +30,7 @@ class Network:
         subprocess.run(["nsenter", "-n", "-t", str(side), *command.split()], check=True)
 
     def job(self, side, *arguments):
-        program = [sys.executable, Path(__file__).with_name("moving_job.py"), *map(str, arguments)]
+        program = [sys.executable, moving_job.__file__, *map(str, arguments)]
         return self._start(["nsenter", "-n", "-t", str(side), *program])
 
     def close(self):
@@ -70,7 +71,7 @@ def test_a_job_moves_over_a_slow_link_while_it_runs(network):
     there = network.job(network.far, "arrive", ADDRESS, 60)
     here = ending(network.job(network.near, "leave", ADDRESS, 60, 80, 30, 0))
     assert (here["outcome"], here["is_whole"]) == ("moved", True)
-    assert here["steps"] >= 2  # one after the greeting, and one during the first round
+    assert here["steps"] >= 2  # One follows the greeting, and one is during the first round.
     assert ending(there) == {"outcome": "runs", "steps": here["steps"], "is_whole": True}
 
 

@@ -1,67 +1,58 @@
-"""When a job that is being copied should stop for the rest, and when it never can."""
+"""This policy decides when a pre-copy migration stops the job to send the rest, or gives up."""
 
 import math
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 
 STEPS_SAMPLED = 3
-_MARGIN = 0.8
-_SHRINKS = 0.9
-_MOST_STALLS, _MOST_ROUNDS, _MOST_OVERRUNS = 3, 30, 3
+_MARGIN = 0.8  # While rounds still shrink, a stop must fit this share of the pause.
+_STALL_RATIO = 0.9  # A round has stalled if it is at least this share of the one before.
+_MAX_STALLS, _MAX_ROUNDS, _MAX_OVERRUNS = 3, 30, 3
 _SHARE_OF_A_STEP = 0.25
 _ENOUGH_BYTES = 8 << 20
 
-
-class Verdict(Enum):
-    GO_ON = auto()
-    STOP = auto()
-    REFUSE = auto()
+PrecopyDecision = Enum("PrecopyDecision", ["CONTINUE", "STOP", "REFUSE"])
 
 
 @dataclass
-class Precopy:
+class PrecopyPolicy:
+    """The rates that it is given are in bytes a second, and were measured on `sent` bytes."""
+
     max_pause: float
-    rounds: list[int] = field(default_factory=list)
-    """The dirty bytes at the start of each."""
-    steps: list[int] = field(default_factory=list)
-    """The bytes that some single steps changed."""
-    needed: float = 0.0
-    """The pause that the last verdict reckoned with."""
+    rounds: list[int] = field(default_factory=list)  # So many bytes were dirty before each round.
+    steps: list[int] = field(default_factory=list)  # So many bytes changed in some single steps.
+    overruns: list[float] = field(default_factory=list)  # Abandoned stops took so many seconds.
+    needed: float = 0.0  # The last decision expected a pause of so many seconds.
     _stalls: int = 0
-    _overruns: list[float] = field(default_factory=list)
 
-    def judge_steps(self, rate: float, sent: float = math.inf) -> Verdict:
-        """Pages leave only between steps, so the last step's writes are always left to send.
-
-        The rate was measured on `sent` bytes.
-        """
+    def judge_steps(self, rate: float, sent: float = math.inf) -> PrecopyDecision:
+        """Refuse a job if each step writes too much, as a stop must send the last one's pages."""
         if len(self.steps) < STEPS_SAMPLED:
-            return Verdict.GO_ON
+            return PrecopyDecision.CONTINUE
         self.needed = min(self.steps) / rate
-        return _refusal(min(self.steps), sent) if self.needed > self.max_pause else Verdict.GO_ON
+        is_too_long = self.needed > self.max_pause
+        return _refusal(min(self.steps), sent) if is_too_long else PrecopyDecision.CONTINUE
 
-    def judge_round(self, dirty: int, rate: float, fixed: float, sent: float = math.inf) -> Verdict:
-        """All of a round has arrived. A pause takes `fixed` seconds besides sending."""
-        self._stalls = self._stalls + 1 if dirty >= _SHRINKS * self.rounds[-1] else 0
+    def judge_round(
+        self, dirty: int, rate: float, fixed: float, sent: float = math.inf
+    ) -> PrecopyDecision:
+        """Decide after a round has arrived. A pause takes `fixed` seconds besides the sending."""
+        self._stalls = self._stalls + 1 if dirty >= _STALL_RATIO * self.rounds[-1] else 0
         self.rounds.append(dirty)
         self.needed = fixed + dirty / rate
-        is_last = self._stalls >= _MOST_STALLS or len(self.rounds) > _MOST_ROUNDS
-        if len(self._overruns) >= _MOST_OVERRUNS:
-            self.needed = max(self.needed, min(self._overruns))
+        is_last = self._stalls >= _MAX_STALLS or len(self.rounds) > _MAX_ROUNDS
+        if len(self.overruns) >= _MAX_OVERRUNS:
+            self.needed = max(self.needed, min(self.overruns))
             return _refusal(dirty, sent)
         if self.needed <= self.max_pause * (1 if is_last else _MARGIN):
-            return Verdict.STOP
-        return _refusal(dirty, sent) if is_last else Verdict.GO_ON
+            return PrecopyDecision.STOP
+        return _refusal(dirty, sent) if is_last else PrecopyDecision.CONTINUE
 
-    def overran(self, seconds: float) -> None:
-        """A stop was given up, and would have taken so long."""
-        self._overruns.append(seconds)
-
-    def feeding_seconds(self, step_seconds: float) -> float:
-        """How long a job may be held between two steps, to keep the connection busy."""
+    def producing_seconds(self, step_seconds: float) -> float:
+        """Return how long a job may be held between two steps, to keep the connection busy."""
         return min(self.max_pause / 2, _SHARE_OF_A_STEP * step_seconds)
 
 
-def _refusal(due: int, sent: float) -> Verdict:
-    """The time that a few bytes took is all latency, and says nothing of how long many take."""
-    return Verdict.REFUSE if sent >= min(due, _ENOUGH_BYTES) else Verdict.GO_ON
+def _refusal(due: int, sent: float) -> PrecopyDecision:
+    """Refuse only if the rate is known. The time that a few bytes took is all latency."""
+    return PrecopyDecision.REFUSE if sent >= min(due, _ENOUGH_BYTES) else PrecopyDecision.CONTINUE

@@ -1,1 +1,1 @@
-"""State on a disk."""
+"""This package writes incremental checkpoints to a folder, and reads them back."""

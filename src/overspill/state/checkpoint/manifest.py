@@ -1,142 +1,122 @@
-"""A checkpoint's outline, and each page's digest and place. docs/checkpoints.md has the format."""
+"""A manifest has a checkpoint's schema, and each page's digest and place in the page files.
 
-from __future__ import annotations
+docs/checkpoints.md gives the format.
+"""
 
 import hashlib
-import json
-import os
 import struct
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Annotated, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import Meta, Struct
 
 from overspill._base.errors import CheckpointError
-from overspill.memory.hashing import DIGEST_WORDS, PAGE, SEED_BYTES, spans_of
-from overspill.state.job import schema as outlines
-from overspill.state.job.ledger import divided
-from overspill.state.job.schema import MalformedError, Outline, Spec, is_count, require
+from overspill.memory.hashing import DIGEST_WORDS, PAGE, page_count, spans_of
+from overspill.state.job import schema
+from overspill.state.job.page_table import PageTable, Rows
+from overspill.state.job.schema import HexSeed, ItemSpec, MalformedError, Schema, expect
 
 VERSION = 1
 MAGIC = b"OVSPCKPT"
-DIGEST, FILE, OFFSET = slice(DIGEST_WORDS), DIGEST_WORDS, DIGEST_WORDS + 1
-COLUMNS = DIGEST_WORDS + 2
-ALIGNMENT = 4096
-"""Of a page in its file."""
+ALIGNMENT = 4096  # A page starts at a multiple of this in its file.
+# These are the columns of a page's row. The size is not stored, because the schema implies it.
+DIGEST, FILE, OFFSET, SIZE = slice(DIGEST_WORDS), DIGEST_WORDS, DIGEST_WORDS + 1, DIGEST_WORDS + 2
 
-Rows = NDArray[np.uint64]
-
-_HEAD = struct.Struct("<8sIIQ")
+_HEADER = struct.Struct("<8sIIQ")
 _CHECKSUM_BYTES = 32
-_LONGEST_TEXT, _MOST_PAGES, _LAST_SECOND = 1 << 28, 1 << 25, 1 << 37
+_MAX_TEXT_BYTES, _MAX_PAGES = 1 << 28, 1 << 25
 
 
-class NewerError(CheckpointError):
-    pass
+class NewerFormatError(CheckpointError):
+    """A later release of Overspill wrote the checkpoint."""
 
 
-@dataclass
-class Manifest:
+class _ManifestText(Struct):
+    number: int
+    time: Annotated[int, Meta(ge=0, le=1 << 37)]
+    seed: HexSeed
+    state: Schema
+
+
+class Manifest(NamedTuple):
     number: int
     time: int
     seed: bytes
-    outline: Outline
-    table: Rows
-
-    @cached_property
-    def specs(self) -> list[Spec]:
-        return outlines.specs_in(self.outline.values())
-
-    @cached_property
-    def rows(self) -> dict[str, Rows]:
-        return divided(self.table, self.specs)
-
-    @cached_property
-    def sizes(self) -> NDArray[np.uint64]:
-        """Of each row's page."""
-        return spans_of([(0, spec.nbytes) for spec in self.specs])[:, 1]
+    schema: Schema
+    pages: PageTable
 
     @property
     def total_bytes(self) -> int:
-        return int(self.sizes.sum())
+        return int(self.pages.rows[:, SIZE].sum())
 
     @property
     def written_bytes(self) -> int:
-        return int(self.sizes[self.table[:, FILE] == self.number].sum())
+        return int(self.pages.rows[self.pages.rows[:, FILE] == self.number, SIZE].sum())
 
-    def extents(self) -> dict[int, int]:
-        """How long each file of pages must be."""
-        files, which = np.unique(self.table[:, FILE], return_inverse=True)
+    def file_sizes(self) -> dict[int, int]:
+        """Return the least size that each of its page files must have."""
+        rows = self.pages.rows
+        files, which = np.unique(rows[:, FILE], return_inverse=True)
         ends = np.zeros(len(files), np.uint64)
-        np.maximum.at(ends, which, self.table[:, OFFSET] + self.sizes)
+        np.maximum.at(ends, which, rows[:, OFFSET] + rows[:, SIZE])
         return dict(zip(files.tolist(), ends.tolist(), strict=True))
 
     def encode(self) -> bytes:
-        fields = {"number": self.number, "time": self.time, "seed": self.seed.hex()}
-        text = json.dumps(fields | {"state": outlines.to_json(self.outline)}).encode()
-        if len(text) > _LONGEST_TEXT or len(self.table) > _MOST_PAGES:
+        text = schema.to_json(_ManifestText(self.number, self.time, self.seed.hex(), self.schema))
+        table = self.pages.rows[:, :SIZE]
+        if len(text) > _MAX_TEXT_BYTES or len(table) > _MAX_PAGES:
             raise CheckpointError(
                 "A checkpoint holds at most 256 MiB of plain values and 8 TiB of tensors. Make "
                 "long lists into arrays, or divide the state."
             )
-        body = _HEAD.pack(MAGIC, VERSION, len(text), len(self.table)) + text + self.table.tobytes()
+        body = _HEADER.pack(MAGIC, VERSION, len(text), len(table)) + text + table.tobytes()
         return body + hashlib.sha256(body).digest()
 
 
-def read(path: Path, number: int) -> Manifest:
-    """It raises `MalformedError` if it is damaged."""
+def page_table(specs: Sequence[ItemSpec], *columns: Rows) -> PageTable:
+    """Return a manifest's table, given all of its columns but the size."""
+    sizes = spans_of([(0, spec.nbytes) for spec in specs])[:, 1]
+    return PageTable(specs, np.column_stack((*columns, sizes)))
+
+
+def in_disk_order(rows: Rows) -> Rows:
+    return rows[np.lexsort((rows[:, OFFSET], rows[:, FILE]))]
+
+
+def read_manifest(path: Path, number: int) -> Manifest:
+    """Read a manifest, and raise `MalformedError` if it is damaged."""
     with path.open("rb") as file:
-        head, size = file.read(_HEAD.size), os.fstat(file.fileno()).st_size
-        if head[: len(MAGIC)] != MAGIC[: len(head)]:
+        if not MAGIC.startswith(start := file.read(len(MAGIC))):
             raise MalformedError("it is no manifest of Overspill's")
-        if len(head) < _HEAD.size:
-            raise MalformedError(f"it is cut off after {size} bytes")
-        _, version, text_bytes, pages = _HEAD.unpack(head)
-        if version != VERSION and not _matches_checksum(file, size):
-            raise MalformedError("it does not match its checksum")
-        if version > VERSION:
-            raise NewerError(
-                f"{path} has format version {version}, and this Overspill reads up to {VERSION}. "
-                "Upgrade Overspill."
-            )
-        require(version and text_bytes <= _LONGEST_TEXT and pages <= _MOST_PAGES, "its header")
-        if size != (due := _HEAD.size + text_bytes + 8 * COLUMNS * pages + _CHECKSUM_BYTES):
-            state = "is cut off after" if size < due else "has"
-            raise MalformedError(f"it {state} {size:,} bytes, and should have {due:,}")
-        text, table = file.read(text_bytes), file.read(8 * COLUMNS * pages)
-        if hashlib.sha256(head + text + table).digest() != file.read():
-            raise MalformedError("it does not match its checksum")
-    return _decode(text, np.frombuffer(table, np.uint64).reshape(pages, COLUMNS), number)
-
-
-def _matches_checksum(file: BinaryIO, size: int) -> bool:
-    """Every version ends in one, so that damage is not taken for a newer version."""
-    digest, body = hashlib.sha256(), size - _CHECKSUM_BYTES
-    file.seek(0)
-    for start in range(0, body, PAGE):
-        digest.update(file.read(min(PAGE, body - start)))
-    return digest.digest() == file.read(_CHECKSUM_BYTES)
-
-
-def _decode(text: bytes, table: Rows, number: int) -> Manifest:
-    try:
-        fields = json.loads(text)
-        seed, state = bytes.fromhex(fields["seed"]), outlines.from_json(fields["state"])
-        manifest = Manifest(fields["number"], fields["time"], seed, state, table)
-    except (KeyError, RecursionError, TypeError, ValueError):
-        raise MalformedError("its fields cannot be read") from None
-    if manifest.number != number:
-        raise MalformedError(f"it was written as number {manifest.number!r:.20}, and renamed")
-    require(is_count(manifest.time, _LAST_SECOND) and len(seed) == SEED_BYTES, "its fields")
-    require(sum(spec.pages for spec in manifest.specs) == len(table), "its count of pages")
-    files, offsets = table[:, FILE], table[:, OFFSET]
-    is_placed = (files <= number).all() and (offsets < _MOST_PAGES * PAGE).all()
+        data = start + file.read()
+    if len(data) < _HEADER.size:
+        raise MalformedError(f"it is cut off after {len(data)} bytes")
+    _, version, text_bytes, pages = _HEADER.unpack_from(data)
+    due = _HEADER.size + text_bytes + 8 * SIZE * pages + _CHECKSUM_BYTES
+    if version == VERSION and len(data) != due:
+        state = "is cut off after" if len(data) < due else "has"
+        raise MalformedError(f"it {state} {len(data):,} bytes, and should have {due:,}")
+    # Every version ends in this checksum, so that damage is not taken for a newer version.
+    if hashlib.sha256(data[:-_CHECKSUM_BYTES]).digest() != data[-_CHECKSUM_BYTES:]:
+        raise MalformedError("it does not match its checksum")
+    if version > VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this Overspill reads up to {VERSION}. "
+            "Upgrade Overspill."
+        )
+    expect(version and text_bytes <= _MAX_TEXT_BYTES and pages <= _MAX_PAGES, "its header")
+    text = schema.from_json(data[_HEADER.size : _HEADER.size + text_bytes], _ManifestText)
+    if text.number != number:
+        raise MalformedError(f"it was written as number {text.number!r:.20}, and renamed")
+    specs = schema.specs_in(schema.validated(text.state))
+    expect(sum(page_count(spec.nbytes) for spec in specs) == pages, "its count of pages")
+    stored = np.frombuffer(data, np.uint64, SIZE * pages, _HEADER.size + text_bytes)
+    table = page_table(specs, stored.reshape(pages, SIZE))
     # With no two pages in one place, the files' sizes bound what restoring allocates.
-    order = np.lexsort((offsets, files))
-    files, starts, ends = files[order], offsets[order], (offsets + manifest.sizes)[order]
-    is_apart = ((files[1:] != files[:-1]) | (starts[1:] >= ends[:-1])).all()
-    require(is_placed and is_apart, "its pages' places")
-    return manifest
+    files, starts, sizes = in_disk_order(table.rows)[:, FILE:].T
+    is_apart = (files[1:] != files[:-1]) | (starts[1:] >= starts[:-1] + sizes[:-1])
+    is_in_range = (files <= number) & (starts < _MAX_PAGES * PAGE)
+    expect(is_apart.all() and is_in_range.all(), "its pages' places")
+    return Manifest(number, text.time, bytes.fromhex(text.seed), text.state, table)

@@ -1,66 +1,59 @@
-"""Loading a checkpoint. Only pages that differ from what the job holds are written to it."""
+"""This module loads a checkpoint. It writes only the pages that differ from what the job holds."""
 
-from __future__ import annotations
-
+import contextlib
 from typing import Any
 
 from overspill._base.errors import CheckpointError
-from overspill.arrays.space import Space
 from overspill.memory.hashing import differing
-from overspill.state.checkpoint.folder import Folder
-from overspill.state.checkpoint.manifest import DIGEST, Manifest
-from overspill.state.job.adapters import Arrays
-from overspill.state.job.device_io import Reach, Run, batches, runs_of
+from overspill.state.checkpoint.folder import CheckpointFolder
+from overspill.state.checkpoint.manifest import ALIGNMENT, DIGEST, Manifest
+from overspill.state.checkpoint.reader import PageReader
+from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.job import Job
-from overspill.state.job.restore_target import Landing
-from overspill.state.job.schema import Outline, specs_in
+from overspill.state.job.page_table import batches
+from overspill.state.job.restore_target import RestoreTarget
+from overspill.state.job.schema import Schema, specs_in
 
 
 def restore_job(path: Any, job: Job, number: int | None) -> dict[str, Any]:
-    """It reads the pages twice, so that damage is found before anything is overwritten."""
-    folder, landing = Folder(path), Landing(job, may_skip=True)
-    manifest = folder.open(number)
-    with folder.reading(manifest.number):
-        wanted = landing.check(manifest.outline)
-    landing.require_agreement(
-        wanted,
-        digest=lambda spec: manifest.rows[spec.name][:, DIGEST].tobytes(),
-        read=lambda spec: folder.contents(manifest, spec),
-    )
-    folder.verify(manifest, specs_in(wanted.values()))
-    state: dict[str, Any] = {}
-    for turn in landing.in_turns(wanted):
-        state = _land(folder, manifest, landing, turn)
-    return state
+    """Load a checkpoint. It is read twice, to find damage before anything is overwritten."""
+    folder, target = CheckpointFolder(path), RestoreTarget(job, may_skip=True)
+    reader = PageReader(folder, manifest := folder.open(number))
+    with folder.reporting_damage(manifest.number):
+        wanted, pages = target.check(manifest.schema), manifest.pages
+        target.require_ties_agree(wanted, lambda n: pages[n][:, DIGEST].tobytes(), reader.contents)
+        reader.verify(pages.select(specs_in(wanted)).rows)
+    # What may yet reject its state is loaded first, so that the rest is then still untouched.
+    for key in [key for key in wanted if key in job.adapters and job.adapters[key].may_reject]:
+        _load(folder, manifest, target, {key: wanted.pop(key)})
+    return _load(folder, manifest, target, wanted)
 
 
-def restore_space(path: Any, space: Space, number: int | None) -> None:
-    folder = Folder(path)
-    manifest = folder.open(number)
-    keys = [key for key, entry in manifest.outline.items() if entry.kind == Arrays.kind]
-    if len(keys) != 1:
+def restore_space(path: Any, space: Any, number: int | None) -> None:
+    manifest = (folder := CheckpointFolder(path)).open(number)
+    spaces = {key: entry for key, entry in manifest.schema.items() if entry.kind == "space"}
+    if len(spaces) != 1:
         raise CheckpointError(
-            f"Checkpoint {manifest.number} of {folder.path} holds {len(keys)} spaces, and not one. "
-            "Use overspill.restore."
+            f"Checkpoint {manifest.number} of {folder.path} holds {len(spaces)} spaces, and not "
+            "one. Use overspill.restore."
         )
-    landing = Landing(Job({keys[0]: space}, with_random=False), may_skip=True)
-    with folder.reading(manifest.number):
-        wanted = landing.check({keys[0]: manifest.outline[keys[0]]})
-    _land(folder, manifest, landing, wanted)
+    target = RestoreTarget(Job(dict.fromkeys(spaces, space), with_random=False), may_skip=True)
+    with folder.reporting_damage(manifest.number):
+        target.check(spaces)
+    _load(folder, manifest, target, spaces)
 
 
-def _land(folder: Folder, manifest: Manifest, landing: Landing, wanted: Outline) -> dict[str, Any]:
-    with Reach(manifest.seed) as reach, folder.reading(manifest.number):
-        landing.prepare(wanted, reach)
-        items, runs = landing.items, list[Run]()
-        for name, digests in reach.digests(items.values()).items():
-            differs = differing(digests, manifest.rows[name][:, DIGEST])
-            runs += runs_of(name, items[name].spec.nbytes, differs)
-        buffer = reach.buffer()
-        for batch in batches(runs):
-            starts = folder.read(manifest, batch, buffer)
-            reach.carry([(items[run.name], run) for run in batch], buffer, starts, into=True)
-        landed = reach.digests_of([(items[run.name], run) for run in runs])
-        for run, digests in zip(runs, landed, strict=True):
-            folder.require_same(manifest, run, digests)
-    return landing.finish()
+def _load(
+    folder: CheckpointFolder, manifest: Manifest, target: RestoreTarget, wanted: Schema
+) -> dict[str, Any]:
+    reader, pages = PageReader(folder, manifest), manifest.pages.select(specs_in(wanted))
+    with contextlib.closing(DeviceIO(manifest.seed)) as io:
+        with folder.reporting_damage(manifest.number):
+            target.prepare(wanted, io)
+            is_stale = differing(io.scan(target.items).rows, pages.rows[:, DIGEST])
+            runs, buffer = pages.runs(is_stale), io.new_buffer()
+            for batch in batches(runs, ALIGNMENT):
+                reader.read(pages.rows[pages.indices(batch)], buffer)
+                io.copy(target.items, batch, buffer, to_items=True, alignment=ALIGNMENT)
+            reader.compare(pages.rows[is_stale], io.hash(target.items, runs))
+        return target.finish(io)

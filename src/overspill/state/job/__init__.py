@@ -1,1 +1,1 @@
-"""A job's state as bytes, and back."""
+"""This package turns a job's state into a schema and pages of bytes, and back."""

@@ -1,253 +1,196 @@
-"""What can stand in a state, apart from PyTorch's objects: how each gives and takes its values."""
-
-from __future__ import annotations
+"""A state adapter gets and sets the state of one kind of object. These ones need no PyTorch."""
 
 import importlib.util
 import random
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
-from overspill.arrays.space import Space
-from overspill.state.job import spaces
-from overspill.state.job.items import Item, dtype_in
-from overspill.state.job.schema import PLAIN, RANDOM, Spec, require
+from overspill.state.job.items import Item
+from overspill.state.job.schema import PLAIN, RANDOM, ItemSpec, expect
 
 CLASS = "(class)"
-MOST_PAGED_TWICE = 32 * MIB
-"""If more of what is paged must be loaded from copies, those are in temporary files."""
+MAX_PAGED_COPY_BYTES = 32 * MIB  # Beyond this, copies of paged tensors go to temporary files.
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
-class Holder:
-    """A plain value. Others divide theirs into parts, so that one at a time can be loaded."""
+class StateAdapter:
+    """This is the adapter of a plain value, and gives the other adapters their defaults.
+
+    An object's state has one or more parts, so that they can be loaded one at a time.
+    """
 
     kind = PLAIN
-    adopts = False
-    """Whether it keeps, and perhaps pages, the tensors that it loads."""
-    is_doubtful = False
-    """Whether `check` found differences that only its own loading code can judge."""
+    adopts = False  # If true, the object keeps, and perhaps pages, the tensors that it loads.
+    may_reject = False  # If true, `check` found differences that only its loading code can judge.
 
-    def __init__(self, held: Any, key: str) -> None:
-        self.held, self.key = held, key
-        self.cast: set[int] = set()
-        """The ids of the state's parameters that `check` found to have had another dtype."""
+    def __init__(self, value: Any, key: str) -> None:
+        self.value, self.key = value, key
+        self.cast: set[int] = set()  # These are the ids of parameters saved in another dtype.
 
-    def count(self) -> int:
+    def part_count(self) -> int:
         return 1
 
-    def name(self, part: int) -> str:
+    def part_name(self, part: int) -> str:
         return self.key
 
-    def values(self, part: int) -> Any:
-        return self.held
+    def state(self, part: int) -> Any:
+        return self.value
 
     def targets(self, part: int) -> Any:
-        """Its values, without any whose tensors must never be filled in."""
-        return self.values(part)
-
-    def require_complete(self, items: Collection[Item]) -> None:
-        """Raise if it has data that is in none of the state's items."""
+        """Return the part's state without any tensors that must never be filled in."""
+        return self.state(part)
 
     def axes(self, name: str, tensor: Any) -> tuple[int, ...]:
-        """The order in which to keep a tensor's axes, if not its own."""
+        """Return the order in which to save a tensor's axes, if that is not its own."""
         return ()
 
     def check(self, parts: Sequence[Any]) -> None:
-        """Raise unless it can load these values, in which specs stand for items."""
+        """Raise unless the object can load this state, in which specs stand for the items."""
 
-    def is_fixed(self, part: int) -> bool:
-        """Whether loading may write to the part's own tensors, so that no others will do."""
+    def loads_in_place(self, part: int) -> bool:
+        """Return whether loading writes to the part's own tensors, which so cannot be replaced."""
         return False
 
-    def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
-        """The items that it must load from copies, to cast them or to use the old values."""
+    def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
+        """Return the items to load from copies, to cast them or to let code see the old values."""
         return set()
 
-    def in_files(self, copies: Sequence[Spec], own: Mapping[str, Item]) -> Sequence[Spec]:
-        """Those of the copies that would take too much memory."""
-        paged = [spec for spec in copies if spec.name in own and own[spec.name].is_paged]
-        return paged if sum(spec.nbytes for spec in paged) > MOST_PAGED_TWICE else ()
+    def file_backed(self, copies: list[ItemSpec], own: Mapping[str, Item]) -> list[ItemSpec]:
+        """Return the copies that would take too much memory, and so go to temporary files."""
+        paged = [spec for spec in copies if spec.name in own and own[spec.name].is_paged()]
+        return paged if sum(spec.nbytes for spec in paged) > MAX_PAGED_COPY_BYTES else []
 
-    def adopt(self, part: int, values: Any) -> Any:
-        """Take tensors that are yet to be filled in, and return the values that it then has."""
-        self.load(part, values)
-        return self.values(part)
+    def grow(self, parts: int) -> None:
+        """Add parts until there are so many, if the object can."""
 
-    def extend(self, count: int) -> None:
-        """Come to have so many parts."""
+    def allocate(self, spec: ItemSpec) -> Any:
+        """Return a tensor or array for the item, or None if an ordinary one will do."""
 
-    def make(self, spec: Spec) -> Any:
-        """An item's tensor or array, if it should not be an ordinary one."""
+    def adopt(self, part: int, state: Any) -> Any:
+        """Take over tensors that are yet to be filled in, and return the state that results."""
+        self.load(part, state)
+        return self.state(part)
 
-    def load(self, part: int, values: Any) -> None:
-        self.held = values
+    def load(self, part: int, state: Any) -> None:
+        self.value = state
 
-    def refuse(self, difference: str) -> ArgumentError:
+    def mismatch(self, difference: str) -> ArgumentError:
         return ArgumentError(
-            f"The {self.kind} {self.key!r} is not like the one that was kept: {difference}. Make "
+            f"The {self.kind} {self.key!r} is not like the one that was saved: {difference}. Make "
             "it as that one was made."
         )
 
 
-class Stateful(Holder):
-    """Such as a scheduler or a gradient scaler."""
+class ObjectAdapter(StateAdapter):
+    """This adapts anything with `state_dict` and `load_state_dict`, such as a scheduler."""
 
     kind = "object"
 
-    def values(self, part: int) -> Any:
-        return self.held.state_dict()
+    def state(self, part: int) -> Any:
+        return self.value.state_dict()
 
-    def is_fixed(self, part: int) -> bool:
-        return not self.adopts
-
-    def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
-        return set() if self.adopts else set(names)
-
-    def load(self, part: int, values: Any) -> None:
-        self.held.load_state_dict(values)
-
-
-class Arrays(Holder):
-    kind = "space"
-    held: Space
-
-    def __init__(self, held: Space, key: str) -> None:
-        super().__init__(held, key)
-        self._own = set(held)
-        self._referred_to = {name for name in held if spaces.is_referred_to(held, name)}
-
-    def values(self, part: int) -> Any:
-        self.held._require_open()
-        return {name: self.held[name] for name in self.held}
-
-    def require_complete(self, items: Collection[Item]) -> None:
-        spaces.require_names(self.held, items)
-
-    def check(self, parts: Sequence[Any]) -> None:
-        for name in sorted(self._own - parts[0].keys()):
-            raise self.refuse(f"the array {name!r} is only in this one")
-        for name in sorted(self._referred_to):
-            array, kept = self.held[name], parts[0][name]
-            if (array.dtype, array.shape) != (dtype_in(kept), kept.shape):
-                here = f"{array.dtype} {array.shape}"
-                raise self.refuse(f"the array {name!r} is {here}, and was {kept.describe()}")
-
-    def is_fixed(self, part: int) -> bool:
+    def loads_in_place(self, part: int) -> bool:
         return True
 
-    def make(self, spec: Spec) -> Any:
-        name = spec.name.removeprefix(f"{self.key}." if self.key else "")
-        array = self.held.array(spec.shape, dtype_in(spec), page_size=spec.page_size or None)
-        self.held._rename(array, name)
-        return array
+    def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
+        return set(names)
 
-    def load(self, part: int, values: Any) -> None:
-        for name in set(self.held) - self._own - values.keys():  # it went while it was moving
-            del self.held[name]
-        for name, array in values.items():
-            if name not in self.held or self.held[name] is not array:  # it is under two names
-                self.held._rename(array, name)
+    def load(self, part: int, state: Any) -> None:
+        self.value.load_state_dict(state)
 
 
-class Generator(Holder):
+class GeneratorAdapter(StateAdapter):
+    """This adapts a random number generator of Python, NumPy or PyTorch."""
+
     kind = "generator"
 
-    def values(self, part: int) -> Any:
-        held = self.held
-        if isinstance(held, random.Random):
-            return {CLASS: "random.Random", "state": held.getstate()}
-        if isinstance(held, np.random.Generator):
-            kind, state = "numpy.random.Generator", dict(held.bit_generator.state)
-        elif isinstance(held, np.random.RandomState):
-            kind, state = "numpy.random.RandomState", dict(held.get_state(legacy=False))
+    def state(self, part: int) -> Any:
+        rng = self.value
+        if isinstance(rng, random.Random):
+            return {CLASS: "random.Random", "state": rng.getstate()}
+        if isinstance(rng, np.random.Generator):
+            kind, state = "numpy.random.Generator", dict(rng.bit_generator.state)
+        elif isinstance(rng, np.random.RandomState):
+            kind, state = "numpy.random.RandomState", dict(rng.get_state(legacy=False))
         else:
-            return {CLASS: f"torch.Generator({held.device.type})", "state": held.get_state()}
-        return {CLASS: f"{kind}({state['bit_generator']})", "state": _packed(state)}
+            return {CLASS: f"torch.Generator({rng.device.type})", "state": rng.get_state()}
+        return {CLASS: f"{kind}({state['bit_generator']})", "state": _arrays_to_bytes(state)}
 
     def check(self, parts: Sequence[Any]) -> None:
-        if (ours := self.values(0)[CLASS]) != (theirs := parts[0][CLASS]):
-            raise self.refuse(f"it is {ours}, and was {theirs}")
+        if (ours := self.state(0)[CLASS]) != (saved := parts[0][CLASS]):
+            raise self.mismatch(f"it is {ours}, and was {saved}")
 
-    def load(self, part: int, values: Any) -> None:
-        state = _unpacked(values["state"])
-        if isinstance(self.held, np.random.Generator):
-            self.held.bit_generator.state = state
-        elif isinstance(self.held, random.Random):
-            self.held.setstate(state)
+    def load(self, part: int, state: Any) -> None:
+        state = _bytes_to_arrays(state["state"])
+        if isinstance(self.value, np.random.Generator):
+            self.value.bit_generator.state = state
+        elif isinstance(self.value, random.Random):
+            self.value.setstate(state)
         else:
-            self.held.set_state(state)
+            self.value.set_state(state)
 
 
-class Random(Holder):
-    """The process's own generators. It holds the job's GPU, if PyTorch has started on one."""
+class GlobalRngAdapter(StateAdapter):
+    """This adapts the process's own generators. Its value is the job's GPU, once CUDA is in use."""
 
     kind = RANDOM
 
-    def values(self, part: int) -> Any:
-        states = {"python": random.getstate(), "numpy": _packed(np.random.get_state(legacy=False))}
+    def state(self, part: int) -> Any:
+        state = {"python": random.getstate(), "numpy": _arrays_to_bytes(_numpy_state())}
         if torch := sys.modules.get("torch"):
-            states["torch"] = torch.get_rng_state().numpy().tobytes()
-            if self.held is not None:
+            state["torch"] = torch.get_rng_state().numpy().tobytes()
+            if self.value is not None:
                 gpus = [each.numpy().tobytes() for each in torch.cuda.get_rng_state_all()]
-                states |= {"cuda": gpus[self.held], "gpus": gpus}
-        return states
+                state |= {"cuda": gpus[self.value], "gpus": gpus}
+        return state
 
     def check(self, parts: Sequence[Any]) -> None:
-        require({"python", "numpy"} <= parts[0].keys(), "the random state")
-        if (kind := parts[0]["numpy"]["bit_generator"]) not in (*_BIT_GENERATORS, _bit_generator()):
+        expect({"python", "numpy"} <= parts[0].keys(), "the random state")
+        kind = parts[0]["numpy"]["bit_generator"]
+        if kind not in (*_BIT_GENERATORS, _numpy_state()["bit_generator"]):
             raise ArgumentError(
-                f"NumPy's random state was kept from a {kind!r:.80}. Give "
+                f"NumPy's random state was saved from a {kind!r:.80}. Give "
                 "numpy.random.set_bit_generator one of those first."
             )
 
-    def load(self, part: int, values: Any) -> None:
-        random.setstate(values["python"])
-        if (kind := values["numpy"]["bit_generator"]) != _bit_generator():
+    def load(self, part: int, state: Any) -> None:
+        random.setstate(state["python"])
+        if (kind := state["numpy"]["bit_generator"]) != _numpy_state()["bit_generator"]:
             np.random.set_bit_generator(getattr(np.random, kind)())  # type: ignore[attr-defined]
-        np.random.set_state(_unpacked(values["numpy"]))
-        if "torch" in values and ("torch" in sys.modules or importlib.util.find_spec("torch")):
+        np.random.set_state(_bytes_to_arrays(state["numpy"]))
+        if "torch" in state and ("torch" in sys.modules or importlib.util.find_spec("torch")):
             import torch
 
-            torch.set_rng_state(torch.ByteTensor(list(values["torch"])))
-            if "cuda" in values and torch.cuda.is_available():
-                torch.cuda.init()  # else an earlier `manual_seed` would be applied after this
-                gpu = torch.cuda.current_device() if self.held is None else self.held
-                states = dict(enumerate(values.get("gpus", [])[: torch.cuda.device_count()]))
-                for ordinal, state in (states | {gpu: values["cuda"]}).items():
-                    torch.cuda.set_rng_state(torch.ByteTensor(list(state)), ordinal)
+            torch.set_rng_state(torch.ByteTensor(list(state["torch"])))
+            if "cuda" in state and torch.cuda.is_available():
+                torch.cuda.init()  # Otherwise an earlier `manual_seed` would be applied after this.
+                gpu = torch.cuda.current_device() if self.value is None else self.value
+                gpus = dict(enumerate(state.get("gpus", [])[: torch.cuda.device_count()]))
+                for ordinal, saved in (gpus | {gpu: state["cuda"]}).items():
+                    torch.cuda.set_rng_state(torch.ByteTensor(list(saved)), ordinal)
 
 
-def _bit_generator() -> str:
-    return str(np.random.get_state(legacy=False)["bit_generator"])
+def _numpy_state() -> Any:
+    return np.random.get_state(legacy=False)
 
 
-def _packed(state: Any) -> Any:
-    """A state of NumPy's, with a dtype and bytes in place of each array, which would be an item."""
+def _arrays_to_bytes(state: Any) -> Any:
+    """Replace each array in a NumPy random state by its dtype and bytes, so that it is no item."""
     if isinstance(state, dict):
-        return {name: _packed(each) for name, each in state.items()}
+        return {name: _arrays_to_bytes(each) for name, each in state.items()}
     return (state.dtype.name, state.tobytes()) if isinstance(state, np.ndarray) else state
 
 
-def _unpacked(state: Any) -> Any:
+def _bytes_to_arrays(state: Any) -> Any:
     match state:
         case dict():
-            return {name: _unpacked(each) for name, each in state.items()}
+            return {name: _bytes_to_arrays(each) for name, each in state.items()}
         case (str(dtype), bytes(data)):
             return np.frombuffer(data, dtype).copy()
     return state
-
-
-def holder_of(value: Any, key: str) -> Holder:
-    if isinstance(value, Space):
-        return Arrays(value, key)
-    is_generator = isinstance(value, random.Random | np.random.Generator | np.random.RandomState)
-    if is_generator and not isinstance(value, random.SystemRandom):  # which has no state
-        return Generator(value, key)
-    is_stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return Stateful(value, key) if is_stateful else Holder(value, key)

@@ -1,195 +1,130 @@
-"""Hashing, reading and writing items' pages, on whichever devices they are."""
-
-from __future__ import annotations
+"""This module hashes, reads and writes items' pages, on whichever devices they are."""
 
 import contextlib
 import ctypes
 import itertools
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from overspill._base.sizes import GRANULE, MIB, round_up
+from overspill._base.sizes import GRANULE, MIB
 from overspill.arrays import devices
 from overspill.memory.gpu import Gpu
-from overspill.memory.hashing import PAGE, Digests, Hasher, page_count, spans_of
-from overspill.state.job.items import Item, Stretch
+from overspill.memory.hashing import DIGEST_WORDS, PAGE, Digests, Hasher, page_count, spans_of
+from overspill.state.job.items import Buffer, ByteRange, Item
+from overspill.state.job.page_table import BATCH_BYTES, PageRun, PageTable, offsets_of
 
-Buffer = NDArray[np.uint8]
+Items = Mapping[str, Item]
+Runs = Sequence[PageRun]
 
-BATCH = 16 * MIB
-_MOST_IN_COPIES = 32 * MIB
-_CHOSEN = re.compile(b"\x01\x01*")  # a plain first byte makes the search fast
-
-
-class Run(NamedTuple):
-    """Bytes of an item, from the start of a page on."""
-
-    name: str
-    first: int
-    size: int
-
-    @property
-    def pages(self) -> slice:
-        return slice(self.first, self.first + page_count(self.size))
+_MAX_COPY_BYTES = 32 * MIB  # This bounds the contiguous copies of strided items that exist at once.
 
 
-def runs_of(name: str, nbytes: int, is_chosen: NDArray[np.bool_]) -> Iterator[Run]:
-    for chosen in _CHOSEN.finditer(is_chosen.tobytes()):
-        first, end = chosen.span()
-        yield Run(name, first, min(nbytes, end * PAGE) - first * PAGE)
-
-
-def by_run(digests: Digests, runs: Iterable[Run]) -> list[Digests]:
-    ends = itertools.accumulate((page_count(run.size) for run in runs), initial=0)
-    return [digests[first:end] for first, end in itertools.pairwise(ends)]
-
-
-def batches(runs: Iterable[Run], alignment: int = 1) -> Iterator[list[Run]]:
-    """Each fits a buffer, with its runs starting on multiples of `alignment`."""
-    batch: list[Run] = []
-    room = BATCH
-    for name, first, size in runs:
-        while size:
-            if part := size if size <= room else room - room % PAGE:
-                batch.append(Run(name, first, part))
-                first, size, room = (
-                    first + part // PAGE,
-                    size - part,
-                    room - round_up(part, alignment),
-                )
-            else:
-                yield batch
-                batch, room = [], BATCH
-    if batch:
-        yield batch
-
-
-def offsets_of(batch: Sequence[Run], alignment: int = 1) -> list[int]:
-    """Where each run starts in the buffer, and where the last one ends."""
-    return [0, *itertools.accumulate(round_up(run.size, alignment) for run in batch)]
-
-
-class Reach:
-    """For one thread. Every call first waits for the work that is queued on the items' GPUs."""
+class DeviceIO:
+    """A DeviceIO serves one thread. Each call waits for the work queued on the items' GPUs."""
 
     def __init__(self, seed: bytes | None = None) -> None:
         self.hasher = Hasher(seed)
         self._gpus: dict[int, Gpu] = {}
 
-    def __enter__(self) -> Reach:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
-        """The buffers end too."""
+        """Free what it holds on the GPUs, and its pinned buffers."""
         self.hasher.close()
         while self._gpus:
             self._gpus.popitem()[1].close()
 
-    def buffer(self) -> Buffer:
-        """It is pinned if a GPU has been reached."""
+    def new_buffer(self) -> Buffer:
+        """Return a buffer for one batch. It is pinned if a GPU has been used."""
         for gpu in self._gpus.values():
-            address = gpu.pinned(BATCH)
-            return np.ctypeslib.as_array((ctypes.c_uint8 * BATCH).from_address(address))
-        return np.empty(BATCH, np.uint8)
+            memory = (ctypes.c_uint8 * BATCH_BYTES).from_address(gpu.pinned(BATCH_BYTES))
+            return np.ctypeslib.as_array(memory)
+        return np.empty(BATCH_BYTES, np.uint8)
 
-    def digests(self, items: Iterable[Item]) -> dict[str, Digests]:
-        items = list(items)
-        whole = [(item, Run(item.spec.name, 0, item.spec.nbytes)) for item in items]
-        return {i.spec.name: each for i, each in zip(items, self.digests_of(whole), strict=True)}
+    def scan(self, items: Items) -> PageTable:
+        """Hash every page of the items."""
+        runs = [PageRun(name, 0, item.spec.nbytes) for name, item in items.items()]
+        return PageTable([item.spec for item in items.values()], self.hash(items, runs))
 
-    def digests_of(self, runs: Sequence[tuple[Item, Run]]) -> list[Digests]:
-        found: dict[int, Digests] = {}
-        for group in _groups(runs):
-            chosen = [runs[index] for index in group]
-            with self._opened(chosen, writes=False) as addresses:
-                ranges = [(addresses[item] + run.first * PAGE, run.size) for item, run in chosen]
-                digests = self.hasher.digests(spans_of(ranges), self._gpu(chosen[0][0]))
-            found |= zip(group, by_run(digests, (run for _, run in chosen)), strict=True)
-        return [found[index] for index in range(len(runs))]
+    def hash(self, items: Items, runs: Runs) -> Digests:
+        """Return the digests of the runs' pages, in order."""
+        firsts = [0, *itertools.accumulate(page_count(run.size) for run in runs)]
+        digests = np.empty((firsts[-1], DIGEST_WORDS), np.uint64)
+        for group in _groups(items, runs):
+            with self._opened(items, [runs[i] for i in group], writes=False) as (gpu, ranges):
+                found = self.hasher.digests(spans_of(ranges), gpu)
+            if len(group) == len(runs):
+                return found
+            for index in group:
+                first, end = firsts[index : index + 2]
+                digests[first:end], found = found[: end - first], found[end - first :]
+        return digests
 
-    def carry(
-        self,
-        runs: Sequence[tuple[Item, Run]],
-        buffer: Buffer,
-        offsets: Sequence[int],
-        *,
-        into: bool,
-    ) -> None:
-        """Copy the runs to those places in a buffer, or from there `into` the items."""
-        for group in _groups(runs):
-            with self._opened([runs[index] for index in group], writes=into) as addresses:
-                for index in group:
-                    (item, run), staged = runs[index], buffer.ctypes.data + offsets[index]
-                    home = addresses[item] + run.first * PAGE
-                    to, source = (home, staged) if into else (staged, home)
-                    _copy(self._gpu(item), to, source, run.size, [home])
+    def copy(
+        self, items: Items, batch: Runs, buffer: Buffer, *, to_items: bool, alignment: int = 1
+    ) -> list[int]:
+        """Copy a batch into a buffer, or from there `to_items`. Return the runs' offsets in it."""
+        offsets = offsets_of(batch, alignment)
+        for group in _groups(items, batch):
+            with self._opened(items, [batch[i] for i in group], writes=to_items) as (gpu, ranges):
+                for index, (address, size) in zip(group, ranges, strict=True):
+                    staged = buffer.ctypes.data + offsets[index]
+                    to, source = (address, staged) if to_items else (staged, address)
+                    _copy(gpu, to, source, size, [address])
+        return offsets
 
-    def copy_start(self, to: Item, source: Item) -> None:
-        """As many bytes as both have."""
-        size, gpu = min(to.spec.nbytes, source.spec.nbytes), self._gpu(to) or self._gpu(source)
-        run = Run(to.spec.name, 0, size)
+    def copy_item(self, to: Item, source: Item) -> None:
+        """Copy as many leading bytes as both items have."""
+        runs = [PageRun("", 0, min(to.spec.nbytes, source.spec.nbytes))]
         with (
-            self._opened([(source, run)], writes=False) as a,
-            self._opened([(to, run)], writes=True) as b,
+            self._opened({"": source}, runs, writes=False) as (source_gpu, [(start, size)]),
+            self._opened({"": to}, runs, writes=True) as (gpu, [(address, _)]),
         ):
-            _copy(gpu, b[to], a[source], size, [b[to], a[source]])
+            _copy(gpu := gpu or source_gpu, address, start, size, [address, start])
             if gpu is not None:
                 gpu.finish(0)
 
     @contextlib.contextmanager
     def _opened(
-        self, runs: Sequence[tuple[Item, Run]], *, writes: bool
-    ) -> Iterator[dict[Item, int]]:
-        gpu, copied = self._gpu(runs[0][0]), _stretches_to_copy(runs)
+        self, items: Items, runs: Runs, *, writes: bool
+    ) -> Iterator[tuple[Gpu | None, list[tuple[int, int]]]]:
+        """Yield the GPU of runs that are on one device, and each run's address and size."""
+        # A strided item is copied only where the runs lie. Else batches would take quadratic time.
+        copied: dict[str, ByteRange] = {}
+        for run in (run for run in runs if items[run.name].needs_copy):
+            start, end = copied.get(run.name, (run.first * PAGE, run.end))
+            copied[run.name] = min(start, run.first * PAGE), max(end, run.end)
+        gpu = self._gpu(items[runs[0].name].ordinal)
         with contextlib.ExitStack() as stack:
             if gpu is not None and copied:
-                gpu.call("cuCtxSynchronize")  # the copies follow only one stream
+                gpu.call("cuCtxSynchronize")  # The copies are ordered after only one stream.
             addresses = {
-                item: stack.enter_context(item.opened(copied.get(item), writes=writes))
-                for item in dict(runs)
+                name: stack.enter_context(items[name].opened(copied.get(name), writes=writes))
+                for name in dict.fromkeys(run.name for run in runs)
             }
             if gpu is not None:
                 gpu.call("cuCtxSynchronize")
                 stack.callback(gpu.finish, 0)
-            yield addresses
+            yield gpu, [(addresses[name] + first * PAGE, size) for name, first, size in runs]
 
-    def _gpu(self, item: Item) -> Gpu | None:
-        if item.ordinal is not None and item.ordinal not in self._gpus:
-            self._gpus[item.ordinal] = Gpu(devices.driver(), item.ordinal)
-        return None if item.ordinal is None else self._gpus[item.ordinal]
-
-
-def _stretches_to_copy(runs: Iterable[tuple[Item, Run]]) -> dict[Item, Stretch]:
-    """Copying all of an item for each batch would take quadratic time."""
-    stretches: dict[Item, Stretch] = {}
-    for item, run in runs:
-        if item.needs_copy:
-            start, end = run.first * PAGE, run.first * PAGE + run.size
-            earlier = stretches.get(item, (start, end))
-            stretches[item] = min(start, earlier[0]), max(end, earlier[1])
-    return stretches
+    def _gpu(self, ordinal: int | None) -> Gpu | None:
+        if ordinal is not None and ordinal not in self._gpus:
+            self._gpus[ordinal] = Gpu(devices.driver(), ordinal)
+        return None if ordinal is None else self._gpus[ordinal]
 
 
-def _groups(runs: Sequence[tuple[Item, Run]]) -> Iterator[list[int]]:
-    """The indices of runs on one device, whose items' copies take a bounded amount of memory."""
-    for ordinal in {item.ordinal for item, _ in runs}:
+def _groups(items: Items, runs: Runs) -> Iterator[list[int]]:
+    """Yield the indices of runs that are on one device, and whose copies take bounded memory."""
+    for ordinal in {items[run.name].ordinal for run in runs}:
         group: list[int] = []
         copied: set[Item] = set()
-        room = _MOST_IN_COPIES
-        for index, (item, _) in enumerate(runs):
-            if item.ordinal != ordinal:
+        room = _MAX_COPY_BYTES
+        for index, run in enumerate(runs):
+            if (item := items[run.name]).ordinal != ordinal:
                 continue
             if item.needs_copy and item not in copied:
                 if copied and item.spec.nbytes > room:
                     yield group
-                    group, copied, room = [], set(), _MOST_IN_COPIES
+                    group, copied, room = [], set(), _MAX_COPY_BYTES
                 copied.add(item)
                 room -= item.spec.nbytes
             group.append(index)
@@ -197,7 +132,10 @@ def _groups(runs: Sequence[tuple[Item, Run]]) -> Iterator[list[int]]:
 
 
 def _copy(gpu: Gpu | None, to: int, source: int, size: int, paged: Sequence[int]) -> None:
-    """The driver judges a copy by its first byte, so none may cross from one page to the next."""
+    """Copy in pieces that each stay within one GPU page after each of the addresses in `paged`.
+
+    The driver decides by a copy's first byte whether its memory is on the GPU or the host.
+    """
     if gpu is None:
         ctypes.memmove(to, source, size)
         return

@@ -1,139 +1,100 @@
-"""NumPy's arrays and a space's, as bytes that can be read and written where they lie."""
-
-from __future__ import annotations
+"""An item gives access to the bytes of one tensor or array. This module has NumPy's."""
 
 import contextlib
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from overspill._base.errors import ArgumentError, UnsupportedError
-from overspill.arrays import access
-from overspill.arrays.array import Array
-from overspill.arrays.devices import Card
 from overspill.arrays.dtypes import DType, dtype_of
-from overspill.arrays.pager import Paged
-from overspill.memory.hashing import ALIGNMENT
 from overspill.state.job import values
-from overspill.state.job.overlap import Footprint
-from overspill.state.job.schema import ARRAY, NUMPY, Spec, footprint_of, require, row_major
+from overspill.state.job.footprints import Footprint
+from overspill.state.job.schema import ItemSpec, expect, row_major
 
-Stretch = tuple[int, int]
-"""Where some of an item's bytes start and end."""
+Buffer = NDArray[np.uint8]
+ByteRange = tuple[int, int]
 
 
-class Item(ABC):
+class Item(Protocol):
     value: Any
-    spec: Spec
-    ordinal: int | None = None
-    """Its GPU."""
-    needs_copy = False
-    """Whether `opened` makes one."""
-    can_be_copied = True
-    """Whether a copy in plain memory can stand for it in a `load_state_dict`."""
+    spec: ItemSpec
+    ordinal: int | None = None  # This is its GPU, if it is on one.
+    needs_copy: bool = False  # This says whether `opened` makes a contiguous copy.
+    can_be_copied: bool = True  # A copy in ordinary memory can replace it in `load_state_dict`.
 
-    @property
-    def is_paged(self) -> bool:
-        return False
-
-    @abstractmethod
-    def opened(self, stretch: Stretch | None, *, writes: bool) -> AbstractContextManager[int]:
-        """Give the address of its first byte. With a stretch, only those bytes need be there.
+    def opened(self, part: ByteRange | None, *, writes: bool) -> AbstractContextManager[int]:
+        """Yield the address of its first byte. Given a `part`, only those bytes need be there.
 
         Work that is queued on the GPU may still write them.
         """
 
-    @abstractmethod
     def footprint(self) -> Footprint: ...
 
-    def in_full(self) -> Spec:
-        """With what only matters where the item is made anew and handed to the caller."""
-        return self.spec
-
     def identity(self) -> object:
-        """The same for two views of the very same elements."""
+        """Return a key that is equal for two views of exactly the same elements."""
         return id(self.value)
 
-    def can_be_written(self) -> bool:
-        return not (self.needs_copy and self.spec.nbytes and self.footprint().may_repeat())
+    def is_paged(self) -> bool:
+        return False
+
+    def is_writable(self) -> bool:
+        is_read_only = isinstance(self.value, np.ndarray) and not self.value.flags.writeable
+        repeats = self.needs_copy and self.spec.nbytes and self.footprint().may_overlap_itself()
+        return not (is_read_only or repeats)
 
 
-class HostItem(Item):
+class NumpyItem(Item):
     def __init__(self, array: NDArray[Any], name: str) -> None:
-        if (
-            array.dtype.hasobject
-            or not array.itemsize
-            or type(array) not in (np.ndarray, np.memmap)
-        ):
+        is_plain = type(array) in (np.ndarray, np.memmap) and not array.dtype.hasobject
+        if not (is_plain and array.itemsize):
             raise ArgumentError(
-                f"Cannot keep {name!r}: its bytes do not say all. Make it a plain array or a list."
+                f"Cannot save {name!r}: its bytes do not describe it. Make it a plain array or a "
+                "list."
             )
         self.value = array
         self.needs_copy = not array.flags.c_contiguous
         self.can_be_copied = type(array) is np.ndarray
-        # The gaps in a slice of a mapped file may be larger than memory.
+        # The gaps in a slice of a mapped file may be larger than memory, so they are not restored.
         has_strides = self.needs_copy and (self.can_be_copied or self.footprint().is_dense())
         strides = array.strides if has_strides else row_major(array.shape, array.itemsize)
-        shape = (_encoded(array.dtype), array.itemsize, array.shape)
-        self.spec = Spec(name, NUMPY, *shape, False, strides=strides)
+        elements = encode_dtype(array.dtype), array.itemsize, array.shape
+        self.spec = ItemSpec(name, "numpy", *elements, on_gpu=False, strides=strides)
 
     @contextlib.contextmanager
-    def opened(self, stretch: Stretch | None, *, writes: bool) -> Iterator[int]:
+    def opened(self, part: ByteRange | None, *, writes: bool) -> Iterator[int]:
         if not self.needs_copy:
             yield self.value.ctypes.data
             return
-        index, offset = covering(self.spec, stretch)
-        plain = self.value[index].copy()
-        yield plain.ctypes.data - offset
+        index, offset = covering_block(self.spec, part)
+        contiguous = self.value[index].copy()
+        yield contiguous.ctypes.data - offset
         if writes:
-            self.value[index] = plain
+            self.value[index] = contiguous
 
     def footprint(self) -> Footprint:
         array = self.value
         return Footprint(array.ctypes.data, array.itemsize, array.shape, array.strides)
 
-    def can_be_written(self) -> bool:
-        return bool(self.value.flags.writeable) and super().can_be_written()
+    def with_strides(self, saved: ItemSpec) -> Item:
+        """Return a copy that has the saved strides."""
+        place = saved.footprint()
+        memory = np.empty(place.end - place.start, np.uint8)
+        copy: NDArray[Any] = place.view_in(memory, place.start).view(self.value.dtype)
+        copy[...] = self.value
+        return NumpyItem(copy, saved.name)
 
 
-class ArrayItem(Item):
-    can_be_copied = False
-
-    def __init__(self, array: Array, name: str) -> None:
-        if not array._layout.is_contiguous or array._address % ALIGNMENT:
-            raise ArgumentError(f"Cannot keep the slice {name!r}. Give the whole array.")
-        self.value, memory = array, array._memory
-        self.ordinal = memory.device.ordinal if isinstance(memory.device, Card) else None
-        page_size = memory.region.page_size if isinstance(memory, Paged) else 0
-        shape = (_encoded(array.dtype), array.dtype.itemsize, array.shape)
-        self.spec = Spec(name, ARRAY, *shape, self.ordinal is not None, (), page_size)
-        self.spec = self.spec._replace(strides=row_major(array.shape, array.dtype.itemsize))
-
-    @contextlib.contextmanager
-    def opened(self, stretch: Stretch | None, *, writes: bool) -> Iterator[int]:
-        with contextlib.ExitStack() as declared:
-            if isinstance(memory := self.value._memory, Paged):
-                window = memory.window(self.value._layout, writes=writes)
-                declared.enter_context(access.use(memory.pager, [window], brings=False))
-            yield self.value._address
-
-    def footprint(self) -> Footprint:
-        itemsize, shape = self.spec.itemsize, self.spec.shape
-        return Footprint(self.value._address, itemsize, shape, row_major(shape, itemsize))
-
-
-def covering(spec: Spec, stretch: Stretch | None) -> tuple[tuple[slice, ...], int]:
-    """The index of a block of the item that holds the stretch, and the byte at which it starts."""
+def covering_block(spec: ItemSpec, part: ByteRange | None) -> tuple[tuple[slice, ...], int]:
+    """Return the index of a block of the item that holds those bytes, and the block's offset."""
     index: list[slice] = []
     offset = 0
-    if stretch and 0 < stretch[1] - stretch[0] < spec.nbytes:
+    if part and 0 < part[1] - part[0] < spec.nbytes:
         for step in row_major(spec.shape, spec.itemsize):
-            first, last = (stretch[0] - offset) // step, (stretch[1] - 1 - offset) // step
+            first, last = (part[0] - offset) // step, (part[1] - 1 - offset) // step
             index.append(slice(first, last + 1))
             offset += first * step
             if first != last:
@@ -141,34 +102,23 @@ def covering(spec: Spec, stretch: Stretch | None) -> tuple[tuple[slice, ...], in
     return tuple(index), offset
 
 
-def with_strides(array: NDArray[Any], spec: Spec) -> NDArray[Any]:
-    """A copy with the strides that were kept."""
-    place = footprint_of(spec)
-    memory = np.empty(place.end - place.start, np.uint8)
-    copy: NDArray[Any] = place.within(memory, place.start).view(array.dtype)
-    copy[...] = array
-    return copy
-
-
-def dtype_in(spec: Spec) -> DType:
-    try:
-        described = values.decode(spec.dtype, {})
-        is_name = isinstance(described, str)
-        dtype: DType = np.dtype(described) if is_name else np.lib.format.descr_to_dtype(described)
-    except (TypeError, ValueError, SyntaxError):
-        raise UnsupportedError(
-            f"This NumPy has no dtype {spec.dtype!r:.80}, which {spec.name!r} has. Upgrade it."
-        ) from None
-    is_plain = not (dtype.hasobject or dtype.subdtype)
-    require(is_plain and dtype.itemsize == spec.itemsize, f"the dtype of {spec.name!r:.80}")
-    return dtype
-
-
 @functools.lru_cache(64)
-def _encoded(dtype: DType) -> Any:
+def encode_dtype(dtype: DType) -> Any:
     if dtype.names:
         return values.encode(dtype.descr, "", lambda *_: None)
     with contextlib.suppress(ArgumentError):
         if dtype_of(dtype.name) == dtype:
             return dtype.name
     return dtype.str
+
+
+def decode_dtype(spec: ItemSpec) -> DType:
+    try:
+        dtype: DType = np.lib.format.descr_to_dtype(values.decode(spec.dtype, {}))
+    except (TypeError, ValueError, SyntaxError):
+        raise UnsupportedError(
+            f"This NumPy has no dtype {spec.dtype!r:.80}, which {spec.name!r} has. Upgrade it."
+        ) from None
+    is_plain = not (dtype.hasobject or dtype.subdtype)
+    expect(is_plain and dtype.itemsize == spec.itemsize, f"the dtype of {spec.name!r:.80}")
+    return dtype

@@ -1,42 +1,32 @@
-"""A state as a caller gives it, taken apart into an outline and items."""
-
-from __future__ import annotations
+"""This module takes a caller's state apart into a schema and items, and puts values together."""
 
 import functools
 import importlib
+import random
 import sys
-from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from overspill._base.errors import ArgumentError
 from overspill._base.optional import require
 from overspill.arrays.array import Array
-from overspill.state.job import adapters, values
-from overspill.state.job.adapters import Holder, Random, Stateful
-from overspill.state.job.items import ArrayItem, HostItem, Item, dtype_in
-from overspill.state.job.schema import (
-    GRADIENT,
-    PLAIN,
-    RANDOM_KEY,
-    TORCH,
-    Entry,
-    Outline,
-    Part,
-    Spec,
-)
+from overspill.state.job import adapters, schema, values
+from overspill.state.job.adapters import StateAdapter
+from overspill.state.job.items import Item, NumpyItem, decode_dtype
+from overspill.state.job.schema import GRADIENT, PLAIN, RANDOM_KEY, ItemSpec, StatePart
+from overspill.state.job.spaces import ArrayItem, SpaceAdapter, is_space
 
 
-class Capture(NamedTuple):
-    outline: Outline
-    items: dict[str, Item]
-    """In the outline's order."""
+class StateCapture(NamedTuple):
+    schema: schema.Schema
+    items: dict[str, Item]  # They are in the schema's order.
 
 
 class Job:
-    """PyTorch is imported only if the state has need of it."""
+    """This holds an adapter for each key of a state. It imports PyTorch only if that is needed."""
 
     def __init__(self, state: Any, *, with_random: bool = True) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
@@ -45,192 +35,145 @@ class Job:
             )
         if RANDOM_KEY in state:
             raise ArgumentError(f"The key {RANDOM_KEY!r} is Overspill's own. Choose another.")
-        self.holders = {key: self._holder(value, key) for key, value in state.items()}
+        self.adapters = {key: adapter_for(value, key) for key, value in state.items()}
         if with_random:
-            self.holders[RANDOM_KEY] = Random(self._random_gpu(), RANDOM_KEY)
+            self.adapters[RANDOM_KEY] = adapters.GlobalRngAdapter(self._random_gpu(), RANDOM_KEY)
 
-    def capture(self) -> Capture:
-        outline, items = capture = Capture({}, {})
-        for key, holder in self.holders.items():
-            count = range(holder.count())
-            parts = [self._capture_part(holder, n, holder.values(n), items) for n in count]
-            outline[key] = Entry(holder.kind, parts)
-        plain = [entry.parts[0].specs for entry in outline.values() if entry.kind == PLAIN]
-        tensors = [items[spec.name] for specs in plain for spec in specs if spec.library == TORCH]
-        if len(tensors) > 1 and (shared := module("layouts").shared(tensors)):
-            for specs in plain:
-                specs[:] = [shared.get(spec.name, spec) for spec in specs]
+    def capture(self, *, checks_spaces: bool = True) -> StateCapture:
+        """Describe the state as it is now. Its items still refer to the job's own memory."""
+        found, items = capture = StateCapture({}, {})
+        for key, adapter in self.adapters.items():
+            indices = range(adapter.part_count())
+            parts = [capture_part(adapter, n, adapter.state(n), items) for n in indices]
+            found[key] = schema.StateEntry(adapter.kind, parts)
+        plain = schema.specs_in({key: each for key, each in found.items() if each.kind == PLAIN})
+        if len(tensors := [items[spec.name] for spec in plain if spec.library == "torch"]) > 1:
+            torch_module("tensors").record_shared_storage(tensors)
+        for adapter in self.adapters.values():
+            if checks_spaces and isinstance(adapter, SpaceAdapter):
+                adapter.require_no_loss(items.values())
         return capture
 
-    def require_kept(self, holder: Holder, part: Part) -> None:
-        """Raise if a plain value that is given has something that `part` would leave unfilled."""
-        items: dict[str, Item] = {}
-        try:
-            self._capture_part(holder, 0, holder.held, items)
-        except ArgumentError as error:
-            if not self._has_place_to_fill(holder.held, set()):
-                return
-            raise ArgumentError(
-                f"Cannot fill in {holder.key!r}. Leave it out, and load it from the state that is "
-                f"returned. It has something that cannot have been kept. {error}"
-            ) from None
-        kept = set(values.names_in(self.decode(holder, 0, part, str), holder.key)) if items else ()
-        for name, item in items.items():
-            if name not in kept and not _may_be_dropped(name, item):
-                raise ArgumentError(
-                    f"No {name!r} was kept, so it would not be filled in. Give only what was kept, "
-                    f"or leave {holder.key!r} out and take it from the state that is returned."
-                )
+    def allocate(self, adapter: StateAdapter, spec: ItemSpec) -> Item:
+        value = adapter.allocate(spec)
+        if value is None and spec.library == "torch":
+            device = self._restored_device("cuda" if spec.on_gpu else "cpu", adapter)
+            value = torch_module("tensors").new_tensor(spec, device)
+        elif value is None:
+            value = np.empty(spec.shape, decode_dtype(spec))
+        return _item_for(adapter, value, spec.name)
 
-    def _has_place_to_fill(self, value: Any, seen: set[int]) -> bool:
-        """Whether it is or holds a tensor, an array, a model or the like."""
-        tensor = getattr(sys.modules.get("torch"), "Tensor", Array)
-        if isinstance(value, (tensor, np.ndarray, Array)) or self._holder(value, "").kind != PLAIN:
-            return True
-        seen.add(id(value))
-        if not isinstance(value, list | tuple | set | frozenset | deque):
-            value = (
-                value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-            ).values()
-        return any(id(each) not in seen and self._has_place_to_fill(each, seen) for each in value)
-
-    def require_complete(self, capture: Capture) -> None:
-        """Raise if the state has data that the capture lacks."""
-        for holder in self.holders.values():
-            holder.require_complete(capture.items.values())
-
-    def _capture_part(self, holder: Holder, part: int, held: Any, items: dict[str, Item]) -> Part:
-        """It adds to `items`. A tensor that the part has twice is one item."""
-        found: dict[object, Item] = {}
-        aliases: dict[str, str] = {}
-        metadata: dict[str, Any] = {}
-
-        def foreign(value: Any, name: str) -> Any:
-            if type(value) is OrderedDict:
-                if hasattr(value, "_metadata"):
-                    metadata[name] = _encoded_metadata(value._metadata, name)
-                return None
-            if (item := self.item(holder, value, name)) is None:
-                return _torch_atom(value)
-            if (first := found.setdefault(item.identity(), item)) is item:
-                if name in items:
-                    raise ArgumentError(f"Two things would be named {name!r}. Rename one of them.")
-                items[name] = item
-                is_leaf = holder.kind == PLAIN and getattr(value, "is_leaf", False)
-                if is_leaf and value.grad is not None:
-                    foreign(value.grad, f"{name}.{GRADIENT}")
-            else:
-                aliases[name] = first.spec.name
-            return {"item": first.spec.name}
-
-        encoded = values.encode(held, holder.name(part), foreign)
-        is_in_full = holder.kind in (PLAIN, Stateful.kind)
-        specs = [item.in_full() if is_in_full else item.spec for item in found.values()]
-        return Part(encoded, specs, aliases, metadata)
-
-    def items_in(
-        self, holder: Holder, part: int, held: Any
-    ) -> tuple[dict[str, Item], dict[str, str]]:
-        """Those among the part's values that might be filled in, and their aliases."""
-        items: dict[str, Item] = {}
-        try:
-            return items, self._capture_part(holder, part, held, items).aliases
-        except ArgumentError:
-            if holder.is_fixed(part):  # others are only replaced
-                raise
-            return items, {}
-
-    def item(self, holder: Holder, value: Any, name: str) -> Item | None:
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            item: Item = module("tensors").TensorItem(value, name, holder.axes(name, value))
-            return item
-        if isinstance(value, np.ndarray):
-            return HostItem(value, name)
-        return ArrayItem(value, name) if isinstance(value, Array) else None
-
-    def make(self, holder: Holder, spec: Spec) -> Item:
-        if (value := holder.make(spec)) is None:
-            if spec.library == TORCH:
-                device = self._device_for("cuda" if spec.on_gpu else "cpu", holder)
-                value = module("tensors").new_tensor(spec, device)
-            else:
-                value = np.empty(spec.shape, dtype_in(spec))
-        item = self.item(holder, value, spec.name)
-        assert item is not None
-        return item
-
-    def decode(self, holder: Holder, index: int, part: Part, item: Callable[[str], Any]) -> Any:
-        foreign: dict[str, Callable[[Any], Any]] = {
-            "item": item,
-            "dtype": lambda name: module("tensors").dtype_named(name),
-            "size": lambda lengths: module("tensors").size_of(lengths),
-            "device": lambda kind: self._device_for(kind, holder),
+    def decode(self, adapter: StateAdapter, index: int, part: StatePart, items: Any) -> Any:
+        """Return a part's values, with an entry of `items` in place of each item."""
+        decoders: values.Decoders = {
+            "item": items.__getitem__,
+            "dtype": lambda name: torch_module("tensors").dtype_named(name),
+            "size": lambda lengths: torch_module("tensors").torch.Size(lengths),
+            "device": lambda kind: self._restored_device(kind, adapter),
         }
-        decoded = values.decode(part.values, foreign)
-        for name, each in (
-            values.state_dicts_in(decoded, holder.name(index)) if part.metadata else ()
-        ):
-            if name in part.metadata:
+        decoded = values.decode(part.values, decoders)
+        for path, each in values.walk(decoded, adapter.part_name(index)) if part.metadata else ():
+            if type(each) is OrderedDict and path in part.metadata:
                 vars(each)["_metadata"] = OrderedDict(
-                    (path, {"version": kept} if type(kept) is int else values.decode(kept, foreign))
-                    for path, kept in part.metadata[name].items()
+                    (module, {"version": m} if type(m) is int else values.decode(m, decoders))
+                    for module, m in part.metadata[path].items()
                 )
         return decoded
 
     @functools.cached_property
-    def _device(self) -> Any:
-        if "torch" not in sys.modules:
-            return None
-        return module("torch_adapters").device_of(self.holders.values())
+    def _model_device(self) -> Any:
+        return torch_module("torch_adapters").model_device(self.adapters.values())
 
-    def _device_for(self, kind: str, holder: Holder) -> Any:
-        """What was on a GPU, and what the model computes with, goes to where the model is now."""
-        require("torch")
+    def _restored_device(self, kind: str, adapter: StateAdapter) -> Any:
+        """Return the model's device for what was on a GPU, and for what the model computes with."""
+        device = self._model_device
+        if device is not None and (kind == "cuda" or adapter.kind in ("model", "cache")):
+            return device
         import torch
 
-        follows = kind == "cuda" or holder.kind in ("model", "cache")
-        if follows and self._device is not None:
-            return self._device
         has_gpu = kind == "cuda" and torch.cuda.is_available()
         return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 
     def _random_gpu(self) -> Any:
         if (torch := sys.modules.get("torch")) is None or not torch.cuda.is_initialized():
             return None
-        is_on_gpu = self._device is not None and self._device.type == "cuda"
-        return self._device.index if is_on_gpu else torch.cuda.current_device()
-
-    @staticmethod
-    def _holder(value: Any, key: str) -> Holder:
-        known = "torch" in sys.modules and module("torch_adapters").holder_of(value, key)
-        return known or adapters.holder_of(value, key)
+        is_on_gpu = self._model_device is not None and self._model_device.type == "cuda"
+        return self._model_device.index if is_on_gpu else torch.cuda.current_device()
 
 
 @functools.cache
-def module(name: str) -> Any:
-    """One of this package's that needs PyTorch."""
+def torch_module(name: str) -> Any:
+    """Import a module of this package that needs PyTorch."""
     require("torch")
     return importlib.import_module(f"overspill.state.job.{name}")
 
 
-def _may_be_dropped(name: str, item: Item) -> bool:
-    """A gradient may, and so may a number in a series, such as a loss that is still a tensor."""
-    is_trained = getattr(item.value, "requires_grad", False) and item.value.is_leaf
-    key = name.rpartition(".")[2]
-    return key == GRADIENT or (key.isdigit() and not item.spec.shape and not is_trained)
+def adapter_for(value: Any, key: str) -> StateAdapter:
+    known = "torch" in sys.modules and torch_module("torch_adapters").adapter_for(value, key)
+    if isinstance(known, StateAdapter):
+        return known
+    if is_space(value):
+        return SpaceAdapter(value, key)
+    is_generator = isinstance(value, random.Random | np.random.Generator | np.random.RandomState)
+    if is_generator and not isinstance(value, random.SystemRandom):  # That one has no state.
+        return adapters.GeneratorAdapter(value, key)
+    has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return adapters.ObjectAdapter(value, key) if has_state_dict else StateAdapter(value, key)
 
 
-def _encoded_metadata(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Most modules have only a version, which then stands alone."""
+def is_array(value: object) -> bool:
+    tensor = getattr(sys.modules.get("torch"), "Tensor", Array)
+    return isinstance(value, (tensor, np.ndarray, Array))
+
+
+def capture_part(adapter: StateAdapter, n: int, state: Any, items: dict[str, Item]) -> StatePart:
+    """Encode part `n`, and add its items to `items`. A tensor that it has twice is one item."""
+    part = StatePart(None, [], {})
+    seen: dict[object, Item] = {}
+
+    def encode_other(value: Any, name: str) -> Any:
+        if type(value) is OrderedDict and hasattr(value, "_metadata"):
+            part.metadata[name] = _encode_metadata(value._metadata, name)
+        if not is_array(value):
+            return _encode_torch_value(value, name)
+        item = _item_for(adapter, value, name)
+        if (first := seen.setdefault(item.identity(), item)) is not item:
+            part.aliases[name] = first.spec.name
+        elif items.setdefault(name, item) is not item:
+            raise ArgumentError(f"Two things would be named {name!r}. Rename one of them.")
+        else:
+            part.items.append(item.spec)
+            is_leaf = adapter.kind == PLAIN and getattr(value, "is_leaf", False)
+            if is_leaf and value.grad is not None:
+                encode_other(value.grad, f"{name}.{GRADIENT}")
+        return {"item": first.spec.name}
+
+    part.values = values.encode(state, adapter.part_name(n), encode_other)
+    return part
+
+
+def _item_for(adapter: StateAdapter, value: Any, name: str) -> Item:
+    if isinstance(value, np.ndarray):
+        return NumpyItem(value, name)
+    if isinstance(value, Array):
+        return ArrayItem(value, name)
+    item = torch_module("tensors").TensorItem(value, name, adapter.axes(name, value))
+    if adapter.kind in (PLAIN, "object"):
+        item.record_attributes()
+    return cast(Item, item)
+
+
+def _encode_metadata(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Encode each module's metadata. Most modules have only a version, which then stands alone."""
     return {
-        path: each["version"]
+        module: each["version"]
         if len(each) == 1 and type(each.get("version")) is int
-        else values.encode(dict(each), f"{name}._metadata", lambda value, _: _torch_atom(value))
-        for path, each in metadata.items()
+        else values.encode(dict(each), f"{name}._metadata", _encode_torch_value)
+        for module, each in metadata.items()
     }
 
 
-def _torch_atom(value: Any) -> Any:
+def _encode_torch_value(value: Any, name: str) -> Any:
     if (torch := sys.modules.get("torch")) is None:
         return None
     if isinstance(value, torch.dtype):

@@ -1,278 +1,293 @@
-"""Where arriving bytes go: into the job's own tensors, where it has ones of the right shape."""
-
-from __future__ import annotations
+"""This module decides where saved bytes go: into the job's own tensors, wherever those fit."""
 
 import contextlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from overspill._base.errors import ArgumentError
-from overspill.state.job.adapters import Holder
-from overspill.state.job.device_io import Buffer, Reach
-from overspill.state.job.items import HostItem, Item, with_strides
-from overspill.state.job.job import Job, module
-from overspill.state.job.overlap import Claim, Footprint, clusters, latecomers
-from overspill.state.job.schema import (
-    GRADIENT,
-    PLAIN,
-    RANDOM,
-    TORCH,
-    MalformedError,
-    Outline,
-    Part,
-    Spec,
-    require,
-    specs_in,
-)
+from overspill.state.job import schema, values
+from overspill.state.job.adapters import StateAdapter
+from overspill.state.job.device_io import DeviceIO
+from overspill.state.job.footprints import Footprint, NamedFootprint, overlapping_groups
+from overspill.state.job.items import Buffer, Item, NumpyItem
+from overspill.state.job.job import Job, adapter_for, capture_part, is_array, torch_module
+from overspill.state.job.schema import GRADIENT, PLAIN, RANDOM, ItemSpec, Schema, StatePart
 
 
-class Landing:
+class RestoreTarget:
+    """A RestoreTarget is a job that a checkpoint or a migration is being loaded into.
+
+    Call `check` and `prepare`, write the saved bytes to `items`, and call `finish`. A migration
+    repeats these steps as the source's state changes.
+    """
+
     def __init__(self, job: Job, *, may_skip: bool) -> None:
-        """With `may_skip`, a model or the like for which the job has no place is passed over."""
+        """With `may_skip`, a saved model or the like that the job lacks is not an error."""
+        self.items: dict[str, Item] = {}  # They are in the schema's order.
         self._job, self._may_skip = job, may_skip
-        self._outline: Outline = {}
-        self._holders = job.holders
-        self._fixed: list[Claim] | None = None
-        """The job's tensors that cannot be replaced, and may share memory."""
-        self._displaced: set[str] = set()
-        """The names of those that can be, and do."""
-        self._given: set[str] = set()
-        """The names of the items that are the job's own."""
-        self._twins: dict[str, Item] = {}
-        """The job's own plain values under the further names of an item."""
-        self.items: dict[str, Item] = {}
-        """In the outline's order."""
+        self._schema: Schema = {}
+        self._adapters = job.adapters  # `prepare` adds those of plain values that the job lacks.
+        self._tied: list[NamedFootprint] | None = None  # These share memory, and must stay.
+        self._displaced: set[str] = set()  # These share memory, and so are replaced.
+        self._own: set[str] = set()  # These items are the job's own tensors and arrays.
+        self._duplicates: dict[str, Item] = {}  # The job has these under an item's aliases.
 
-    def check(self, outline: Outline) -> Outline:
-        """Return what will land, or raise. It changes nothing."""
-        holders, wanted = self._job.holders, {}
-        for key, holder in holders.items():
-            if key not in outline and holder.kind != RANDOM:
-                kept = ", ".join(repr(k) for k, entry in outline.items() if entry.kind != RANDOM)
-                raise ArgumentError(
-                    f"No {key!r} was kept, but only {kept}. Use the same keys, and add any new "
-                    "ones to the state afterwards."
-                )
-        for key, entry in outline.items():
-            if (
-                key not in holders
-                and entry.kind != PLAIN
-                and (self._may_skip or entry.kind == RANDOM)
-            ):
-                continue
-            if (holder := holders.get(key) or Holder(None, key)).kind != entry.kind:
-                raise ArgumentError(
-                    f"{key!r} was kept as {entry.kind!r}. Give one like it under that key, to be "
-                    "filled in."
-                )
-            try:
-                holder.check([self._with_specs(holder, *each) for each in enumerate(entry.parts)])
-            except (AttributeError, LookupError, TypeError):
-                raise MalformedError(f"the values of {key!r:.80} cannot be right") from None
-            if holder.kind == PLAIN and self._fixed is None:  # later it may hold what has landed
-                self._job.require_kept(holder, entry.parts[0])
-            wanted[key] = entry
-        cast = {each for holder in holders.values() for each in holder.cast}
-        for holder in holders.values():
-            holder.cast = cast
-        if self._fixed is None:
-            self._survey()
+    def check(self, saved: Schema) -> Schema:
+        """Return the entries that will be loaded, or raise. The job stays as it is."""
+        adapters, wanted = self._job.adapters, {}
+        for key in (key for key in adapters if key not in saved and adapters[key].kind != RANDOM):
+            keys = ", ".join(repr(each) for each, entry in saved.items() if entry.kind != RANDOM)
+            raise ArgumentError(
+                f"No {key!r} was saved, but only {keys}. Use the same keys, and add any new ones "
+                "to the state afterwards."
+            )
+        for key, entry in saved.items():
+            is_optional = entry.kind == RANDOM or (self._may_skip and entry.kind != PLAIN)
+            if key in adapters or not is_optional:
+                self._check_entry(adapters.get(key) or StateAdapter(None, key), entry)
+                wanted[key] = entry
+        cast = {each for adapter in adapters.values() for each in adapter.cast}
+        for adapter in adapters.values():
+            adapter.cast = cast
+        if self._tied is None:
+            self._find_shared_memory()
         return wanted
 
-    def in_turns(self, outline: Outline) -> list[Outline]:
-        """What may yet be refused lands first, so that the rest is then still untouched."""
-        holders = self._job.holders
-        first = [key for key in outline if key in holders and holders[key].is_doubtful]
-        rest = {key: entry for key, entry in outline.items() if key not in first}
-        return [*({key: outline[key]} for key in first), rest]
-
-    def require_agreement(
-        self,
-        outline: Outline,
-        digest: Callable[[Spec], object],
-        read: Callable[[Spec], Buffer] | None,
+    def require_ties_agree(
+        self, saved: Schema, digest: Callable[[str], object], read: Callable[[str], Buffer] | None
     ) -> None:
-        """Raise if the job has one place for two things that differ.
+        """Raise if the job has one piece of memory for two items that were saved with other bytes.
 
-        Without `read`, tensors that overlap only in part are the caller's to check.
+        Without `read`, the caller must check the tensors that overlap only in part.
         """
-        if not self._fixed:
-            return
-        specs = {spec.name: spec for spec in specs_in(outline.values())}
-        for entry in outline.values():
-            for part in entry.parts:
-                specs |= {alias: specs[name] for alias, name in part.aliases.items()}
-        claims = (claim for claim in self._fixed if _fits(claim, specs.get(claim.name)))
-        for group in clusters(claims):
-            places: dict[object, Claim] = {}
-            for claim in group:
-                first = places.setdefault(claim.footprint, claim)
-                if digest(specs[first.name]) != digest(specs[claim.name]):
-                    raise _disagreement(first, claim)
-            if read and len(places) > 1:
-                origin = min(claim.footprint.start for claim in group)
-                kept = [_as_kept(claim, specs[claim.name], origin) for claim in places.values()]
-                _rehearse(kept, lambda name: read(specs[name]))
+        specs = {spec.name: spec for spec in schema.specs_in(saved)}
+        for part in (part for entry in saved.values() for part in entry.parts):
+            specs |= {alias: specs[name] for alias, name in part.aliases.items()}
+        tied = (each for each in self._tied or () if _fits(each[1], specs.get(each[0])))
+        for group in overlapping_groups(tied):
+            names: dict[Footprint, str] = {}
+            for name, footprint in group:
+                first = names.setdefault(footprint, name)
+                if digest(specs[first].name) != digest(specs[name].name):
+                    raise _tie_error(first, name)
+            if read and len(names) > 1:
+                _simulate_writes({name: place for place, name in names.items()}, specs, read)
 
-    def prepare(self, outline: Outline, reach: Reach) -> None:
-        """For what `check` returned. An item that has landed before keeps its first bytes."""
-        earlier, self.items, self._outline = self.items, {}, outline
-        self._holders = {key: Holder(None, key) for key in outline} | self._job.holders
-        for key, entry in outline.items():
-            holder = self._holders[key]
-            holder.extend(len(entry.parts))
-            require(holder.count() == len(entry.parts), f"the parts of {key!r:.80}")
+    def prepare(self, wanted: Schema, io: DeviceIO) -> None:
+        """Find or allocate the items. One that is allocated anew keeps the bytes that it had."""
+        earlier, self.items, self._schema = self.items, {}, wanted
+        self._adapters = {key: StateAdapter(None, key) for key in wanted} | self._job.adapters
+        for key, entry in wanted.items():
+            (adapter := self._adapters[key]).grow(len(entry.parts))
+            schema.expect(adapter.part_count() == len(entry.parts), f"the parts of {key!r:.80}")
+        for adapter, index, part in self._parts():
+            self._prepare_part(adapter, index, part, earlier, io)
+
+    def finish(self, io: DeviceIO) -> dict[str, Any]:
+        """Load the items, which now hold the saved bytes, into the job. Return its state."""
+        self._restore_layouts()
+        for alias, name in (pair for *_, part in self._parts() for pair in part.aliases.items()):
+            own, item = self._duplicates.get(alias), self.items[name]
+            if own and own.spec.is_like(item.spec) and own.spec.nbytes and own.is_writable():
+                io.copy_item(own, item)
+        for adapter, index, part in self._parts():
+            self._load(adapter, index, part)
+        return {key: each.value for key, each in self._adapters.items() if each.kind != RANDOM}
+
+    def _parts(self) -> Iterator[tuple[StateAdapter, int, StatePart]]:
+        for key, entry in self._schema.items():
             for index, part in enumerate(entry.parts):
-                self._prepare_part(holder, index, part, earlier, reach)
+                yield self._adapters[key], index, part
 
-    def finish(self) -> dict[str, Any]:
-        """Load it all, and return the state."""
-        self._lay_out()
-        self._fill_twins()
-        for key, entry in self._outline.items():
-            for index, part in enumerate(entry.parts):
-                self._load(self._holders[key], index, part)
-        return {key: each.held for key, each in self._holders.items() if each.kind != RANDOM}
+    def _check_entry(self, adapter: StateAdapter, entry: schema.StateEntry) -> None:
+        if adapter.kind != entry.kind:
+            raise ArgumentError(
+                f"{adapter.key!r} was saved as {entry.kind!r}. Give one like it under that key, to "
+                "be filled in."
+            )
+        try:
+            parts = [
+                self._job.decode(adapter, index, part, {spec.name: spec for spec in part.items})
+                for index, part in enumerate(entry.parts)
+            ]
+            adapter.check(parts)
+        except (AttributeError, LookupError, TypeError):
+            what = f"the values of {adapter.key!r:.80}"
+            raise schema.MalformedError(f"{what} cannot be right") from None
+        if adapter.kind == PLAIN and self._tied is None:  # Later it may hold what has been loaded.
+            _require_all_filled(adapter, parts[0])
 
-    def _prepare_part(
-        self, holder: Holder, index: int, part: Part, earlier: dict[str, Item], reach: Reach
-    ) -> None:
-        is_known = all(spec.name in earlier for spec in part.specs)
-        own = {} if is_known else self._job.items_in(holder, index, holder.targets(index))[0]
-        names = {spec.name: spec.name for spec in part.specs} | part.aliases
-        copies = {names[name] for name in holder.from_copies(index, names)}
-        alike = {s.name for s in part.specs if s.name in own and own[s.name].spec.is_like(s)}
-        copies -= {name for name in alike if not own[name].can_be_copied}
-        if holder.kind == PLAIN:
-            self._twins |= {n: own[n] for n in (part.aliases.keys() & own.keys()) - self._displaced}
-        large = holder.in_files([s for s in part.specs if s.name in copies and s.nbytes], own)
-        in_files, has_new = {spec.name for spec in large if spec.library == TORCH}, False
-        for spec in part.specs:
-            item = before = earlier.pop(spec.name, None)
-            if before is None and spec.name in alike and spec.name in copies:
-                before = own[spec.name]  # so that pages which agree need not arrive
-            elif before is None and spec.name in alike and spec.name not in self._displaced:
-                item = own[spec.name]
-                self._given.add(spec.name)
-            if item is None or not (item.spec.is_like(spec) and item.can_be_written()):
-                item = (
-                    module("loading").MappedItem(spec)
-                    if spec.name in in_files
-                    else self._job.make(holder, spec)
-                )
-                require(item.spec.is_like(spec), f"the axes of {spec.name!r:.80}")
-                self._given.discard(spec.name)
-                has_new = True
-                if before is not None:
-                    reach.copy_start(item, before)
-            self.items[spec.name] = item
-        if has_new and holder.adopts:
-            adopted = holder.adopt(index, self._values(holder, index, part))
-            for name, item in self._job.items_in(holder, index, adopted)[0].items():
-                if name in self.items and item.spec.is_like(self.items[name].spec):
-                    self.items[name] = item
-
-    def _survey(self) -> None:
-        """Of tensors that share memory, the one that is worst to replace keeps it."""
-        ranked: list[tuple[tuple[int, ...], Claim, Item]] = []  # an item keeps its memory in use
-        for holder in self._job.holders.values():
-            for index in range(holder.count()):
-                items, aliases = self._job.items_in(holder, index, holder.targets(index))
-                if is_fixed := holder.is_fixed(index):
+    def _find_shared_memory(self) -> None:
+        """Of tensors that share memory, let the one that is worst to replace keep it."""
+        ranked = []  # It holds the items, so that no address is reused meanwhile.
+        for adapter in self._job.adapters.values():
+            for index in range(adapter.part_count()):
+                items, aliases = _items_in(adapter, index, adapter.targets(index))
+                if must_stay := adapter.loads_in_place(index):
                     items |= {alias: items[name] for alias, name in aliases.items()}
                 for name, item in items.items():
                     is_trained = getattr(item.value, "requires_grad", False)
-                    rank = (not is_fixed, not is_trained, holder.kind == PLAIN, -item.spec.nbytes)
+                    rank = (not must_stay, not is_trained, adapter.kind == PLAIN, -item.spec.nbytes)
                     if item.spec.nbytes:
-                        ranked.append((rank, Claim(name, item.footprint()), item))
+                        ranked.append((rank, (name, item.footprint()), item))
         ranked.sort(key=lambda each: each[0])
-        fixed = [claim for rank, claim, _ in ranked if not rank[0]]
-        self._fixed = [claim for group in clusters(fixed) for claim in group]
-        self._displaced = set(latecomers(claim for _, claim, _ in ranked))
-        self._displaced -= {claim.name for claim in fixed}
+        staying = [named for rank, named, _ in ranked if not rank[0]]
+        self._tied = [named for group in overlapping_groups(staying) for named in group]
+        for group in overlapping_groups(named for _, named, _ in ranked):
+            for index, (name, footprint) in enumerate(group):
+                if any(footprint.overlaps(earlier) for _, earlier in group[:index]):
+                    self._displaced.add(name)
+        self._displaced -= {name for name, _ in staying}
 
-    def _lay_out(self) -> None:
-        """Give the items the layouts that they were kept with."""
-        storages: dict[str, list[tuple[Item, Spec]]] = {}
-        for spec in specs_in(self._outline.values()):
+    def _prepare_part(
+        self, adapter: StateAdapter, n: int, part: StatePart, earlier: dict[str, Item], io: DeviceIO
+    ) -> None:
+        is_known = all(spec.name in earlier for spec in part.items)
+        own = {} if is_known else _items_in(adapter, n, adapter.targets(n))[0]
+        names = {spec.name: spec.name for spec in part.items} | part.aliases
+        alike = {s.name for s in part.items if s.name in own and own[s.name].spec.is_like(s)}
+        copies = {names[name] for name in adapter.needs_copies(n, names)}
+        copies -= {name for name in alike if not own[name].can_be_copied}
+        if adapter.kind == PLAIN:
+            for alias in (part.aliases.keys() & own.keys()) - self._displaced:
+                self._duplicates[alias] = own[alias]
+        large = adapter.file_backed([s for s in part.items if s.name in copies and s.nbytes], own)
+        in_files, has_new = {spec.name for spec in large if spec.library == "torch"}, False
+        for spec in part.items:
+            item = before = earlier.pop(spec.name, None)
+            if before is None and spec.name in alike and spec.name in copies:
+                before = own[spec.name]  # The copy starts from this, so equal pages need not come.
+            elif before is None and spec.name in alike and spec.name not in self._displaced:
+                item = own[spec.name]
+                self._own.add(spec.name)
+            if item is None or not (item.spec.is_like(spec) and item.is_writable()):
+                if spec.name in in_files:
+                    item = torch_module("loading").FileBackedItem(spec)
+                else:
+                    item = self._job.allocate(adapter, spec)
+                schema.expect(item.spec.is_like(spec), f"the axes of {spec.name!r:.80}")
+                self._own.discard(spec.name)
+                has_new = True
+                if before is not None:
+                    io.copy_item(item, before)
+            self.items[spec.name] = item
+        if has_new and adapter.adopts:
+            adopted = adapter.adopt(n, self._decode(adapter, n, part))
+            for name, item in _items_in(adapter, n, adopted)[0].items():
+                if name in self.items and item.spec.is_like(self.items[name].spec):
+                    self.items[name] = item
+
+    def _restore_layouts(self) -> None:
+        storages: dict[str, list[tuple[Item, ItemSpec]]] = {}
+        for spec in schema.specs_in(self._schema):
             item = self.items[spec.name]
             is_right = item.spec.strides == spec.strides and not (spec.offset or spec.storage)
             if is_right or spec.strides is None or not spec.nbytes:
                 continue
-            if item.spec.library == spec.library == TORCH:
+            if item.spec.library == spec.library == "torch":
                 storages.setdefault(spec.storage or spec.name, []).append((item, spec))
-            elif isinstance(item.value, np.ndarray) and spec.name not in self._given:
-                self.items[spec.name] = HostItem(with_strides(item.value, spec), spec.name)
+            elif isinstance(item, NumpyItem) and spec.name not in self._own:
+                self.items[spec.name] = item.with_strides(spec)
         for group in storages.values():
-            module("layouts").lay_out(group)
+            torch_module("tensors").restore_layouts(group)
             for item, spec in group:
-                self.items[spec.name] = module("tensors").TensorItem(item.value, spec.name, ())
+                self.items[spec.name] = torch_module("tensors").TensorItem(item.value, spec.name)
 
-    def _fill_twins(self) -> None:
-        parts = (part for entry in self._outline.values() for part in entry.parts)
-        pairs = [
-            (twin, self.items[name])
-            for part in parts
-            for alias, name in part.aliases.items()
-            if (twin := self._twins.get(alias)) and twin.spec.is_like(self.items[name].spec)
-        ]
-        if pairs:
-            with Reach() as reach:
-                for twin, item in pairs:
-                    if twin.spec.nbytes and twin.can_be_written():
-                        reach.copy_start(twin, item)
-
-    def _load(self, holder: Holder, index: int, part: Part) -> None:
-        names = [spec.name for spec in part.specs if spec.library == TORCH]
+    def _load(self, adapter: StateAdapter, index: int, part: StatePart) -> None:
+        names = [spec.name for spec in part.items if spec.library == "torch"]
         with contextlib.ExitStack() as stack:
-            if holder.is_fixed(index) and names:
-                landed = (name for name in (*names, *part.aliases.values()) if name in self._given)
-                stack.enter_context(module("loading").InPlace(self.items[n].value for n in landed))
-            holder.load(index, self._values(holder, index, part))
-        for name in names if holder.kind == PLAIN else ():
+            if adapter.loads_in_place(index) and names:
+                own = (name for name in (*names, *part.aliases.values()) if name in self._own)
+                filled = (self.items[name].value for name in own)
+                stack.enter_context(torch_module("loading").InPlaceLoadMode(filled))
+            adapter.load(index, self._decode(adapter, index, part))
+        for name in names if adapter.kind == PLAIN else ():
             if getattr(tensor := self.items[name].value, "is_leaf", False):
                 gradient = f"{name}.{GRADIENT}"
                 item = self.items.get(part.aliases.get(gradient, gradient))
                 tensor.grad = item and item.value.to(tensor.device)
 
-    def _values(self, holder: Holder, index: int, part: Part) -> Any:
-        return self._job.decode(holder, index, part, lambda name: self.items[name].value)
-
-    def _with_specs(self, holder: Holder, index: int, part: Part) -> Any:
-        return self._job.decode(holder, index, part, {s.name: s for s in part.specs}.__getitem__)
+    def _decode(self, adapter: StateAdapter, index: int, part: StatePart) -> Any:
+        arrays = {spec.name: self.items[spec.name].value for spec in part.items}
+        return self._job.decode(adapter, index, part, arrays)
 
 
-def _fits(claim: Claim, spec: Spec | None) -> bool:
-    """A tensor of another dtype does, since it is cast."""
-    if spec is None or claim.footprint.shape != spec.shape:
+def _items_in(adapter: StateAdapter, n: int, state: Any) -> tuple[dict[str, Item], dict[str, str]]:
+    """Return the items of a part's state that might be filled in, and their aliases."""
+    items: dict[str, Item] = {}
+    try:
+        return items, capture_part(adapter, n, state, items).aliases
+    except ArgumentError:
+        if adapter.loads_in_place(n):  # Any other part is simply replaced.
+            raise
+        return items, {}
+
+
+def _require_all_filled(adapter: StateAdapter, saved: Any) -> None:
+    """Raise if a plain value that was given holds something that would be left unfilled."""
+    items: dict[str, Item] = {}
+    try:
+        capture_part(adapter, 0, adapter.value, items)
+    except ArgumentError as error:
+        if not _holds_state(adapter.value, set()):
+            return
+        raise ArgumentError(
+            f"Cannot fill in {adapter.key!r}. Leave it out, and load it from the state that is "
+            f"returned. It has something that cannot have been saved. {error}"
+        ) from None
+    saved_names = {name for name, _ in values.walk(saved, adapter.key)} if items else ()
+    for name, item in items.items():
+        key = name.rpartition(".")[2]
+        is_trained = getattr(item.value, "requires_grad", False) and item.value.is_leaf
+        is_number = key.isdigit() and not item.spec.shape and not is_trained  # A loss may be one.
+        if not (name in saved_names or key == GRADIENT or is_number):
+            raise ArgumentError(
+                f"No {name!r} was saved, so it would not be filled in. Give only what was saved, "
+                f"or leave {adapter.key!r} out and take it from the state that is returned."
+            )
+
+
+def _holds_state(value: Any, seen: set[int]) -> bool:
+    """Return whether a value is, or contains, a tensor, an array, a model or the like."""
+    if is_array(value) or adapter_for(value, "").kind != PLAIN:
+        return True
+    seen.add(id(value))
+    if not isinstance(value, list | tuple | set | frozenset | deque):
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+    return any(id(each) not in seen and _holds_state(each, seen) for each in value)
+
+
+def _fits(footprint: Footprint, spec: ItemSpec | None) -> bool:
+    """Return whether the item can be loaded there. A tensor of another dtype can, by a cast."""
+    if spec is None or footprint.shape != spec.shape:
         return False
-    return spec.library == TORCH or claim.footprint.itemsize == spec.itemsize
+    return spec.library == "torch" or footprint.itemsize == spec.itemsize
 
 
-def _as_kept(claim: Claim, spec: Spec, origin: int) -> Claim:
-    """Return where it would lie, counted from `origin`, if its elements had the kept size."""
-    address, size, shape, strides = claim.footprint
-    start, *steps = (each * spec.itemsize // size for each in (address - origin, *strides))
-    return Claim(claim.name, Footprint(start, spec.itemsize, shape, tuple(steps)))
+def _simulate_writes(
+    group: Mapping[str, Footprint], specs: Mapping[str, ItemSpec], read: Callable[[str], Buffer]
+) -> None:
+    """Write overlapping items to a scratch buffer, and raise unless each is still there after."""
+    origin, places = min(footprint.start for footprint in group.values()), {}
+    for name, (address, size, shape, strides) in group.items():  # They take the saved itemsize.
+        start, *steps = (n * specs[name].itemsize // size for n in (address - origin, *strides))
+        places[name] = Footprint(start, specs[name].itemsize, shape, tuple(steps))
+    origin = min(place.start for place in places.values())
+    memory = np.empty(max(place.end for place in places.values()) - origin, np.uint8)
+    views = {name: place.view_in(memory, origin) for name, place in places.items()}
+    for name, view in views.items():
+        view[...] = read(specs[name].name).view(view.dtype).reshape(view.shape)
+    for name, view in views.items():
+        if not np.array_equal(view.ravel().view(np.uint8), read(specs[name].name)):
+            others = (other for other in reversed(places) if places[other].overlaps(places[name]))
+            raise _tie_error(name, next(others))
 
 
-def _rehearse(group: list[Claim], read: Callable[[str], Buffer]) -> None:
-    """Write them all to a stand-in for their memory, and see that each is still there."""
-    origin = min(claim.footprint.start for claim in group)
-    memory = np.empty(max(claim.footprint.end for claim in group) - origin, np.uint8)
-    views = [claim.footprint.within(memory, origin) for claim in group]
-    for claim, view in zip(group, views, strict=True):
-        view[...] = read(claim.name).view(view.dtype).reshape(view.shape)
-    for claim, view in zip(group, views, strict=True):
-        if not np.array_equal(view.ravel().view(np.uint8), read(claim.name)):
-            others = (each for each in reversed(group) if each.footprint.meets(claim.footprint))
-            raise _disagreement(claim, next(others))
-
-
-def _disagreement(one: Claim, other: Claim) -> ArgumentError:
+def _tie_error(one: str, other: str) -> ArgumentError:
     return ArgumentError(
-        f"{one.name!r} and {other.name!r} share memory here, and were kept with different "
-        "contents. Give each its own, as it had then."
+        f"{one!r} and {other!r} share memory here, and were saved with different contents. Give "
+        "each its own, as it had then."
     )

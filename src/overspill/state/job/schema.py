@@ -1,100 +1,98 @@
-"""All that is stored or sent about a state apart from its items' bytes. What is read is checked."""
+"""A schema describes all of a state except the bytes of its tensors and arrays.
 
-from __future__ import annotations
+Checkpoints and migrations carry it as JSON, in the form that docs/checkpoints.md gives. The `json`
+module reads and writes the text, because msgspec refuses the lone surrogates that a Python string
+may hold. msgspec then checks the types.
+"""
 
 import functools
+import json
 import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from overspill.memory.hashing import page_count
-from overspill.state.job.overlap import Footprint
+import msgspec
+from msgspec import Meta, Struct
 
-TORCH, NUMPY, ARRAY = "torch", "numpy", "array"
-PLAIN, RANDOM = "value", "random"
+from overspill.memory.hashing import SEED_BYTES
+from overspill.state.job.footprints import Footprint
+
+PLAIN, RANDOM = "value", "random"  # These kinds of entry need no object to be loaded into.
 RANDOM_KEY, GRADIENT = "(random)", "(grad)"
 
-_LARGEST, _MOST_AXES = 1 << 48, 64
-_LAYOUT = ("strides", "offset", "storage")
+_LARGEST = 1 << 48
+
+Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
+Distance = Annotated[int, Meta(ge=-_LARGEST, le=_LARGEST)]
+HexSeed = Annotated[str, Meta(pattern=f"^[0-9a-fA-F]{{{2 * SEED_BYTES}}}$")]
+Decoded = TypeVar("Decoded")
 
 
 class MalformedError(Exception):
     """What was read is not what Overspill writes."""
 
 
-class Spec(NamedTuple):
-    """An item is one tensor or array. Its bytes are its elements in row-major order."""
+class ItemSpec(Struct, forbid_unknown_fields=True):
+    """An ItemSpec describes an item: one tensor or array, saved in row-major order."""
 
     name: str
-    library: str
-    dtype: Any
-    """A name, or the encoded description of one of NumPy's structured types."""
-    itemsize: int
-    shape: tuple[int, ...]
+    library: Literal["torch", "numpy", "array"]
+    dtype: Any  # This is a name, or the encoded description of a structured NumPy dtype.
+    itemsize: Annotated[int, Meta(ge=1, le=_LARGEST)]
+    shape: Annotated[tuple[Count, ...], Meta(max_length=64)]
     on_gpu: bool
-    axes: tuple[int, ...] = ()
-    """If there are any, the item is the tensor permuted by them."""
-    page_size: int = 0
-    """Of an array of a space."""
+    axes: tuple[Count, ...] = ()  # If there are any, the item is the tensor permuted by them.
+    page_size: Count = 0  # Only an array of a space has one.
     requires_grad: bool = False
     is_parameter: bool = False
-    """These two are set only where no model or optimizer knows them."""
-    strides: tuple[int, ...] | None = None
-    """In bytes, if they were kept."""
-    offset: int = 0
-    """Of its first element, from an aligned place in its storage."""
-    storage: str = ""
-    """The first of the items with which it overlaps."""
+    strides: tuple[int, ...] | None = None  # They are in bytes, and None if they were not saved.
+    offset: int = 0  # The first element lies so many bytes after an aligned address.
+    storage: str = ""  # This names the first of the items with which it overlaps.
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
     @property
-    def pages(self) -> int:
-        return page_count(self.nbytes)
+    def dtype_name(self) -> str:
+        return self.dtype if isinstance(self.dtype, str) else "records"
 
     @property
-    def natural_shape(self) -> tuple[int, ...]:
-        if not self.axes:
-            return self.shape
-        return tuple(self.shape[self.axes.index(axis)] for axis in range(len(self.axes)))
+    def unpermuted_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[self.axes.index(axis)] for axis in sorted(self.axes)) or self.shape
 
-    def is_like(self, other: Spec) -> bool:
+    def is_like(self, other: Self) -> bool:
         return (self.dtype, self.itemsize, self.shape) == (other.dtype, other.itemsize, other.shape)
 
     def describe(self) -> str:
-        return f"{self.dtype if isinstance(self.dtype, str) else 'records'} {self.natural_shape}"
+        return f"{self.dtype_name} {self.unpermuted_shape}"
+
+    def footprint(self) -> Footprint:
+        """Return where the elements lay in the storage that they were saved from."""
+        strides = self.strides or row_major(self.shape, self.itemsize)
+        return Footprint(self.offset, self.itemsize, self.shape, strides)
 
 
-class Part(NamedTuple):
-    """Some values that are loaded together."""
+class StatePart(Struct):
+    """A StatePart holds values that are loaded together, such as one `state_dict`."""
 
-    values: Any
-    """As `values.encode` gives them."""
-    specs: list[Spec]
-    aliases: dict[str, str]
-    """Further names under which the part has an item, such as a tied weight, with the item's."""
-    metadata: dict[str, Any]
-    """The encoded `_metadata` of each `state_dict` among the values, by its name."""
-
-
-class Entry(NamedTuple):
-    kind: str
-    parts: list[Part]
+    values: Any  # They are as `values.encode` returns them.
+    items: list[ItemSpec]
+    aliases: dict[str, str]  # This maps further names, such as a tied weight's, to an item's name.
+    # JSON has the items' last three fields here, unless they are those of a row-major array.
+    layouts: dict[str, tuple[tuple[Distance, ...] | None, Distance, str]] | None = None
+    metadata: dict[str, dict[str, Any]] = {}  # This has the module versions of each `state_dict`.
 
 
-Outline = dict[str, Entry]
+class StateEntry(Struct):
+    kind: str  # This is the `kind` of the state adapter that saved it.
+    parts: Annotated[list[StatePart], Meta(min_length=1)]
 
 
-def specs_in(entries: Iterable[Entry]) -> list[Spec]:
-    return [spec for entry in entries for part in entry.parts for spec in part.specs]
+Schema = dict[str, StateEntry]
 
 
-def footprint_of(spec: Spec) -> Footprint:
-    """In the storage that it was kept from."""
-    strides = spec.strides or row_major(spec.shape, spec.itemsize)
-    return Footprint(spec.offset, spec.itemsize, spec.shape, strides)
+def specs_in(schema: Schema) -> list[ItemSpec]:
+    return [spec for entry in schema.values() for part in entry.parts for spec in part.items]
 
 
 @functools.lru_cache(1024)
@@ -102,79 +100,56 @@ def row_major(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def to_json(outline: Outline) -> Any:
-    def part(part: Part) -> Any:
-        items = [dict(zip(Spec._fields[: -len(_LAYOUT)], s, strict=False)) for s in part.specs]
-        layouts = {
-            spec.name: spec[-len(_LAYOUT) :]
-            for spec in part.specs
-            if spec[-len(_LAYOUT) :] != (row_major(spec.shape, spec.itemsize), 0, "")
-        }
-        fields = {"values": part.values, "items": items, "aliases": part.aliases}
-        return fields | {"layouts": layouts, "metadata": part.metadata}
-
-    return {
-        key: {"kind": kind, "parts": [*map(part, parts)]} for key, (kind, parts) in outline.items()
-    }
+def to_json(value: object) -> bytes:
+    return json.dumps(value, default=_stored_fields).encode()
 
 
-def from_json(given: Any) -> Outline:
+def from_json(text: bytes, kind: type[Decoded]) -> Decoded:
+    """Return the text as a `kind`. A schema within it must still go through `validated`."""
     try:
-        outline = {
-            key: Entry(each["kind"], [*map(_part, each["parts"])]) for key, each in given.items()
-        }
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise MalformedError("its outline lacks a field") from None
-    names = [spec.name for spec in specs_in(outline.values())]
-    require(all(isinstance(kind, str) and parts for kind, parts in outline.values()), "an entry")
-    require(len(set(names)) == len(names), "the items' names")
-    return outline
+        return msgspec.convert(json.loads(text), kind)
+    except (msgspec.ValidationError, RecursionError, ValueError) as error:
+        raise MalformedError(f"its JSON cannot be read ({error!s:.200})") from None
 
 
-def require(condition: object, what: str) -> None:
+def validated(schema: Schema) -> Schema:
+    """Give the items of a decoded schema their layouts, and check what types cannot express."""
+    specs = specs_in(schema)
+    expect(len({spec.name for spec in specs}) == len(specs), "the items' names")
+    for part in (part for entry in schema.values() for part in entry.parts):
+        expect({*part.aliases.values()} <= {spec.name for spec in part.items}, "an item's alias")
+        for spec in part.items:
+            usual = (None if part.layouts is None else row_major(spec.shape, spec.itemsize), 0, "")
+            spec.strides, spec.offset, spec.storage = (part.layouts or {}).get(spec.name, usual)
+            _validate_item(spec)
+    return schema
+
+
+def expect(condition: object, what: str) -> None:
     if not condition:
         raise MalformedError(f"{what} cannot be right")
 
 
-def is_count(value: object, most: int = _LARGEST) -> bool:
-    return type(value) is int and 0 <= value <= most
+def _validate_item(spec: ItemSpec) -> None:
+    name, is_tensor = f"{spec.name!r:.80}", spec.library == "torch"
+    expect(spec.itemsize * math.prod(filter(None, spec.shape)) <= _LARGEST, f"the size of {name}")
+    is_permutation = is_tensor and sorted(spec.axes) == list(range(len(spec.shape)))
+    expect(is_permutation or not spec.axes, f"the axes of {name}")
+    if spec.strides is not None:
+        expect(len(spec.strides) == len(spec.shape), f"the strides of {name}")
+        footprint = spec.footprint()
+        is_in_range = max(abs(footprint.start), abs(footprint.end)) <= _LARGEST
+        fits_torch = all(n >= 0 and n % spec.itemsize == 0 for n in (spec.offset, *spec.strides))
+        fits_library = fits_torch if is_tensor else not spec.storage
+        expect(is_in_range and fits_library and not spec.axes, f"the strides of {name}")
 
 
-def _part(given: Any) -> Part:
-    specs, aliases = [_spec(Spec(**item)) for item in given["items"]], given["aliases"]
-    require(set(aliases.values()) <= {spec.name for spec in specs}, "an item's other name")
-    if "layouts" in given:
-        specs = [_laid_out(spec, given["layouts"].get(spec.name)) for spec in specs]
-    return Part(given["values"], specs, aliases, {**given.get("metadata", {})})
-
-
-def _laid_out(spec: Spec, layout: Any) -> Spec:
-    if layout is None:
-        return spec._replace(strides=row_major(spec.shape, spec.itemsize))
-    strides, offset, storage = layout
-    if strides is None:
-        return spec
-    spec = spec._replace(strides=tuple(strides), offset=offset, storage=storage)
-    is_right = len(strides) == len(spec.shape) and isinstance(storage, str) and not spec.axes
-    is_right = is_right and all(type(each) is int for each in (offset, *strides))
-    if is_right and spec.library == TORCH:
-        is_right = all(each >= 0 and each % spec.itemsize == 0 for each in (offset, *strides))
-    place = footprint_of(spec)
-    is_right = is_right and max(map(abs, (place.start, place.end, *strides))) <= _LARGEST
-    require(
-        is_right and (spec.library == TORCH or not storage), f"the strides of {spec.name!r:.80}"
-    )
-    return spec
-
-
-def _spec(given: Spec) -> Spec:
-    require(given[-len(_LAYOUT) :] == (None, 0, ""), "an item")
-    spec = given._replace(shape=tuple(given.shape), axes=tuple(given.axes))
-    require(isinstance(spec.name, str) and spec.library in (TORCH, NUMPY, ARRAY), "an item")
-    sizes = (spec.itemsize, *spec.shape)
-    is_sized = len(spec.shape) <= _MOST_AXES and all(map(is_count, (*sizes, spec.page_size)))
-    is_sized = is_sized and spec.itemsize > 0 and math.prod(filter(None, sizes)) <= _LARGEST
-    require(is_sized, f"the size of {spec.name!r:.80}")
-    is_order = all(map(is_count, spec.axes)) and sorted(spec.axes) == list(range(len(spec.shape)))
-    require(not spec.axes or (is_order and spec.library == TORCH), f"the axes of {spec.name!r:.80}")
-    return spec
+def _stored_fields(value: Struct) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(value)
+    if isinstance(value, StatePart):
+        fields |= {"items": [*map(msgspec.structs.asdict, value.items)], "layouts": {}}
+        for item in fields["items"]:
+            layout = item.pop("strides"), item.pop("offset"), item.pop("storage")
+            if layout != (row_major(item["shape"], item["itemsize"]), 0, ""):
+                fields["layouts"][item["name"]] = layout
+    return fields

@@ -1,9 +1,7 @@
-"""PyTorch's tensors as items."""
-
-from __future__ import annotations
+"""This module makes items of PyTorch's tensors, and gives restored ones their saved layouts."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,116 +9,96 @@ import torch
 
 from overspill._base.errors import ArgumentError, UnsupportedError
 from overspill.memory.hashing import ALIGNMENT
-from overspill.state.job.items import Item, Stretch, covering
-from overspill.state.job.overlap import Footprint
-from overspill.state.job.schema import TORCH, Spec, footprint_of, require
+from overspill.state.job.footprints import Footprint, overlapping_groups
+from overspill.state.job.items import ByteRange, Item, covering_block
+from overspill.state.job.schema import ItemSpec, expect
 from overspill.torch import compat
 from overspill.torch.disk_tier.tensor import Shelved
-from overspill.torch.storage import is_plain, storage_key
+from overspill.torch.storage import is_plain, span, storage_key
 from overspill.torch.weights.registry import WEIGHTS
 
-WIDEST_ALIGNMENT = 256
-"""A kernel may be chosen, and so round, by an address modulo this."""
+_KERNEL_ALIGNMENT = 256  # An address modulo this may decide which kernel runs, and so its rounding.
 
 
 class TensorItem(Item):
     value: torch.Tensor
 
-    def __init__(self, tensor: torch.Tensor, name: str, axes: tuple[int, ...]) -> None:
-        self._is_shelved = isinstance(tensor, Shelved)
-        is_cuda = tensor.is_cuda
-        if not (is_cuda or tensor.is_cpu) or not (self._is_shelved or is_plain(tensor)):
+    def __init__(self, tensor: torch.Tensor, name: str, axes: tuple[int, ...] = ()) -> None:
+        is_on_disk, is_cuda = isinstance(tensor, Shelved), tensor.is_cuda
+        if not (is_cuda or tensor.is_cpu) or not (is_on_disk or is_plain(tensor)):
             raise ArgumentError(
-                f"Cannot keep {name!r}, a {type(tensor).__name__} ({tensor.layout}) on "
-                f"{tensor.device}: its bytes do not say all. Make it a plain, dense tensor."
+                f"Cannot save {name!r}, a {type(tensor).__name__} ({tensor.layout}) on "
+                f"{tensor.device}: its bytes do not describe it. Make it a plain, dense tensor."
             )
         self.value, self.ordinal = tensor, tensor.get_device() if is_cuda else None
-        self._axes = axes
-        view = self._view if axes else tensor
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        size, shape = view.itemsize, tuple(view.shape)
-        strides = None if axes else tuple([step * size for step in view.stride()])
-        self.spec = Spec(name, TORCH, dtype, size, shape, is_cuda, axes, strides=strides)
-        self.can_be_copied = not self._is_shelved
-        self._address = 0 if self._is_shelved else compat.address_for_reading(view)
+        view = tensor.detach().permute(axes) if axes else tensor
+        elements = dtype_name(tensor.dtype), view.itemsize, tuple(view.shape)
+        strides = None if axes else byte_strides(tensor)
+        self.spec = ItemSpec(name, "torch", *elements, is_cuda, axes, strides=strides)
+        self.can_be_copied = not is_on_disk
+        self._address = 0 if is_on_disk else compat.address_for_reading(view)
         is_aligned = not (is_cuda and self._address % ALIGNMENT)
-        self.needs_copy = self._is_shelved or not (view.is_contiguous() and is_aligned)
+        self.needs_copy = is_on_disk or not (view.is_contiguous() and is_aligned)
 
-    @property
     def _view(self) -> torch.Tensor:
-        """It is not kept, since a tensor with a view cannot be paged."""
-        return self.value.detach().permute(self._axes) if self._axes else self.value.detach()
+        """Return the tensor in the saved order. A view that was kept would prevent its paging."""
+        tensor = self.value.detach()
+        return tensor.permute(self.spec.axes) if self.spec.axes else tensor
 
-    @property
     def is_paged(self) -> bool:
-        """It is also true of memory that another library owns."""
-        if self._is_shelved or not self.value.untyped_storage().resizable():
+        """Return whether a pager, or another library, owns the tensor's memory."""
+        if isinstance(self.value, Shelved) or not self.value.untyped_storage().resizable():
             return True
         return storage_key(self.value) in WEIGHTS
 
-    def opened(self, stretch: Stretch | None, *, writes: bool) -> AbstractContextManager[int]:
+    def opened(self, part: ByteRange | None, *, writes: bool) -> AbstractContextManager[int]:
         if self.needs_copy:
-            return self._copied(stretch, writes)
-        if writes:  # PyTorch and the pager learn of the write, with no pointer handed out
+            return self._contiguous_copy(part, writes)
+        if writes:  # This tells PyTorch and the pager of the write, without taking a pointer.
             with torch.inference_mode(self.value.is_inference()):
-                first = self._view.view(-1)[:1]
+                first = self._view().view(-1)[:1]
                 first.copy_(first.clone())
         return contextlib.nullcontext(compat.address_for_reading(self.value))
 
     @contextlib.contextmanager
-    def _copied(self, stretch: Stretch | None, writes: bool) -> Iterator[int]:
-        index, offset = covering(self.spec, stretch)
-        view = self._view[index] if index else self._view
-        if padding := offset % ALIGNMENT // view.itemsize:  # so that each page is aligned
+    def _contiguous_copy(self, part: ByteRange | None, writes: bool) -> Iterator[int]:
+        index, offset = covering_block(self.spec, part)
+        view = self._view()[index] if index else self._view()
+        if padding := offset % ALIGNMENT // view.itemsize:  # Each page must be aligned.
             memory = torch.empty(padding + view.numel(), dtype=view.dtype, device=view.device)
-            plain = memory[padding:].view(view.shape).copy_(view)
+            copy = memory[padding:].view(view.shape).copy_(view)
         else:
-            plain = view.clone(memory_format=torch.contiguous_format)
-        yield compat.address_for_reading(plain) - offset
+            copy = view.clone(memory_format=torch.contiguous_format)
+        yield compat.address_for_reading(copy) - offset
         if writes:
             with torch.inference_mode(view.is_inference()):
-                view.copy_(plain)
+                view.copy_(copy)
 
     def identity(self) -> object:
         tensor = self.value
-        layout = (tensor.dtype, tensor.shape, tensor.stride())
-        if isinstance(tensor, Shelved):
-            return id(tensor.contents), tensor.storage_offset(), layout
-        return self._address or id(self), layout
+        start = self.footprint().address if isinstance(tensor, Shelved) else self._address
+        return start or id(self), tensor.dtype, tensor.shape, tensor.stride()
 
     def footprint(self) -> Footprint:
-        view, address = self._view, self._address
-        if isinstance(view, Shelved):  # it has no address, so its contents get a range beyond all
-            address = (id(view.contents) << 64) + int(view.storage_offset()) * view.itemsize
-        strides = tuple(step * view.itemsize for step in view.stride())
-        return Footprint(address, view.itemsize, self.spec.shape, strides)
+        view, address = self._view(), self._address
+        if isinstance(view, Shelved):  # A tensor on disk gets a range beyond all real addresses.
+            address = (id(view.contents) << 64) + _byte_offset(view)
+        return Footprint(address, view.itemsize, self.spec.shape, byte_strides(view))
 
-    def in_full(self) -> Spec:
-        is_parameter = isinstance(self.value, torch.nn.Parameter)
-        return self.spec._replace(
-            requires_grad=self.value.requires_grad,
-            is_parameter=is_parameter,
-            offset=offset_of(self.value) % WIDEST_ALIGNMENT,
-        )
+    def record_attributes(self) -> None:
+        """Add to the spec what is needed to make the tensor anew, where no model knows it."""
+        self.spec.requires_grad = self.value.requires_grad
+        self.spec.is_parameter = isinstance(self.value, torch.nn.Parameter)
+        self.spec.offset = _byte_offset(self.value) % _KERNEL_ALIGNMENT
 
 
-def offset_of(tensor: torch.Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.itemsize
+def byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    size = tensor.itemsize
+    return tuple([step * size for step in tensor.stride()])
 
 
-def new_tensor(spec: Spec, device: torch.device | str) -> torch.Tensor:
-    """It has the kept strides if they leave no gaps and repeat nothing."""
-    dtype = dtype_named(spec.dtype)
-    require(dtype.itemsize == spec.itemsize, f"the dtype of {spec.name!r:.80}")
-    is_real = dtype.is_floating_point or dtype.is_complex
-    require(is_real or not spec.requires_grad, f"the dtype of {spec.name!r:.80}")
-    with torch.inference_mode(False):
-        tensor = torch.empty(spec.natural_shape, dtype=dtype, device=device)
-        if spec.strides and not spec.axes and footprint_of(spec).is_dense():
-            tensor.as_strided_(spec.shape, [step // spec.itemsize for step in spec.strides])
-        if spec.is_parameter:
-            tensor = torch.nn.Parameter(tensor, requires_grad=False)
-        return tensor.requires_grad_(bool(spec.requires_grad))
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def dtype_named(name: Any) -> torch.dtype:
@@ -129,5 +107,72 @@ def dtype_named(name: Any) -> torch.dtype:
     return dtype
 
 
-def size_of(lengths: Any) -> torch.Size:
-    return torch.Size(lengths)
+def new_tensor(spec: ItemSpec, device: torch.device | str) -> torch.Tensor:
+    """Return an empty tensor for the item. It has the saved strides if those are dense."""
+    dtype = dtype_named(spec.dtype)
+    fits_gradient = dtype.is_floating_point or dtype.is_complex or not spec.requires_grad
+    expect(dtype.itemsize == spec.itemsize and fits_gradient, f"the dtype of {spec.name!r:.80}")
+    with torch.inference_mode(False):
+        tensor = torch.empty(spec.unpermuted_shape, dtype=dtype, device=device)
+        if spec.strides and not spec.axes and spec.footprint().is_dense():
+            tensor.as_strided_(spec.shape, [step // spec.itemsize for step in spec.strides])
+        if spec.is_parameter:
+            tensor = torch.nn.Parameter(tensor, requires_grad=False)
+        return tensor.requires_grad_(spec.requires_grad)
+
+
+def record_shared_storage(items: Iterable[TensorItem]) -> None:
+    """Note in the specs which tensors overlap in one storage, and where each lies there."""
+    storages: dict[int, dict[str, TensorItem]] = {}
+    for item in (item for item in items if item.spec.nbytes and item.can_be_copied):
+        storages.setdefault(storage_key(item.value), {})[item.spec.name] = item
+    for named in (each for each in storages.values() if len(each) > 1):
+        for group in overlapping_groups((name, item.footprint()) for name, item in named.items()):
+            offsets = {name: _byte_offset(named[name].value) for name, _ in group}
+            origin = min(offsets.values()) // _KERNEL_ALIGNMENT * _KERNEL_ALIGNMENT
+            for name, offset in offsets.items():
+                named[name].spec.offset, named[name].spec.storage = offset - origin, group[0][0]
+
+
+def restore_layouts(group: Sequence[tuple[TensorItem, ItemSpec]]) -> None:
+    """Point the tensors of one saved storage at their places in it. Each stays the same object.
+
+    A tensor whose memory something else uses stays where it is.
+    """
+    if not (movable := [(item.value, spec) for item, spec in group if _can_move(item)]):
+        return
+    start = min(spec.offset for _, spec in group)
+    end = max(spec.footprint().end for _, spec in group)
+    for item, spec in group:  # If one tensor spans all the others, its storage may serve.
+        spans_all = item.can_be_copied and (spec.offset, span(item.value)) == (start, end - start)
+        shift = _byte_offset(item.value) - spec.offset
+        fits_all = spans_all and not any(shift % each.itemsize for _, each in group)
+        if not fits_all or item.spec.strides != spec.strides:
+            continue
+        is_dense = spec.footprint().is_dense()  # Others may not be put into the gaps of a view.
+        is_in_place = shift % _KERNEL_ALIGNMENT == 0 and (is_dense or len(group) == 1)
+        if is_in_place if _can_move(item) else is_dense:
+            storage = item.value.untyped_storage()
+            movable = [each for each in movable if each[0] is not item.value]
+            break
+    else:
+        storage, shift = torch.UntypedStorage(end, device=movable[0][0].device), 0
+    for tensor, spec in (each for each in movable if each[0].device == storage.device):
+        size = tensor.itemsize
+        steps = [step // size for step in spec.strides or ()]
+        once = tuple(slice(None) if step else slice(1) for step in steps)  # It may be expanded.
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            view = tensor.new_empty(0)
+            view.set_(storage, (spec.offset + shift) // size, tensor.shape, steps)
+            view[once].copy_(tensor[once])
+            tensor.data = view
+
+
+def _can_move(item: TensorItem) -> bool:
+    if item.is_paged() or item.value.grad_fn is not None:
+        return False
+    return compat.tensors_on(item.value.untyped_storage()) == 1
+
+
+def _byte_offset(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize

@@ -1,13 +1,10 @@
-"""Models, optimizers and transformers' caches in a state."""
-
-from __future__ import annotations
+"""This module has the state adapters of PyTorch's models and optimizers, and of KV caches."""
 
 import contextlib
 import functools
 import inspect
 import itertools
 import sys
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,231 +14,234 @@ from torch.nn.parameter import is_lazy
 
 from overspill._base.errors import ArgumentError
 from overspill.state.job import loading
-from overspill.state.job.adapters import CLASS, MOST_PAGED_TWICE, Generator, Holder, Stateful
+from overspill.state.job.adapters import CLASS, MAX_PAGED_COPY_BYTES, GeneratorAdapter, StateAdapter
 from overspill.state.job.items import Item
-from overspill.state.job.schema import GRADIENT, TORCH, Spec
-from overspill.state.job.tensors import TensorItem, new_tensor
+from overspill.state.job.schema import GRADIENT, ItemSpec
+from overspill.state.job.tensors import TensorItem, byte_strides, dtype_name, new_tensor
+from overspill.torch.compat import state_dicts
 from overspill.torch.storage import is_plain
 
 _TOKENS_FIRST = (2, 0, 1, 3)
 _SHAPES, _STRIDES, _DTYPES, _EXTRA = "(shapes)", "(strides)", "(dtypes)", "_extra_state"
-_MOST_HELD_TWICE = 1 << 30
-_CACHE_SETTINGS = "layers", "offloading", "only_non_sliding", "prefetch_stream"
+_MAX_COPY_BYTES = 1 << 30  # Beyond this, copies even of unpaged weights go to temporary files.
 
 
-class Model(Holder):
-    """Its weights, and then any gradients."""
+class ModelAdapter(StateAdapter):
+    """This adapts a module. Part 0 is its `state_dict`, and part 1 has any gradients."""
 
     kind = "model"
-    held: nn.Module
-
-    def __init__(self, held: nn.Module, key: str) -> None:
-        super().__init__(held, key)
-        self._kept_strides: dict[str, tuple[int, ...] | None] = {}
-        self._cast_names: set[str] = set()
+    _saved: Mapping[str, Any]  # This is the saved `state_dict`, with specs for its tensors.
+    _cast_names: set[str]
 
     @functools.cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
-        return dict(self.held.named_parameters())
+        return dict(self.value.named_parameters())
 
     @functools.cached_property
-    def _own_loaders(self) -> tuple[str, ...]:
-        return loading.own_loaders(self.held)
+    def _custom_loaders(self) -> tuple[str, ...]:
+        return state_dicts.custom_loader_prefixes(self.value)
 
-    def count(self) -> int:
+    def part_count(self) -> int:
         return 2
 
-    def name(self, part: int) -> str:
+    def part_name(self, part: int) -> str:
         return f"{self.key}.{GRADIENT}" if part else self.key
 
-    def values(self, part: int) -> Any:
+    def state(self, part: int) -> Any:
         if part:
             return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        return _with_metadata(state := self.held.state_dict(), like=state)
+        return state_dicts.with_versions(state := self.value.state_dict(), like=state)
 
     def targets(self, part: int) -> Any:
-        values = self.values(part).items()
-        return {name: each for name, each in values if not (_EXTRA in name or is_lazy(each))}
+        state = self.state(part)
+        return {name: each for name, each in state.items() if not (_EXTRA in name or is_lazy(each))}
 
     def check(self, parts: Sequence[Any]) -> None:
-        self._kept_strides = {n: s.strides for n, s in parts[0].items() if isinstance(s, Spec)}
-        self.is_doubtful, ours = False, self.values(0)
-        self._cast_names = {name for name, each in ours.items() if _casts(each, parts[0].get(name))}
+        ours, self._saved = self.state(0), parts[0]
+        self._cast_names = {name for name in ours if _needs_cast(ours[name], parts[0].get(name))}
         self.cast = {id(each) for name, each in self.parameters.items() if name in self._cast_names}
-        if difference := next(_differences(ours, parts[0]), None):
-            if not (self._own_loaders or loading.has_later_code(self.held)):
-                raise self.refuse(difference)
-            self.is_doubtful = True
+        difference = next(_differences(ours, parts[0]), "")
+        if difference and not (self._custom_loaders or state_dicts.has_post_load_code(self.value)):
+            raise self.mismatch(difference)
+        self.may_reject = bool(difference)
 
-    def is_fixed(self, part: int) -> bool:
+    def loads_in_place(self, part: int) -> bool:
         return not part
 
-    def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
-        prefixes = ("",) if self.is_doubtful else self._own_loaders
-        starts = tuple(f"{self.key}.{each}" if self.key else each for each in prefixes)
-        start = self.name(part) and f"{self.name(part)}."
+    def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
+        prefix = self.part_name(part) and f"{self.part_name(part)}."
+        loaders = [""] if self.may_reject else self._custom_loaders
+        custom = tuple(prefix + each for each in loaders)
         return {
             name
             for name in names
-            if name.removeprefix(start) in self._cast_names
-            or (not part and name.startswith(starts) and _EXTRA not in name)
+            if name.removeprefix(prefix) in self._cast_names
+            or (not part and name.startswith(custom) and _EXTRA not in name)
         }
 
-    def in_files(self, copies: Sequence[Spec], own: Mapping[str, Item]) -> Sequence[Spec]:
-        """All or none, so that a hook finds them on one device."""
-        is_paged = bool(copies) and any(item.is_paged for item in own.values())
-        most = MOST_PAGED_TWICE if is_paged else _MOST_HELD_TWICE
-        return copies if sum(spec.nbytes for spec in copies) > most else ()
+    def file_backed(self, copies: list[ItemSpec], own: Mapping[str, Item]) -> list[ItemSpec]:
+        """Return all of the copies or none, so that a hook finds them on one device."""
+        is_paged = bool(copies) and any(item.is_paged() for item in own.values())
+        limit = MAX_PAGED_COPY_BYTES if is_paged else _MAX_COPY_BYTES
+        return copies if sum(spec.nbytes for spec in copies) > limit else []
 
-    def load(self, part: int, values: Any) -> None:
+    def load(self, part: int, state: Any) -> None:
+        """Load the part. If the model's own code rejects the weights, put the old ones back."""
         if part:
-            self._load_gradients(values)
+            self._load_gradients(state)
             return
-        ours = self.values(0)
+        ours = self.state(0)
         tensors = (each for each in ours.values() if is_tensor(each) and not is_lazy(each))
         is_inference = any(each.is_inference() for each in tensors)
         with torch.inference_mode() if is_inference else contextlib.nullcontext():
-            before = self._copy_of(ours) if self.is_doubtful else None
+            backup = self._copy_of(ours) if self.may_reject else None
             try:
-                self._load_weights(_with_metadata(values, like=ours), ours)
+                self._load_weights(state_dicts.with_versions(state, like=ours), ours)
             except Exception as error:
-                if before is None:
+                if backup is None:
                     raise
                 with contextlib.suppress(Exception):
-                    loading.load(self.held, before)
+                    self._load_state_dict(backup, is_strict_override=False)
                 if isinstance(error, ArgumentError):
                     raise
-                raise self.refuse(" ".join(str(error).split()).rstrip(".")) from error
+                raise self.mismatch(" ".join(str(error).split()).rstrip(".")) from error
 
-    def _load_weights(self, values: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-        """`load_state_dict` also objects to keys that the model's own `state_dict` adds or drops.
+    def _load_state_dict(self, state: Mapping[str, Any], *, is_strict_override: bool) -> Any:
+        """Load with `strict=False` if possible. An override may not return the unmatched keys."""
+        load = self.value.load_state_dict
+        can_relax = not is_strict_override and "strict" in inspect.signature(load).parameters
+        is_stock = not state_dicts.overrides_load(self.value)
+        return load(state, strict=False) if is_stock or can_relax else load(state)
 
-        Quantizers add some. Those are in order if the model now has what was kept.
+    def _load_weights(self, state: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+        """Load a `state_dict`, and judge the keys that `load_state_dict` did not match.
+
+        Those include keys that the model's own `state_dict` adds or drops, as quantizers do. They
+        are in order if the model now has what was saved.
         """
-        missing, unexpected = loading.load(self.held, values, is_doubtful=self.is_doubtful)
-        for name in (name for name in missing if name in ours):
-            raise self.refuse(f"{name!r} is only in this one")
-        now = self.values(0) if unexpected else {}
+        result = self._load_state_dict(state, is_strict_override=self.may_reject)
+        for name in (name for name in getattr(result, "missing_keys", ()) if name in ours):
+            raise self.mismatch(f"{name!r} is only in this one")
+        now = self.state(0) if (unexpected := getattr(result, "unexpected_keys", ())) else {}
         for name in unexpected:
-            if name not in now or name not in values:
-                raise self.refuse(f"{name!r} is only in that one")
-            if not _is_equal(now[name], values[name]):
-                raise self.refuse(f"its load_state_dict does not take {name!r}")
+            if name not in now or name not in state:
+                raise self.mismatch(f"{name!r} is only in that one")
+            if not _is_equal(now[name], state[name]):
+                raise self.mismatch(f"its load_state_dict does not take {name!r}")
 
-    def _load_gradients(self, values: Mapping[str, Any]) -> None:
-        parameters = dict(self.held.named_parameters())
-        for name in sorted(values.keys() - parameters.keys()):
-            raise self.refuse(f"it has no parameter {name!r} for the gradient that was kept")
+    def _load_gradients(self, gradients: Mapping[str, Any]) -> None:
+        parameters = dict(self.value.named_parameters())  # Loading may have replaced some.
+        for name in sorted(gradients.keys() - parameters.keys()):
+            raise self.mismatch(f"it has no parameter {name!r} for the gradient that was saved")
         for name, parameter in parameters.items():
-            if (gradient := values.get(name)) is not None:
+            if (gradient := gradients.get(name)) is not None:
                 dtype = getattr(parameter, "grad_dtype", parameter.dtype) or gradient.dtype
                 gradient = gradient.to(parameter.device, dtype)
-                if self._kept_strides.get(name) != _strides(parameter):
-                    gradient = _laid_out_like(parameter, gradient)
+                if getattr(self._saved.get(name), "strides", None) != _strides(parameter):
+                    gradient = _with_strides_of(parameter, gradient)
             parameter.grad = gradient
 
     def _copy_of(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        copy = _with_metadata(state, like=state)
-        plain = {name: each for name, each in state.items() if is_tensor(each) and is_plain(each)}
-        own = {name: TensorItem(each, name, ()) for name, each in plain.items() if each.numel()}
-        large = self.in_files([item.spec for item in own.values()], own)
-        copy.update({s.name: loading.mapped_tensor(s).copy_(plain.pop(s.name)) for s in large})
+        plain = {name: each for name, each in state.items() if is_plain(each)}
+        own = {name: TensorItem(each, name) for name, each in plain.items() if each.numel()}
+        copy = state_dicts.with_versions(state, like=state)
+        for spec in self.file_backed([item.spec for item in own.values()], own):
+            copy[spec.name] = loading.file_backed_tensor(spec).copy_(plain.pop(spec.name))
         copy.update({name: each.clone() for name, each in plain.items()})
         return copy
 
 
-class Optimizer(Stateful):
+class OptimizerAdapter(StateAdapter):
     kind = "optimizer"
     adopts = True
-    held: torch.optim.Optimizer
-    _indices: Sequence[Any] = ()
-    """The keys of its parameters in the state that was kept."""
+    _indices: Sequence[Any] = ()  # These are the keys of its parameters in the saved state.
 
-    def values(self, part: int) -> Any:
-        """The layouts are text, which is the quickest to encode."""
-        own = {CLASS: type(self.held).__name__, _SHAPES: self._shapes()}
+    def state(self, part: int) -> Any:
+        """Return its `state_dict` with its parameters' layouts as text, which encodes fastest."""
+        own = {CLASS: type(self.value).__name__, _SHAPES: self._shapes()}
         own[_STRIDES] = [str(_strides(parameter)) for parameter in self._parameters()]
         own[_DTYPES] = [str(parameter.dtype) for parameter in self._parameters()]
-        return {**self.held.state_dict(), **own}
+        return {**self.value.state_dict(), **own}
 
     def check(self, parts: Sequence[Any]) -> None:
-        if (kind := parts[0][CLASS]) != type(self.held).__name__:
-            raise self.refuse(f"it is {type(self.held).__name__}, and was {kind}")
-        ours, theirs = (
-            [len(group["params"]) for group in groups]
-            for groups in (self.held.param_groups, parts[0]["param_groups"])
-        )
-        if ours != theirs and loading.has_pre_hooks(self.held):
-            self.is_doubtful, self.adopts = True, False
+        saved = parts[0]
+        if saved[CLASS] != type(self.value).__name__:
+            raise self.mismatch(f"it is {type(self.value).__name__}, and was {saved[CLASS]}")
+        ours = [len(group["params"]) for group in self.value.param_groups]
+        if ours != (theirs := [len(group["params"]) for group in saved["param_groups"]]):
+            if not state_dicts.has_pre_load_hooks(self.value):
+                raise self.mismatch(f"its groups have {ours} parameters, and had {theirs}")
+            self.may_reject, self.adopts = True, False
             return
-        if ours != theirs:
-            raise self.refuse(f"its groups have {ours} parameters, and had {theirs}")
         for index, here in enumerate(self._shapes()):
-            if here and here != (there := parts[0][_SHAPES][index]):
-                raise self.refuse(f"its parameter {index} has the shape {here}, and had {there}")
-        self._indices = [index for group in parts[0]["param_groups"] for index in group["params"]]
-        dtypes = zip(self._parameters(), parts[0].get(_DTYPES, ()), strict=False)
+            if here and here != (there := saved[_SHAPES][index]):
+                raise self.mismatch(f"its parameter {index} has the shape {here}, and had {there}")
+        self._indices = [index for group in saved["param_groups"] for index in group["params"]]
+        dtypes = zip(self._parameters(), saved.get(_DTYPES, ()), strict=False)
         self.cast = {id(parameter) for parameter, dtype in dtypes if str(parameter.dtype) != dtype}
 
-    def from_copies(self, part: int, names: Iterable[str]) -> set[str]:
-        starts = tuple(f"{self.key}.state.{index}." for index in self._cast_indices())
-        return {name for name in names if self.is_doubtful or name.startswith(starts)}
+    def loads_in_place(self, part: int) -> bool:
+        return self.may_reject
 
-    def in_files(self, copies: Sequence[Spec], own: Mapping[str, Item]) -> Sequence[Spec]:
-        """A step count is not cast, and so would stay in its file."""
-        if self.is_doubtful:
-            return super().in_files(copies, own)
-        is_large = sum(spec.nbytes for spec in copies) > MOST_PAGED_TWICE
+    def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
+        starts = tuple(f"{self.key}.state.{index}." for index in self._cast_indices())
+        return {name for name in names if self.may_reject or name.startswith(starts)}
+
+    def file_backed(self, copies: list[ItemSpec], own: Mapping[str, Item]) -> list[ItemSpec]:
+        """Leave out step counts, which are not cast, and so would stay in their files."""
+        if self.may_reject:
+            return super().file_backed(copies, own)
+        is_large = sum(spec.nbytes for spec in copies) > MAX_PAGED_COPY_BYTES
         return [spec for spec in copies if is_large and spec.shape]
 
-    def make(self, spec: Spec) -> Any:
-        """Loading pages one at a time, and till then it takes no memory."""
-        return new_tensor(spec, "cpu") if spec.library == TORCH else None
+    def allocate(self, spec: ItemSpec) -> Any:
+        """Return a CPU tensor, which takes no memory until `adopt` has paged it."""
+        return new_tensor(spec, "cpu") if spec.library == "torch" else None
 
-    def adopt(self, part: int, values: Any) -> Any:
-        """A bare optimizer does the paging, so that this one's hooks never see unfilled tensors."""
-        bare = _Bare([{"params": group["params"]} for group in self.held.param_groups], {})
+    def adopt(self, part: int, state: Any) -> Any:
+        """Page the tensors through a bare optimizer, so that no hook sees them unfilled."""
+        bare = _BareOptimizer([{"params": each["params"]} for each in self.value.param_groups], {})
         cast = self._cast_indices()
         tensors = {
-            index: {name: each for name, each in state.items() if is_tensor(each)}
-            for index, state in values["state"].items()
-            if isinstance(state, dict) and index not in cast
+            index: {name: each for name, each in entries.items() if is_tensor(each)}
+            for index, entries in state["state"].items()
+            if isinstance(entries, dict) and index not in cast
         }
         groups = [
             {key: group[key] for key in group.keys() & {"params", "capturable", "fused"}}
-            for group in values["param_groups"]
+            for group in state["param_groups"]
         ]
         bare.load_state_dict({"state": tensors, "param_groups": groups})
         return bare.state_dict()
 
-    def load(self, part: int, values: Any) -> None:
-        """PyTorch casts state to its parameter's dtype, which is undone if that is as it was. If a
-        parameter's strides are not what they were, its state follows them."""
+    def load(self, part: int, state: Any) -> None:
+        """Load the state, and undo PyTorch's cast of it where a parameter's dtype is unchanged.
+
+        If a parameter's strides are not what they were, its state takes the new ones.
+        """
         ours, cast = (CLASS, _SHAPES, _STRIDES, _DTYPES), self._cast_indices()
-        try:
-            with loading.InPlace(()) if cast else contextlib.nullcontext():  # it drops files' pages
-                self.held.load_state_dict({k: each for k, each in values.items() if k not in ours})
+        try:  # The dispatch mode unmaps each file-backed tensor once it has been cast.
+            with loading.InPlaceLoadMode(()) if cast else contextlib.nullcontext():
+                self.value.load_state_dict({k: each for k, each in state.items() if k not in ours})
         except ValueError as error:
-            if self.is_doubtful:
-                raise self.refuse(str(error)) from error
+            if self.may_reject:
+                raise self.mismatch(str(error)) from error
             raise
-        if self.is_doubtful:  # a hook has said which state is whose
+        if self.may_reject:  # A hook has decided which state belongs to which parameter.
             return
-        strides = itertools.chain(values.get(_STRIDES, ()), itertools.repeat(None))
-        for parameter, index, before in zip(
-            self._parameters(), self._indices, strides, strict=False
-        ):
-            state = self.held.state.get(parameter, {})
-            for name, kept in values["state"].get(index, {}).items():
-                if is_tensor(kept) and is_tensor(loaded := state.get(name)):
-                    is_undone = index not in cast and loaded.dtype != kept.dtype
-                    if is_undone and _is_equal(loaded, kept.to(loaded.dtype)):
-                        loaded = kept.to(loaded.device)
-                    is_as_it_was = before == str(_strides(parameter))
-                    state[name] = loaded if is_as_it_was else _laid_out_like(parameter, loaded)
+        strides = itertools.chain(state.get(_STRIDES, ()), itertools.repeat(None))
+        for param, index, before in zip(self._parameters(), self._indices, strides, strict=False):
+            entries = self.value.state.get(param, {})
+            for name, saved in state["state"].get(index, {}).items():
+                if is_tensor(saved) and is_tensor(loaded := entries.get(name)):
+                    was_cast = index not in cast and loaded.dtype != saved.dtype
+                    if was_cast and _is_equal(loaded, saved.to(loaded.dtype)):
+                        loaded = saved.to(loaded.device)
+                    is_unchanged = before == str(_strides(param))
+                    entries[name] = loaded if is_unchanged else _with_strides_of(param, loaded)
 
     def _parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.held.param_groups for parameter in group["params"]]
+        return [parameter for group in self.value.param_groups for parameter in group["params"]]
 
     def _cast_indices(self) -> set[Any]:
         pairs = zip(self._indices, self._parameters(), strict=False)
@@ -251,163 +251,127 @@ class Optimizer(Stateful):
         return ["" if is_lazy(each) else str([*each.shape]) for each in self._parameters()]
 
 
-class _Bare(torch.optim.Optimizer):
-    """PyTorch patches the class of an optimizer, so this is not the base class itself."""
+class _BareOptimizer(torch.optim.Optimizer):
+    """This subclass exists because PyTorch patches the class of each optimizer that is made."""
 
 
-class Cache(Holder):
-    """Its layers' classes with any attributes that a subclass adds, and then each layer.
-
-    Tokens go first, so that growing only appends.
-    """
+class CacheAdapter(StateAdapter):
+    """This adapts a cache. Part 0 has its layers' classes, and each layer is a further part."""
 
     kind = "cache"
     adopts = True
 
-    def count(self) -> int:
-        return 1 + len(self.held.layers)
+    def part_count(self) -> int:
+        return 1 + len(self.value.layers)
 
-    def name(self, part: int) -> str:
+    def part_name(self, part: int) -> str:
         return f"{self.key}.layers.{part - 1}" if part else self.key
 
-    def values(self, part: int) -> Any:
+    def state(self, part: int) -> Any:
         if part:
-            return dict(vars(self.held.layers[part - 1]))
-        return [*self._classes(), *filter(None, [self._attributes()])]
+            return dict(vars(self.value.layers[part - 1]))
+        return [*self._classes(), *filter(None, [state_dicts.cache_attributes(self.value)])]
 
     def axes(self, name: str, tensor: Any) -> tuple[int, ...]:
+        """Put the tokens first, so that a growing cache only appends pages."""
         return _TOKENS_FIRST if name.endswith((".keys", ".values")) and tensor.dim() == 4 else ()
 
     def check(self, parts: Sequence[Any]) -> None:
         ours, theirs = self._classes(), parts[0][: len(parts) - 1]
-        if kind := self.held.layer_class_to_replicate:
+        if kind := state_dicts.cache_layer_class(self.value):
             ours += [kind.__name__] * (len(theirs) - len(ours))
         if ours != theirs:
-            raise self.refuse(f"it has {_layers(ours)}, and had {_layers(theirs)}")
-        settings = {each: _settings(each) for each in set(map(type, self.held.layers))}
-        for index, (layer, kept) in enumerate(zip(self.held.layers, parts[1:], strict=False)):
-            is_new = getattr(layer, "is_initialized", None) is False
-            for name in sorted(vars(layer).keys() - kept.keys()) if is_new else ():
-                if name not in ("dtype", "device"):  # these outlast a reset
-                    raise self.refuse(f"layer {index} has {name}, which its transformers lacked")
-            for name in sorted(settings[type(layer)] & vars(layer).keys() & kept.keys()):
-                here, there = vars(layer)[name], kept[name]
-                if isinstance(here, int | float | str) and here != there:
-                    raise self.refuse(f"layer {index} has {name}={here!r}, and had {there!r}")
+            raise self.mismatch(f"it has {_summary(ours)}, and had {_summary(theirs)}")
+        for index, (layer, saved) in enumerate(zip(self.value.layers, parts[1:], strict=False)):
+            for difference in state_dicts.layer_differences(layer, saved):
+                raise self.mismatch(f"layer {index} {difference}")
 
-    def extend(self, count: int) -> None:
-        while self.count() < count:
-            self.held.layers.append(self.held.layer_class_to_replicate())
+    def grow(self, parts: int) -> None:
+        while self.part_count() < parts:
+            self.value.layers.append(state_dicts.cache_layer_class(self.value)())
 
-    def load(self, part: int, values: Any) -> None:
+    def load(self, part: int, state: Any) -> None:
         if part:
-            vars(self.held.layers[part - 1]).update(values)
-            if paging := getattr(self.held, "_paging", None):
+            vars(self.value.layers[part - 1]).update(state)
+            if paging := getattr(self.value, "_paging", None):
                 with paging.source.annex.lock:
                     paging.take(part - 1)
-        elif values and isinstance(values[-1], dict):
-            vars(self.held).update(values[-1])
+        elif state and isinstance(state[-1], dict):
+            vars(self.value).update(state[-1])
 
     def _classes(self) -> list[str]:
-        return [type(layer).__name__ for layer in self.held.layers]
-
-    def _attributes(self) -> dict[str, Any]:
-        """Without what it is made with, and what pages it."""
-        return {
-            name: each
-            for name, each in vars(self.held).items()
-            if name not in (*_CACHE_SETTINGS, "layer_class_to_replicate")
-            and not (callable(each) or hasattr(each, "get_text_config"))
-            and not type(each).__module__.startswith("overspill.torch.")
-        }
+        return [type(layer).__name__ for layer in self.value.layers]
 
 
-def holder_of(value: Any, key: str) -> Holder | None:
+def adapter_for(value: Any, key: str) -> StateAdapter | None:
     caches = sys.modules.get("transformers.cache_utils")
     if caches and isinstance(value, caches.EncoderDecoderCache):
         raise ArgumentError(
             f"Give the parts of {key!r} keys of their own: self_attention_cache, "
             "cross_attention_cache and is_updated."
         )
-    kinds: Mapping[Any, type[Holder]] = {
-        nn.Module: Model,
-        torch.optim.Optimizer: Optimizer,
-        torch.Generator: Generator,
-        caches.Cache if caches else (): Cache,
+    adapters: Mapping[Any, type[StateAdapter]] = {
+        nn.Module: ModelAdapter,
+        torch.optim.Optimizer: OptimizerAdapter,
+        torch.Generator: GeneratorAdapter,
+        caches.Cache if caches else (): CacheAdapter,
     }
-    return next((kinds[kind](value, key) for kind in kinds if isinstance(value, kind)), None)
+    return next((adapters[kind](value, key) for kind in adapters if isinstance(value, kind)), None)
 
 
-def device_of(holders: Iterable[Holder]) -> torch.device | None:
-    """Where the job computes, if the state shows that."""
-    for holder in holders:
-        if isinstance(holder, Model):
-            devices = {parameter.device for parameter in holder.parameters.values()}
-            if devices:
-                return max(
-                    devices, key=lambda device: (device.type == "cuda", -(device.index or 0))
-                )
+def model_device(adapters: Iterable[StateAdapter]) -> torch.device | None:
+    """Return the first GPU of the first model that has parameters, or else that model's device."""
+    for adapter in adapters:
+        if isinstance(adapter, ModelAdapter) and adapter.parameters:
+            devices = {parameter.device for parameter in adapter.parameters.values()}
+            return min(devices, key=lambda device: (device.type != "cuda", device.index or 0))
     return None
 
 
-def _settings(kind: type) -> set[str]:
-    """What a layer is made with, as against what it comes to hold."""
-    makers = (vars(base).get("__init__") for base in kind.__mro__)
-    return {name for each in makers if each for name in inspect.signature(each).parameters}
-
-
-def _layers(classes: list[str]) -> str:
+def _summary(classes: list[str]) -> str:
     return f"{len(classes)} layers ({', '.join(sorted(set(map(str, classes))))})"
 
 
-def _with_metadata(state: Mapping[str, Any], like: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    """If no versions of modules were kept, they are taken to be what they are now."""
-    copy = OrderedDict(state)
-    if (metadata := getattr(state, "_metadata", getattr(like, "_metadata", None))) is not None:
-        vars(copy)["_metadata"] = metadata
-    return copy
-
-
-def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[str]:
-    for name in sorted(ours.keys() ^ theirs.keys()):
+def _differences(ours: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[str]:
+    for name in sorted(ours.keys() ^ saved.keys()):
         yield f"{name!r} is only in {'this' if name in ours else 'that'} one"
     for name, each in ours.items():
-        if _EXTRA in name or not isinstance(spec := theirs.get(name), Spec):
+        if _EXTRA in name or not isinstance(spec := saved.get(name), ItemSpec):
             continue
-        if (here := _describe(each)) != spec.describe() and not _casts(each, spec):
+        if (here := _describe(each)) != spec.describe() and not _needs_cast(each, spec):
             yield f"{name!r} is {here}, and was {spec.describe()}"
 
 
-def _casts(ours: Any, theirs: Any) -> bool:
-    """Whether a tensor differs from the one that was kept only in its dtype."""
-    if not (is_tensor(ours) and isinstance(theirs, Spec)) or is_lazy(ours):
+def _needs_cast(ours: Any, saved: Any) -> bool:
+    """Return whether a tensor differs from the saved one only in its dtype."""
+    if not (is_tensor(ours) and isinstance(saved, ItemSpec)) or is_lazy(ours):
         return False
-    is_alike = theirs.library == TORCH and ours.shape == theirs.shape
-    return is_alike and _describe(ours) != theirs.describe()
+    is_alike = saved.library == "torch" and ours.shape == saved.shape
+    return is_alike and dtype_name(ours.dtype) != saved.dtype
 
 
 def _describe(tensor: Any) -> str:
     if is_lazy(tensor) or not hasattr(tensor, "shape"):
         return type(tensor).__name__
-    return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
+    return f"{dtype_name(tensor.dtype)} {tuple(tensor.shape)}"
 
 
-def _is_equal(ours: Any, theirs: Any) -> bool:
-    if loading.is_same(ours, theirs):
+def _is_equal(ours: Any, saved: Any) -> bool:
+    if loading.is_same_view(ours, saved):
         return True
-    if not (isinstance(ours, str | bytes) or isinstance(theirs, str | bytes)):
+    if not (isinstance(ours, str | bytes) or isinstance(saved, str | bytes)):
         with contextlib.suppress(AssertionError, TypeError):
-            options = {"equal_nan": True, "check_device": False}
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, **options)  # type: ignore[arg-type]
+            options: dict[str, Any] = {"equal_nan": True, "check_device": False}
+            torch.testing.assert_close(ours, saved, rtol=0, atol=0, **options)
             return True
-    return not (is_tensor(ours) or is_tensor(theirs)) and repr(ours) == repr(theirs)
+    return not (is_tensor(ours) or is_tensor(saved)) and repr(ours) == repr(saved)
 
 
-def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    return () if is_lazy(tensor) else tuple([step * tensor.itemsize for step in tensor.stride()])
+def _strides(parameter: torch.Tensor) -> tuple[int, ...]:
+    return () if is_lazy(parameter) else byte_strides(parameter)
 
 
-def _laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+def _with_strides_of(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.shape != parameter.shape or tensor.stride() == parameter.stride():
         return tensor
     if parameter.is_contiguous() and tensor.is_contiguous():

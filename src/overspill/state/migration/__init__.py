@@ -1,1 +1,1 @@
-"""State on its way to another process."""
+"""This package moves a running job's state to another process, by pre-copy live migration."""

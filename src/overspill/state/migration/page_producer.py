@@ -1,71 +1,65 @@
-"""Taking a round's pages out of the job, between its steps, and handing them to the sender."""
-
-from __future__ import annotations
+"""The page producer copies dirty pages out of the job between its steps, for the sender."""
 
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, wait
 
-from overspill.memory.hashing import PAGE
-from overspill.state.job.device_io import Buffer, Reach, Run, batches, offsets_of
-from overspill.state.job.items import Item
-from overspill.state.job.ledger import Ledger
-from overspill.state.migration.sender import Answer, Sender
+import numpy as np
 
-_MOST_BUFFERS = 16
+from overspill.state.job.device_io import DeviceIO, Items
+from overspill.state.job.items import Buffer
+from overspill.state.job.page_table import PageRun, PageTable, batches
+from overspill.state.job.schema import Schema
+from overspill.state.migration.sender import MigrationSender, Reply, arrives_by
+
+_MAX_BUFFERS = 16
 
 
-class Feed:
-    def __init__(self, sender: Sender, reach: Reach, ledger: Ledger) -> None:
-        self._sender, self._reach, self._ledger = sender, reach, ledger
-        self._batches: deque[list[Run]] = deque()
-        self._buffers: deque[tuple[Future[Answer], Buffer]] = deque()
-        """Each with the request that last used it, the oldest first."""
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._batches
+class PageProducer:
+    def __init__(self, sender: MigrationSender, io: DeviceIO) -> None:
+        self.pending: deque[list[PageRun]] = deque()  # These batches of the round are still to go.
+        self.local = io.scan({})  # This has the job's digests at the start of the round.
+        self._remote = self.local  # This has the digests of what the destination holds.
+        self._sender, self._io = sender, io
+        self._refresh: Reply | None = None
+        self._buffers: deque[tuple[Reply, Buffer]] = deque()  # The first was used longest ago.
 
     @property
-    def has_arrived(self) -> bool:
-        return self.is_empty and (not self._buffers or self._buffers[-1][0].done())
+    def has_buffer(self) -> bool:
+        return len(self._buffers) < _MAX_BUFFERS or self._buffers[0][0].done()
 
-    @property
-    def has_room(self) -> bool:
-        return len(self._buffers) < _MOST_BUFFERS or self._buffers[0][0].done()
+    def send_schema(self, schema: Schema, pages: PageTable) -> Reply:
+        """Tell the destination the state's new shape. It keeps the pages that still fit."""
+        self._await_refresh()
+        self.local, self._remote = pages, PageTable(pages.specs, pages.rows_from(self._remote))
+        return self._sender.send("layout", state=schema)
 
-    def begin(self, runs: Iterable[Run]) -> None:
-        self._batches = deque(batches(runs))
+    def refresh(self) -> None:
+        """Ask the destination for the digests of what it holds."""
+        self._refresh = self._sender.send("digests", into=self._remote.rows.ravel().view(np.uint8))
 
-    def fill(self, items: Mapping[str, Item], *, waits_until: float, ends_at: float) -> None:
-        """At least one buffer, if one is free. The times are the monotonic clock's."""
-        while self._batches and not self._sender.failure:
-            if not self.has_room and not finishes(self._buffers[0][0], waits_until):
+    def begin_round(self) -> int:
+        """Queue the pages that the destination lacks, and return their size."""
+        self._await_refresh()
+        runs = self.local.dirty_since(self._remote)
+        self.pending = deque(batches(runs))
+        return sum(run.size for run in runs)
+
+    def produce(self, items: Items, *, waits_until: float, ends_at: float) -> None:
+        """Send batches until `ends_at`, and wait for a free buffer only until `waits_until`."""
+        while self.pending and not self._sender.failure:
+            if not (self.has_buffer or arrives_by(self._buffers[0][0], waits_until)):
                 return
-            self._send(self._batches[0], items)
-            self._batches.popleft()
+            # An item that has shrunk or gone since the round began is left to the next round.
+            present = (run for run in self.pending.popleft() if run.name in items)
+            runs = [run for run in present if run.end <= items[run.name].spec.nbytes]
+            is_free = self._buffers and self._buffers[0][0].done()
+            buffer = self._buffers.popleft()[1] if is_free else self._io.new_buffer()
+            self._remote.rows[self._remote.indices(runs)] = self._io.hash(items, runs)
+            size = self._io.copy(items, runs, buffer, to_items=False)[-1]
+            self._buffers.append((self._sender.send("pages", buffer[:size], runs=runs), buffer))
             if time.monotonic() >= ends_at:
                 return
 
-    def _send(self, batch: list[Run], items: Mapping[str, Item]) -> None:
-        """What has shrunk or gone since the round began is left to the next one."""
-        runs = [
-            (item, run)
-            for run in batch
-            if (item := items.get(run.name)) and run.first * PAGE + run.size <= item.spec.nbytes
-        ]
-        is_reused = bool(self._buffers) and self._buffers[0][0].done()
-        buffer = self._buffers.popleft()[1] if is_reused else self._reach.buffer()
-        starts = offsets_of(batch := [run for _, run in runs])
-        digests = self._reach.digests_of(runs)
-        self._reach.carry(runs, buffer, starts, into=False)
-        self._buffers.append((self._sender.ask("pages", buffer[: starts[-1]], runs=batch), buffer))
-        for run, each in zip(batch, digests, strict=True):
-            self._ledger.note(run, each)
-
-
-def finishes(request: Future[Answer], deadline: float) -> bool:
-    """Wait for it. The deadline may be infinite."""
-    left = max(0.0, deadline - time.monotonic())
-    return bool(wait([request], left if left < 1e6 else None).done)
+    def _await_refresh(self) -> None:
+        if self._refresh:
+            self._refresh.result()

@@ -1,4 +1,4 @@
-"""Mutual TLS from a shared secret: both sides derive one certificate, and trust it alone."""
+"""This module sets up mutual TLS: both sides derive one certificate from a shared secret."""
 
 import datetime
 import functools
@@ -19,7 +19,7 @@ def context(secret: bytes, *, is_server: bool) -> ssl.SSLContext:
     made.minimum_version = ssl.TLSVersion.TLSv1_3
     made.check_hostname, made.verify_mode = False, ssl.CERT_REQUIRED
     made.load_verify_locations(cadata=certificate.decode())
-    with os.fdopen(os.memfd_create("identity"), "wb", buffering=0) as file:  # ssl wants a path
+    with os.fdopen(os.memfd_create("identity"), "wb", buffering=0) as file:  # It needs a path.
         file.write(certificate + key)
         made.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return made
@@ -27,7 +27,7 @@ def context(secret: bytes, *, is_server: bool) -> ssl.SSLContext:
 
 @functools.lru_cache(1)
 def _identity(secret: bytes) -> tuple[bytes, bytes]:
-    """Ed25519's signatures are deterministic, so the two certificates are the same."""
+    """Return the certificate and key. Ed25519 is deterministic, so both sides get the same ones."""
     seed = hashlib.scrypt(secret, salt=_PURPOSE.encode(), n=1 << 14, r=8, p=1, dklen=32)
     key = Ed25519PrivateKey.from_private_bytes(seed)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _PURPOSE)])

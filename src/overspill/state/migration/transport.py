@@ -1,6 +1,4 @@
-"""Connections whose other end is known: by its user on a Unix socket, by a secret over TCP."""
-
-from __future__ import annotations
+"""This module makes authenticated connections: by user on a Unix socket, by a secret over TCP."""
 
 import contextlib
 import errno
@@ -12,7 +10,6 @@ import ssl
 import stat
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +20,7 @@ from overspill.quota.client import LONGEST_PATH, peer_of
 SECRET_VARIABLE = "OVERSPILL_SECRET"
 
 _TCP = re.compile(r"(?:tcp://)?(?:\[([^/\s]+)\]|([^/:\s]*)):([0-9]{1,5})")
-_SHORTEST_SECRET, _LONGEST_TIMEOUT = 16, 86400
+_MIN_SECRET_LENGTH, _MAX_TIMEOUT = 16, 86400
 _HANDSHAKE_SECONDS, _RETRY_SECONDS = 5.0, 0.05
 _SOCKET_BUFFER = 4 << 20
 _FORMS = 'Give a socket\'s path, such as "/tmp/job.sock", or "HOST:PORT".'
@@ -36,8 +33,10 @@ def seconds(name: str, given: Any, most: float = math.inf) -> float:
 
 
 class Endpoint:
+    """This is a checked address, at which the destination listens and the source connects."""
+
     def __init__(self, address: Any, secret: Any, timeout: Any) -> None:
-        self.timeout = seconds("timeout", timeout, _LONGEST_TIMEOUT)
+        self.timeout = seconds("timeout", timeout, _MAX_TIMEOUT)
         text = str(address).strip() if isinstance(address, str | os.PathLike) else ""
         self.name, self._tcp, self._path = text, None, ""
         if isinstance(address, str) and (match := _TCP.fullmatch(text)):
@@ -57,7 +56,7 @@ class Endpoint:
             raise ArgumentError(f"A socket's path has at most {LONGEST_PATH} bytes. Shorten it.")
 
     def connect(self, cancelled: threading.Event) -> socket.socket:
-        """It keeps trying, since the destination may still be starting."""
+        """Connect, retrying until the timeout because the destination may still be starting."""
         deadline = time.monotonic() + self.timeout
         while True:
             try:
@@ -78,8 +77,16 @@ class Endpoint:
             ) from None
 
     def accept(self) -> socket.socket:
-        """Whoever else connects is sent away."""
-        with self._listening() as listener:
+        """Wait for the source, and turn away anyone else who connects."""
+        with contextlib.ExitStack() as stack:
+            try:
+                listener = stack.enter_context(self._listen())
+            except OSError as error:
+                raise ArgumentError(
+                    f"Cannot listen at {self.name}: {error.strerror}. Choose another address."
+                ) from None
+            if self._path:
+                stack.callback(Path(self._path).unlink, missing_ok=True)
             while True:
                 connection, _ = listener.accept()
                 try:
@@ -113,26 +120,13 @@ class Endpoint:
                 raise PermissionError(errno.EPERM, f"it is user {user}'s")
             else:
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-            if is_server and not isinstance(connection, ssl.SSLSocket):
-                _require_speech(connection)
+                if is_server and not connection.recv(1, socket.MSG_PEEK):  # It was only a probe.
+                    raise ConnectionError(errno.ECONNRESET, "it said nothing")
         except BaseException:
             connection.close()
             raise
         connection.settimeout(self.timeout)
         return connection
-
-    @contextlib.contextmanager
-    def _listening(self) -> Iterator[socket.socket]:
-        with contextlib.ExitStack() as stack:
-            try:
-                listener = stack.enter_context(self._listen())
-            except OSError as error:
-                raise ArgumentError(
-                    f"Cannot listen at {self.name}: {error.strerror}. Choose another address."
-                ) from None
-            if self._path:
-                stack.callback(Path(self._path).unlink, missing_ok=True)
-            yield listener
 
     def _listen(self) -> socket.socket:
         if self._tcp:
@@ -141,7 +135,7 @@ class Endpoint:
         with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
             is_socket = stat.S_ISSOCK(os.lstat(self._path).st_mode)
             if is_socket and probe.connect_ex(self._path) == errno.ECONNREFUSED:
-                Path(self._path).unlink()  # its process was killed
+                Path(self._path).unlink()  # The process that made it was killed.
         return socket.create_server(self._path, family=socket.AF_UNIX)
 
 
@@ -152,12 +146,6 @@ def _is_host(name: str) -> bool:
         return False
 
 
-def _require_speech(connection: socket.socket) -> None:
-    """One that only looks whether anybody listens is no source."""
-    if not connection.recv(1, socket.MSG_PEEK):
-        raise ConnectionError(errno.ECONNRESET, "it said nothing")
-
-
 def _cause(error: OSError) -> str:
     if isinstance(error, ssl.SSLError):
         return "it did not show that it has the secret"
@@ -165,14 +153,14 @@ def _cause(error: OSError) -> str:
 
 
 def _secret(given: Any) -> bytes:
-    """White space around it is dropped, since it often comes from a file."""
+    """Return the secret without the white space around it, since it often comes from a file."""
     given = os.environ.get(SECRET_VARIABLE, "") if given is None else given
     if isinstance(given, str):
         given = given.encode(errors="surrogateescape")
     secret = given.removeprefix(b"\xef\xbb\xbf").strip() if isinstance(given, bytes) else b""
-    if len(secret) < _SHORTEST_SECRET:
+    if len(secret) < _MIN_SECRET_LENGTH:
         raise ArgumentError(
-            f"TCP needs a secret of at least {_SHORTEST_SECRET} characters. Give both sides the "
+            f"TCP needs a secret of at least {_MIN_SECRET_LENGTH} characters. Give both sides the "
             f"same in secret= or {SECRET_VARIABLE}, such as what `openssl rand -hex 32` prints."
         )
     return secret

@@ -57,7 +57,7 @@ def assert_same(*states):
     ],
 )
 def test_a_job_goes_on_in_another_dtype(device, tmp_path, monkeypatch, kept, dtype, budget):
-    monkeypatch.setattr(torch_adapters, "MOST_PAGED_TWICE", 0)
+    monkeypatch.setattr(torch_adapters, "MAX_PAGED_COPY_BYTES", 0)
     overspill.checkpoint(tmp_path, saved := trained(job(kept, device)))
     expected, mine = loaded(job(dtype, device), saved), job(dtype, device, budget)
     overspill.restore(tmp_path, mine)
@@ -94,7 +94,7 @@ def test_what_is_cast_for_an_offloaded_job_is_not_held_in_memory(device, tmp_pat
         found = re.findall(r" rw-s .*\nSize: +4096 kB(?s:.*?)Rss: +(\d+)", mappings)
         resident.append(found)
 
-    monkeypatch.setattr(torch_adapters, "MOST_PAGED_TWICE", 1 << 20)
+    monkeypatch.setattr(torch_adapters, "MAX_PAGED_COPY_BYTES", 1 << 20)
     saved, resident = job(torch.float32, device, width=1024), []
     trained(saved)["optimizer"].zero_grad()
     overspill.checkpoint(tmp_path, saved)

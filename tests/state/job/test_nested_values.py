@@ -24,11 +24,11 @@ pytestmark = pytest.mark.usefixtures("isolated")
         ({"list": [random.Random()]}, r"'a\.list\.0', which is a Random"),
         (SimpleNamespace(g=nn.Linear(2, 2)), "which is a SimpleNamespace"),
         ({"g": object(), "list": [torch.zeros(2)]}, "which is a object"),
-        ({"g": {"weights": torch.zeros(2, 2)}}, r"No 'a\.g\.weights' was kept"),
-        ({"g": {"bias": [np.zeros(2)]}}, r"No 'a\.g\.bias\.0' was kept"),
-        ({"list": [torch.zeros(2), torch.zeros(2)]}, r"No 'a\.list\.1' was kept"),
-        ({"list": [torch.zeros(2), nn.Parameter(torch.zeros(()))]}, r"No 'a\.list\.1' was kept"),
-        ({"scale": torch.zeros(())}, r"No 'a\.scale' was kept"),
+        ({"g": {"weights": torch.zeros(2, 2)}}, r"No 'a\.g\.weights' was saved"),
+        ({"g": {"bias": [np.zeros(2)]}}, r"No 'a\.g\.bias\.0' was saved"),
+        ({"list": [torch.zeros(2), torch.zeros(2)]}, r"No 'a\.list\.1' was saved"),
+        ({"list": [torch.zeros(2), nn.Parameter(torch.zeros(()))]}, r"No 'a\.list\.1' was saved"),
+        ({"scale": torch.zeros(())}, r"No 'a\.scale' was saved"),
     ],
 )
 def test_what_would_be_left_unfilled_is_refused_first(tmp_path, given, message):
@@ -60,7 +60,7 @@ def test_a_container_of_numbers_is_replaced_whatever_its_length(tmp_path):
 
 
 @pytest.mark.parametrize("library", [np, torch])
-def test_what_was_kept_under_two_names_fills_what_is_given_under_each(tmp_path, library):
+def test_what_was_saved_under_two_names_fills_what_is_given_under_each(tmp_path, library):
     overspill.checkpoint(tmp_path, {"ema": dict.fromkeys("abcd", library.ones(2))})
     given = {"a": library.zeros(2), "b": library.zeros(2), "c": library.zeros(3)}
     overspill.restore(tmp_path, {"ema": given})

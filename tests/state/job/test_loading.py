@@ -94,7 +94,7 @@ def test_a_models_own_loading_code_runs_as_under_pytorch(device, tmp_path, budge
         torch.manual_seed(seed)
         return nn.Sequential(Layer(), kind(), nn.BatchNorm1d(4)).to(device)
 
-    monkeypatch.setattr(torch_adapters, "MOST_PAGED_TWICE", 0 if device == "cpu" else 1 << 20)
+    monkeypatch.setattr(torch_adapters, "MAX_PAGED_COPY_BYTES", 0 if device == "cpu" else 1 << 20)
     for kind in (Derives, HasExtraState, Blends, ResetsFirst, Versioned, Resizes, WritesAhead):
         saved, expected, mine = build(kind, 0), build(kind, 1), build(kind, 1)
         expected.load_state_dict(copy.deepcopy(saved.state_dict()))
@@ -104,7 +104,7 @@ def test_a_models_own_loading_code_runs_as_under_pytorch(device, tmp_path, budge
         assert outcome(mine) == outcome(expected), kind
 
 
-def test_an_override_a_lazy_module_and_a_renaming_hook_take_what_was_kept(tmp_path):
+def test_an_override_a_lazy_module_and_a_renaming_hook_take_what_was_saved(tmp_path):
     class Overrides(Layer):
         def load_state_dict(self, state):
             super().load_state_dict({name: -each for name, each in state.items()})
@@ -159,7 +159,7 @@ def test_copies_for_an_offloaded_models_hook_are_not_held_in_memory(device, tmp_
             )
             resident.append(entry and entry[1])
 
-    monkeypatch.setattr(torch_adapters, "MOST_PAGED_TWICE", 1 << 20)
+    monkeypatch.setattr(torch_adapters, "MAX_PAGED_COPY_BYTES", 1 << 20)
     (saved, mine), resident = (nn.Linear(1024, 1024, device=device) for _ in "ab"), []
     overspill.offload(mine, "16MiB", device=device).register_load_state_dict_pre_hook(note)
     overspill.checkpoint(tmp_path, {"model": saved})
@@ -194,7 +194,7 @@ def test_an_object_is_handed_copies_and_the_versions_of_its_modules(device, tmp_
     assert mine.model.seen == [{"version": saved.model._version}]
 
 
-def test_an_optimizers_hooks_run_once_on_what_was_kept(device, tmp_path):
+def test_an_optimizers_hooks_run_once_on_what_was_saved(device, tmp_path):
     def optimizer(count):
         parameters = [nn.Parameter(torch.ones(2, 3, device=device)) for _ in range(count)]
         return torch.optim.SGD(parameters), parameters[0]

@@ -1,0 +1,80 @@
+"""This module finds the items that share memory, so that writing one would change another."""
+
+import math
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MAX_WORK: Any = 100_000  # NumPy's type stubs allow only 0 and -1.
+
+
+class Footprint(NamedTuple):
+    """A Footprint says where an item's elements lie in memory. Its strides are in bytes."""
+
+    address: int
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def start(self) -> int:
+        return self.address + sum(min(0, extent) for extent in self._extents())
+
+    @property
+    def end(self) -> int:
+        return self.address + sum(max(0, extent) for extent in self._extents()) + self.itemsize
+
+    def may_overlap_itself(self) -> bool:
+        covered = self.itemsize
+        for step, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1 and step < covered:
+                return True
+            covered += step * (length - 1)
+        return False
+
+    def is_dense(self) -> bool:
+        """Return whether the elements fill a range of memory, in whatever order."""
+        size = math.prod(self.shape) * self.itemsize
+        return self.end - self.start == size and not self.may_overlap_itself()
+
+    def overlaps(self, other: Self) -> bool:
+        """Return whether they share an element. If that is too hard to decide, say that they do."""
+        if self.end <= other.start or other.end <= self.start:
+            return False
+        origin = min(self.start, other.start) - 1
+        try:
+            return np.shares_memory(self._unbacked(origin), other._unbacked(origin), _MAX_WORK)
+        except np.exceptions.TooHardError:
+            return True
+
+    def view_in(self, memory: NDArray[np.uint8], origin: int) -> NDArray[Any]:
+        """Return the elements within a buffer that stands for the memory from `origin` on."""
+        offset = self.address - origin
+        return np.ndarray(self.shape, f"V{self.itemsize}", memory, offset, self.strides)
+
+    def _unbacked(self, origin: int) -> NDArray[Any]:
+        """Return an array with this layout and no memory behind it. It must not be read."""
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": f"V{self.itemsize}"}
+        interface = layout | {"data": (self.address - origin, True), "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def _extents(self) -> list[int]:
+        return [step * (length - 1) for step, length in zip(self.strides, self.shape, strict=True)]
+
+
+NamedFootprint = tuple[str, Footprint]
+
+
+def overlapping_groups(footprints: Iterable[NamedFootprint]) -> list[list[NamedFootprint]]:
+    """Return the groups of two or more whose address ranges overlap, each in the order given."""
+    groups: list[list[tuple[int, NamedFootprint]]] = []
+    end = 0
+    for index, (name, footprint) in sorted(enumerate(footprints), key=lambda e: e[1][1].start):
+        if footprint.start >= end:
+            groups.append([])
+        groups[-1].append((index, (name, footprint)))
+        end = max(end, footprint.end)
+    return [[named for _, named in sorted(group)] for group in groups if len(group) > 1]
