@@ -26,7 +26,7 @@ torch.use_deterministic_algorithms(True)
 def begin(seed):
     random.seed(seed)
     torch.manual_seed(seed)
-    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32  # faster on most CPUs
+    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32  # CPUs prefer it.
     adapters = peft.LoraConfig(r=8, lora_dropout=0.1, target_modules="all-linear")
     model = peft.get_peft_model(overspill.load(NAME, BUDGET, dtype=dtype), adapters).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
@@ -64,7 +64,7 @@ def main(address):
     with overspill.Migration(address, max_pause=5) as migration:
         state = begin(seed=0)
         here = train(state, lambda s: len(s["losses"]) >= LEAVES_AT and migration.step(s))
-        if len(here) == STEPS:  # it was finished before it could move
+        if len(here) == STEPS:  # It finished before it could move.
             migration.stop_and_copy(state)
 
     there, pause = pipe.recv(), migration.progress.pause_seconds

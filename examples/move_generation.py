@@ -52,7 +52,7 @@ def main(address):
     with overspill.Migration(address, max_pause=2) as migration:
         state = begin(model)
         here = generate(state, lambda s: s["tokens"].shape[1] >= LEAVES_AT and migration.step(s))
-        if len(here) == LENGTH:  # it was finished before it could move
+        if len(here) == LENGTH:  # It finished before it could move.
             migration.stop_and_copy(state)
 
     there, pause = pipe.recv(), migration.progress.pause_seconds

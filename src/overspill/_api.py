@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from overspill._base.errors import UnsupportedError
-from overspill._base.optional import require
+from overspill._base.optional import require as require
 from overspill._base.sizes import Size
 from overspill.memory.stats import Stats
 from overspill.state.results import CheckpointInfo

@@ -61,12 +61,14 @@ class Hasher:
     def digests(self, spans: Spans, gpu: Gpu | None = None) -> Digests:
         """Hash the pages. On a GPU, whatever writes to them must have finished."""
         digests = np.zeros((len(spans), DIGEST_WORDS), np.uint64)
-        if gpu is None:
-            self._on_cpu(spans, digests)
-            return digests
-        for first in range(0, len(spans), _PAGES_PER_LAUNCH):
-            part = slice(first, first + _PAGES_PER_LAUNCH)
-            self.kernel(gpu).run(spans[part], digests[part])
+        step = _PAGES_PER_THREAD if gpu is None else _PAGES_PER_LAUNCH
+        parts = [(spans[n : n + step], digests[n : n + step]) for n in range(0, len(spans), step)]
+        if gpu is None and len(parts) > 1:
+            with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
+                list(threads.map(lambda part: self._on_cpu(*part), parts))
+        else:
+            for part in parts:
+                (self._on_cpu if gpu is None else self.kernel(gpu).run)(*part)
         return digests
 
     def kernel(self, gpu: Gpu) -> Kernel:
@@ -79,16 +81,7 @@ class Hasher:
             self._kernels.popitem()[1].gpu.close()
 
     def _on_cpu(self, spans: Spans, digests: Digests) -> None:
-        def hash_from(first: int) -> None:
-            part, to = spans[first : first + _PAGES_PER_THREAD], digests[first:]
-            core().ovs_hash(self._key.ctypes.data, part.ctypes.data, len(part), to.ctypes.data)
-
-        firsts = range(0, len(spans), _PAGES_PER_THREAD)
-        if len(firsts) <= 1:
-            hash_from(0)
-            return
-        with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
-            list(threads.map(hash_from, firsts))
+        core().ovs_hash(self._key.ctypes.data, spans.ctypes.data, len(spans), digests.ctypes.data)
 
 
 class Kernel:

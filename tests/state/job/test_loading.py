@@ -12,6 +12,7 @@ from torch import nn
 import overspill
 from overspill import ArgumentError
 from overspill.state.job import torch_adapters
+from overspill.torch.compat import state_dicts
 
 pytestmark = pytest.mark.usefixtures("isolated")
 
@@ -263,3 +264,12 @@ def test_a_cache_keeps_what_its_class_adds_and_needs_what_its_layers_do(tmp_path
     (later := Recurrent()).layers[0].position = 0
     with pytest.raises(ArgumentError, match="layer 0 has position"):
         overspill.restore(tmp_path, {"cache": later})
+
+
+def test_a_module_whose_hooks_cannot_be_seen_counts_as_having_some():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    assert state_dicts.custom_loader_prefixes(model) == ()
+    assert not state_dicts.has_post_load_code(model)
+    del model[1]._load_state_dict_pre_hooks, model[1]._load_state_dict_post_hooks
+    assert state_dicts.custom_loader_prefixes(model) == ("1.",)
+    assert state_dicts.has_post_load_code(model)

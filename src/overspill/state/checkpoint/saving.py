@@ -17,7 +17,8 @@ from overspill.state.checkpoint import manifest as manifests
 from overspill.state.checkpoint import pruning, scrubbing
 from overspill.state.checkpoint.folder import DAMAGED, MANIFEST, PAGES, UNFINISHED, CheckpointFolder
 from overspill.state.checkpoint.manifest import ALIGNMENT, DIGEST, FILE, OFFSET, SIZE, Manifest
-from overspill.state.job.device_io import DeviceIO, Items
+from overspill.state.job.device_io import DeviceIO
+from overspill.state.job.items import Items
 from overspill.state.job.job import Job, StateCapture
 from overspill.state.job.page_table import PageTable, batches
 from overspill.state.results import CheckpointInfo

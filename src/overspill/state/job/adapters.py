@@ -3,14 +3,14 @@
 import importlib.util
 import random
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
-from overspill.state.job.items import Item
+from overspill.state.job.items import Items
 from overspill.state.job.schema import PLAIN, RANDOM, ItemSpec, expect
 
 CLASS = "(class)"
@@ -27,6 +27,7 @@ class StateAdapter:
 
     kind = PLAIN
     adopts = False  # If true, the object keeps, and perhaps pages, the tensors that it loads.
+    loads_in_place = False  # If true, part 0 is loaded into its own tensors, which must stay.
     may_reject = False  # If true, `check` found differences that only its loading code can judge.
 
     def __init__(self, value: Any, key: str) -> None:
@@ -53,15 +54,11 @@ class StateAdapter:
     def check(self, parts: Sequence[Any]) -> None:
         """Raise unless the object can load this state, in which specs stand for the items."""
 
-    def loads_in_place(self, part: int) -> bool:
-        """Return whether loading writes to the part's own tensors, which so cannot be replaced."""
-        return False
-
     def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
         """Return the items to load from copies, to cast them or to let code see the old values."""
         return set()
 
-    def file_backed(self, copies: list[ItemSpec], own: Mapping[str, Item]) -> list[ItemSpec]:
+    def file_backed(self, copies: list[ItemSpec], own: Items) -> list[ItemSpec]:
         """Return the copies that would take too much memory, and so go to temporary files."""
         paged = [spec for spec in copies if spec.name in own and own[spec.name].is_paged()]
         return paged if sum(spec.nbytes for spec in paged) > MAX_PAGED_COPY_BYTES else []
@@ -91,12 +88,10 @@ class ObjectAdapter(StateAdapter):
     """This adapts anything with `state_dict` and `load_state_dict`, such as a scheduler."""
 
     kind = "object"
+    loads_in_place = True
 
     def state(self, part: int) -> Any:
         return self.value.state_dict()
-
-    def loads_in_place(self, part: int) -> bool:
-        return True
 
     def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
         return set(names)

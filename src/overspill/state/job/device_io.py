@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,10 +11,9 @@ from overspill._base.sizes import GRANULE, MIB
 from overspill.arrays import devices
 from overspill.memory.gpu import Gpu
 from overspill.memory.hashing import DIGEST_WORDS, PAGE, Digests, Hasher, page_count, spans_of
-from overspill.state.job.items import Buffer, ByteRange, Item
+from overspill.state.job.items import Buffer, ByteRange, Items, StateItem
 from overspill.state.job.page_table import BATCH_BYTES, PageRun, PageTable, offsets_of
 
-Items = Mapping[str, Item]
 Runs = Sequence[PageRun]
 
 _MAX_COPY_BYTES = 32 * MIB  # This bounds the contiguous copies of strided items that exist at once.
@@ -72,7 +71,7 @@ class DeviceIO:
                     _copy(gpu, to, source, size, [address])
         return offsets
 
-    def copy_item(self, to: Item, source: Item) -> None:
+    def copy_item(self, to: StateItem, source: StateItem) -> None:
         """Copy as many leading bytes as both items have."""
         runs = [PageRun("", 0, min(to.spec.nbytes, source.spec.nbytes))]
         with (
@@ -116,7 +115,7 @@ def _groups(items: Items, runs: Runs) -> Iterator[list[int]]:
     """Yield the indices of runs that are on one device, and whose copies take bounded memory."""
     for ordinal in {items[run.name].ordinal for run in runs}:
         group: list[int] = []
-        copied: set[Item] = set()
+        copied: set[StateItem] = set()
         room = _MAX_COPY_BYTES
         for index, run in enumerate(runs):
             if (item := items[run.name]).ordinal != ordinal:

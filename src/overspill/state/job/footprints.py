@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 _MAX_WORK: Any = 100_000  # NumPy's type stubs allow only 0 and -1.
@@ -44,9 +44,11 @@ class Footprint(NamedTuple):
         """Return whether they share an element. If that is too hard to decide, say that they do."""
         if self.end <= other.start or other.end <= self.start:
             return False
-        origin = min(self.start, other.start) - 1
+        origin, end = min(self.start, other.start), max(self.end, other.end)
+        memory = as_strided(np.empty(1, np.uint8), [end - origin], [1])  # It is never read.
+        ours, theirs = self.view_in(memory, origin), other.view_in(memory, origin)
         try:
-            return np.shares_memory(self._unbacked(origin), other._unbacked(origin), _MAX_WORK)
+            return np.shares_memory(ours, theirs, _MAX_WORK)
         except np.exceptions.TooHardError:
             return True
 
@@ -54,12 +56,6 @@ class Footprint(NamedTuple):
         """Return the elements within a buffer that stands for the memory from `origin` on."""
         offset = self.address - origin
         return np.ndarray(self.shape, f"V{self.itemsize}", memory, offset, self.strides)
-
-    def _unbacked(self, origin: int) -> NDArray[Any]:
-        """Return an array with this layout and no memory behind it. It must not be read."""
-        layout = {"shape": self.shape, "strides": self.strides, "typestr": f"V{self.itemsize}"}
-        interface = layout | {"data": (self.address - origin, True), "version": 3}
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def _extents(self) -> list[int]:
         return [step * (length - 1) for step, length in zip(self.strides, self.shape, strict=True)]

@@ -19,7 +19,9 @@ Buffer = NDArray[np.uint8]
 ByteRange = tuple[int, int]
 
 
-class Item(Protocol):
+class StateItem(Protocol):
+    """This is what `DeviceIO` needs of a tensor or an array, whatever library it is from."""
+
     value: Any
     spec: ItemSpec
     ordinal: int | None = None  # This is its GPU, if it is on one.
@@ -47,7 +49,10 @@ class Item(Protocol):
         return not (is_read_only or repeats)
 
 
-class NumpyItem(Item):
+Items = dict[str, StateItem]
+
+
+class NumpyItem(StateItem):
     def __init__(self, array: NDArray[Any], name: str) -> None:
         is_plain = type(array) in (np.ndarray, np.memmap) and not array.dtype.hasobject
         if not (is_plain and array.itemsize):
@@ -79,7 +84,7 @@ class NumpyItem(Item):
         array = self.value
         return Footprint(array.ctypes.data, array.itemsize, array.shape, array.strides)
 
-    def with_strides(self, saved: ItemSpec) -> Item:
+    def with_strides(self, saved: ItemSpec) -> StateItem:
         """Return a copy that has the saved strides."""
         place = saved.footprint()
         memory = np.empty(place.end - place.start, np.uint8)

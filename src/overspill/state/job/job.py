@@ -15,14 +15,14 @@ from overspill._base.optional import require
 from overspill.arrays.array import Array
 from overspill.state.job import adapters, schema, values
 from overspill.state.job.adapters import StateAdapter
-from overspill.state.job.items import Item, NumpyItem, decode_dtype
+from overspill.state.job.items import Items, NumpyItem, StateItem, decode_dtype
 from overspill.state.job.schema import GRADIENT, PLAIN, RANDOM_KEY, ItemSpec, StatePart
 from overspill.state.job.spaces import ArrayItem, SpaceAdapter, is_space
 
 
 class StateCapture(NamedTuple):
     schema: schema.Schema
-    items: dict[str, Item]  # They are in the schema's order.
+    items: Items  # They are in the schema's order.
 
 
 class Job:
@@ -54,7 +54,7 @@ class Job:
                 adapter.require_no_loss(items.values())
         return capture
 
-    def allocate(self, adapter: StateAdapter, spec: ItemSpec) -> Item:
+    def allocate(self, adapter: StateAdapter, spec: ItemSpec) -> StateItem:
         value = adapter.allocate(spec)
         if value is None and spec.library == "torch":
             device = self._restored_device("cuda" if spec.on_gpu else "cpu", adapter)
@@ -126,10 +126,10 @@ def is_array(value: object) -> bool:
     return isinstance(value, (tensor, np.ndarray, Array))
 
 
-def capture_part(adapter: StateAdapter, n: int, state: Any, items: dict[str, Item]) -> StatePart:
+def capture_part(adapter: StateAdapter, n: int, state: Any, items: Items) -> StatePart:
     """Encode part `n`, and add its items to `items`. A tensor that it has twice is one item."""
     part = StatePart(None, [], {})
-    seen: dict[object, Item] = {}
+    seen: dict[object, StateItem] = {}
 
     def encode_other(value: Any, name: str) -> Any:
         if type(value) is OrderedDict and hasattr(value, "_metadata"):
@@ -152,7 +152,7 @@ def capture_part(adapter: StateAdapter, n: int, state: Any, items: dict[str, Ite
     return part
 
 
-def _item_for(adapter: StateAdapter, value: Any, name: str) -> Item:
+def _item_for(adapter: StateAdapter, value: Any, name: str) -> StateItem:
     if isinstance(value, np.ndarray):
         return NumpyItem(value, name)
     if isinstance(value, Array):
@@ -160,7 +160,7 @@ def _item_for(adapter: StateAdapter, value: Any, name: str) -> Item:
     item = torch_module("tensors").TensorItem(value, name, adapter.axes(name, value))
     if adapter.kind in (PLAIN, "object"):
         item.record_attributes()
-    return cast(Item, item)
+    return cast(StateItem, item)
 
 
 def _encode_metadata(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:

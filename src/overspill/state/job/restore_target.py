@@ -12,7 +12,7 @@ from overspill.state.job import schema, values
 from overspill.state.job.adapters import StateAdapter
 from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.footprints import Footprint, NamedFootprint, overlapping_groups
-from overspill.state.job.items import Buffer, Item, NumpyItem
+from overspill.state.job.items import Buffer, Items, NumpyItem, StateItem
 from overspill.state.job.job import Job, adapter_for, capture_part, is_array, torch_module
 from overspill.state.job.schema import GRADIENT, PLAIN, RANDOM, ItemSpec, Schema, StatePart
 
@@ -26,14 +26,14 @@ class RestoreTarget:
 
     def __init__(self, job: Job, *, may_skip: bool) -> None:
         """With `may_skip`, a saved model or the like that the job lacks is not an error."""
-        self.items: dict[str, Item] = {}  # They are in the schema's order.
+        self.items: Items = {}  # They are in the schema's order.
         self._job, self._may_skip = job, may_skip
         self._schema: Schema = {}
         self._adapters = job.adapters  # `prepare` adds those of plain values that the job lacks.
         self._tied: list[NamedFootprint] | None = None  # These share memory, and must stay.
         self._displaced: set[str] = set()  # These share memory, and so are replaced.
         self._own: set[str] = set()  # These items are the job's own tensors and arrays.
-        self._duplicates: dict[str, Item] = {}  # The job has these under an item's aliases.
+        self._duplicates: Items = {}  # The job has these under an item's aliases.
 
     def check(self, saved: Schema) -> Schema:
         """Return the entries that will be loaded, or raise. The job stays as it is."""
@@ -126,7 +126,7 @@ class RestoreTarget:
         for adapter in self._job.adapters.values():
             for index in range(adapter.part_count()):
                 items, aliases = _items_in(adapter, index, adapter.targets(index))
-                if must_stay := adapter.loads_in_place(index):
+                if must_stay := adapter.loads_in_place and index == 0:
                     items |= {alias: items[name] for alias, name in aliases.items()}
                 for name, item in items.items():
                     is_trained = getattr(item.value, "requires_grad", False)
@@ -143,7 +143,12 @@ class RestoreTarget:
         self._displaced -= {name for name, _ in staying}
 
     def _prepare_part(
-        self, adapter: StateAdapter, n: int, part: StatePart, earlier: dict[str, Item], io: DeviceIO
+        self,
+        adapter: StateAdapter,
+        n: int,
+        part: StatePart,
+        earlier: Items,
+        io: DeviceIO,
     ) -> None:
         is_known = all(spec.name in earlier for spec in part.items)
         own = {} if is_known else _items_in(adapter, n, adapter.targets(n))[0]
@@ -181,7 +186,7 @@ class RestoreTarget:
                     self.items[name] = item
 
     def _restore_layouts(self) -> None:
-        storages: dict[str, list[tuple[Item, ItemSpec]]] = {}
+        storages: dict[str, list[tuple[StateItem, ItemSpec]]] = {}
         for spec in schema.specs_in(self._schema):
             item = self.items[spec.name]
             is_right = item.spec.strides == spec.strides and not (spec.offset or spec.storage)
@@ -199,7 +204,7 @@ class RestoreTarget:
     def _load(self, adapter: StateAdapter, index: int, part: StatePart) -> None:
         names = [spec.name for spec in part.items if spec.library == "torch"]
         with contextlib.ExitStack() as stack:
-            if adapter.loads_in_place(index) and names:
+            if adapter.loads_in_place and index == 0 and names:
                 own = (name for name in (*names, *part.aliases.values()) if name in self._own)
                 filled = (self.items[name].value for name in own)
                 stack.enter_context(torch_module("loading").InPlaceLoadMode(filled))
@@ -215,20 +220,20 @@ class RestoreTarget:
         return self._job.decode(adapter, index, part, arrays)
 
 
-def _items_in(adapter: StateAdapter, n: int, state: Any) -> tuple[dict[str, Item], dict[str, str]]:
+def _items_in(adapter: StateAdapter, n: int, state: Any) -> tuple[Items, dict[str, str]]:
     """Return the items of a part's state that might be filled in, and their aliases."""
-    items: dict[str, Item] = {}
+    items: Items = {}
     try:
         return items, capture_part(adapter, n, state, items).aliases
     except ArgumentError:
-        if adapter.loads_in_place(n):  # Any other part is simply replaced.
+        if adapter.loads_in_place and n == 0:  # Any other part is simply replaced.
             raise
         return items, {}
 
 
 def _require_all_filled(adapter: StateAdapter, saved: Any) -> None:
     """Raise if a plain value that was given holds something that would be left unfilled."""
-    items: dict[str, Item] = {}
+    items: Items = {}
     try:
         capture_part(adapter, 0, adapter.value, items)
     except ArgumentError as error:
@@ -242,7 +247,8 @@ def _require_all_filled(adapter: StateAdapter, saved: Any) -> None:
     for name, item in items.items():
         key = name.rpartition(".")[2]
         is_trained = getattr(item.value, "requires_grad", False) and item.value.is_leaf
-        is_number = key.isdigit() and not item.spec.shape and not is_trained  # A loss may be one.
+        # A gradient may be dropped. So may a number in a series, such as a loss that is a tensor.
+        is_number = key.isdigit() and not item.spec.shape and not is_trained
         if not (name in saved_names or key == GRADIENT or is_number):
             raise ArgumentError(
                 f"No {name!r} was saved, so it would not be filled in. Give only what was saved, "

@@ -18,14 +18,13 @@ from overspill.memory.hashing import ALIGNMENT, PAGE
 from overspill.state.job.adapters import StateAdapter
 from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.footprints import Footprint
-from overspill.state.job.items import ByteRange, Item, NumpyItem, decode_dtype, encode_dtype
+from overspill.state.job.items import ByteRange, NumpyItem, StateItem, decode_dtype, encode_dtype
 from overspill.state.job.schema import ItemSpec, row_major
 
 _UNNAMED = "an array of the shape"  # `Space.array` starts an unnamed array's label with this.
-_OWN_REFERENCES = 2  # The owner has one, and the argument of `getrefcount` is another.
 
 
-class ArrayItem(Item):
+class ArrayItem(StateItem):
     can_be_copied = False
 
     def __init__(self, array: Array, name: str) -> None:
@@ -55,19 +54,20 @@ def is_space(value: object) -> bool:
     return hasattr(type(value), "_rename") and hasattr(value, "_pager")
 
 
+def _is_referenced(space: Any, name: str) -> bool:
+    """Return whether the program has the array or a view of it, and would miss its replacement."""
+    expected = 2  # The owner has one reference, and the argument of `getrefcount` is another.
+    return max(sys.getrefcount(space[name]), sys.getrefcount(space[name]._memory)) > expected
+
+
 class SpaceAdapter(StateAdapter):
     kind = "space"
+    loads_in_place = True
 
     def __init__(self, space: Any, key: str) -> None:
         super().__init__(space, key)
         self._names = set(space)
-        # The program has these arrays or views of them, and would miss their replacement.
-        self._referenced = {
-            name
-            for name in space
-            if max(sys.getrefcount(space[name]), sys.getrefcount(space[name]._memory))
-            > _OWN_REFERENCES
-        }
+        self._referenced = {name for name in space if _is_referenced(space, name)}
 
     def state(self, part: int) -> Any:
         self.value._require_open()
@@ -82,9 +82,6 @@ class SpaceAdapter(StateAdapter):
                 here = f"{array.dtype} {array.shape}"
                 raise self.mismatch(f"the array {name!r} is {here}, and was {saved.describe()}")
 
-    def loads_in_place(self, part: int) -> bool:
-        return True
-
     def allocate(self, spec: ItemSpec) -> Any:
         array = self.value.array(spec.shape, decode_dtype(spec), page_size=spec.page_size or None)
         self.value._rename(array, spec.name.removeprefix(self.key and f"{self.key}."))
@@ -97,7 +94,7 @@ class SpaceAdapter(StateAdapter):
             if name not in self.value or self.value[name] is not array:  # It has two names.
                 self.value._rename(array, name)
 
-    def require_no_loss(self, items: Collection[Item]) -> None:
+    def require_no_loss(self, items: Collection[StateItem]) -> None:
         """Raise if the space has an array with data that is not among the state's items."""
         if self._unsaved_array(items):
             gc.collect()  # The program may have dropped it.
@@ -108,7 +105,7 @@ class SpaceAdapter(StateAdapter):
                     "it first or make it in another space."
                 )
 
-    def _unsaved_array(self, items: Collection[Item]) -> str | None:
+    def _unsaved_array(self, items: Collection[StateItem]) -> str | None:
         """Return the label of such an array. One of zeros holds nothing that a new one lacks."""
         with (pager := self.value._pager):
             unnamed = [each for each in pager.residency.regions if each.label.startswith(_UNNAMED)]

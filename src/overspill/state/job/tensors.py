@@ -10,7 +10,7 @@ import torch
 from overspill._base.errors import ArgumentError, UnsupportedError
 from overspill.memory.hashing import ALIGNMENT
 from overspill.state.job.footprints import Footprint, overlapping_groups
-from overspill.state.job.items import ByteRange, Item, covering_block
+from overspill.state.job.items import ByteRange, StateItem, covering_block
 from overspill.state.job.schema import ItemSpec, expect
 from overspill.torch import compat
 from overspill.torch.disk_tier.tensor import Shelved
@@ -20,7 +20,7 @@ from overspill.torch.weights.registry import WEIGHTS
 _KERNEL_ALIGNMENT = 256  # An address modulo this may decide which kernel runs, and so its rounding.
 
 
-class TensorItem(Item):
+class TensorItem(StateItem):
     value: torch.Tensor
 
     def __init__(self, tensor: torch.Tensor, name: str, axes: tuple[int, ...] = ()) -> None:
@@ -46,7 +46,7 @@ class TensorItem(Item):
         return tensor.permute(self.spec.axes) if self.spec.axes else tensor
 
     def is_paged(self) -> bool:
-        """Return whether a pager, or another library, owns the tensor's memory."""
+        """Return whether a pager or another library owns its memory, which cannot be resized."""
         if isinstance(self.value, Shelved) or not self.value.untyped_storage().resizable():
             return True
         return storage_key(self.value) in WEIGHTS

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from overspill._base.errors import ArgumentError
 from overspill.state.job import loading
 from overspill.state.job.adapters import CLASS, MAX_PAGED_COPY_BYTES, GeneratorAdapter, StateAdapter
-from overspill.state.job.items import Item
+from overspill.state.job.items import Items
 from overspill.state.job.schema import GRADIENT, ItemSpec
 from overspill.state.job.tensors import TensorItem, byte_strides, dtype_name, new_tensor
 from overspill.torch.compat import state_dicts
@@ -30,6 +30,7 @@ class ModelAdapter(StateAdapter):
     """This adapts a module. Part 0 is its `state_dict`, and part 1 has any gradients."""
 
     kind = "model"
+    loads_in_place = True
     _saved: Mapping[str, Any]  # This is the saved `state_dict`, with specs for its tensors.
     _cast_names: set[str]
 
@@ -65,9 +66,6 @@ class ModelAdapter(StateAdapter):
             raise self.mismatch(difference)
         self.may_reject = bool(difference)
 
-    def loads_in_place(self, part: int) -> bool:
-        return not part
-
     def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
         prefix = self.part_name(part) and f"{self.part_name(part)}."
         loaders = [""] if self.may_reject else self._custom_loaders
@@ -79,7 +77,7 @@ class ModelAdapter(StateAdapter):
             or (not part and name.startswith(custom) and _EXTRA not in name)
         }
 
-    def file_backed(self, copies: list[ItemSpec], own: Mapping[str, Item]) -> list[ItemSpec]:
+    def file_backed(self, copies: list[ItemSpec], own: Items) -> list[ItemSpec]:
         """Return all of the copies or none, so that a hook finds them on one device."""
         is_paged = bool(copies) and any(item.is_paged() for item in own.values())
         limit = MAX_PAGED_COPY_BYTES if is_paged else _MAX_COPY_BYTES
@@ -101,17 +99,17 @@ class ModelAdapter(StateAdapter):
                 if backup is None:
                     raise
                 with contextlib.suppress(Exception):
-                    self._load_state_dict(backup, is_strict_override=False)
+                    self._load_state_dict(backup)
                 if isinstance(error, ArgumentError):
                     raise
                 raise self.mismatch(" ".join(str(error).split()).rstrip(".")) from error
 
-    def _load_state_dict(self, state: Mapping[str, Any], *, is_strict_override: bool) -> Any:
-        """Load with `strict=False` if possible. An override may not return the unmatched keys."""
+    def _load_state_dict(self, state: Mapping[str, Any], *, differs: bool = False) -> Any:
+        """Load leniently. An override judges differences itself, as it may not report them."""
         load = self.value.load_state_dict
-        can_relax = not is_strict_override and "strict" in inspect.signature(load).parameters
-        is_stock = not state_dicts.overrides_load(self.value)
-        return load(state, strict=False) if is_stock or can_relax else load(state)
+        must_judge = differs and state_dicts.overrides_load(self.value)
+        is_lenient = not must_judge and "strict" in inspect.signature(load).parameters
+        return load(state, strict=False) if is_lenient else load(state)
 
     def _load_weights(self, state: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
         """Load a `state_dict`, and judge the keys that `load_state_dict` did not match.
@@ -119,7 +117,7 @@ class ModelAdapter(StateAdapter):
         Those include keys that the model's own `state_dict` adds or drops, as quantizers do. They
         are in order if the model now has what was saved.
         """
-        result = self._load_state_dict(state, is_strict_override=self.may_reject)
+        result = self._load_state_dict(state, differs=self.may_reject)
         for name in (name for name in getattr(result, "missing_keys", ()) if name in ours):
             raise self.mismatch(f"{name!r} is only in this one")
         now = self.state(0) if (unexpected := getattr(result, "unexpected_keys", ())) else {}
@@ -171,7 +169,7 @@ class OptimizerAdapter(StateAdapter):
         if ours != (theirs := [len(group["params"]) for group in saved["param_groups"]]):
             if not state_dicts.has_pre_load_hooks(self.value):
                 raise self.mismatch(f"its groups have {ours} parameters, and had {theirs}")
-            self.may_reject, self.adopts = True, False
+            self.may_reject, self.loads_in_place, self.adopts = True, True, False
             return
         for index, here in enumerate(self._shapes()):
             if here and here != (there := saved[_SHAPES][index]):
@@ -180,14 +178,11 @@ class OptimizerAdapter(StateAdapter):
         dtypes = zip(self._parameters(), saved.get(_DTYPES, ()), strict=False)
         self.cast = {id(parameter) for parameter, dtype in dtypes if str(parameter.dtype) != dtype}
 
-    def loads_in_place(self, part: int) -> bool:
-        return self.may_reject
-
     def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
         starts = tuple(f"{self.key}.state.{index}." for index in self._cast_indices())
         return {name for name in names if self.may_reject or name.startswith(starts)}
 
-    def file_backed(self, copies: list[ItemSpec], own: Mapping[str, Item]) -> list[ItemSpec]:
+    def file_backed(self, copies: list[ItemSpec], own: Items) -> list[ItemSpec]:
         """Leave out step counts, which are not cast, and so would stay in their files."""
         if self.may_reject:
             return super().file_backed(copies, own)

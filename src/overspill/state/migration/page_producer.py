@@ -5,8 +5,8 @@ from collections import deque
 
 import numpy as np
 
-from overspill.state.job.device_io import DeviceIO, Items
-from overspill.state.job.items import Buffer
+from overspill.state.job.device_io import DeviceIO
+from overspill.state.job.items import Buffer, Items
 from overspill.state.job.page_table import PageRun, PageTable, batches
 from overspill.state.job.schema import Schema
 from overspill.state.migration.sender import MigrationSender, Reply, arrives_by

@@ -41,7 +41,7 @@ class MigrationMessage(Struct):
 
 def checksums(pages: PageTable) -> dict[str, str]:
     """Return the `sums` of a `finish` message."""
-    return {spec.name: hashlib.sha256(pages[spec.name]).hexdigest() for spec in pages.specs}
+    return {s.name: hashlib.sha256(pages[s.name].tobytes()).hexdigest() for s in pages.specs}
 
 
 class MessageChannel:

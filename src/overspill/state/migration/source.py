@@ -12,7 +12,8 @@ from typing import Any, Self
 from overspill._base.errors import HandoverError, MigrationError, OverspillError, PauseError
 from overspill._base.sizes import format_size
 from overspill.policy.paging.precopy import STEPS_SAMPLED, PrecopyDecision, PrecopyPolicy
-from overspill.state.job.device_io import DeviceIO, Items
+from overspill.state.job.device_io import DeviceIO
+from overspill.state.job.items import Items
 from overspill.state.job.job import Job, StateCapture
 from overspill.state.job.page_table import PageTable
 from overspill.state.migration.page_producer import PageProducer

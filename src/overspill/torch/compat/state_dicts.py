@@ -93,7 +93,7 @@ def layer_differences(layer: Any, saved: Mapping[str, Any]) -> Iterator[str]:
     if getattr(layer, "is_initialized", None) is False:  # Its dtype and device outlast a reset.
         for name in sorted(vars(layer).keys() - saved.keys() - {"dtype", "device"}):
             yield f"has {name}, which its transformers lacked"
-    for name in sorted(_constructor_arguments(type(layer)) & vars(layer).keys() & saved.keys()):
+    for name in sorted(_constructor_arguments(layer.__class__) & vars(layer).keys() & saved.keys()):
         if isinstance(here := vars(layer)[name], int | float | str) and here != saved[name]:
             yield f"has {name}={here!r}, and had {saved[name]!r}"
 
