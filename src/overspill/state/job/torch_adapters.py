@@ -141,7 +141,7 @@ class ModelAdapter(StateAdapter):
 
     def _copy_of(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         plain = {name: each for name, each in state.items() if is_plain(each)}
-        own = {name: TensorItem(each, name) for name, each in plain.items() if each.numel()}
+        own: Items = {name: TensorItem(each, name) for name, each in plain.items() if each.numel()}
         copy = state_dicts.with_versions(state, like=state)
         for spec in self.file_backed([item.spec for item in own.values()], own):
             copy[spec.name] = loading.file_backed_tensor(spec).copy_(plain.pop(spec.name))
