@@ -66,8 +66,6 @@ def test_staging_starts_at_the_first_call_after_a_spill(run_on_fake, call):
 
         import torch
 
-        from tests.support.driver_api import eventually
-
         sys.modules["_thread"].start_new_thread = None  # gevent replaces it
         untouched = torch.nn.Module._call_impl, torch.cuda.set_device
         (start_watching,) = [c for c, *_ in torch.cuda._queued_calls if "autostart" in c.__module__]

@@ -145,7 +145,7 @@ class WeightPager:
         planner, counters = self.planner, self.space.budget.counters
         if not (is_due or planner.is_due or self.prefetcher.copies.seems_stale()):
             return
-        if not self.may_move():
+        if not (self.buffers.by_block and self.may_move()):
             return
         planner.free_stale_copies()
         for experts in planner.routed_experts().values():
