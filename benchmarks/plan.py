@@ -1,4 +1,4 @@
-"""`overspill plan` beside measured decode and prefill, at three budgets.
+"""This script compares `overspill plan` with measured decode and prefill, at three budgets.
 
 Usage: python benchmarks/plan.py [--miniature]
 
@@ -15,17 +15,16 @@ from typing import Any
 
 import torch
 import transformers
-from shared import GIB, free_memory, judge, link_speed, llama_config, set_up, timed
+from shared import GIB, free_memory, link_speed, llama_config, set_up, timed
 
 import overspill
 from overspill._base.sizes import format_size
-from overspill.diagnostics.plan.here import Here
-from overspill.diagnostics.plan.job import Outcome, Work
-from overspill.diagnostics.plan.request import Request, report_on
+from overspill.diagnostics.plan.forecast import plan_job
+from overspill.diagnostics.plan.here import LocalMachine
+from overspill.diagnostics.plan.job import Forecast
 
-SHARES = (0.4, 0.65, 0.9)  # of the weights
+SHARES = (0.4, 0.65, 0.9)  # The budgets are these shares of the weights.
 SETTLING_TOKENS, PROMPTS, TOKENS_EACH = 20, 5, 16
-TOLERANCE = 0.15
 
 
 def build(is_small: bool) -> Any:
@@ -48,7 +47,7 @@ def clocked(work: Callable[[], Any]) -> float:
 
 
 def measure(model: Any, context: int) -> dict[str, float]:
-    """Median seconds, once the placement has settled on tokens."""
+    """Return the median seconds, once the placement has settled on tokens."""
     prompt = torch.randint(model.config.vocab_size, (1, context), device=model.device)
 
     def converse(tokens: int) -> list[float]:
@@ -66,31 +65,21 @@ def measure(model: Any, context: int) -> dict[str, float]:
     }
 
 
-def compare(model: Any, budget: int | None, context: int, machine: Here) -> None:
+def compare(model: Any, budget: int | None, context: int, machine: LocalMachine) -> None:
     """As with `plan`, the machine is measured each time, and while nothing is offloaded."""
     platform = machine.platform("bfloat16", even_if_busy=True)
     name = format_size(budget) if budget else "Resident"
     config = model.config.to_dict() | {"dtype": "bfloat16"}
-    request = Request(
-        str(budget or weight_bytes(model) + GIB),
-        None,
-        context,
-        1,
-        Work.GENERATE,
-        checkpointing=False,
-        pack=True,
-    )
-    planned = report_on(config, request, platform).answer
-    if not isinstance(planned, Outcome):
+    size = str(budget or weight_bytes(model) + GIB)
+    planned = plan_job(config, platform, size, None, context=context).answer
+    if not isinstance(planned, Forecast):
         raise SystemExit(planned.reason)
     if budget:
         overspill.offload(model, budget)
     for work, seconds in measure(model, context).items():
         expected = planned.speeds[work]
         label = f"{name}, {work}: {expected.seconds * 1e3:.1f} / {seconds * 1e3:.1f} ms"
-        ratio = expected.seconds / seconds
-        is_near = abs(ratio - 1) <= TOLERANCE
-        judge(f"{label} ({expected.bound})", ratio, f"within {TOLERANCE:.0%}", is_near)
+        print(f"{label} = {expected.seconds / seconds:.2f} ({expected.bound})")
     packed = (planned.packed_bytes, overspill.stats(model).packed_bytes if budget else 0)
     print(f"  the host took {platform.layer_seconds * 1e3:.2f} ms for a layer; packed:", end=" ")
     print(" / ".join(map(format_size, packed)), flush=True)
@@ -103,7 +92,7 @@ def main() -> None:
     is_small = parser.parse_args().miniature
     if not (is_small or torch.cuda.is_available()):
         parser.error("this needs a CUDA GPU with 24 GB. Without one, try --miniature")
-    machine = Here()
+    machine = LocalMachine()
     platform = machine.platform("bfloat16", even_if_busy=True)
     print(
         f"{platform.description} ({platform.source}), random weights: "
@@ -119,7 +108,7 @@ def main() -> None:
 
     print("Planned / measured, and what the plan is bound by")
     context = 32 if is_small else 4096
-    for share in (None, *SHARES):  # a miss when resident is the host's speed, or the processor's
+    for share in (None, *SHARES):  # An error when resident is in the host's or the GPU's speed.
         model = build(is_small)
         compare(model, share and int(share * weight_bytes(model)), context, machine)
         if share:

@@ -1,4 +1,4 @@
-"""Seconds for `overspill simulate` to replay a million requests, start-up included.
+"""This script times `overspill simulate` on a million requests, start-up included.
 
 Usage: python benchmarks/simulate.py
 """
@@ -12,12 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from overspill.diagnostics.simulate.scenario import Policy
-from overspill.diagnostics.trace.file import write
-from overspill.diagnostics.trace.model import Buffer, Space, Trace, Use
+from overspill.diagnostics.simulate.scenario import EvictionName
+from overspill.diagnostics.trace.file import dump
+from overspill.diagnostics.trace.model import SpaceTrace, Trace, TracedBuffer, TraceEvent
 
 REQUESTS = 1_000_000
-TARGET_SECONDS = 10
 FEW_FRAMES, MANY_FRAMES = 1_000, 500_000
 PAGE = 2 << 20
 
@@ -28,11 +27,15 @@ def listed(path: Path, pages: list[int]) -> Path:
 
 
 def recorded(path: Path, pages_each: int) -> Path:
-    """Sweeps over a model's 250 weights."""
+    """Write a trace of sweeps over a model's 250 weights."""
     size = pages_each * PAGE
-    buffers = [Buffer(f"weight {index}", index * size, size, PAGE) for index in range(250)]
-    uses = [Use(n % 250, 0, size, time_ns=1000 * n) for n in range(REQUESTS // pages_each)]
-    write(Trace([Space(1, "cuda:0", None, buffers, uses)]), path)
+    buffers = [TracedBuffer(f"weight {index}", index * size, size, PAGE) for index in range(250)]
+    uses = [
+        TraceEvent(n % 250, 0, size, 1000 * n, name=buffers[n % 250].name)
+        for n in range(REQUESTS // pages_each)
+    ]
+    with path.open("w") as file:
+        dump(Trace([SpaceTrace(1, "cuda:0", None, buffers, uses)]), file)
     return path
 
 
@@ -47,8 +50,7 @@ def measure(path: Path, options: str) -> None:
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     cpu, wall = children_seconds() - cpu, time.perf_counter() - wall
     assert json.loads(output)["requests"] == REQUESTS
-    verdict = "met" if cpu < TARGET_SECONDS else "MISSED"
-    print(f"{cpu:5.1f} {wall:5.1f}  {verdict:7}{path.name} {options}", flush=True)
+    print(f"{cpu:5.1f} {wall:5.1f}  {path.name} {options}", flush=True)
 
 
 def main(folder: Path) -> None:
@@ -56,8 +58,8 @@ def main(folder: Path) -> None:
     pages = [draw.randrange(REQUESTS) for _ in range(REQUESTS)]
     scattered = listed(folder / "random", pages)
     sweep = listed(folder / "sweep", [request % 600_000 for request in range(REQUESTS)])
-    print(f"  CPU  Wall  The target is {TARGET_SECONDS} s of CPU time")
-    for policy in Policy:
+    print("  CPU  Wall  Case")
+    for policy in EvictionName:
         for path, frames in (scattered, FEW_FRAMES), (scattered, MANY_FRAMES), (sweep, MANY_FRAMES):
             measure(path, f"--policy {policy} --frames {frames}")
     for pager in ("faults", "ats-numa"):

@@ -1,10 +1,10 @@
-"""Configs, and their shapes. Nothing here has weights."""
+"""This module has model configs and builds their shapes. Nothing here has weights."""
 
 import functools
 import json
 from dataclasses import replace
 
-from overspill.diagnostics.plan.survey import shape_of
+from overspill.diagnostics.plan.meta_model import shape_of
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -52,7 +52,7 @@ def shape(config, **changes):
 
 
 def stacked(config, **changes):
-    """The same for a model whose layers are all alike, in the time that building one takes."""
+    """Return the shape of a model whose layers are all alike, by building only one of them."""
     count = (config | changes)["num_hidden_layers"]
     one = shape(config | changes, num_hidden_layers=1)
     inner = [index for index, weight in enumerate(one.weights) if ".layers." in weight.name]

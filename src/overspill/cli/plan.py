@@ -1,4 +1,4 @@
-"""`overspill plan`."""
+"""This module defines the command `overspill plan`."""
 
 import json
 from typing import Annotated
@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from overspill._api import require
-from overspill._base.errors import ArgumentError
 from overspill._base.sizes import parse_size
 from overspill.cli.machine import Json, show
 from overspill.cli.terminal import stream
-from overspill.policy.platforms import HERE, PLATFORMS, Platform, key_of
+from overspill.diagnostics.formatting import format_table
+from overspill.policy.platforms import PLATFORMS, THIS_MACHINE, find_platform, platform_key
 
 _CANNOT_RUN = 3
 _MOST_TOKENS, _LARGEST_BATCH = 1 << 27, 1 << 20
@@ -22,8 +22,7 @@ def plan(
         str, typer.Argument(help="A model on the Hugging Face Hub, its folder, or its config.json.")
     ],
     budget: Annotated[
-        str,
-        typer.Option(metavar="SIZE", help="GPU memory (without a GPU, RAM): 8GiB, 1.5GB, 50%."),
+        str, typer.Option(metavar="SIZE", help="GPU memory (without a GPU, RAM): 8GiB, 1.5GB, 50%.")
     ],
     host_limit: Annotated[
         str | None,
@@ -51,53 +50,36 @@ def plan(
     ] = True,
     pack: Annotated[bool, typer.Option(help="Pack weights where the runtime would.")] = True,
     platform: Annotated[
-        str, typer.Option(metavar="NAME", help=f"{HERE} machine, or {', '.join(PLATFORMS)}.")
-    ] = HERE,
+        str,
+        typer.Option(metavar="NAME", help=f"{THIS_MACHINE} machine, or {', '.join(PLATFORMS)}."),
+    ] = THIS_MACHINE,
     as_json: Json = False,
 ) -> None:
     """Say from a model's config whether a job can run, what goes where, and how fast it is."""
     for name, size in (("budget", budget), ("host limit", host_limit)):
         if size is not None:
             parse_size(size, name=name)
-    chosen = _platform(platform)
+    is_local = platform_key(platform) in (THIS_MACHINE, f"{THIS_MACHINE}machine")
+    chosen = None if is_local else find_platform(platform, THIS_MACHINE)
     require("torch", "transformers")
     from overspill.diagnostics.plan.config import read_config
 
-    config = read_config(model)  # before the seconds that importing PyTorch takes
-    from overspill.diagnostics.plan import record, wording
-    from overspill.diagnostics.plan.job import Refusal, Work
-    from overspill.diagnostics.plan.request import Request, report_on
+    config = read_config(model)  # A bad one is refused before the seconds that PyTorch takes.
+    from overspill.diagnostics.plan import forecast, output
+    from overspill.diagnostics.plan.job import JobKind
 
-    work = Work.LORA if lora else Work.FINE_TUNE if train else Work.GENERATE
-    request = Request(budget, host_limit, context, batch, work, checkpointing, pack)
-    report = report_on(config, request, chosen)
+    kind = JobKind.LORA if lora else JobKind.FINE_TUNE if train else JobKind.GENERATE
+    options = {"context": context, "batch": batch, "checkpointing": checkpointing, "pack": pack}
+    report = forecast.plan_job(config, chosen, budget, host_limit, kind=kind, **options)
     if as_json:
-        stream(json.dumps(record.as_object(report), indent=2) + "\n")
+        stream(json.dumps(output.as_json(report), indent=2) + "\n")
     else:
-        _show(wording.summary(report), wording.tables(report), report.notes)
-    if isinstance(report.answer, Refusal):
+        for label, text in output.summary(report):
+            show(text, label, _MARGIN)
+        for table in output.tables(report):
+            stream("\n" + format_table(table, text_column=0))
+        stream("\n" if report.notes else "")
+        for note in report.notes:
+            show(note, "Note", _MARGIN)
+    if isinstance(report.answer, forecast.Infeasible):
         raise typer.Exit(_CANNOT_RUN)
-
-
-def _platform(name: str) -> Platform | None:
-    key = key_of(name)
-    if key not in (HERE, f"{HERE}machine", *PLATFORMS):
-        raise ArgumentError(
-            f"There is no platform {name!r}. Give one of {', '.join([HERE, *PLATFORMS])}."
-        )
-    return PLATFORMS.get(key)
-
-
-def _show(summary: list[tuple[str, str]], tables: list[list[list[str]]], notes: list[str]) -> None:
-    for label, text in summary:
-        show(text, label, _MARGIN)
-    for table in tables:
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        show()
-        for label, *cells in table:
-            figures = (cell.rjust(width + 2) for cell, width in zip(cells, widths[1:], strict=True))
-            stream((label.ljust(widths[0]) + "".join(figures)).rstrip() + "\n")
-    if notes:
-        show()
-    for note in notes:
-        show(note, "Note", _MARGIN)

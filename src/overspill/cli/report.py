@@ -1,4 +1,4 @@
-"""`overspill report`."""
+"""This module defines the command `overspill report`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,6 +1,7 @@
-"""`overspill simulate`."""
+"""This module defines the command `overspill simulate`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,19 +12,23 @@ from overspill._base.sizes import is_percentage, parse_size
 from overspill.cli.machine import Json, show
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import inert, stream
+from overspill.diagnostics.formatting import format_table
 from overspill.diagnostics.simulate.scenario import (
     FAULTS_IN_FLIGHT,
     MOST_TENANTS,
-    Pager,
-    Policy,
+    EvictionName,
+    PagerName,
     Scenario,
-    Sharing,
-    check_page_size,
+    SharingName,
+    parse_page_size,
 )
-from overspill.policy.platforms import PLATFORMS, Platform, key_of
+from overspill.policy.platforms import PLATFORMS, find_platform
 
 _MARGIN = 12
-_MACHINE, _TENANTS = "The machine", "Many tenants"
+_TENANT_HEADINGS = ["Quota", "Pages", "Requests", "Misses", "Global LRU", "Trace"]
+_PAGE_SIZES = "2MiB to 64MiB; for the other pagers 4KiB, 64KiB or 2MiB."
+_machine_option = partial(typer.Option, rich_help_panel="The machine")
+_tenant_option = partial(typer.Option, rich_help_panel="Many tenants")
 
 
 def simulate(
@@ -42,7 +47,7 @@ def simulate(
         str | None, typer.Option(metavar="SIZE", help="The same as a size, in place of --frames.")
     ] = None,
     policy: Annotated[
-        Policy | None,
+        EvictionName | None,
         typer.Option(
             case_sensitive=False,
             help="Which page is evicted.",
@@ -50,81 +55,59 @@ def simulate(
         ),
     ] = None,
     pager: Annotated[
-        Pager,
-        typer.Option(case_sensitive=False, help="What serves a miss.", rich_help_panel=_MACHINE),
-    ] = Pager.OVERSPILL,
-    page_size: Annotated[
-        str,
-        typer.Option(
-            metavar="SIZE",
-            help="2MiB to 64MiB; for the other pagers 4KiB, 64KiB or 2MiB.",
-            rich_help_panel=_MACHINE,
-        ),
-    ] = "2MiB",
+        PagerName, _machine_option(case_sensitive=False, help="What serves a miss.")
+    ] = PagerName.OVERSPILL,
+    page_size: Annotated[str, _machine_option(metavar="SIZE", help=_PAGE_SIZES)] = "2MiB",
     faults_in_flight: Annotated[
         int | None,
-        typer.Option(
-            min=1,
-            metavar="N",
-            help="How many faults are served at once.",
-            show_default=str(FAULTS_IN_FLIGHT),
-            rich_help_panel=_MACHINE,
+        _machine_option(
+            min=1, metavar="N", help="Faults served at once.", show_default=str(FAULTS_IN_FLIGHT)
         ),
     ] = None,
     platform: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME",
-            help=f"{', '.join(PLATFORMS)}.",
-            show_default="pcie5, or gh200 for ATS",
-            rich_help_panel=_MACHINE,
+        _machine_option(
+            metavar="NAME", help=f"{', '.join(PLATFORMS)}.", show_default="pcie5, or gh200 for ATS"
         ),
     ] = None,
     copies: Annotated[
-        int,
-        typer.Option(
-            min=1,
-            max=MOST_TENANTS,
-            metavar="N",
-            help="Tenants for each trace.",
-            rich_help_panel=_TENANTS,
-        ),
+        int, _tenant_option(min=1, max=MOST_TENANTS, metavar="N", help="Tenants for each trace.")
     ] = 1,
     sharing: Annotated[
-        Sharing,
-        typer.Option(case_sensitive=False, help="The daemon's policy.", rich_help_panel=_TENANTS),
-    ] = Sharing.LEND,
+        SharingName, _tenant_option(case_sensitive=False, help="The daemon's policy.")
+    ] = SharingName.LEND,
     as_json: Json = False,
 ) -> None:
     """Replay a trace under an eviction policy, count its misses and predict its time."""
-    from overspill.diagnostics.simulate import wording
-    from overspill.diagnostics.simulate.reading import read_tenants
-    from overspill.diagnostics.simulate.record import as_object
-    from overspill.diagnostics.simulate.replay import replay
+    from overspill.diagnostics.simulate import output, replay, workload
 
-    if faults_in_flight and pager is not Pager.FAULTS:
+    if faults_in_flight and pager is not PagerName.FAULTS:
         raise ArgumentError(f"The pager {pager} has no faults in flight. Add --pager faults.")
     if policy and pager.is_ats:
         raise ArgumentError(f"Nothing is evicted under {pager}. Leave out --policy.")
-    page_bytes = parse_size(page_size, name="page size")
-    check_page_size(page_bytes, pager)
+    page_bytes = parse_page_size(page_size, pager)
     scenario = Scenario(
         _frames(frames, budget, page_bytes),
-        policy or (Policy.LRU if pager is Pager.FAULTS else Policy.REUSE),
+        policy or (EvictionName.LRU if pager is PagerName.FAULTS else EvictionName.REUSE),
         pager,
         page_bytes,
-        _platform(platform or ("gh200" if pager.is_ats else "pcie5")),
+        find_platform(platform or ("gh200" if pager.is_ats else "pcie5")),
         faults_in_flight or FAULTS_IN_FLIGHT,
         sharing,
     )
-    outcome = replay(read_tenants([expanded(path) for path in traces], copies, scenario), scenario)
+    tenants = workload.read_tenants([expanded(path) for path in traces], copies, scenario)
+    result = replay.replay(tenants, scenario)
     if as_json:
-        stream(json.dumps(as_object(outcome, scenario), indent=2) + "\n")
+        stream(json.dumps(output.as_json(result, scenario), indent=2) + "\n")
         return
-    for label, text in wording.summary(outcome, scenario):
+    for label, text in output.summary(result, scenario):
         show(text, label, _MARGIN)
-    if outcome.tenants:
-        _show_table(wording.tenant_table(outcome))
+    rows = [_TENANT_HEADINGS]
+    for each in result.tenants:
+        counts = each.quota_frames, each.pages, each.requests, each.misses, each.global_lru_misses
+        rows.append([*(f"{count:,}" for count in counts), " ".join(inert(each.trace).split())])
+    if result.tenants:
+        stream("\n" + format_table(rows, text_column=_TENANT_HEADINGS.index("Trace")))
 
 
 def _frames(frames: int | None, budget: str | None, page_bytes: int) -> int:
@@ -135,17 +118,3 @@ def _frames(frames: int | None, budget: str | None, page_bytes: int) -> int:
     if is_percentage(budget):
         raise ArgumentError("A simulated budget is a share of nothing. Give a size, such as 8GiB.")
     return parse_size(budget, name="budget") // page_bytes
-
-
-def _platform(name: str) -> Platform:
-    if found := PLATFORMS.get(key_of(name)):
-        return found
-    raise ArgumentError(f"There is no platform {name!r}. Give one of {', '.join(PLATFORMS)}.")
-
-
-def _show_table(rows: list[list[str]]) -> None:
-    *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-    show()
-    for *figures, name in rows:
-        cells = (figure.rjust(width) for figure, width in zip(figures, widths, strict=True))
-        stream("  ".join([*cells, " ".join(inert(name).split())]) + "\n")

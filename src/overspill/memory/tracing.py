@@ -1,4 +1,4 @@
-"""Adding to the core's journal what only Python knows: names, and uses."""
+"""This module adds to the C core's trace journal what only Python knows: names and uses."""
 
 import ctypes
 import time
@@ -8,17 +8,15 @@ from enum import IntEnum, IntFlag
 
 from overspill.memory.native import Event, core
 
-JOURNAL, NVTX = "_OVERSPILL_TRACE", "_OVERSPILL_NVTX"
-"""In the environment of a program that is traced."""
-LONGEST_NAME = 200
-"""In bytes, as in `native/core/trace.c`."""
+JOURNAL, NVTX = "_OVERSPILL_TRACE", "_OVERSPILL_NVTX"  # They are environment variables.
+LONGEST_NAME = 200  # It is in bytes, and equals the C core's limit.
 PACKED_SUFFIX = " (packed)"
 WHAT_IS_SPILLED = (1 << 64) - 1
-"""For the bytes of a copy that crossed the link, if the caller does not know."""
+"""This stands for the bytes of a copy that crossed the link, if the caller does not know them."""
 
 
 class Happening(IntEnum):
-    """`native/core/overspill.h` says what each means."""
+    """These are the types of journal record. `native/core/overspill.h` says what each means."""
 
     OPENED = 0
     BUDGET = 1
@@ -37,23 +35,21 @@ class Happening(IntEnum):
 
 
 class Use(IntFlag):
+    """These flags say how a range was used. The trace file stores their names."""
+
     READ = 0
-    GUESSED = 1
-    """From a launch's arguments, which say neither how much nor how."""
+    GUESSED = 1  # It comes from a launch's arguments, which say neither how much nor how.
     WRITTEN = 2
-    STAGED = 4
-    """Through a slot."""
-    BY_CPU = 8
-    """Of a GPU's array."""
+    STAGED = 4  # It went through a staging slot.
+    BY_CPU = 8  # The CPU used an array that belongs to a GPU.
 
 
 class Kind(IntEnum):
-    """What a name stands for, which decides the advice about it."""
+    """A name's kind decides the advice about it. The trace file stores the members' names."""
 
     ARRAY = 0
     WEIGHT = 1
-    ADOPTED = 2
-    """A weight under `overspill run`."""
+    ADOPTED = 2  # It is a weight that was registered under `overspill run`.
     PACKED = 3
     SCRATCH = 4
     CACHE = 5
@@ -69,7 +65,7 @@ def record(event: Event, name: str = "") -> None:
 
 
 def name(address: int, size: int, text: str, kind: Kind = Kind.ARRAY) -> None:
-    """An empty text takes a name away."""
+    """Name a range of addresses, or remove its name if `text` is empty."""
     if is_on():
         record(Event(Happening.NAMED, address, size, kind), text)
 
@@ -79,7 +75,7 @@ def use(address: int, size: int, how: Use, start_ns: int = 0, duration_ns: int =
 
 
 def enter_use(label: str) -> None:
-    """Open an NVTX range, until `leave_use`."""
+    """Open an NVTX range, which `leave_use` closes."""
     core().ovs_range_push(_encoded(f"overspill: use {label}"))
 
 
@@ -89,7 +85,7 @@ def leave_use() -> None:
 
 @contextmanager
 def using(address: int, size: int, how: Use, label: str) -> Iterator[None]:
-    """`use`, with the time that the host spends in the block, and an NVTX range around it."""
+    """Record a use that lasts as long as the block, and open an NVTX range around it."""
     start = time.monotonic_ns()
     enter_use(label)
     try:
@@ -100,7 +96,7 @@ def using(address: int, size: int, how: Use, label: str) -> Iterator[None]:
 
 
 def _encoded(text: str) -> ctypes.c_char_p:
-    """A long text loses its middle, since names tend to differ at their ends."""
+    """Return a C string. A long text loses its middle, since names differ at their ends."""
     data = text.replace("\0", "\\0").encode(errors="backslashreplace")
     if len(data) > LONGEST_NAME:
         half = (LONGEST_NAME - len("…".encode())) // 2

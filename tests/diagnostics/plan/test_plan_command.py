@@ -1,4 +1,4 @@
-"""`overspill plan` as a user calls it."""
+"""These tests run `overspill plan` as a user does."""
 
 import json
 import math
@@ -163,7 +163,7 @@ def test_a_card_that_cannot_be_measured_has_its_links_rate(run, nvml):
 
 def test_the_coherent_gpu_comes_first_and_an_integrated_one_is_refused(run, nvml):
     nvml(*NVML_STATION)
-    platform = here.Here().platform("bfloat16")
+    platform = here.LocalMachine().platform("bfloat16")
     assert platform.link_bytes_per_second == PLATFORMS["gb300"].link_bytes_per_second
     nvml(nvml_gpu("NVIDIA GB10"))
     assert "nothing to page to" in run(TINY)[2]
@@ -171,7 +171,7 @@ def test_the_coherent_gpu_comes_first_and_an_integrated_one_is_refused(run, nvml
 
 @pytest.mark.parametrize(("state", "words"), [(0, "is busy"), (8, "(out of memory)")])
 def test_a_busy_or_full_gpu_is_not_measured(nvml, monkeypatch, state, words):
-    def fail(_):
+    def fail(*_):
         raise RuntimeError("out of memory\nand advice")
 
     card = nvml_gpu(PerformanceState=state, CurrentClocksEventReasons=0)
@@ -181,8 +181,8 @@ def test_a_busy_or_full_gpu_is_not_measured(nvml, monkeypatch, state, words):
         here.Settings, "of", lambda *_: SimpleNamespace(device=torch.device("cuda"))
     )
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: seen)
-    monkeypatch.setattr(here, "target_for", fail)
-    machine = here.Here()
+    monkeypatch.setattr(here, "backend_for", fail)
+    machine = here.LocalMachine()
     platform = machine.platform("bfloat16")
     assert (platform.source, platform.fast_bytes) == ("datasheet", 10 * GIB)
     assert words in machine.notes[0]

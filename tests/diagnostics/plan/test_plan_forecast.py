@@ -1,4 +1,4 @@
-"""Forecasts keep to their limits, agree with the runtime, and suggest only what works."""
+"""These tests check that forecasts keep to their limits, agree with the runtime, and work."""
 
 from dataclasses import replace
 
@@ -9,8 +9,13 @@ import transformers
 import overspill
 from overspill._base.sizes import GRANULE
 from overspill.diagnostics.plan import here
-from overspill.diagnostics.plan.forecast import forecast, gain_without_packing, with_more_memory
-from overspill.diagnostics.plan.job import NO_LIMIT, Job, Outcome, Refusal, Work
+from overspill.diagnostics.plan.forecast import (
+    Infeasible,
+    forecast,
+    gain_without_packing,
+    with_more_memory,
+)
+from overspill.diagnostics.plan.job import NO_LIMIT, Forecast, JobKind, PlanJob
 from overspill.policy.platforms import PLATFORMS
 from tests.support.plan_models import GIB, MIB, SMALL, T5, TINY, shape
 
@@ -19,18 +24,18 @@ AWQ = SMALL | {"quantization_config": {"quant_method": "awq"}}
 NF4 = SMALL | {"quantization_config": {"load_in_4bit": True}}
 
 
-@pytest.mark.parametrize("work", Work)
+@pytest.mark.parametrize("work", JobKind)
 @pytest.mark.parametrize("config", [SMALL, AWQ], ids=["plain", "quantized"])
 def test_limits_hold_and_remedies_work(config, work):
     model = shape(config)
     limits = {MIB: [0], 20 * MIB: [0, 200 * MIB], 101 * MIB: [30 * MIB, NO_LIMIT], 2 * GIB: [0]}
     for budget, host_limits in limits.items():
         for host_limit in host_limits:
-            answer = forecast(model, Job(budget, 2048, host_limit, work=work), CARD)
-            jobs = answer.remedies if isinstance(answer, Refusal) else [answer.job]
+            answer = forecast(model, PlanJob(budget, 2048, host_limit, kind=work), CARD)
+            jobs = answer.remedies if isinstance(answer, Infeasible) else [answer.job]
             assert jobs
             for job in jobs:
-                outcome = forecast(model, job, CARD) if isinstance(answer, Refusal) else answer
+                outcome = forecast(model, job, CARD) if isinstance(answer, Infeasible) else answer
                 assert min(min(part) for part in outcome.parts.values()) >= 0
                 assert outcome.total.fast_bytes <= job.budget
                 assert outcome.total.host_bytes <= job.host_limit
@@ -40,27 +45,27 @@ def test_limits_hold_and_remedies_work(config, work):
 
 def test_the_limits_suggested_are_the_least():
     model = shape(AWQ)
-    by_budget, by_host = forecast(model, Job(20 * MIB, 16, 30 * MIB), CARD).remedies
+    by_budget, by_host = forecast(model, PlanJob(20 * MIB, 16, 30 * MIB), CARD).remedies
     assert (by_budget.host_limit, by_host.budget) == (30 * MIB, 20 * MIB)
     for less in (
         replace(by_budget, budget=by_budget.budget - GRANULE),
         replace(by_host, host_limit=by_host.host_limit - GRANULE),
     ):
-        assert isinstance(forecast(model, less, CARD), Refusal)
+        assert isinstance(forecast(model, less, CARD), Infeasible)
 
 
 def test_only_plain_weights_that_are_not_trained_go_to_disk():
-    job = Job(80 * MIB, 16, 4 * MIB)
-    for work in (Work.GENERATE, Work.LORA):
-        assert forecast(shape(SMALL), replace(job, work=work), CARD).parts["weights"].disk_bytes
-    assert "trained" in forecast(shape(SMALL), replace(job, work=Work.FINE_TUNE), CARD).reason
+    job = PlanJob(80 * MIB, 16, 4 * MIB)
+    for work in (JobKind.GENERATE, JobKind.LORA):
+        assert forecast(shape(SMALL), replace(job, kind=work), CARD).parts["weights"].disk_bytes
+    assert "trained" in forecast(shape(SMALL), replace(job, kind=JobKind.FINE_TUNE), CARD).reason
     assert "quantized" in forecast(shape(AWQ), job, CARD).reason
 
 
-def test_quantized_weights_are_read_in_place_and_some_kernels_read_them_again():
+def test_quantized_weights_are_read_zero_copy_and_some_kernels_read_them_again():
     assert (shape(AWQ).kernels_reread, shape(NF4).kernels_reread) == (True, False)
     again, once = (
-        forecast(replace(shape(NF4), kernels_reread=rereads), Job(30 * MIB, 4096), CARD).speeds
+        forecast(replace(shape(NF4), kernels_reread=rereads), PlanJob(30 * MIB, 4096), CARD).speeds
         for rereads in (True, False)
     )
     assert again["prefill"].seconds > 3 * once["prefill"].seconds
@@ -68,7 +73,7 @@ def test_quantized_weights_are_read_in_place_and_some_kernels_read_them_again():
 
 
 def test_packing_needs_room_on_the_host():
-    model, job = shape(SMALL), Job(200 * MIB, 16)
+    model, job = shape(SMALL), PlanJob(200 * MIB, 16)
     slow = replace(CARD, link_bytes_per_second=5e9)
     assert forecast(model, job, slow).packed_bytes
     assert not forecast(model, replace(job, pack=False), slow).packed_bytes
@@ -76,7 +81,7 @@ def test_packing_needs_room_on_the_host():
 
 
 def test_packing_is_said_not_to_pay_where_the_host_is_the_limit():
-    model, job = shape(SMALL), Job(200 * MIB, 16)
+    model, job = shape(SMALL), PlanJob(200 * MIB, 16)
     slow = replace(CARD, link_bytes_per_second=5e9)
     assert gain_without_packing(model, forecast(model, job, slow), slow) is None
     assert gain_without_packing(model, forecast(model, job, CARD), CARD) > 1.05
@@ -84,7 +89,7 @@ def test_packing_is_said_not_to_pay_where_the_host_is_the_limit():
 
 def test_an_encoder_spills_before_its_decoder():
     slow = replace(CARD, link_bytes_per_second=1e9)
-    speeds = forecast(shape(T5), Job(50 * MIB, 64, pack=False), slow).speeds
+    speeds = forecast(shape(T5), PlanJob(50 * MIB, 64, pack=False), slow).speeds
     assert (speeds["decode"].bound, speeds["decode"].floor_seconds) == ("host", 0)
     assert speeds["prefill"].bound == "link"
     assert speeds["prefill"].seconds > speeds["prefill"].floor_seconds > speeds["decode"].seconds
@@ -92,7 +97,7 @@ def test_an_encoder_spills_before_its_decoder():
 
 def test_a_cache_with_no_room_on_the_host_overflows_until_there_is_some():
     model = shape(SMALL)
-    outcome = forecast(model, Job(model.nbytes + 2 * MIB, 16384, 16 * MIB), CARD)
+    outcome = forecast(model, PlanJob(model.nbytes + 2 * MIB, 16384, 16 * MIB), CARD)
     assert (outcome.parts["cache"].host_bytes, outcome.overflow_bytes) == (16 * MIB, 48 * MIB)
     roomy = with_more_memory(model, outcome, CARD)[-1]
     assert (roomy.job.host_limit, roomy.overflow_bytes) == (64 * MIB, 0)
@@ -100,7 +105,7 @@ def test_a_cache_with_no_room_on_the_host_overflows_until_there_is_some():
 
 def test_more_memory_ends_where_nothing_spills_or_the_card_is_full():
     model = shape(SMALL)
-    now = forecast(model, Job(64 * MIB, 4096, pack=False), CARD)
+    now = forecast(model, PlanJob(64 * MIB, 4096, pack=False), CARD)
     more = with_more_memory(model, now, CARD)
     seconds = [outcome.speed.seconds for outcome in (now, *more)]
     assert len(more) == 3
@@ -113,27 +118,30 @@ def test_more_memory_ends_where_nothing_spills_or_the_card_is_full():
 
 def test_a_budget_beyond_the_card_is_refused_but_training_gives_way():
     model, small = shape(SMALL), replace(CARD, fast_bytes=GIB + 250 * MIB)
-    (remedy,) = forecast(model, Job(GIB, 256), small).remedies
+    (remedy,) = forecast(model, PlanJob(GIB, 256), small).remedies
     assert 200 * MIB < remedy.budget < 250 * MIB
-    assert forecast(model, Job(GIB, 256, work=Work.FINE_TUNE), small).job.budget < 250 * MIB
-    assert forecast(model, Job(GIB, 4096, batch=64), small).remedies == []
+    assert forecast(model, PlanJob(GIB, 256, kind=JobKind.FINE_TUNE), small).job.budget < 250 * MIB
+    assert forecast(model, PlanJob(GIB, 4096, batch=64), small).remedies == []
 
 
 def test_the_runtime_places_a_model_as_planned(device, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(here, "_CPU_PRODUCTS", (256, 8, 1))
+    monkeypatch.setattr(here, "_CPU_GEMMS", (256, 8, 1))
     if device == "cpu":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     config = TINY | {"intermediate_size": 2048, "num_hidden_layers": 4, "dtype": "float32"}
-    platform, job = here.Here().platform("float32", even_if_busy=True), Job(16 * MIB, 4, pack=False)
+    platform, job = (
+        here.LocalMachine().platform("float32", even_if_busy=True),
+        PlanJob(16 * MIB, 4, pack=False),
+    )
     planned = forecast(shape(config), job, platform)
     parsed = transformers.AutoConfig.for_model(**config)
     model = transformers.AutoModelForCausalLM.from_config(parsed).eval()
     overspill.offload(model, job.budget, device=device, pack=False)
     stats = overspill.stats(model)
     overspill.release(model)
-    assert isinstance(planned, Outcome)
+    assert isinstance(planned, Forecast)
     assert platform.source == "measured"
     assert planned.total.fast_bytes == stats.fast_bytes
     assert sum(planned.parts["weights"]) == stats.fast_bytes - stats.slot_bytes + stats.slow_bytes

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from overspill.diagnostics.plan import wording
-from overspill.diagnostics.plan.forecast import forecast, with_more_memory
-from overspill.diagnostics.plan.job import Job, Refusal, Report, Work
+from overspill.diagnostics.plan import output
+from overspill.diagnostics.plan.forecast import Infeasible, PlanReport, forecast, with_more_memory
+from overspill.diagnostics.plan.job import JobKind, PlanJob
 from overspill.policy.platforms import PLATFORMS
 from tests.support.plan_models import MIB, SMALL, shape
 
 CARD = PLATFORMS["pcie5"]
-JOB = Job(100 * MIB, 2048, 20 * MIB, work=Work.FINE_TUNE)
+JOB = PlanJob(100 * MIB, 2048, 20 * MIB, kind=JobKind.FINE_TUNE)
 
 
 def test_remedies_keep_to_the_budget():
@@ -18,8 +18,8 @@ def test_remedies_keep_to_the_budget():
 
 
 def test_a_remedy_that_overflows_says_so():
-    refusal = Refusal("", [replace(JOB, host_limit=500 * MIB)])
-    verdict = dict(wording.summary(Report(shape(SMALL), CARD, JOB, refusal, [], [])))["Can run"]
+    refusal = Infeasible("", [replace(JOB, host_limit=500 * MIB)])
+    verdict = dict(output.summary(PlanReport(shape(SMALL), CARD, JOB, refusal, [], [])))["Can run"]
     assert "--host-limit 500MiB if the GPU has" in verdict
 
 

@@ -1,11 +1,11 @@
-"""Forecasts beside the figures in docs/performance.md, to which their constants were fitted."""
+"""These tests compare forecasts with the measurements that their constants were fitted to."""
 
 from dataclasses import replace
 
 import pytest
 
 from overspill.diagnostics.plan.forecast import forecast
-from overspill.diagnostics.plan.job import Job, Work
+from overspill.diagnostics.plan.job import JobKind, PlanJob
 from overspill.policy.platforms import PLATFORMS, REACHED_SHARE
 from tests.support.plan_models import GIB, LLAMA_8B, MIB, stacked
 
@@ -31,9 +31,9 @@ def near(milliseconds):
 
 
 def speeds_of_8b(gib, **job):
-    model = stacked(LLAMA_8B)  # those runs kept no cache to speak of
+    model = stacked(LLAMA_8B)  # Those runs kept no KV cache to speak of.
     model = replace(model, cache=tuple(layer._replace(token_bytes=0) for layer in model.cache))
-    return forecast(model, Job(gib * GIB, 4096, **job), h200(55.5)).speeds
+    return forecast(model, PlanJob(gib * GIB, 4096, **job), h200(55.5)).speeds
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_four_prompts_hide_the_link():
 @pytest.mark.parametrize(("resident", "token"), [(0, 218.2), (0.5, 111.7), (9 / 8, 33.7)])
 def test_a_long_context(resident, token):
     model = stacked(LLAMA_8B)
-    job = Job(model.nbytes + 8 * MIB + int(resident * 8.39e9), 16000, batch=4)
+    job = PlanJob(model.nbytes + 8 * MIB + int(resident * 8.39e9), 16000, batch=4)
     outcome = forecast(model, job, h100(40.1))
     assert sum(outcome.parts["cache"]) == pytest.approx(8.39e9, rel=0.01)
     assert outcome.speed.seconds == near(token)
@@ -72,7 +72,7 @@ def test_a_long_context(resident, token):
     [(70, False, 431, 1), (11.2, False, 1799, 1.091), (70, True, 531, 1), (16, True, 882, 1.188)],
 )
 def test_a_full_fine_tune(gb, checkpointing, step, floors):
-    job = Job(int(gb * 1e9), 2048, batch=4, work=Work.FINE_TUNE, checkpointing=checkpointing)
+    job = PlanJob(int(gb * 1e9), 2048, batch=4, kind=JobKind.FINE_TUNE, checkpointing=checkpointing)
     outcome = forecast(stacked(LLAMA_3B), job, h100(39.8))
     assert outcome.speed.seconds == near(step)
     assert outcome.speed.floor_seconds == near(step / floors)
@@ -82,7 +82,7 @@ def test_a_full_fine_tune(gb, checkpointing, step, floors):
 
 @pytest.mark.parametrize(("gib", "step"), [(40, 950), (8, 1013)])
 def test_lora(gib, step):
-    job = Job(gib * GIB, 2048, batch=4, work=Work.LORA)
+    job = PlanJob(gib * GIB, 2048, batch=4, kind=JobKind.LORA)
     assert forecast(stacked(LLAMA_8B), job, h200(52.9)).speed.seconds == near(step)
 
 
@@ -91,7 +91,7 @@ def test_a_mixture_of_experts(share, token):
     model = stacked(
         {"model_type": "qwen3_moe"}, num_hidden_layers=12, head_dim=128, dtype="bfloat16"
     )
-    outcome = forecast(model, Job(int(share * model.nbytes), 64), h100(40.1))
+    outcome = forecast(model, PlanJob(int(share * model.nbytes), 64), h100(40.1))
     assert outcome.speed.seconds == near(token)
 
 
@@ -99,9 +99,11 @@ def test_a_model_larger_than_the_card():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
     model = stacked(LLAMA_8B, num_hidden_layers=97, **sizes)
     assert model.nbytes == pytest.approx(170.2e9, rel=1e-3)
-    assert forecast(model, Job(int(128.5e9), 16, pack=False), h200(52.5)).speed.seconds == near(832)
+    assert forecast(model, PlanJob(int(128.5e9), 16, pack=False), h200(52.5)).speed.seconds == near(
+        832
+    )
 
 
 def test_from_disk():
-    outcome = forecast(stacked(LLAMA_8B), Job(4 * GIB, 16, host_limit=4 * GIB), h100(45))
+    outcome = forecast(stacked(LLAMA_8B), PlanJob(4 * GIB, 16, host_limit=4 * GIB), h100(45))
     assert (outcome.speed.seconds, outcome.speed.bound) == (near(3183), "disk")

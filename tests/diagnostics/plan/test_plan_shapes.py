@@ -1,4 +1,4 @@
-"""What is learned of a model from its config."""
+"""These tests check what a plan learns of a model from its config."""
 
 import os
 from dataclasses import replace
@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from overspill import CheckpointError, UnsupportedError
-from overspill.diagnostics.plan import skeleton
-from overspill.diagnostics.plan.shape import CacheLayer, Call, Role
-from overspill.diagnostics.plan.survey import shape_of
+from overspill.diagnostics.plan.meta_model import shape_of
+from overspill.diagnostics.plan.shape import KVLayer, PassSize, WeightRole
+from overspill.torch.compat import meta_models
 from tests.support.plan_models import EXPERTS, LLAMA_8B, SMALL, T5, TINY, shape, stacked
 
 ONE_LAYER = TINY | {"num_hidden_layers": 1}
@@ -30,7 +30,7 @@ def test_llama_3_8b():
     model = stacked(LLAMA_8B)
     assert model.nbytes == 2 * 8_030_261_248 + 512  # and the rotary frequencies
     assert model.token_bytes == pytest.approx(15.01e9, rel=1e-3)
-    assert model.cache == (CacheLayer(2 * 8 * 128 * 2),) * 32
+    assert model.cache == (KVLayer(2 * 8 * 128 * 2),) * 32
 
 
 def test_one_layer_stands_for_all():
@@ -56,11 +56,11 @@ def test_sizes_are_those_of_a_real_model_and_its_cache():
 
 def test_a_token_reads_only_its_experts():
     model = shape(EXPERTS, dtype="float16")
-    bank = named(model, "model.layers.0.mlp.experts.down_proj")
+    stacked_weight = named(model, "model.layers.0.mlp.experts.down_proj")
     assert (model.routed_layers, model.notes) == (2, ())
-    assert bank.read_bytes(1) == bank.nbytes / 8
-    assert bank.nbytes / 8 < bank.read_bytes(4) < bank.nbytes / 2
-    assert bank.read_bytes(4096) == bank.nbytes
+    assert stacked_weight.read_bytes(1) == stacked_weight.nbytes / 8
+    assert stacked_weight.nbytes / 8 < stacked_weight.read_bytes(4) < stacked_weight.nbytes / 2
+    assert stacked_weight.read_bytes(4096) == stacked_weight.nbytes
 
 
 def test_latent_attention_keeps_what_transformers_keeps():
@@ -76,26 +76,28 @@ def test_a_nested_text_model_with_a_window_and_a_vision_tower():
     text = TINY | {"model_type": "gemma3_text", "sliding_window": 64, "layer_types": kinds}
     vision = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1}
     model = shape({"model_type": "gemma3", "text_config": text, "vision_config": vision})
-    idle = {weight.name.split(".")[1] for weight in model.weights if weight.role is Role.IDLE}
-    assert idle == {"vision_tower", "multi_modal_projector"}
+    unused = {
+        weight.name.split(".")[1] for weight in model.weights if weight.role is WeightRole.UNUSED
+    }
+    assert unused == {"vision_tower", "multi_modal_projector"}
     assert [layer.tokens_kept(1000) for layer in model.cache] == [64, 1000]
     assert (model.dtype, model.longest_context) == ("bfloat16", 16384)
 
 
 def test_a_token_reads_the_decoder_alone_and_what_it_kept_of_the_prompt():
-    model, token = shape(T5), Call(1, 1, has_prompt=False)
-    read = [w.name.split(".")[-2] for w in model.weights if w.is_multiplied and token.rows(w)]
+    model, token = shape(T5), PassSize(1, 1, has_prompt=False)
+    read = [w.name.split(".")[-2] for w in model.weights if w.is_gemm_operand and token.rows(w)]
     assert read == ["q", "k", "v", "o", "q", "o", "wi", "wo", "lm_head"]
-    assert named(model, "shared.weight").role is Role.TABLE
+    assert named(model, "shared.weight").role is WeightRole.EMBEDDING
     assert (model.layers, model.encoder_layers) == (3, 2)
-    assert model.cache == (CacheLayer(2 * 8 * 64 * 2),)
+    assert model.cache == (KVLayer(2 * 8 * 64 * 2),)
 
 
 def test_what_had_to_be_assumed_is_said(monkeypatch):
     seen = shape(TINY).cache
     monkeypatch.setattr(transformers.LlamaModel, "forward", lambda *_, **__: torch.ones(2).item())
     model = shape_of(TINY | {"dtype": None})
-    assert model.cache == tuple(CacheLayer(2 * layer.token_bytes) for layer in seen)
+    assert model.cache == tuple(KVLayer(2 * layer.token_bytes) for layer in seen)
     assert "full KV cache" in model.notes[0]
     assert "float32" in model.notes[1]
 
@@ -107,7 +109,7 @@ def test_stretched_positions_lengthen_the_context():
 
 def test_no_kernel_comes_from_the_hub_while_a_model_is_built(monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "yes")
-    with skeleton.sealed():
+    with meta_models.quiet_and_offline():
         assert os.environ["USE_HUB_KERNELS"] == "NO"
     assert os.environ["USE_HUB_KERNELS"] == "yes"
 
@@ -189,3 +191,11 @@ def test_fp8_is_expanded_without_a_gpu():
 def test_a_bad_quantization_is_refused(settings, error, words):
     with pytest.raises(error, match=words):
         shape(SMALL, quantization_config=settings)
+
+
+def test_a_model_class_without_the_private_constructor_is_built_alike(monkeypatch):
+    config = TINY | {"architectures": ["LlamaModel"]}
+    expected = shape_of(config)
+    monkeypatch.setattr(transformers.LlamaModel, "_from_config", None)
+    built = shape_of(config)
+    assert (built.dtype, built.body) == ("bfloat16", expected.body)

@@ -1,4 +1,4 @@
-"""What is known of each policy, on small traces."""
+"""These tests check the known properties of each eviction policy on small traces."""
 
 from functools import cache
 
@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from overspill.diagnostics.simulate.frames import Frames
-from overspill.diagnostics.simulate.scenario import Policy
+from overspill.diagnostics.simulate.pagers import FramePool
+from overspill.diagnostics.simulate.scenario import EvictionName
 from overspill.policy.paging.eviction import Belady, Clock, Fifo, Lru, Reuse
 
 TRACES = st.binary(min_size=1, max_size=60).map(lambda data: [byte % 7 for byte in data])
@@ -16,11 +16,11 @@ QUICK = settings(max_examples=50)
 
 
 def missed(policy, count, pages):
-    return Frames(count, Policy(policy), pages).serve(pages)
+    return FramePool(count, EvictionName(policy), pages).serve(pages)
 
 
 def fewest_misses(count, pages):
-    """By trying every victim."""
+    """Return the optimum by trying every victim."""
 
     @cache
     def onward(position, resident):
@@ -37,8 +37,8 @@ def fewest_misses(count, pages):
 @QUICK
 @given(TRACES, COUNTS)
 def test_belady_is_the_optimum_and_no_policy_beats_it(pages, count):
-    misses = {policy: len(missed(policy, count, pages)) for policy in Policy}
-    assert misses[Policy.BELADY] == fewest_misses(count, pages) == min(misses.values())
+    misses = {policy: len(missed(policy, count, pages)) for policy in EvictionName}
+    assert misses[EvictionName.BELADY] == fewest_misses(count, pages) == min(misses.values())
 
 
 @QUICK
@@ -78,7 +78,7 @@ def test_fifo_has_beladys_anomaly():
 def test_reuse_keeps_a_fixed_subset_of_a_sweep_that_flushes_lru(count, excess, uses_of_a_page):
     pages = list(range(count + excess))
     sweep = sorted(pages * uses_of_a_page)
-    frames = Frames(count, Policy.REUSE)
+    frames = FramePool(count, EvictionName.REUSE)
     _, second, *later = (frames.serve(sweep) for _ in range(5))
     assert later == [second] * 3
     assert len(second) == excess + 1
@@ -86,27 +86,27 @@ def test_reuse_keeps_a_fixed_subset_of_a_sweep_that_flushes_lru(count, excess, u
 
 
 def test_reuse_follows_the_work_to_other_pages():
-    frames = Frames(10, Policy.REUSE)
+    frames = FramePool(10, EvictionName.REUSE)
     frames.serve(list(range(10)) * 5 + list(range(100, 108)) * 3)
     assert frames.serve(range(100, 108)) == []
 
 
 @QUICK
-@given(TRACES, st.lists(COUNTS, min_size=3, max_size=3), st.sampled_from(Policy))
+@given(TRACES, st.lists(COUNTS, min_size=3, max_size=3), st.sampled_from(EvictionName))
 def test_no_page_is_lost_or_in_excess_as_frames_come_and_go(pages, counts, policy):
-    frames = Frames(1, policy, pages)
+    frames = FramePool(1, policy, pages)
     for part, count in enumerate(counts):
         frames.resize(count)
         frames.serve(pages[20 * part : 20 * part + 20])
-        assert frames.tally.migrations - frames.tally.evictions == frames.filled <= count
-    assert frames.tally.requests == len(pages)
+        assert frames.counts.migrations - frames.counts.evictions == len(frames.resident) <= count
+    assert frames.counts.requests == len(pages)
 
 
-@pytest.mark.parametrize("policy", Policy)
+@pytest.mark.parametrize("policy", EvictionName)
 def test_a_freed_page_leaves_its_frame_without_an_eviction(policy):
-    frames = Frames(2, policy, [0, 1, 2, 0])
+    frames = FramePool(2, policy, [0, 1, 2, 0])
     assert frames.serve([0, 1, ~1, ~5, 2, 0]) == [0, 1, 2]
-    assert (frames.tally.requests, frames.tally.evictions) == (4, 0)
+    assert (frames.counts.requests, frames.counts.evictions) == (4, 0)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`overspill simulate`, from files to what it prints."""
+"""These tests run `overspill simulate`, from its files to what it prints."""
 
 import gzip
 import io
@@ -13,10 +13,11 @@ import pytest
 
 from overspill import cli
 from overspill._base.sizes import KIB, MIB
-from overspill.diagnostics.simulate import reading, text
-from overspill.diagnostics.trace.file import write
-from overspill.diagnostics.trace.model import Buffer, How, Space, Trace, Use
+from overspill.diagnostics.simulate import workload
+from overspill.diagnostics.trace.model import SpaceTrace, Trace, TracedBuffer, TraceEvent
+from overspill.memory.tracing import Use
 from tests.support.backends import ROOT
+from tests.support.traces import write
 
 TRACES = Path(os.environ.get("OVERSPILL_TRACES", ROOT.parent / "shared/traces"))
 CLEAN = "7\n8\n7\n9\n8\n7\n"
@@ -76,6 +77,17 @@ def test_figures_are_labelled_simulated(simulate, options):
     assert f"Misses      {found['misses']} (" in words
 
 
+def test_the_object_has_its_documented_keys(simulate):
+    found = figures(simulate("pages --frames 2 --copies 2 --json"))
+    costs = ["misses", "predicted_seconds", "migrations", "evictions"]
+    settings = ["frames", "page_bytes", "pager", "policy", "faults_in_flight", "platform"]
+    shared = ["sharing", "tenants", "global_lru", "notes"]
+    start = ["simulated", "requests", *costs, "resident_seconds", "pages"]
+    assert (list(found), list(found["global_lru"])) == ([*start, *settings, *shared], costs)
+    counts = ["quota_frames", "pages", "requests", "misses", "global_lru_misses"]
+    assert list(found["tenants"][0]) == ["trace", *counts]
+
+
 def test_options_reach_the_simulation(simulate):
     options = "--pager faults --page-size 64KiB --faults-in-flight 4 --platform PCIe-4"
     found = figures(simulate(f"pages --budget 130KiB --json {options}"))
@@ -96,7 +108,7 @@ def test_options_reach_the_simulation(simulate):
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(data):
-    assert text.page_numbers(data, "pages") == [7, 8, 7, 9, 8, 7]
+    assert workload.page_numbers(data, "pages") == [7, 8, 7, 9, 8, 7]
 
 
 @pytest.mark.parametrize("line", ["x", "-1", "1.0", "1,000", "1_0", "1 2", "\xb2", "9" * 5000])
@@ -161,9 +173,8 @@ def test_a_wrong_call_names_its_remedy(simulate, line, words):
 
 
 def test_input_past_a_limit_is_refused_unparsed(simulate, monkeypatch):
-    monkeypatch.setattr(text, "MOST_REQUESTS", 6)
-    monkeypatch.setattr(reading, "MOST_REQUESTS", 6)
-    monkeypatch.setattr(text, "LARGEST_FILE", KIB)
+    monkeypatch.setattr(workload, "MOST_REQUESTS", 6)
+    monkeypatch.setattr(workload, "LARGEST_FILE", KIB)
     assert figures(simulate("pages --frames 2 --json"))["requests"] == 6
     assert "more than 6 requests in all" in refusal(simulate("pages --frames 2 --copies 2"))
     Path("pages").write_text("bad\n" + CLEAN)
@@ -172,18 +183,23 @@ def test_input_past_a_limit_is_refused_unparsed(simulate, monkeypatch):
 
 
 def space(buffers, uses, process=1):
-    return Space(process, "cuda:0", None, buffers, uses)
+    return SpaceTrace(process, "cuda:0", None, buffers, uses)
 
 
 def buffer(size, **life):
-    return Buffer("a", 1 << 40, size, 2 * MIB, **life)
+    return TracedBuffer("a", 1 << 40, size, 2 * MIB, **life)
 
 
 @pytest.mark.parametrize(
     ("page", "requests", "pages"), [("2MiB", 3, 2), ("64KiB", 34, 33), ("4KiB", 514, 513)]
 )
 def test_a_recorded_use_asks_for_each_page_that_it_touches(simulate, page, requests, pages):
-    uses = [Use(0, 0, 2 * MIB), Use(0, 2 * MIB - 1, 2), Use(0, 5, 0), Use(0, 0, 1, How.BY_CPU)]
+    uses = [
+        TraceEvent(0, 0, 2 * MIB),
+        TraceEvent(0, 2 * MIB - 1, 2),
+        TraceEvent(0, 5, 0),
+        TraceEvent(0, 0, 1, how=Use.BY_CPU),
+    ]
     write(Trace([space([buffer(8 * MIB)], uses)]), "run.json")
     found = figures(simulate(f"run.json --pager faults --page-size {page} --budget 1GiB --json"))
     assert (found["requests"], found["pages"], found["misses"]) == (requests, pages, pages)
@@ -193,7 +209,7 @@ def test_a_recorded_use_asks_for_each_page_that_it_touches(simulate, page, reque
 @pytest.mark.parametrize("options", ["--frames 2 --policy belady", "--frames 4 --copies 2"])
 def test_a_freed_buffer_leaves_room_and_no_pages_to_the_next_at_its_address(simulate, options):
     buffers = [buffer(4 * MIB, freed_ns=2000), buffer(4 * MIB, born_ns=3000)]
-    uses = [Use(0, 0, 4 * MIB, time_ns=1000), Use(1, 0, 4 * MIB, time_ns=4000)]
+    uses = [TraceEvent(0, 0, 4 * MIB, time_ns=1000), TraceEvent(1, 0, 4 * MIB, time_ns=4000)]
     write(Trace([space(buffers, uses)]), "run.json")
     found = figures(simulate(f"run.json --sharing strict --json {options}"))
     for costs in (found, found["global_lru"] or found):
@@ -201,7 +217,10 @@ def test_a_freed_buffer_leaves_room_and_no_pages_to_the_next_at_its_address(simu
 
 
 def test_each_used_space_is_a_tenant_and_doubts_are_noted(simulate):
-    spaces = [space([buffer(MIB)], [Use(0, 0, MIB, How.GUESSED)], process) for process in (1, 2)]
+    spaces = [
+        space([buffer(MIB)], [TraceEvent(0, 0, MIB, how=Use.GUESSED)], process)
+        for process in (1, 2)
+    ]
     write(Trace([*spaces, space([], [], 3)], truncated=True), "run.json")
     found = figures(simulate("run.json --frames 2 --json"))
     names = [tenant["trace"] for tenant in found["tenants"]]
@@ -212,5 +231,5 @@ def test_each_used_space_is_a_tenant_and_doubts_are_noted(simulate):
 
 
 def test_a_recording_with_too_many_requests_is_refused_before_it_is_cut(simulate):
-    write(Trace([space([buffer(1 << 60)], [Use(0, 0, 1 << 60)])]), "run.json")
+    write(Trace([space([buffer(1 << 60)], [TraceEvent(0, 0, 1 << 60)])]), "run.json")
     assert "a larger --page-size" in refusal(simulate("run.json --frames 2"))

@@ -1,49 +1,45 @@
-"""The trace file, as Overspill and a viewer read it."""
+"""These tests check the trace file, as Overspill and a viewer read it."""
 
 import gzip
 import json
+import subprocess
 from collections import defaultdict
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from overspill._base.sizes import MIB
 from overspill.diagnostics.trace import file
-from overspill.diagnostics.trace.file import TraceError, is_trace, read, write
-from overspill.diagnostics.trace.model import (
-    Budget,
-    Buffer,
-    How,
-    Kind,
-    Move,
-    Pause,
-    Space,
-    Stall,
-    Tier,
-    Trace,
-    Transfer,
-    Use,
-)
+from overspill.diagnostics.trace.file import TraceError, is_trace, read
+from overspill.diagnostics.trace.model import SpaceTrace, Trace, TracedBuffer, TraceEvent, TraceTier
+from overspill.memory.tracing import Kind, Use
+from tests.support.traces import write
 
+STORED = Path(__file__).parent / "fixtures/trace-1.json"  # Version 0.1.0 wrote it.
 NAME = 'a "b"\\\n网格\udce9'
 PAGE = 2 * MIB
 
 
+def event(offset, time_ns, duration_ns, **fields):
+    return TraceEvent(0, offset, PAGE, time_ns, duration_ns, NAME, **fields)
+
+
 def everything():
-    space = Space(7, "cuda:1", 4 * MIB, [Buffer(NAME, (1 << 63) + 1, 2 * PAGE, PAGE, 1, 9001)])
-    space.kinds, space.sizes = {NAME: Kind.ARRAY}, {NAME: 2 * PAGE}
-    space.budgets = [Budget(0, None), Budget(5, 4 * MIB)]
-    space.births = [
-        Move(0, 0, PAGE, Tier.FAST, 1, 0, False, NAME),
-        Move(0, PAGE, PAGE, Tier.SLOW, 2, 0, False, NAME),
-    ]
-    space.uses = [Use(0, 8, PAGE, How(how), 100 + how, 50, 8, NAME) for how in range(16)]
-    space.moves = [Move(0, PAGE, PAGE, Tier.BOTH, 3001, 999, True, NAME)]
-    space.pauses = [Pause(3000, 1001)]
-    space.fetches = [Transfer(0, 0, PAGE, 5, 60, 30, NAME)]
-    space.sends = [Transfer(0, 0, PAGE, 6, 86_400_000_000_001, 7, NAME)]
-    space.stalls = [Stall(0, 0, PAGE, 70, 20, NAME)]
-    return Trace([space, Space(8, "cpu", None)], ["prog", NAME], truncated=True)
+    buffer = TracedBuffer(NAME, (1 << 63) + 1, 2 * PAGE, PAGE, 1, 9001)
+    space = SpaceTrace(7, "cuda:1", 4 * MIB, [buffer])
+    kinds = ("array", "weight", "adopted", "packed", "scratch", "cache", "training")
+    space.names = {NAME: (Kind.ARRAY, 2 * PAGE)}
+    space.names |= {name: (Kind(number), number) for number, name in enumerate(kinds)}
+    space.budgets = [(0, None), (5, 4 * MIB)]
+    space.births = [event(0, 1, 0, tier=TraceTier.FAST), event(PAGE, 2, 0, tier=TraceTier.SLOW)]
+    space.uses = [event(8, 100 + how, 50, how=Use(how), spilled=8) for how in range(16)]
+    space.moves = [event(PAGE, 3001, 999, tier=TraceTier.BOTH, copied=True)]
+    space.pauses = [TraceEvent(time_ns=3000, duration_ns=1001, name="pages move")]
+    space.fetches = [event(0, 60, 30, crossed=5)]
+    space.sends = [event(0, 86_400_000_000_001, 7, crossed=6)]
+    space.stalls = [event(0, 70, 20)]
+    return Trace([space, SpaceTrace(8, "cpu", None)], ["prog", NAME], truncated=True)
 
 
 @pytest.fixture
@@ -61,9 +57,33 @@ def test_all_comes_back_to_the_nanosecond(path):
     assert read(path) == everything()
 
 
-def test_a_file_that_another_tool_has_formatted_is_read(path):
-    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding="utf-16")
+def test_a_stored_trace_of_format_1_is_read_whole_and_written_alike(path):
+    assert read(STORED) == everything()
+    assert path.read_bytes() == STORED.read_bytes()
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_file_that_another_tool_has_formatted_is_read(path, mark, encoding):
+    path.write_text(mark + json.dumps(json.loads(path.read_text()), indent=2), encoding=encoding)
+    assert is_trace(path)
     assert read(path) == everything()
+
+
+def test_a_byte_that_is_not_utf_8_spoils_only_its_own_character(path):
+    path.write_bytes(path.read_bytes().replace(b'"prog"', b'"pr\xf6g"'))
+    assert read(path).command[0] == "pr\ufffdg"
+
+
+def test_a_pipe_is_read_up_to_the_limit(path, monkeypatch):
+    def through_a_pipe():
+        with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as cat:
+            return read(f"/dev/fd/{cat.stdout.fileno()}")
+
+    assert through_a_pipe() == everything()
+    monkeypatch.setattr(file, "LARGEST_FILE", 2048)
+    with pytest.raises(TraceError, match="larger than 2 KiB"):
+        through_a_pipe()
 
 
 def test_no_slices_overlap_on_a_thread_and_each_thread_has_a_name(path):
@@ -88,11 +108,21 @@ def test_counters_follow_births_moves_and_frees(path):
         (gzip.compress, "Unpack it first"),
         (lambda data: data[:-200], r"cut short or damaged at line \d+"),
         (lambda data: data.replace(b'"version":1', b'"version":2'), "Upgrade Overspill"),
-        (lambda data: data.replace(b'"offset":8', b'"offset":-8'), "negative"),
+        (lambda data: data.replace(b'"offset":8', b'"offset":-8'), r"`int` >= 0 .*\.offset"),
         (lambda data: data.replace(b'"offset":8', b'"offset":4194304'), "outside its buffer"),
-        (lambda data: data.replace(b'"buffer":0', b'"buffer":1'), "missing or unknown"),
-        (lambda data: data.replace(b'"dur":0.05', b'"dur":NaN'), "no number"),
-        (lambda data: data.replace(b'"device":"cpu"', b'"device":3'), "not text"),
+        (lambda data: data.replace(b'"buffer":0', b'"buffer":1'), "missing or malformed"),
+        (lambda data: data.replace(b'"dur":0.05', b'"dur":NaN'), "float NaN"),
+        (lambda data: data.replace(b'"dur":0.05', b'"dur":-0.05'), r"`int` >= 0 .*\.duration_ns"),
+        (lambda data: data.replace(b'"dur":0.05', b'"dur":1e999'), "float infinity"),
+        (lambda data: data.replace(b'"dur":0.05', b'"dur":"1"'), "missing or malformed"),
+        (
+            lambda data: data.replace(b'"device":"cpu"', b'"device":3'),
+            r"`str`, got `int` .*\.device",
+        ),
+        (lambda data: data.replace(b',"crossed":5', b""), "missing or malformed"),
+        (lambda data: data.replace(b'"tier":"both"', b'"tier":"warm"'), "'warm'"),
+        (lambda data: data.replace(b'"page_size":2097152', b'"page_size":0'), r">= 1 .*page_size"),
+        (lambda data: data[:-4] + bytes(4096) + data[-4:], "cut short or damaged"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_reason(path, spoil, message):

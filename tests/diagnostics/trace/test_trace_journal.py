@@ -1,4 +1,4 @@
-"""The core's journal, and its conversion from addresses to names."""
+"""These tests check the core's journal, and its conversion from addresses to names."""
 
 import os
 import random
@@ -8,15 +8,15 @@ import pytest
 
 from overspill._base.sizes import MIB
 from overspill.diagnostics.trace import journal
-from overspill.diagnostics.trace.conversion import convert
-from overspill.diagnostics.trace.ranges import Ranges
+from overspill.diagnostics.trace.journal import convert
+from overspill.diagnostics.trace.range_map import RangeMap
 from overspill.diagnostics.trace.recording import Recording
 from overspill.memory import tracing
 from overspill.memory.native import core
 from overspill.memory.tracing import JOURNAL, Happening, Kind, Use
 from tests.support.backends import ROOT
 
-PAGE, HOME, ELSEWHERE = 2 * MIB, 1 << 40, 1 << 41
+PAGE, BASE, ELSEWHERE = 2 * MIB, 1 << 40, 1 << 41
 FAST, SLOW = 0, 1
 
 
@@ -50,7 +50,7 @@ def log():
 
 @pytest.fixture
 def kept():
-    """A journal that this process keeps."""
+    """Make this process write a journal."""
     recording = Recording()
     path = recording.environment()[JOURNAL]
     core().ovs_trace_open(path.encode(), None)
@@ -66,7 +66,7 @@ def test_python_and_c_number_the_happenings_alike():
 
 
 def test_ranges_agree_with_a_list():
-    ranges, cells, chance = Ranges(), [None] * 30, random.Random(0)
+    ranges, cells, chance = RangeMap(), [None] * 30, random.Random(0)
     for value in range(300):
         start, end = sorted(chance.choices(range(31), k=2))
         ranges.set(start, end, value := chance.choice([value, None]))
@@ -78,76 +78,76 @@ def test_ranges_agree_with_a_list():
 
 
 def test_a_use_knows_what_was_spilled_at_the_time(log):
-    log.buffer(HOME, [SLOW, FAST, SLOW])
+    log.buffer(BASE, [SLOW, FAST, SLOW])
     for _ in range(2):
-        log.add(Happening.USED, HOME + PAGE - 3, PAGE + 10)
-        log.add(Happening.MOVED, HOME, PAGE, FAST)
+        log.add(Happening.USED, BASE + PAGE - 3, PAGE + 10)
+        log.add(Happening.MOVED, BASE, PAGE, FAST)
     assert [use.spilled for use in log.spaces()[0].uses] == [10, 7]
 
 
 def test_an_address_that_is_used_again_is_another_buffer(log):
     for name in ("old", "new"):
-        log.buffer(HOME, [FAST])
-        log.add(Happening.NAMED, HOME, PAGE, name=name)
-        log.add(Happening.USED, HOME, 8)
-        log.add(Happening.FREED, HOME)
-        log.add(Happening.FETCHED, HOME, 8, 8)  # a GPU's times arrive late
+        log.buffer(BASE, [FAST])
+        log.add(Happening.NAMED, BASE, PAGE, name=name)
+        log.add(Happening.USED, BASE, 8)
+        log.add(Happening.FREED, BASE)
+        log.add(Happening.FETCHED, BASE, 8, 8)  # a GPU's times arrive late
     (space,) = log.spaces()
     for events in (space.uses, space.fetches):
         assert [(event.buffer, event.name) for event in events] == [(0, "old"), (1, "new")]
 
 
 def test_weights_that_share_a_buffer_keep_their_names(log):
-    log.buffer(HOME, [FAST])
-    log.add(Happening.NAMED, HOME, 100, Kind.WEIGHT, name="bias")
-    log.add(Happening.NAMED, HOME + 256, 900, Kind.WEIGHT, name="weight")
-    log.add(Happening.USED, HOME, 100)
-    log.add(Happening.USED, HOME + 300, 8)
+    log.buffer(BASE, [FAST])
+    log.add(Happening.NAMED, BASE, 100, Kind.WEIGHT, name="bias")
+    log.add(Happening.NAMED, BASE + 256, 900, Kind.WEIGHT, name="weight")
+    log.add(Happening.USED, BASE, 100)
+    log.add(Happening.USED, BASE + 300, 8)
     (space,) = log.spaces()
     assert [use.name for use in space.uses] == ["bias", "weight"]
-    assert (space.buffers[0].name, space.sizes["weight"]) == ("weight and 1 more", 900)
+    assert (space.buffers[0].name, space.names["weight"][1]) == ("weight and 1 more", 900)
 
 
 def test_processes_have_addresses_of_their_own(log):
-    log.buffer(HOME, [SLOW])
+    log.buffer(BASE, [SLOW])
     log.process = 2
     log.open(1)
-    log.buffer(HOME, [FAST])
+    log.buffer(BASE, [FAST])
     for log.process in (1, 2):
-        log.add(Happening.USED, HOME, 8)
+        log.add(Happening.USED, BASE, 8)
     assert [(space.process, space.uses[0].spilled) for space in log.spaces()] == [(1, 8), (2, 0)]
 
 
 @pytest.mark.parametrize(("tier", "guesses"), [(FAST, []), (SLOW, [8])])
 def test_a_guess_beneath_our_own_space_counts_only_if_it_spilled_there(log, tier, guesses):
     log.open(2)
-    log.buffer(HOME, [FAST], space=2)
+    log.buffer(BASE, [FAST], space=2)
     log.buffer(ELSEWHERE, [tier])
-    log.add(Happening.VIEW, HOME, PAGE, ELSEWHERE)
-    log.add(Happening.USED, HOME, 8, Use.GUESSED)
-    log.add(Happening.USED, HOME, 8, Use.WRITTEN)
+    log.add(Happening.VIEW, BASE, PAGE, ELSEWHERE)
+    log.add(Happening.USED, BASE, 8, Use.GUESSED)
+    log.add(Happening.USED, BASE, 8, Use.WRITTEN)
     *beneath, ours = log.spaces()
     assert [use.spilled for space in beneath for use in space.uses] == guesses
-    assert [use.flags for use in ours.uses] == [Use.WRITTEN]
+    assert [use.how for use in ours.uses] == [Use.WRITTEN]
 
 
 def test_a_space_is_kept_for_a_name_but_not_for_a_probe(log):
-    log.buffer(HOME, [SLOW])
+    log.buffer(BASE, [SLOW])
     assert log.spaces() == []
-    log.add(Happening.NAMED, HOME, PAGE, name="undeclared")
+    log.add(Happening.NAMED, BASE, PAGE, name="undeclared")
     assert [space.title for space in log.spaces()] == ["arrays on cuda:0 in process 1"]
 
 
 def test_a_torn_journal_is_read_up_to_the_tear(log):
-    log.buffer(HOME, [FAST])
-    log.add(Happening.USED, HOME, 8)
-    log.add(Happening.USED, HOME, 8)
+    log.buffer(BASE, [FAST])
+    log.add(Happening.USED, BASE, 8)
+    log.add(Happening.USED, BASE, 8)
     (space,), is_whole = convert(log.data[:-1], 0)
     assert (len(space.uses), is_whole) == (1, False)
 
 
 def test_a_long_name_keeps_both_its_ends(kept):
-    tracing.name(HOME, 8, "a\0" + "网" * 300 + "z")
+    tracing.name(BASE, 8, "a\0" + "网" * 300 + "z")
     with open(kept[1], "rb") as file:  # noqa: PTH123
         (record,) = journal.records(file.read())
     assert re.fullmatch(r"a\\0网+…网+z", record.name)
@@ -158,11 +158,11 @@ def test_recording_stops_with_its_journal_and_says_so(kept, size, monkeypatch):
     recording, path = kept
     if size:
         os.truncate(path, size)
-        tracing.use(HOME, 8, Use.READ)
+        tracing.use(BASE, 8, Use.READ)
         assert tracing.is_on()
         monkeypatch.setattr(journal, "records", lambda _: ())  # a million empty ones
     else:
         os.unlink(path)  # noqa: PTH108
-    tracing.use(HOME, 8, Use.READ)
+    tracing.use(BASE, 8, Use.READ)
     assert not tracing.is_on()
     assert recording.trace([]).truncated

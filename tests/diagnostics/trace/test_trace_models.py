@@ -1,4 +1,4 @@
-"""What a trace shows of PyTorch models, and `overspill generate --trace`."""
+"""These tests check what a trace shows of PyTorch models, and `overspill generate --trace`."""
 
 import copy
 import json
@@ -17,12 +17,11 @@ import overspill
 from overspill import cli
 from overspill._base.sizes import MIB
 from overspill.diagnostics.trace.file import read
-from overspill.diagnostics.trace.model import How, Kind
 from overspill.diagnostics.trace.recording import Recording
-from overspill.diagnostics.trace.report.costs import account_for
+from overspill.diagnostics.trace.report.costs import SpaceCosts
 from overspill.diagnostics.trace.report.page import render
 from overspill.memory.native import core
-from overspill.memory.tracing import JOURNAL
+from overspill.memory.tracing import JOURNAL, Kind, Use
 from overspill.torch.weights import operators
 from tests.support import zoo
 from tests.support.running import OVERSPILL
@@ -51,7 +50,7 @@ def layers(count, width=1024):
 
 
 @torch.no_grad()
-def test_each_product_is_one_use_and_no_bit_changes(finish, device):
+def test_each_gemm_is_one_use_and_no_bit_changes(finish, device):
     model, x = layers(32, 512), torch.randn(2, 512, device=device)
     expected = copy.deepcopy(model).to(device)(x)
     overspill.offload(model, "12MiB", device=device, pack=False)
@@ -64,7 +63,7 @@ def test_each_product_is_one_use_and_no_bit_changes(finish, device):
     assert {use.size for use in space.uses} == {MIB}
     last = space.uses[-32:]
     assert sum(use.spilled for use in last) == stats.slow_bytes > 0
-    assert all(How.STAGED in use.flags for use in last if use.spilled)
+    assert all(Use.STAGED in use.how for use in last if use.spilled)
     crossed = sum(fetch.crossed for fetch in space.fetches)
     assert 0 < crossed == pytest.approx(stats.staged_bytes, abs=stats.slot_bytes)
 
@@ -110,7 +109,7 @@ def test_only_the_rows_and_experts_that_are_read_count(finish):
         "grouped": expert,
         "sliced": expert,
     }
-    assert space.sizes["table.weight"] == 4 * MIB
+    assert space.names["table.weight"][1] == 4 * MIB
 
 
 def test_training_is_named(finish, device):
@@ -120,7 +119,7 @@ def test_training_is_named(finish, device):
         model(torch.ones(2, 1024, device=device)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    costs = {cost.names[0]: cost for cost in account_for(finish(model)).costs}
+    costs = SpaceCosts(finish(model)).by_name
     for name in ("gradients", "optimizer's state"):
         assert (costs[name].kind, costs[name].staged > 0) == (Kind.TRAINING, True)
 
@@ -163,7 +162,7 @@ def test_a_loaded_model_and_its_cache_are_named(finish, device, tmp_path):
     model = overspill.load(tmp_path, "4MiB", device=device)
     model.generate(torch.ones(1, 160, dtype=torch.long, device=device), max_new_tokens=2)
     space = finish(model)
-    kinds = {use.name: space.kinds[use.name] for use in space.uses}
+    kinds = {use.name: space.names[use.name][0] for use in space.uses}
     assert (kinds["lm_head.weight"], kinds["KV cache, layer 1"]) == (Kind.WEIGHT, Kind.CACHE)
 
 

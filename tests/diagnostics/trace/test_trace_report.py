@@ -1,5 +1,6 @@
-"""`overspill report`, on traces that are made up so that the right answer is known."""
+"""These tests run `overspill report` on made-up traces, for which the right answer is known."""
 
+import re
 import sys
 from html.parser import HTMLParser
 
@@ -7,61 +8,51 @@ import pytest
 
 from overspill import cli
 from overspill._base.sizes import MIB
-from overspill.diagnostics.trace.file import write
-from overspill.diagnostics.trace.model import (
-    Buffer,
-    How,
-    Kind,
-    Move,
-    Space,
-    Stall,
-    Tier,
-    Trace,
-    Transfer,
-    Use,
-)
-from overspill.diagnostics.trace.report import charts
-from overspill.diagnostics.trace.report.advice import Remedy, findings, verdict
-from overspill.diagnostics.trace.report.costs import account_for
+from overspill.diagnostics.trace.model import SpaceTrace, Trace, TracedBuffer, TraceEvent, TraceTier
+from overspill.diagnostics.trace.report.advice import Advisor, Remedy
+from overspill.diagnostics.trace.report.charts import Timeline
+from overspill.diagnostics.trace.report.costs import SpaceCosts
 from overspill.diagnostics.trace.report.page import render
+from overspill.memory.tracing import Kind, Use
+from tests.support.traces import write
 
 MS = 1_000_000
 
 
-class Story:
+class TraceBuilder:
     """Each buffer is one page, and each event takes a millisecond."""
 
     def __init__(self, budget=16):
-        self.space, self._now = Space(1, "cuda:0", budget * MIB), 0
+        self.space, self._now = SpaceTrace(1, "cuda:0", budget * MIB), 0
 
-    def add(self, name, kind=Kind.ARRAY, size=8, tier=Tier.SLOW):
+    def add(self, name, kind=Kind.ARRAY, size=8, tier=TraceTier.SLOW):
         space, size = self.space, size * MIB
-        space.births.append(Move(len(space.buffers), 0, size, tier, self._now, 0, False, name))
-        space.buffers.append(Buffer(name, 0, size, size))
+        space.births.append(TraceEvent(len(space.buffers), 0, size, self._now, 0, name, tier=tier))
+        space.buffers.append(TracedBuffer(name, 0, size, size))
         if kind is not None:
-            space.kinds[name], space.sizes[name] = kind, size
+            space.names[name] = kind, size
         self._at, self._tier = (len(space.buffers) - 1, 0, size), tier
         return self
 
-    def tell(self, letters):
-        """Of the last buffer: read, written, read by the CPU, moved, fetched, or waited for."""
+    def events(self, letters):
+        """Let the last buffer be read, written, read by the CPU, moved, fetched, or stalled on."""
         space, at, name = self.space, self._at, self.space.buffers[-1].name
         for letter in letters:
-            when, spilled = (self._now, MS), at[2] * (self._tier is Tier.SLOW)
+            when, spilled = (self._now, MS), at[2] * (self._tier is TraceTier.SLOW)
             self._now += MS
             if letter == "m":
-                self._tier = Tier.FAST if spilled else Tier.SLOW
-                space.moves.append(Move(*at, self._tier, *when, True, name))
+                self._tier = TraceTier.FAST if spilled else TraceTier.SLOW
+                space.moves.append(TraceEvent(*at, *when, name, tier=self._tier, copied=True))
                 continue
             if letter in "fs":
-                space.fetches.append(Transfer(*at, spilled, *when, name))
-                space.stalls += [Stall(*at, *when, name)] * (letter == "s")
-            how = {"r": How.READ, "w": How.WRITTEN, "c": How.BY_CPU}.get(letter, How.STAGED)
-            space.uses.append(Use(*at, how, *when, spilled, name))
+                space.fetches.append(TraceEvent(*at, *when, name, crossed=spilled))
+                space.stalls += [TraceEvent(*at, *when, name)] * (letter == "s")
+            how = {"r": Use.READ, "w": Use.WRITTEN, "c": Use.BY_CPU}.get(letter, Use.STAGED)
+            space.uses.append(TraceEvent(*at, *when, name, how, spilled))
         return self
 
     def findings(self):
-        return findings(account_for(self.space), 10)
+        return Advisor(SpaceCosts(self.space)).findings(10)
 
 
 class Page(HTMLParser):
@@ -71,6 +62,11 @@ class Page(HTMLParser):
         self.source = render(Trace(list(spaces), **options))
         self.feed(self.source)
         self.text = " ".join(self.texts)
+
+    @property
+    def verdict(self):
+        markup = self.source.partition('<p class="verdict">')[2].partition("</p>")[0]
+        return " ".join(re.sub("</?code>", "", markup).split())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
@@ -86,68 +82,67 @@ class Page(HTMLParser):
         (Kind.ARRAY, 8, "mrmc" * 4, Remedy.READ_MOSTLY),
         (Kind.ARRAY, 8, "mwmc" * 4, Remedy.LEAVE_ON_HOST),
         (Kind.ARRAY, 32, "rr", Remedy.CHUNKS),
-        (Kind.ARRAY, 8, "mrm" * 3, Remedy.HOLD),
+        (Kind.ARRAY, 8, "mrm" * 3, Remedy.EVICTED),
         (Kind.ARRAY, 8, "rr", Remedy.PREFETCH),
         (Kind.ARRAY, 8, "mrr", Remedy.PLACED),
         (Kind.ARRAY, 32, "ss", Remedy.STAGED),
         (Kind.ARRAY, 32, "ff", Remedy.HIDDEN),
         (Kind.WEIGHT, 8, "rss", Remedy.STAGED),
         (Kind.WEIGHT, 8, "rff", Remedy.HIDDEN),
-        (Kind.WEIGHT, 8, "rfrf", Remedy.IN_PLACE),
+        (Kind.WEIGHT, 8, "rfrf", Remedy.ZERO_COPY),
         (Kind.CACHE, 8, "ff", Remedy.UNTIMED),
-        (None, 8, "rr", Remedy.IN_PLACE),
+        (None, 8, "rr", Remedy.ZERO_COPY),
         (None, 8, "rmr", Remedy.SETTLED),
-        (None, 8, "mrm" * 3, Remedy.RESTLESS),
+        (None, 8, "mrm" * 3, Remedy.THRASHING),
     ],
 )
 def test_the_remedy_follows_the_evidence(kind, size, letters, remedy):
-    (finding,) = Story().add("x", kind, size).tell(letters).findings()
+    (finding,) = TraceBuilder().add("x", kind, size).events(letters).findings()
     assert finding.remedy is remedy
 
 
-@pytest.mark.parametrize(("reads", "remedy"), [("r", Remedy.KEEP), ("rrrr", Remedy.IN_PLACE)])
+@pytest.mark.parametrize(("reads", "remedy"), [("r", Remedy.KEEP), ("rrrr", Remedy.ZERO_COPY)])
 def test_keep_is_advised_only_if_something_colder_is_resident(reads, remedy):
-    story = Story().add("other", Kind.WEIGHT, tier=Tier.FAST).tell(reads)
-    (finding,) = story.add("head", Kind.WEIGHT).tell("rrrr").findings()
+    builder = TraceBuilder().add("other", Kind.WEIGHT, tier=TraceTier.FAST).events(reads)
+    (finding,) = builder.add("head", Kind.WEIGHT).events("rrrr").findings()
     assert finding.remedy is remedy
     assert ('keep=["head"]' in finding.action) == (remedy is Remedy.KEEP)
 
 
 def test_a_packed_copy_is_not_counted_in_the_budget_that_would_hold_all():
-    story = Story(budget=4).add("w", Kind.WEIGHT).tell("r")
-    story.add("w (packed)", Kind.PACKED, 6).tell("ss")
-    remedies = {finding.title: finding.remedy for finding in story.findings()}
+    builder = TraceBuilder(budget=4).add("w", Kind.WEIGHT).events("r")
+    builder.add("w (packed)", Kind.PACKED, 6).events("ss")
+    remedies = {finding.title: finding.remedy for finding in builder.findings()}
     assert remedies == {"w": Remedy.PACKED, "w (packed)": Remedy.STAGED}
-    assert "8MiB" in verdict(account_for(story.space))
+    assert "A budget of 8MiB," in Page(builder.space).verdict
 
 
 def test_layers_count_as_one_and_the_costliest_comes_first():
-    story = Story().add("head", Kind.WEIGHT).tell("sss")
+    builder = TraceBuilder().add("head", Kind.WEIGHT).events("sss")
     for layer in range(2):
-        story.add(f"layers.{layer}.w2", Kind.WEIGHT).tell("ss")
-    costs = [(finding.title, finding.cost.lost_ns) for finding in story.findings()]
+        builder.add(f"layers.{layer}.w2", Kind.WEIGHT).events("ss")
+    costs = [(finding.title, finding.cost.lost_ns) for finding in builder.findings()]
     assert costs == [("layers.*.w2", 4 * MS), ("head", 3 * MS)]
 
 
 def test_the_figures_add_up():
-    story = Story().add("a", size=20).tell("sff").add("b", size=10).tell("mrmr")
-    account = account_for(story.space)
-    total = account.total
-    assert (total.staged, total.moved, total.in_place) == (60 * MIB, 20 * MIB, 10 * MIB)
-    assert total.lost_ns == 3.5 * MS  # in place, at the 20 MiB a millisecond of the fetches
-    assert "".join(verdict(account)) == (
+    builder = TraceBuilder().add("a", size=20).events("sff").add("b", size=10).events("mrmr")
+    total = SpaceCosts(builder.space).total
+    assert (total.staged, total.moved, total.zero_copy) == (60 * MIB, 20 * MIB, 10 * MIB)
+    assert total.lost_ns == 3.5 * MS  # Zero-copy runs at the 20 MiB a millisecond of the fetches
+    assert Page(builder.space).verdict == (
         "Paging took about 50% of the time. A budget of 30MiB, which is 14 MiB more, would hold "
         "everything."
     )
     for heading in ("Residency", "Link use", "What cost most", "90 MiB"):
-        assert heading in Page(story.space).texts
+        assert heading in Page(builder.space).texts
 
 
 def test_charts_lose_neither_a_brief_peak_nor_a_byte():
-    period = charts.Period(0, 1000 * MS - 1)
-    levels = charts._held([(0, (1,)), (500 * MS, (9,)), (500 * MS + 1, (2,))], period, (0,))
+    timeline = Timeline(SpaceTrace(1, "cpu", None, uses=[TraceEvent(duration_ns=1000 * MS - 1)]))
+    levels = timeline._peaks([(0, 1), (500 * MS, 9), (500 * MS + 1, 2)], (0,))
     assert (levels[0], max(levels), levels[-1]) == ((1,), (9,), (2,))
-    rates = charts._rates([(5 * MS, 333 * MS, 1000), (999 * MS, 0, 24)], period)
+    rates = timeline._rates([(5 * MS, 333 * MS, 1000), (999 * MS, 0, 24)])
     assert sum(rates) / len(rates) == pytest.approx(1024)
 
 
@@ -162,9 +157,9 @@ def test_charts_lose_neither_a_brief_peak_nor_a_byte():
 )
 def test_names_stay_text(name, shown):
     def page(name):
-        story = Story().add("cold", Kind.WEIGHT, tier=Tier.FAST).tell("r")
-        story.add(name, Kind.WEIGHT).tell("rrrr").space.device = name
-        return Page(story.space, command=[name])
+        builder = TraceBuilder().add("cold", Kind.WEIGHT, tier=TraceTier.FAST).events("r")
+        builder.add(name, Kind.WEIGHT).events("rrrr").space.device = name
+        return Page(builder.space, command=[name])
 
     hostile, plain = page(name), page("plain")
     assert shown in hostile.texts
@@ -172,11 +167,19 @@ def test_names_stay_text(name, shown):
     assert hostile.source.encode().decode() == hostile.source
 
 
+def test_a_long_name_is_cut_but_a_long_path_is_not():
+    page = Page(TraceBuilder().add("n" * 1000).events("mr" * 100).space)
+    assert "n" * 400 + "…" in page.texts
+    paths = re.findall(r' d="([^"]*)"', page.source)
+    assert max(map(len, paths)) > 400
+    assert "…" not in "".join(paths)
+
+
 def test_the_page_loads_nothing_and_does_not_grow_with_the_trace():
-    story = Story()
+    builder = TraceBuilder()
     for index in range(300):
-        story.add(f"array {index}").tell("mrms")
-    page = Page(*[story.space] * 10)
+        builder.add(f"array {index}").events("mrms")
+    page = Page(*[builder.space] * 10)
     assert not {"script", "link", "img"} & set(page.tags)
     assert not {"src", "href"} & page.attributes
     assert "url(" not in page.source
@@ -187,11 +190,14 @@ def test_the_page_loads_nothing_and_does_not_grow_with_the_trace():
 def test_what_a_trace_lacks_is_said():
     assert "No use of paged memory" in Page().text
     assert "only the start" in Page(truncated=True).text
-    assert "Nothing spilled" in Page(Story().add("a", tier=Tier.FAST).tell("r").space).text
-    undeclared = Page(Story().add("a").space).text
+    assert (
+        "Nothing spilled"
+        in Page(TraceBuilder().add("a", tier=TraceTier.FAST).events("r").space).text
+    )
+    undeclared = Page(TraceBuilder().add("a").space).text
     assert "not seen in use" in undeclared
     assert "declare" in undeclared
-    assert "Nothing spilled" in Page(Space(1, "cpu", None)).text
+    assert "Nothing spilled" in Page(SpaceTrace(1, "cpu", None)).text
 
 
 @pytest.fixture
@@ -203,7 +209,7 @@ def report(tmp_path, monkeypatch, capsys):
         return end.value.code, capsys.readouterr().err
 
     monkeypatch.chdir(tmp_path)
-    write(Trace([Story().add("grid").tell("rr").space]), "t.json")
+    write(Trace([TraceBuilder().add("grid").events("rr").space]), "t.json")
     return report
 
 

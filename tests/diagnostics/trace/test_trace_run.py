@@ -1,4 +1,4 @@
-"""`overspill run --trace`, and the NVTX ranges. The fake driver's times mean nothing."""
+"""These tests check `overspill run --trace` and NVTX. The fake driver's times mean nothing."""
 
 import inspect
 import json
@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from overspill import cli
-from overspill.diagnostics.simulate.uses import workloads
+from overspill.diagnostics.simulate.workload import recorded_workloads
 from overspill.diagnostics.trace.file import read
-from overspill.diagnostics.trace.model import How, Kind, Tier
+from overspill.diagnostics.trace.model import TraceTier
 from overspill.diagnostics.trace.recording import nvtx_library
-from overspill.diagnostics.trace.report.advice import Remedy, findings
-from overspill.diagnostics.trace.report.costs import account_for
+from overspill.diagnostics.trace.report.advice import Advisor, Remedy
+from overspill.diagnostics.trace.report.costs import SpaceCosts
+from overspill.memory.tracing import Kind, Use
 from tests.support.backends import CC
 from tests.support.driver_api import MIB, Cuda, eventually
 from tests.support.running import HERE, OVERSPILL, script_of
@@ -32,7 +33,7 @@ def traced(runner, command, *options):
 
 
 def remedies_in(space):
-    return {finding.title: finding.remedy for finding in findings(account_for(space), 10)}
+    return {finding.title: finding.remedy for finding in Advisor(SpaceCosts(space)).findings(10)}
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +68,9 @@ def test_an_unmodified_program_that_is_killed_leaves_its_uses_and_moves(on_cuda)
     (space,) = trace.spaces
     (gpu,) = json.loads((on_cuda.folder / "s.json").read_text())["processes"][0]["gpus"]
     assert (space.device, space.budget, trace.truncated) == ("cuda:0", 8 * MIB, False)
-    assert {(use.buffer, use.size, use.flags) for use in space.uses} == {(1, 4 * MIB, How.GUESSED)}
+    assert {(use.buffer, use.size, use.how) for use in space.uses} == {(1, 4 * MIB, Use.GUESSED)}
     assert space.uses[0].spilled == 4 * MIB
-    promoted = [move for move in space.moves if move.tier is Tier.FAST]
+    promoted = [move for move in space.moves if move.tier is TraceTier.FAST]
     assert {move.buffer for move in promoted} == {1}
     assert sum(move.size for move in promoted) == gpu["promoted_bytes"] == 4 * MIB
     assert space.pauses
@@ -113,8 +114,8 @@ def check_arrays(runner, device, listener):
     assert [use.name for use in space.uses] == ["left", "right"] * 3 + ["swept"] * 12 + ["<large>"]
     assert {fetch.name for fetch in space.fetches} == {"swept"}
     remedies = remedies_in(space)
-    assert (remedies["left"], remedies["<large>"]) == (Remedy.HOLD, Remedy.CHUNKS)
-    (workload,) = workloads(trace, "t.json", 2 * MIB)
+    assert (remedies["left"], remedies["<large>"]) == (Remedy.EVICTED, Remedy.CHUNKS)
+    (workload,) = recorded_workloads(trace, "t.json", 2 * MIB)
     assert len(workload.requests) == 6 * 3 + 12 + 6
 
     ranges = done.stdout.splitlines()
@@ -132,7 +133,7 @@ def test_arrays_on_the_cpu(here, listener):
 
 def test_arrays_on_a_gpu(on_cuda, listener):
     space, _ = check_arrays(on_cuda, "cuda:0", listener)
-    assert space.kinds["a sweep's slots"] is Kind.SCRATCH
+    assert space.names["a sweep's slots"][0] is Kind.SCRATCH
     assert sum(send.crossed for send in space.sends) == sum(f.crossed for f in space.fetches) > 0
 
 
@@ -193,7 +194,7 @@ def test_pytorch_s_weights_are_named_and_their_fetches_timed(here):
     assert done.returncode == 0, done.stderr
     space = max(trace.spaces, key=lambda space: len(space.uses))
     assert {f"{layer}.weight" for layer in range(12)} <= {use.name for use in space.uses}
-    assert any(How.GUESSED in use.flags for use in space.uses)
-    assert 1e9 < account_for(space).speed < 1e12
-    assert account_for(space).is_speed_measured
-    assert Remedy.STAGED in {finding.remedy for finding in findings(account_for(space), 10)}
+    assert any(Use.GUESSED in use.how for use in space.uses)
+    assert 1e9 < SpaceCosts(space).link_speed < 1e12
+    assert SpaceCosts(space).is_speed_measured
+    assert Remedy.STAGED in {finding.remedy for finding in Advisor(SpaceCosts(space)).findings(10)}

@@ -1,1 +1,1 @@
-"""`overspill plan`: what the runtime would do with a model, from its config alone."""
+"""This package predicts what the runtime would do with a model, from its config alone."""

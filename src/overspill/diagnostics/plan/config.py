@@ -1,4 +1,4 @@
-"""Finding a model's config.json, and refusing a bad one before PyTorch is imported."""
+"""This module finds a model's config.json, and refuses a bad one before PyTorch is imported."""
 
 import json
 import os
@@ -51,13 +51,13 @@ def read_config(model: str) -> Config:
 
 
 def _untagged(value: Config) -> Config | float:
-    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    """Decode an infinity, which transformers writes as `{"__float__": "Infinity"}`."""
     return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
 
 
 def _find(model: str) -> Path:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 - it leaves an unknown user alone
-    if model and os.path.exists(path):  # noqa: PTH110 - it takes a name that is too long
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - It leaves an unknown user alone.
+    if model and os.path.exists(path):  # noqa: PTH110 - It takes a name that is too long.
         return path / _FILE if path.is_dir() else path
     if address := _HUB_ADDRESS.fullmatch(model):
         raise CheckpointError(f"That is an address. Give the model's name alone: {address[1]}")
@@ -67,8 +67,8 @@ def _find(model: str) -> Path:
 
     try:
         return Path(huggingface_hub.hf_hub_download(model, _FILE))
-    except Exception as error:  # the Hub's client raises those of its HTTP library too
-        why = sentence(error.__cause__ or error).replace(": None.", ".")
+    except Exception as error:  # The Hub's client raises those of its HTTP library too.
+        why = first_sentence(error.__cause__ or error).replace(": None.", ".")
         raise CheckpointError(
             f"{model} is no file or folder, and its {_FILE} could not be fetched from the Hugging "
             f"Face Hub: {why} Check the name, the network and your access to the model."
@@ -93,7 +93,7 @@ def _clean(config: Config, path: Path, depth: int) -> None:
                     )
 
 
-def sentence(error: BaseException) -> str:
-    """The start of someone else's message, on one line."""
+def first_sentence(error: BaseException) -> str:
+    """Return the first sentence of another library's message, on one line."""
     text = " ".join(str(error).split())[:240] or type(error).__name__
     return text.split(". ")[0].rstrip(".") + "."

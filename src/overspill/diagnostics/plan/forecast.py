@@ -1,35 +1,86 @@
-"""Whether a job can run, the nearest limits that would let it, and what more memory would buy."""
+"""This module says whether a job can run, which limits would let it, and what more would buy."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from overspill._base.sizes import GIB, GRANULE, format_size, round_up
-from overspill.diagnostics.plan import generating, placing, training
-from overspill.diagnostics.plan.job import NO_LIMIT, Job, Outcome, Refusal, Work
-from overspill.diagnostics.plan.shape import Shape
-from overspill.policy.platforms import Platform
+from overspill._base.errors import ArgumentError
+from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
+from overspill._base.sizes import GIB, GRANULE, format_size, is_percentage, parse_size, round_up
+from overspill.diagnostics.plan import here, inference, meta_model, placement, timing, training
+from overspill.diagnostics.plan.config import Config
+from overspill.diagnostics.plan.job import NO_LIMIT, Forecast, JobKind, MemoryUse, PlanJob
+from overspill.diagnostics.plan.shape import ModelShape
+from overspill.policy.platforms import THIS_MACHINE, Platform
 
-_STEPS = (0.25, 0.5)  # of the way to the most that is of use
+_RUNTIME_BYTES = GIB  # A CUDA context, or Python and PyTorch, takes this much outside the budget.
+_USUAL_CONTEXT = 4096
+_STEPS = (0.25, 0.5)  # Larger budgets are tried at these shares of the way to `most_budget`.
 _LEAST_GAIN = 1.05
-_AS_FAST = 1.005  # it is shown as 1.00
-_MOST_SQUEEZED = 8  # training gives up all but that part of its budget, for working memory
+_AS_FAST = 1.005  # This ratio is shown as 1.00.
+_MOST_SHRUNK = 8  # Training's budget shrinks by up to this factor, to leave working memory.
 
 
-def forecast(shape: Shape, job: Job, platform: Platform) -> Outcome | Refusal:
+class Infeasible(NamedTuple):
+    reason: str
+    remedies: list[PlanJob]  # These are the nearest limits that work, if any do.
+
+
+class PlanReport(NamedTuple):
+    shape: ModelShape
+    platform: Platform
+    job: PlanJob
+    answer: Forecast | Infeasible
+    with_more_memory: list[Forecast]
+    notes: list[str]
+
+
+def plan_job(
+    config: Config, platform: Platform | None, budget: str, host_limit: str | None, **options: Any
+) -> PlanReport:
+    """Plan for a platform, or else for this machine. `options` are `PlanJob`'s other fields."""
+    if platform is None:
+        machine = here.LocalMachine()
+        shape = meta_model.shape_of(config, has_gpu=machine.gpu is not None)
+        platform, notes = machine.platform(shape.dtype), machine.notes
+    else:
+        shape, notes = meta_model.shape_of(config), []
+    nbytes = parse_size(budget, name="budget", whole=platform.fast_bytes)
+    context = _context(options.pop("context", None), shape)
+    job = PlanJob(nbytes, context, _host_limit(host_limit, platform, notes), **options)
+    if shape.quantization and job.kind is JobKind.FINE_TUNE:
+        job = replace(job, kind=JobKind.LORA)
+        notes.append("Quantized weights cannot be trained, so this plan is for LoRA.")
+    answer, more = forecast(shape, job, platform), []
+    if isinstance(answer, Forecast):
+        more = with_more_memory(shape, answer, platform)
+        if (shrunk := answer.job.budget) < job.budget:
+            notes.append(f"To leave working memory, the budget shrinks to {format_size(shrunk)}.")
+        if gain := gain_without_packing(shape, answer, platform):
+            notes.append(f"Packing does not pay here: pack=False would be {gain:.2f} x as fast.")
+        if platform.has_gpu and answer.total.disk_bytes:
+            speed = timing.DISK_BYTES_PER_SECOND / 1e9
+            notes.append(f"Only load and generate have a disk tier, taken to read {speed:g} GB/s.")
+        if any(weight.is_quantized for weight in shape.weights):
+            notes.append("Quantized kernels are timed as plain ones, though many are slower.")
+    return PlanReport(shape, platform, job, answer, more, [*shape.notes, *notes])
+
+
+def forecast(shape: ModelShape, job: PlanJob, platform: Platform) -> Forecast | Infeasible:
     answer = _attempt(shape, job, platform)
-    if isinstance(answer, Outcome):
+    if isinstance(answer, Forecast):
         return answer
     room = _room(shape, job, platform)
-    if job.work is not Work.GENERATE and job.budget // _MOST_SQUEEZED <= room < job.budget:
-        squeezed = _attempt(shape, replace(job, budget=room), platform)
-        if isinstance(squeezed, Outcome):
-            return squeezed
-    return Refusal(answer, _remedies(shape, job, platform))
+    if job.kind is not JobKind.GENERATE and job.budget // _MOST_SHRUNK <= room < job.budget:
+        shrunk = _attempt(shape, replace(job, budget=room), platform)
+        if isinstance(shrunk, Forecast):
+            return shrunk
+    return Infeasible(answer, _remedies(shape, job, platform))
 
 
-def with_more_memory(shape: Shape, now: Outcome, platform: Platform) -> list[Outcome]:
-    """Larger budgets, up to all that the job needs or the GPU has. Then a larger host limit.
+def with_more_memory(shape: ModelShape, now: Forecast, platform: Platform) -> list[Forecast]:
+    """Forecast larger budgets, up to `most_budget`, and then a larger host limit.
 
     One that is slower is left out, unless it ends an overflow.
     """
@@ -44,37 +95,39 @@ def with_more_memory(shape: Shape, now: Outcome, platform: Platform) -> list[Out
         frees_the_gpu = roomy.overflow_bytes < now.overflow_bytes
         if frees_the_gpu or roomy.speed.seconds * _LEAST_GAIN < now.speed.seconds:
             answers.append(roomy)
-    return [more for more in answers if isinstance(more, Outcome) and _is_no_worse(more, now)]
+    return [
+        more
+        for more in answers
+        if isinstance(more, Forecast)
+        if more.speed.seconds <= now.speed.seconds * _AS_FAST
+        or (now.overflow_bytes and not more.overflow_bytes)
+    ]
 
 
-def most_budget(shape: Shape, now: Outcome, platform: Platform) -> int:
-    """All that the job needs, or all that the GPU has room for."""
+def most_budget(shape: ModelShape, now: Forecast, platform: Platform) -> int:
+    """Return all that the job needs, or all that the GPU has room for."""
     return min(now.whole_bytes, _room(shape, now.job, platform))
 
 
-def overflow_of(shape: Shape, job: Job, platform: Platform) -> int:
+def overflow_of(shape: ModelShape, job: PlanJob, platform: Platform) -> int:
     answer = _attempt(shape, job, platform)
-    return answer.overflow_bytes if isinstance(answer, Outcome) else 0
+    return answer.overflow_bytes if isinstance(answer, Forecast) else 0
 
 
-def gain_without_packing(shape: Shape, now: Outcome, platform: Platform) -> float | None:
-    """The runtime decides to pack by the link's time, and does not count the host's."""
+def gain_without_packing(shape: ModelShape, now: Forecast, platform: Platform) -> float | None:
+    """Return how much faster raw weights would be. The runtime's choice ignores the host's time."""
     raw = _attempt(shape, replace(now.job, pack=False), platform) if now.packed_bytes else None
-    gain = now.speed.seconds / raw.speed.seconds if isinstance(raw, Outcome) else 0
+    gain = now.speed.seconds / raw.speed.seconds if isinstance(raw, Forecast) else 0
     return gain if gain > _LEAST_GAIN else None
 
 
-def _is_no_worse(more: Outcome, now: Outcome) -> bool:
-    ends_overflow = now.overflow_bytes > 0 and not more.overflow_bytes
-    return ends_overflow or more.speed.seconds <= now.speed.seconds * _AS_FAST
-
-
-def _attempt(shape: Shape, job: Job, platform: Platform) -> Outcome | str:
-    """Or the reason why not."""
-    predict = generating.predict if job.work is Work.GENERATE else training.predict
-    if (outcome := predict(shape, job, platform)) is None:
+def _attempt(shape: ModelShape, job: PlanJob, platform: Platform) -> Forecast | str:
+    """Return the forecast, or the reason why the job cannot run."""
+    predict = inference.predict if job.kind is JobKind.GENERATE else training.predict
+    if (result := predict(shape, job, platform)) is None:
         return _why_not_placed(shape, job)
-    total = outcome.total
+    result.parts["working"] = MemoryUse(outside_bytes=_working_bytes(shape, job))
+    total = result.total
     if total.fast_bytes + total.outside_bytes > platform.fast_bytes:
         return (
             f"It needs {format_size(total.fast_bytes)} of the budget and "
@@ -87,38 +140,41 @@ def _attempt(shape: Shape, job: Job, platform: Platform) -> Outcome | str:
             f"The spill file needs {format_size(spill_file)}, and its disk has "
             f"{format_size(platform.disk_bytes)} free."
         )
-    return outcome
+    return result
 
 
-def _why_not_placed(shape: Shape, job: Job) -> str:
+def _why_not_placed(shape: ModelShape, job: PlanJob) -> str:
     if job.budget < GRANULE:
         return f"The budget is less than one page, of {format_size(GRANULE)}."
     start = f"The weights take {format_size(shape.nbytes)}, which outgrows both limits"
-    if placing.can_use_disk(shape, job):
-        return f"{start}. Reading them from disk takes room for a matrix on its way."
-    return (
-        f"{start}, and {'quantized' if shape.quantization else 'trained'} ones cannot stay on disk."
-    )
+    if placement.can_use_disk(shape, job):
+        return f"{start}. The disk tier needs room to stage one matrix."
+    which = "quantized" if shape.quantization else "trained"
+    return f"{start}, and {which} ones cannot stay in the disk tier."
 
 
-def _room(shape: Shape, job: Job, platform: Platform) -> int:
-    """The largest round budget that leaves working memory."""
-    working = generating.working_bytes if job.work is Work.GENERATE else training.working_bytes
-    room = max(0, platform.fast_bytes - working(shape, job))
+def _working_bytes(shape: ModelShape, job: PlanJob) -> int:
+    working = inference.working_bytes if job.kind is JobKind.GENERATE else training.working_bytes
+    return _RUNTIME_BYTES + working(shape, job)
+
+
+def _room(shape: ModelShape, job: PlanJob, platform: Platform) -> int:
+    """Return the largest round budget that leaves working memory."""
+    room = max(0, platform.fast_bytes - _working_bytes(shape, job))
     return room - room % (GIB if room > 4 * GIB else GRANULE)
 
 
-def _remedies(shape: Shape, job: Job, platform: Platform) -> list[Job]:
-    def runs(job: Job) -> bool:
-        return isinstance(_attempt(shape, job, platform), Outcome)
+def _remedies(shape: ModelShape, job: PlanJob, platform: Platform) -> list[PlanJob]:
+    def runs(job: PlanJob) -> bool:
+        return isinstance(_attempt(shape, job, platform), Forecast)
 
-    def is_possible(job: Job) -> bool:
+    def is_possible(job: PlanJob) -> bool:
         is_in_ram = job.host_limit <= max(near.host_limit, platform.ram_bytes or NO_LIMIT)
         return is_in_ram and runs(job)
 
-    def least(start: int, changed: Callable[[int], Job]) -> Job:
-        sizes = range(start, start + 2 * placing.whole_size(shape), GRANULE)
-        found = bisect_left(sizes, True, key=lambda n: placing.fits(shape, changed(n), platform))
+    def least(start: int, changed: Callable[[int], PlanJob]) -> PlanJob:
+        sizes = range(start, start + 2 * placement.whole_size(shape), GRANULE)
+        found = bisect_left(sizes, True, key=lambda n: placement.fits(shape, changed(n), platform))
         size = start + found * GRANULE
         # The weights have a place now. What lies beside them needs one too, if it can be had.
         roomy = size
@@ -138,9 +194,41 @@ def _remedies(shape: Shape, job: Job, platform: Platform) -> list[Job]:
     return [*remedies, roomy.job] if roomy else remedies
 
 
-def _with_more_host(shape: Shape, job: Job, platform: Platform) -> Outcome | None:
-    """With as much of the machine's RAM as the job would take."""
-    outcome = _attempt(shape, replace(job, host_limit=platform.ram_bytes or NO_LIMIT), platform)
-    if not isinstance(outcome, Outcome) or outcome.total.host_bytes <= job.host_limit:
+def _with_more_host(shape: ModelShape, job: PlanJob, platform: Platform) -> Forecast | None:
+    """Forecast the job with as much of the machine's RAM as it would take."""
+    result = _attempt(shape, replace(job, host_limit=platform.ram_bytes or NO_LIMIT), platform)
+    if not isinstance(result, Forecast) or result.total.host_bytes <= job.host_limit:
         return None
-    return replace(outcome, job=replace(job, host_limit=outcome.total.host_bytes))
+    return result._replace(job=replace(job, host_limit=result.total.host_bytes))
+
+
+def _context(given: int | None, shape: ModelShape) -> int:
+    longest = shape.longest_context
+    if given is None:
+        return min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
+    if longest and given > longest:
+        raise ArgumentError(
+            f"A context of {given:,} tokens is more than the model's {longest:,}. Give at most "
+            f"--context {longest}, or raise max_position_embeddings in a copy of the config."
+        )
+    return given
+
+
+def _host_limit(given: str | None, platform: Platform, notes: list[str]) -> int:
+    ram = platform.ram_bytes
+    if not platform.has_gpu:
+        notes += ["The CPU pins no RAM, so the host limit does not apply."] if given else []
+        return NO_LIMIT
+    if given is None:
+        available = read_ram().available if platform.name == THIS_MACHINE else ram
+        return NO_LIMIT if available is None else int(available * DEFAULT_PINNED_SHARE)
+    if ram is None and is_percentage(given):
+        raise ArgumentError(
+            f"The RAM of {platform.name}'s host is unknown, so give the host limit as a size, such "
+            "as 64GiB."
+        )
+    limit = min(NO_LIMIT, parse_size(given, name="host limit", whole=ram))
+    if ram is not None and limit > ram:
+        notes.append(f"The host limit is cut to the machine's RAM, {format_size(ram)}.")
+        return ram
+    return limit

@@ -1,10 +1,10 @@
-"""This machine as a platform: the device that `load` would use, measured if that is harmless."""
+"""This module describes the device that `load` would use, and measures it if that is harmless."""
 
-import math
 import os
 import shutil
 import statistics
 import time
+import timeit
 from dataclasses import replace
 
 import torch
@@ -20,49 +20,45 @@ from overspill.machine.live.deadline import Deadline
 from overspill.machine.quick_facts import VISIBLE
 from overspill.machine.selection.choice import is_ats
 from overspill.memory import spill
-from overspill.policy.platforms import HERE, PLATFORMS, REACHED_SHARE, Platform, Source
+from overspill.policy.platforms import PLATFORMS, REACHED_SHARE, THIS_MACHINE, Platform
 from overspill.torch.backends import Backend, CpuBackend, backend_for
 from overspill.torch.loading.settings import Settings
 
-_PATIENCE = 10.0
-_PROBE = 32 * MIB
-# A weight's side, the rows, and how many to queue: waiting for a GPU takes as long as one does.
-_GPU_PRODUCTS, _CPU_PRODUCTS = (8192, 4096, 8), (4096, 64, 1)
-_PRODUCTS_SHARE = 2 / 3  # of a long call's time
+_DRIVER_TIMEOUT = 10.0
+_PROBE_BYTES = 32 * MIB
+# Each gives a weight's side, the rows, and how many GEMMs to queue so that the wait is negligible.
+_GPU_GEMMS, _CPU_GEMMS = (8192, 4096, 8), (4096, 64, 1)
+_GEMM_SHARE = 2 / 3  # GEMMs take this share of a long forward pass.
 _TINY = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 _TINY_LAYERS, _TINY_TOKENS = 16, 15
-_SECONDS_ON_A_GPU_HOST = 2  # its speed drifts from one second to the next
+_SECONDS_ON_A_GPU_HOST = 2  # Its speed drifts from one second to the next.
 _ATTENTION_WITH_NO_PLANNING = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 _GIVE_A_PLATFORM = f"Give --platform, with one of {', '.join(PLATFORMS)}"
 
 
-class Here:
+class LocalMachine:
     def __init__(self) -> None:
         self.notes: list[str] = []
-        self._facts = live.read_gpus(Deadline(_PATIENCE))  # first, or our own use looks busy
+        self._facts = live.read_gpus(Deadline(_DRIVER_TIMEOUT))  # Later, our own use looks busy.
         self._settings = Settings.of(None, None, None, None, (), None)
-        self._gpu = self._find_gpu()
-
-    @property
-    def has_gpu(self) -> bool:
-        return self._gpu is not None
+        self.gpu = self._find_gpu()
 
     def platform(self, dtype: str, *, even_if_busy: bool = False) -> Platform:
-        if self._gpu is None:
+        if self.gpu is None:
             self.notes.append(
                 "There is no GPU here, so this plan pages between RAM and the disk, and its speeds "
                 f"may be off by a factor of two or more. {_GIVE_A_PLATFORM}, to plan for a GPU."
             )
             return _cpu(CpuBackend(spill.choose_folder(None)), getattr(torch, dtype))
-        if wiring.is_integrated(self._gpu):
+        if wiring.is_integrated(self.gpu):
             raise UnsupportedError(
-                f"The {self._gpu.name} shares the CPU's memory, so there is nothing to page to, "
+                f"The {self.gpu.name} shares the CPU's memory, so there is nothing to page to, "
                 f"and a model runs if it fits the RAM. {_GIVE_A_PLATFORM}, to plan for another."
             )
-        rated, like = _from_datasheets(self._gpu, self._facts)
+        rated, like = _from_datasheets(self.gpu, self._facts)
         if self._settings.device.type != "cuda":
             why = "This PyTorch cannot use the GPU"
-        elif self._gpu.is_idle is False and not even_if_busy:
+        elif self.gpu.is_idle is False and not even_if_busy:
             why = "The GPU is busy"
         else:
             try:
@@ -76,7 +72,7 @@ class Here:
         if (device := self._settings.device).type == "cuda":
             seen = torch.cuda.get_device_properties(device)
             gpu = self._facts.gpu_with(f"GPU-{seen.uuid}") or Gpu(name=seen.name)
-            return replace(gpu, memory_bytes=seen.total_memory)  # which may be a MIG instance's
+            return replace(gpu, memory_bytes=seen.total_memory)  # It may be a MIG instance's.
         if os.environ.get(VISIBLE) in ("", "-1"):
             return None
         gpus = (gpu for gpu in self._facts.gpus if gpu.name)
@@ -84,7 +80,7 @@ class Here:
 
 
 def _from_datasheets(gpu: Gpu, facts: Facts) -> tuple[Platform, str]:
-    """The nearest known platform, with what NVML says in place of its figures."""
+    """Return the nearest known platform, with NVML's figures in place of its own, and its name."""
     is_coherent, name = bool(wiring.is_coherent(gpu, facts)), gpu.name or "GPU"
     nearest = "gh200" if is_coherent else "pcie5" if (gpu.max_generation or 5) > 4 else "pcie4"
     like = PLATFORMS[next((key for key in PLATFORMS if key in name.lower()), nearest)]
@@ -92,9 +88,9 @@ def _from_datasheets(gpu: Gpu, facts: Facts) -> tuple[Platform, str]:
     speed = link.bytes_per_second * REACHED_SHARE if link else like.link_bytes_per_second
     platform = replace(
         like,
-        name=HERE,
+        name=THIS_MACHINE,
         description=f"this machine's {name}" + (f" on {link.name}" if link else ""),
-        source=Source.DATASHEET,
+        source="datasheet",
         link_bytes_per_second=min(speed, like.link_bytes_per_second) if is_coherent else speed,
         fast_bytes=gpu.memory_bytes or like.fast_bytes,
         ram_bytes=read_ram().total,
@@ -103,42 +99,38 @@ def _from_datasheets(gpu: Gpu, facts: Facts) -> tuple[Platform, str]:
 
 
 def _cpu(backend: CpuBackend, dtype: torch.dtype) -> Platform:
-    unmeasured = Platform(
-        HERE, "this machine's CPU", Source.MEASURED, 0, 0, 0, backend.total_bytes(), has_gpu=False
-    )
-    platform = _measured(unmeasured, backend, dtype)
+    blank = Platform(THIS_MACHINE, "this machine's CPU", "measured", 0, 0, 0, backend.total_bytes())
+    platform = _measured(replace(blank, has_gpu=False), backend, dtype)
     return replace(platform, disk_bytes=shutil.disk_usage(backend.folder).free)
 
 
 def _measured(base: Platform, backend: Backend, dtype: torch.dtype) -> Platform:
-    """The link as the runtime measures it, products of one row and of many, and the host."""
-    with backend.open(_PROBE, _PROBE) as space:
+    """Measure the link as the runtime does, GEMMs of one row and of many, and kernel launches."""
+    with backend.open(_PROBE_BYTES, _PROBE_BYTES) as space:
         link = backend.machine(space).link_bytes_per_second
-    side, rows, queued = _GPU_PRODUCTS if base.has_gpu else _CPU_PRODUCTS
+    side, rows, queued = _GPU_GEMMS if base.has_gpu else _CPU_GEMMS
     weight = torch.empty(2 * side, side, dtype=dtype, device=backend.device).uniform_(-1, 1)
 
     def seconds(count: int) -> float:
-        best = math.inf
-        for _ in range(3):
-            start = time.perf_counter()
+        def run() -> None:
             for _ in range(queued):
                 torch.nn.functional.linear(weight[:count], weight)
             backend.waiter()()
-            best = min(best, time.perf_counter() - start)
-        return best / queued
+
+        return min(timeit.repeat(run, repeat=3, number=1)) / queued
 
     return replace(
         base,
-        source=Source.MEASURED,
+        source="measured",
         link_bytes_per_second=link,
         fast_bytes_per_second=weight.nbytes / seconds(1),
-        flops_per_second=2 * rows * weight.numel() / seconds(rows) * _PRODUCTS_SHARE,
+        flops_per_second=2 * rows * weight.numel() / seconds(rows) * _GEMM_SHARE,
         layer_seconds=_layer_seconds(backend, dtype, _SECONDS_ON_A_GPU_HOST * base.has_gpu),
     )
 
 
 def _layer_seconds(backend: Backend, dtype: torch.dtype, least_seconds: float) -> float:
-    """A model too small to keep a processor busy decodes as fast as the host can launch."""
+    """Time a layer of a model so small that it decodes as fast as the host launches kernels."""
     config = transformers.AutoConfig.for_model("llama", **_TINY, num_hidden_layers=_TINY_LAYERS)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(backend.device)
     token = torch.zeros(1, 1, dtype=torch.long, device=backend.device)
@@ -147,7 +139,7 @@ def _layer_seconds(backend: Backend, dtype: torch.dtype, least_seconds: float) -
     with torch.no_grad(), sdpa_kernel(_ATTENTION_WITH_NO_PLANNING):
         while len(times) < _TINY_TOKENS or sum(times[1:]) < least_seconds:
             start = time.perf_counter()
-            model(token, None, None, cache)  # the cache's keyword differs between releases
+            model(token, None, None, cache)  # The cache's keyword differs between releases.
             backend.waiter()()
             times.append(time.perf_counter() - start)
     return statistics.median(times) / _TINY_LAYERS

@@ -1,32 +1,27 @@
-"""What is asked, and what is answered."""
+"""This module defines the job that is planned, and the forecast of its memory and speed."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from overspill._base.sizes import GIB
-from overspill.diagnostics.plan.shape import Shape
-from overspill.policy.platforms import Platform
+import msgspec
 
-RUNTIME_BYTES = GIB
-"""Fast memory outside the budget: a CUDA context with its libraries, or Python and PyTorch."""
 NO_LIMIT = 1 << 62
-LORA_RANK = 16
 
 
-class Work(StrEnum):
+class JobKind(StrEnum):
     GENERATE = "generate"
     FINE_TUNE = "fine-tune"
     LORA = "lora"
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class PlanJob:
     budget: int
     context: int
     host_limit: int = NO_LIMIT
     batch: int = 1
-    work: Work = Work.GENERATE
+    kind: JobKind = JobKind.GENERATE
     checkpointing: bool = True
     pack: bool = True
 
@@ -35,71 +30,48 @@ class Job:
         return self.batch * self.context
 
 
-class Part(NamedTuple):
-    """Where one kind of data is."""
+class MemoryUse(NamedTuple):
+    """A MemoryUse says where one kind of data is. `outside_bytes` are fast, beyond the budget."""
 
     fast_bytes: int = 0
     host_bytes: int = 0
     disk_bytes: int = 0
     outside_bytes: int = 0
-    """In fast memory too, but outside the budget."""
+
+    @property
+    def slow_bytes(self) -> int:
+        return self.host_bytes + self.disk_bytes
 
 
-class Bound(StrEnum):
+class Bottleneck(StrEnum):
     LINK = "link"
     DISK = "disk"
-    HOST = "host"
-    """Python and PyTorch, as they launch kernels."""
+    HOST = "host"  # Python and PyTorch cannot launch kernels fast enough.
     COMPUTE = "compute"
 
 
-class Speed(NamedTuple):
-    """Of one call, or one step of training."""
+class SpeedEstimate(msgspec.Struct):
+    """A SpeedEstimate is that of one forward pass or one training step."""
 
     tokens: int
     seconds: float
-    bound: Bound
+    bound: Bottleneck
     floor_seconds: float
+    tokens_per_second: float
+
+
+class Forecast(NamedTuple):
+    job: PlanJob
+    parts: dict[str, MemoryUse]
+    speeds: dict[str, SpeedEstimate]  # The first is the one that matters most.
+    packed_bytes: int  # It is the raw size of the weights that are served packed.
+    whole_bytes: int  # At this budget nothing spills.
+    overflow_bytes: int  # They should spill, but stay in fast memory since the host limit is full.
 
     @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.seconds
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    job: Job
-    parts: dict[str, Part]
-    speeds: dict[str, Speed]
-    """The first is the one that matters most."""
-    packed_bytes: int
-    """The raw size of the weights that are served packed."""
-    whole_bytes: int
-    """The budget at which nothing spills."""
-    overflow_bytes: int
-    """What should spill, and stays in fast memory because the host limit is full."""
+    def total(self) -> MemoryUse:
+        return MemoryUse(*map(sum, zip(*self.parts.values(), strict=True)))
 
     @property
-    def total(self) -> Part:
-        return Part(*map(sum, zip(*self.parts.values(), strict=True)))
-
-    @property
-    def speed(self) -> Speed:
+    def speed(self) -> SpeedEstimate:
         return next(iter(self.speeds.values()))
-
-
-@dataclass(frozen=True, slots=True)
-class Refusal:
-    reason: str
-    remedies: list[Job]
-    """The nearest limits that work, if any do."""
-
-
-@dataclass(frozen=True, slots=True)
-class Report:
-    shape: Shape
-    platform: Platform
-    job: Job
-    answer: Outcome | Refusal
-    with_more_memory: list[Outcome]
-    notes: list[str]

@@ -1,24 +1,23 @@
-"""What a `quantization_config` makes of each matrix. No quantizer's package is needed."""
+"""This module sizes each matrix under a `quantization_config`, without the quantizer's package."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from overspill._base.errors import CheckpointError, UnsupportedError
-from overspill.diagnostics.plan.config import Config, sentence
-from overspill.diagnostics.plan.shape import Role, Weight
+from overspill.diagnostics.plan.config import Config, first_sentence
+from overspill.diagnostics.plan.shape import WeightRole, WeightShape
 
+_LAYERS = (WeightRole.MATRIX, WeightRole.EXPERTS)
+_WITH_LM_HEAD = (*_LAYERS, WeightRole.LM_HEAD)
 _REMEDY = "Correct it, or remove it from a copy of the config to plan the model at full size."
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
+class QuantFormat:
     bits: int
-    group: int = 0
-    """The inputs that share a scale, or 0 for all."""
-    group_bits: float = 16
-    """Of a scale, with its zero point."""
+    group: int = 0  # This many inputs share a scale, and 0 stands for all.
+    group_bits: float = 16  # They hold a scale and its zero point.
     group_outputs: int = 1
     input_bits: int = 0
 
@@ -30,18 +29,22 @@ class Format:
 
 @dataclass(frozen=True, slots=True)
 class Quantization:
+    """A Quantization gives each module the first format whose pattern matches its name's start."""
+
     name: str
-    formats: dict[str, Format]
-    """By a pattern for the start of a module's name. The first that matches counts."""
-    skipped: list[str] = field(default_factory=list)
-    """Patterns too."""
-    roles: tuple[Role, ...] = (Role.MATRIX, Role.EXPERTS)
+    formats: dict[str, QuantFormat]
+    skipped: list[str] = field(default_factory=list)  # These are patterns too.
+    roles: tuple[WeightRole, ...] = _LAYERS
     rereads: bool = True
     note: str | None = None
 
-    def applied(self, weight: Weight, role: Role) -> Weight:
-        """`role` is the one that the weight has when it is not idle."""
-        modules = _names_of(weight.name, role)
+    def applied(self, weight: WeightShape, role: WeightRole) -> WeightShape:
+        """Return the weight with its quantized size. `role` is what it would be if it were used."""
+        module, _, leaf = weight.name.rpartition(".")
+        modules = [module]
+        if role is WeightRole.EXPERTS and leaf != "weight":
+            # A checkpoint has a module for each expert, where transformers stacks them.
+            modules.append(f"{module}.0.{leaf.removeprefix('gate_')}")
 
         def matches(pattern: str) -> bool:
             return any(re.match(pattern, module) for module in modules)
@@ -68,23 +71,18 @@ def quantization_of(settings: Any, *, has_gpu: bool) -> Quantization:
         for pattern in (*found.formats, *found.skipped):
             re.compile(pattern)
     except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
-        problem = f"it lacks {error}." if isinstance(error, KeyError) else sentence(error)
+        problem = f"it lacks {error}." if isinstance(error, KeyError) else first_sentence(error)
         raise CheckpointError(f"Cannot use the quantization_config: {problem} {_REMEDY}") from error
     if found.name == "fp8" and not has_gpu:
         return replace(found, formats={}, note="Without a GPU, transformers expands fp8 weights.")
     return found
 
 
-def _names_of(weight: str, role: Role) -> list[str]:
-    """A checkpoint has a module for each expert, where transformers stacks them."""
-    module, _, leaf = weight.rpartition(".")
-    if role is not Role.EXPERTS or leaf == "weight":
-        return [module]
-    return [module, f"{module}.0.{leaf.removeprefix('gate_')}"]
-
-
 def _whole(settings: Config, key: str, most: int, default: int | None = None) -> int:
-    value = settings[key] if default is None else settings.get(key) or default
+    return _in_range(settings[key] if default is None else settings.get(key) or default, key, most)
+
+
+def _in_range(value: object, key: str, most: int) -> int:
     if type(value) is not int or not 1 <= value <= most:
         raise ValueError(f"{key} is {value!r}, and must be a whole number from 1 to {most:,}")
     return value
@@ -95,15 +93,13 @@ def _group(settings: Config, default: int) -> int:
     return 0 if is_whole_row else _whole(settings, "group_size", 1 << 20, default)
 
 
-def _block(sides: Any, scale_bits: int) -> Format:
-    outputs, inputs = (
-        _whole({"a block's side": side}, "a block's side", 1 << 20) for side in sides
-    )
-    return Format(8, inputs, scale_bits, outputs)
+def _block(sides: Any, scale_bits: int) -> QuantFormat:
+    outputs, inputs = (_in_range(side, "a block's side", 1 << 20) for side in sides)
+    return QuantFormat(8, inputs, scale_bits, outputs)
 
 
 def _listed(settings: Config, *keys: str) -> list[str]:
-    """A name stands for a module and all within it, wherever in the model it is."""
+    """Return patterns for listed modules and all within them, wherever in the model they are."""
     names = [name for key in keys for name in _strings(settings.get(key), key)]
     return [rf"(.*\.)?(?:{name.rstrip('.')})(\.|$)" for name in names]
 
@@ -115,22 +111,22 @@ def _strings(value: Any, key: str) -> list[str]:
 
 
 def _bitsandbytes(settings: Config) -> Quantization:
-    """Its own list of modules to skip replaces the default, which is the output layer."""
     skipped = _listed(settings, "llm_int8_skip_modules")
+    # Its own list of modules to skip replaces the default, which is the LM head.
     has_own_list = settings.get("llm_int8_skip_modules") is not None
-    roles = (Role.MATRIX, Role.HEAD) if has_own_list else (Role.MATRIX,)
+    roles = (WeightRole.MATRIX, WeightRole.LM_HEAD) if has_own_list else (WeightRole.MATRIX,)
     if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):
-        form = Format(4, 64, 8 + 32 / 256 if settings.get("bnb_4bit_use_double_quant") else 32)
+        form = QuantFormat(4, 64, 8 + 32 / 256 if settings.get("bnb_4bit_use_double_quant") else 32)
         # For more than one row it first expands the matrix, which reads it once.
         return Quantization("bitsandbytes 4-bit", {"": form}, skipped, roles, rereads=False)
     if settings.get("load_in_8bit") or settings.get("_load_in_8bit"):
-        return Quantization("bitsandbytes 8-bit", {"": Format(8, 0, 32)}, skipped, roles)
+        return Quantization("bitsandbytes 8-bit", {"": QuantFormat(8, 0, 32)}, skipped, roles)
     raise ValueError("it sets neither load_in_4bit nor load_in_8bit")
 
 
 def _gptq(settings: Config) -> Quantization:
     bits = _whole(settings, "bits", 8)
-    form = Format(bits, _group(settings, 128), 16 + bits, input_bits=32)
+    form = QuantFormat(bits, _group(settings, 128), 16 + bits, input_bits=32)
     only = [name for step in settings.get("modules_in_block_to_quantize") or () for name in step]
     formats = dict.fromkeys(_listed({"modules": only}, "modules") or [""], form)
     skipped = []
@@ -140,19 +136,21 @@ def _gptq(settings: Config) -> Quantization:
         else:
             changed = _gptq({"bits": bits, "group_size": form.group or -1} | change)
             formats = {pattern.removeprefix("+:"): changed.formats[""]} | formats
-    roles = (Role.MATRIX, Role.EXPERTS, *[Role.HEAD] * bool(settings.get("lm_head")))
+    roles = _WITH_LM_HEAD if settings.get("lm_head") else _LAYERS
     return Quantization(f"GPTQ {bits}-bit", formats, skipped, roles)
 
 
 def _awq(settings: Config) -> Quantization:
     bits = _whole(settings, "bits", 8, 4)
-    form = Format(bits, _group(settings, 128), 16 + bits * bool(settings.get("zero_point", True)))
+    form = QuantFormat(
+        bits, _group(settings, 128), 16 + bits * bool(settings.get("zero_point", True))
+    )
     return Quantization(f"AWQ {bits}-bit", {"": form}, _listed(settings, "modules_to_not_convert"))
 
 
 def _fp8(settings: Config) -> Quantization:
     sides = settings.get("weight_block_size", (128, 128))
-    form = _block(sides, 32) if sides else Format(8, 0, 0)
+    form = _block(sides, 32) if sides else QuantFormat(8, 0, 0)
     skipped = _listed(settings, "modules_to_not_convert", "ignored_layers")
     note = "Before compute capability 8.9, as on an A100, transformers expands fp8 to 16 bits."
     return Quantization("fp8", {"": form}, skipped, note=note)
@@ -163,8 +161,8 @@ def _mxfp4(settings: Config) -> Quantization:
         "These are the checkpoint's sizes. transformers expands mxfp4 to 16 bits if it lacks its "
         "kernels, and with them holds experts in objects that only overspill run can page."
     )
-    skipped = _listed(settings, "modules_to_not_convert")
-    return Quantization("mxfp4", {"": Format(4, 32, 8)}, skipped, (Role.EXPERTS,), note=note)
+    form, skipped = QuantFormat(4, 32, 8), _listed(settings, "modules_to_not_convert")
+    return Quantization("mxfp4", {"": form}, skipped, (WeightRole.EXPERTS,), note=note)
 
 
 def _compressed_tensors(settings: Config) -> Quantization:
@@ -180,28 +178,26 @@ def _compressed_tensors(settings: Config) -> Quantization:
         if group.get("weights") and (group.get("format") or settings.get("format")) != "dense"
         for pattern in patterns(group["targets"], "targets")
     }
-    formats = dict(sorted(formats.items(), key=lambda item: not item[0]))  # a class comes last
+    formats = dict(sorted(formats.items(), key=lambda item: not item[0]))  # A class comes last.
     note = (
         "These are the checkpoint's sizes. Unless its own kernels run it, compressed-tensors "
-        "expands a model to 16 bits at its first call, outside the budget."
+        "expands a model to 16 bits at its first forward pass, outside the budget."
     )
-    roles, skipped = (Role.MATRIX, Role.EXPERTS, Role.HEAD), settings.get("ignore")
-    return Quantization(
-        "compressed-tensors", formats, patterns(skipped, "ignore"), roles, note=note
-    )
+    skipped = patterns(settings.get("ignore"), "ignore")
+    return Quantization("compressed-tensors", formats, skipped, _WITH_LM_HEAD, note=note)
 
 
-def _compressed_format(weights: Config) -> Format:
+def _compressed_format(weights: Config) -> QuantFormat:
     bits, strategy = _whole(weights, "num_bits", 16, 8), weights.get("strategy")
     if strategy == "block":
         return replace(_block(weights["block_structure"], 16), bits=bits)
     scale_bits = 8 if weights.get("type") == "float" and bits == 4 else 16
     scale_bits += 0 if weights.get("symmetric", True) else bits
     group = _group(weights, 1) if weights.get("group_size") else 0
-    return Format(bits, group, 0 if strategy == "tensor" else scale_bits)
+    return QuantFormat(bits, group, 0 if strategy == "tensor" else scale_bits)
 
 
-_READERS: dict[str, Callable[[Config], Quantization]] = {
+_READERS = {
     "bitsandbytes": _bitsandbytes,
     "gptq": _gptq,
     "awq": _awq,

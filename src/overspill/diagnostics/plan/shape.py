@@ -1,4 +1,4 @@
-"""All that a plan needs to know of a model."""
+"""This module defines all that a plan needs to know of a model: sizes, roles and arithmetic."""
 
 import re
 from collections.abc import Iterable
@@ -7,86 +7,74 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 
-class Role(Enum):
-    TABLE = auto()
+class WeightRole(Enum):
+    EMBEDDING = auto()
     MATRIX = auto()
-    HEAD = auto()
-    """The output layer."""
+    LM_HEAD = auto()
     EXPERTS = auto()
-    OTHER = auto()
-    """Norms, biases and buffers."""
-    IDLE = auto()
-    """Text does not pass through it, as with a vision tower."""
+    OTHER = auto()  # These are norms, biases and buffers.
+    UNUSED = auto()  # Text does not pass through it, as with a vision tower.
 
 
-class Sees(Enum):
-    """Which tokens pass through a weight."""
-
-    ALL = auto()
-    PROMPT = auto()
-    """An encoder runs once."""
-    LAST = auto()
-    """Of a prompt only one does: the output layer, and a decoder behind an encoder."""
+class TokenSet(Enum):
+    ALL = auto()  # Every token passes through the weight.
+    PROMPT = auto()  # Only the prompt does, since an encoder runs once.
+    LAST = auto()  # Only a prompt's last token does, as in the LM head or behind an encoder.
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
+class WeightShape:
     name: str
-    role: Role
-    nbytes: int
-    """As it is held, with its scales if it is quantized."""
+    role: WeightRole
+    nbytes: int  # It includes the scales of a quantized weight.
     inputs: int = 0
     outputs: int = 0
-    matrices: int = 1
-    """How many of that shape it has, such as one for each expert."""
-    share: float = 1.0
-    """Of those, the share that one token reads."""
-    packed_bytes: int = 0
-    """0 if it cannot be packed."""
+    matrices: int = 1  # A stacked expert weight has one for each expert.
+    share: float = 1.0  # One token reads this share of the matrices.
+    packed_bytes: int = 0  # It is 0 if the weight cannot be packed.
     is_quantized: bool = False
-    sees: Sees = Sees.ALL
+    sees: TokenSet = TokenSet.ALL
 
     @property
     def layer(self) -> str:
-        """Its name up to the first index, if it has one."""
+        """Return the name up to its first index, if it has one."""
         return re.sub(r"(\.[0-9]+)\..*", r"\1", self.name)
 
     @property
-    def is_multiplied(self) -> bool:
-        return self.role in (Role.MATRIX, Role.HEAD, Role.EXPERTS)
+    def is_gemm_operand(self) -> bool:
+        return self.role in (WeightRole.MATRIX, WeightRole.LM_HEAD, WeightRole.EXPERTS)
 
     @property
     def token_flops(self) -> float:
-        return 2 * self.inputs * self.outputs * self.matrices * self.share * self.is_multiplied
+        return 2 * self.inputs * self.outputs * self.matrices * self.share * self.is_gemm_operand
 
     @property
     def token_values(self) -> float:
-        """What goes into its products for one token, and comes out."""
-        return (self.inputs + self.outputs) * self.matrices * self.share * self.is_multiplied
+        """Return how many values enter and leave its GEMMs for one token."""
+        return (self.inputs + self.outputs) * self.matrices * self.share * self.is_gemm_operand
 
     def read_bytes(self, tokens: int) -> float:
-        """By a call. Routing is taken to be even."""
-        if self.role is Role.TABLE:
+        """Return what a forward pass reads of it, if tokens are routed evenly among experts."""
+        if self.role is WeightRole.EMBEDDING:
             return self.nbytes * min(1, tokens / self.outputs)
-        return 0 if self.role is Role.IDLE else self.nbytes * (1 - (1 - self.share) ** tokens)
+        return self.nbytes * (1 - (1 - self.share) ** tokens) * (self.role is not WeightRole.UNUSED)
 
 
-class Call(NamedTuple):
+class PassSize(NamedTuple):
     tokens: int
-    sequences: int
-    """In training every token has an output, and so counts as one."""
+    sequences: int  # In training every token has an output, and so counts as a sequence.
     has_prompt: bool = True
 
-    def rows(self, weight: Weight) -> int:
-        if weight.sees is Sees.LAST:
+    def rows(self, weight: WeightShape) -> int:
+        if weight.sees is TokenSet.LAST:
             return self.sequences
-        return self.tokens if self.has_prompt or weight.sees is Sees.ALL else 0
+        return self.tokens if self.has_prompt or weight.sees is TokenSet.ALL else 0
 
-    def read_bytes(self, weights: Iterable[Weight]) -> float:
+    def read_bytes(self, weights: Iterable[WeightShape]) -> float:
         return sum(weight.read_bytes(self.rows(weight)) for weight in weights)
 
 
-class CacheLayer(NamedTuple):
+class KVLayer(NamedTuple):
     token_bytes: int
     window: int | None = None
 
@@ -95,26 +83,24 @@ class CacheLayer(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class ModelShape:
     kind: str
     dtype: str
     itemsize: int
     parameters: int
-    weights: tuple[Weight, ...]
-    """In the order of definition, which is the runtime's first guess at the order of use."""
-    cache: tuple[CacheLayer, ...]
+    weights: tuple[
+        WeightShape, ...
+    ]  # Their order is the runtime's first guess at the order of use.
+    cache: tuple[KVLayer, ...]
     layers: int
     routed_layers: int
     hidden: int
-    attention_width: int
-    """Of the queries."""
+    attention_width: int  # It is that of the queries.
     vocabulary: int
     longest_context: int | None
     quantization: str | None = None
-    kernels_reread: bool = False
-    """Whether a quantized kernel reads its weight again for more rows, as a plain product does."""
-    encoder_layers: int = 0
-    """Of `layers`. They keep no cache."""
+    kernels_reread: bool = False  # A quantized kernel may reread its weight, as a plain GEMM does.
+    encoder_layers: int = 0  # They count among `layers`, and keep no KV cache.
     notes: tuple[str, ...] = ()
 
     @property
@@ -127,20 +113,20 @@ class Shape:
 
     @property
     def token_bytes(self) -> int:
-        """Of the weights, what one token reads."""
-        return int(Call(1, 1, has_prompt=not self.generates).read_bytes(self.weights))
+        """Return what one token reads of the weights."""
+        return int(PassSize(1, 1, has_prompt=not self.generates).read_bytes(self.weights))
 
     @property
-    def body(self) -> list[Weight]:
-        return [weight for weight in self.weights if weight.role in (Role.MATRIX, Role.EXPERTS)]
+    def body(self) -> list[WeightShape]:
+        return [w for w in self.weights if w.role in (WeightRole.MATRIX, WeightRole.EXPERTS)]
 
     def attention_flops(self, context: int, new: int) -> float:
-        """For the last `new` tokens of one sequence."""
+        """Return the arithmetic of attention for the last `new` tokens of one sequence."""
         if self.encoder_layers:
             encoded = self.encoder_layers * new if new == context else 0
             return 4 * self.attention_width * context * (encoded + len(self.cache))
 
-        def pairs(layer: CacheLayer, length: int) -> float:
+        def pairs(layer: KVLayer, length: int) -> float:
             kept = layer.tokens_kept(length)
             return kept * (length - kept / 2)
 

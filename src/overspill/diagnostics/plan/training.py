@@ -1,144 +1,109 @@
-"""A step of fine-tuning in the model's dtype, with fused AdamW and clipping."""
+"""This module forecasts a training step in the model's dtype, with fused AdamW and clipping."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from overspill._base.sizes import GRANULE, round_up
-from overspill.diagnostics.plan import placing, timing
-from overspill.diagnostics.plan.job import (
-    LORA_RANK,
-    RUNTIME_BYTES,
-    Bound,
-    Job,
-    Outcome,
-    Part,
-    Speed,
-    Work,
-)
-from overspill.diagnostics.plan.shape import Call, Shape
+from overspill.diagnostics.plan import timing
+from overspill.diagnostics.plan.job import Bottleneck, Forecast, JobKind, PlanJob
+from overspill.diagnostics.plan.placement import cost_model_of, place, place_beside, whole_size
+from overspill.diagnostics.plan.shape import ModelShape, PassSize
 from overspill.policy.budget import Demand, divide
 from overspill.policy.platforms import Platform
 from overspill.policy.weights.cost import link_floor_seconds
 
-_SAVED_PER_VALUE = 1.2  # of those that go into products and come out; norms save some too
-_LOSS_BYTES = 14  # for each token and word
-_ADAPTER_PASSES = 5  # over a product's values, to scale an adapter's and add them
-_STEP_PASSES = 10  # over the trained weights' size: 3 to clip, 4 to read and 3 to write
-_BOTH_WAYS = 1.6  # what the link carries in all, against one way
+LORA_RANK = 16
+_SAVED_PER_VALUE = 1.2  # This much is saved for each value of a GEMM, since norms save some too.
+_LOSS_BYTES = 14  # The loss takes this many for each token and each word of the vocabulary.
+_ADAPTER_PASSES = 5  # Scaling an adapter's values and adding them passes over a GEMM's this often.
+_STEP_PASSES = 10  # The optimizer makes 3 passes to clip, 4 to read and 3 to write.
+_BOTH_WAYS = 1.6  # The link carries this multiple of one direction's rate in both together.
 
 
-class _Needs(NamedTuple):
-    weights: int
-    gradients: int
-    saved: int
-
-    @property
-    def state(self) -> int:
-        return 2 * self.gradients
-
-    @property
-    def passing(self) -> int:
-        return max(self.gradients, self.saved)
-
-    @property
-    def whole(self) -> int:
-        return self.weights + self.state + self.passing
-
-
-def working_bytes(shape: Shape, job: Job) -> int:
-    """A loss shares the room of the gradients, which come after it."""
-    needs = _needs(shape, job)
-    idle = max(0, min(needs.gradients, job.budget) - needs.saved)
+def working_bytes(shape: ModelShape, job: PlanJob) -> int:
+    """Return the working memory. The loss shares the room of the gradients, which follow it."""
+    demand, saved = _demand(shape, job)
+    idle = max(0, min(demand.gradients, job.budget) - saved)
     loss = _LOSS_BYTES * job.tokens * shape.vocabulary
-    return RUNTIME_BYTES + max(loss - idle, _all_saved(shape, job) // shape.layers)
+    return max(loss - idle, _all_saved(shape, job) // shape.layers)
 
 
-def predict(shape: Shape, job: Job, platform: Platform) -> Outcome | None:
-    needs, is_full = _needs(shape, job), job.work is Work.FINE_TUNE
-    demand = Demand(
-        needs.weights, GRANULE, needs.weights * is_full, needs.gradients, needs.passing, needs.state
-    )
+def predict(shape: ModelShape, job: PlanJob, platform: Platform) -> Forecast | None:
+    (demand, saved_bytes), is_full = _demand(shape, job), job.kind is JobKind.FINE_TUNE
     shares = divide(job.budget, demand)
-    for room in (shares.weights, job.budget):  # weights give way only if the host has room for them
-        if placed := placing.place(shape, replace(job, budget=room), platform):
+    for room in (shares.weights, job.budget):  # Weights give way only if the host has room.
+        if placed := place(shape, replace(job, budget=room), platform):
             break
     else:
         return None
     parts = placed.parts(platform)
-    for name, size, share in (
-        ("activations", needs.passing, shares.passing),
-        ("optimizer", needs.state, shares.state),
-    ):
-        parts[name] = placing.beside(parts, job, platform, size, share)
-    passing, state = (
-        parts[name].fast_bytes + parts[name].outside_bytes for name in ("activations", "optimizer")
-    )
+    parts["activations"] = place_beside(parts, job, platform, demand.passing, shares.passing)
+    parts["optimizer"] = place_beside(parts, job, platform, demand.state, shares.state)
+    passing = parts["activations"].fast_bytes + parts["activations"].outside_bytes
     outside = sum(part.outside_bytes for part in parts.values())
-    parts["working"] = Part(outside_bytes=working_bytes(shape, job))
 
     link, resident = platform.link_bytes_per_second, _resident_seconds(shape, job, platform)
-    saved, gradients = (max(0, size - passing) for size in (needs.saved, needs.gradients))
-    call = Call(job.tokens, job.tokens)
+    saved, gradients = (max(0, nbytes - passing) for nbytes in (saved_bytes, demand.gradients))
+    size = PassSize(job.tokens, job.tokens)
     forward, backward = (
-        timing.time_pass(shape, placed, platform, call, seconds) for seconds in resident[:2]
+        timing.time_pass(shape, placed, platform, size, seconds) for seconds in resident[:2]
     )
-    fetching, launching = forward.busy[Bound.LINK], forward.busy[Bound.HOST]
+    fetching, launching = forward.busy[Bottleneck.LINK], forward.busy[Bottleneck.HOST]
     again = fetching * job.checkpointing
     forward = forward.with_traffic(_duplex(fetching, saved / link) - fetching)
     traffic = _duplex(fetching + again + saved / link, gradients / link) - fetching
     backward = backward.with_traffic(traffic, launching * job.checkpointing)
-    written = needs.state - state + sum(parts["weights"][1:]) * is_full
+    written = parts["optimizer"].slow_bytes + parts["weights"].slow_bytes * is_full
     stepping = _duplex(written + 3 * gradients, written + gradients) / link
-    stepping /= placing.machine_of(platform).in_place_efficiency
+    stepping /= cost_model_of(platform).in_place_efficiency
 
     busy = {bound: forward.busy[bound] + backward.busy[bound] for bound in forward.busy}
-    busy[Bound.LINK] += stepping
-    busy[Bound.COMPUTE] += resident[2]
+    busy[Bottleneck.LINK] += stepping
+    busy[Bottleneck.COMPUTE] += resident[2]
     seconds = forward.seconds + backward.seconds + max(resident[2], stepping)
-    floor = sum(map(max, resident, _link_floors(needs, job.budget + outside, link)))
-    step = Speed(job.tokens, seconds, timing.bound_of(busy, platform), floor)
-    packed = sum(weight.nbytes for weight in placed.packed)
-    return Outcome(job, parts, {"step": step}, packed, needs.whole, outside)
+    # The optimizer reads weights, gradients and two moments, and writes all but the gradients.
+    touched = demand.weights + saved_bytes, 4 * demand.gradients, 3 * demand.gradients
+    a_pass, reads, writes = (link_floor_seconds(n, job.budget + outside, link) for n in touched)
+    floor = sum(map(max, resident, (a_pass, a_pass, _duplex(reads, writes))))
+    step = timing.PassTime(seconds, busy).estimate(job.tokens, floor, platform)
+    whole = demand.weights + demand.state + demand.passing
+    return Forecast(job, parts, {"step": step}, placed.packed_bytes, whole, outside)
 
 
-def _needs(shape: Shape, job: Job) -> _Needs:
+def _demand(shape: ModelShape, job: PlanJob) -> tuple[Demand, int]:
+    """Return what each client of the budget would take, and the size of the saved activations."""
     trained = shape.nbytes
-    if job.work is Work.LORA:
+    if job.kind is JobKind.LORA:
         sides = sum(w.inputs + w.outputs for w in shape.body if w.share == 1)
         trained = LORA_RANK * sides * shape.itemsize
     inputs = job.tokens * shape.layers * shape.hidden * shape.itemsize
-    saved = inputs if job.checkpointing else _all_saved(shape, job)
-    return _Needs(placing.whole_size(shape), round_up(trained, GRANULE), round_up(saved, GRANULE))
+    saved = round_up(inputs if job.checkpointing else _all_saved(shape, job), GRANULE)
+    weights, gradients = whole_size(shape), round_up(trained, GRANULE)
+    written = weights if job.kind is JobKind.FINE_TUNE else 0
+    return Demand(weights, GRANULE, written, gradients, max(gradients, saved), 2 * gradients), saved
 
 
-def _all_saved(shape: Shape, job: Job) -> int:
-    return int(_SAVED_PER_VALUE * _product_bytes(shape, job))
+def _all_saved(shape: ModelShape, job: PlanJob) -> int:
+    return int(_SAVED_PER_VALUE * _gemm_bytes(shape, job))
 
 
-def _product_bytes(shape: Shape, job: Job) -> float:
+def _gemm_bytes(shape: ModelShape, job: PlanJob) -> float:
     return job.tokens * shape.itemsize * sum(weight.token_values for weight in shape.body)
 
 
-def _resident_seconds(shape: Shape, job: Job, platform: Platform) -> tuple[float, float, float]:
-    """Forward, backward and step. A frozen weight's product has one gradient, and not two."""
-    is_full, fast = job.work is Work.FINE_TUNE, platform.fast_bytes_per_second
-    call = Call(job.tokens, job.tokens)
-    body = timing.products_seconds(replace(shape, weights=tuple(shape.body)), platform, call)
-    head = timing.products_seconds(shape, platform, call) - body
+def _resident_seconds(shape: ModelShape, job: PlanJob, platform: Platform) -> tuple[float, ...]:
+    """Return the times of forward, backward and optimizer. A frozen GEMM has one gradient only."""
+    is_full, fast = job.kind is JobKind.FINE_TUNE, platform.fast_bytes_per_second
+    size = PassSize(job.tokens, job.tokens)
+    body = timing.gemm_seconds(replace(shape, weights=tuple(shape.body)), platform, size)
+    head = timing.gemm_seconds(shape, platform, size) - body
     flops = job.batch * shape.attention_flops(job.context, job.context)
     rest = timing.flops_seconds(flops, shape, platform)
-    rest += 0 if is_full else _ADAPTER_PASSES * _product_bytes(shape, job) / 2 / fast
+    rest += 0 if is_full else _ADAPTER_PASSES * _gemm_bytes(shape, job) / 2 / fast
     loss = 2 * _LOSS_BYTES * job.tokens * shape.vocabulary / fast
     backward = (1 + is_full) * (body + head) + 2 * (rest + loss) + job.checkpointing * (body + rest)
-    return body + head + rest + loss, backward, _STEP_PASSES * _needs(shape, job).gradients / fast
+    optimizer = _STEP_PASSES * _demand(shape, job)[0].gradients / fast
+    return body + head + rest + loss, backward, optimizer
 
 
 def _duplex(inward: float, outward: float) -> float:
     return max(inward, outward, (inward + outward) / _BOTH_WAYS)
-
-
-def _link_floors(needs: _Needs, budget: int, link: float) -> tuple[float, float, float]:
-    """A step reads the trained weights, their gradients and their state, and writes two of them."""
-    a_pass = link_floor_seconds(needs.weights + needs.saved, budget, link)
-    read, written = (link_floor_seconds(count * needs.gradients, budget, link) for count in (4, 3))
-    return a_pass, a_pass, _duplex(read, written)

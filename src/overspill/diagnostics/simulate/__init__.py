@@ -1,1 +1,1 @@
-"""Traces replayed through `policy/`, on machines and pagers that need not be at hand."""
+"""This package replays traces through the policies, on machines that need not be at hand."""

@@ -1,14 +1,13 @@
-"""What a trace is replayed on."""
+"""This module defines and checks the machine, the pager and the policy of a simulation."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 from overspill._base.errors import ArgumentError
-from overspill._base.sizes import KIB, MIB, format_size
+from overspill._base.sizes import KIB, MIB, format_size, parse_size
 from overspill.policy.platforms import PLATFORMS, Platform
 
-FAULTS_IN_FLIGHT = 256
-"""A batch of NVIDIA's driver: `uvm_perf_fault_batch_count`."""
+FAULTS_IN_FLIGHT = 256  # It is `uvm_perf_fault_batch_count` in NVIDIA's driver.
 MOST_TENANTS = 256
 
 _MOST_FRAMES = 1 << 64
@@ -16,7 +15,7 @@ _OUR_PAGES = tuple(MIB << shift for shift in range(1, 7))
 _DRIVER_PAGES = (4 * KIB, 64 * KIB, 2 * MIB)
 
 
-class Policy(StrEnum):
+class EvictionName(StrEnum):
     REUSE = "reuse"
     LRU = "lru"
     CLOCK = "clock"
@@ -24,7 +23,7 @@ class Policy(StrEnum):
     BELADY = "belady"
 
 
-class Pager(StrEnum):
+class PagerName(StrEnum):
     OVERSPILL = "overspill"
     FAULTS = "faults"
     ATS_CDMM = "ats-cdmm"
@@ -32,13 +31,11 @@ class Pager(StrEnum):
 
     @property
     def is_ats(self) -> bool:
-        """Then a miss is read in place, and nothing is evicted."""
-        return self in (Pager.ATS_CDMM, Pager.ATS_NUMA)
+        """Return whether a miss is read zero-copy, so that nothing is ever evicted."""
+        return self in (PagerName.ATS_CDMM, PagerName.ATS_NUMA)
 
 
-class Sharing(StrEnum):
-    """The daemon's policies of these names."""
-
+class SharingName(StrEnum):
     LEND = "lend"
     STRICT = "strict"
 
@@ -46,15 +43,14 @@ class Sharing(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Scenario:
     frames: int
-    policy: Policy = Policy.REUSE
-    pager: Pager = Pager.OVERSPILL
+    policy: EvictionName = EvictionName.REUSE
+    pager: PagerName = PagerName.OVERSPILL
     page_bytes: int = 2 * MIB
     platform: Platform = PLATFORMS["pcie5"]
     faults_in_flight: int = FAULTS_IN_FLIGHT
-    sharing: Sharing = Sharing.LEND
+    sharing: SharingName = SharingName.LEND
 
     def __post_init__(self) -> None:
-        check_page_size(self.page_bytes, self.pager)
         if self.frames < 1:
             raise ArgumentError(
                 f"That is no room for one page. Give at least {format_size(self.page_bytes)}."
@@ -80,11 +76,12 @@ class Scenario:
             raise ArgumentError(f"Each tenant needs a frame. Give at least --frames {count}.")
 
 
-def check_page_size(nbytes: int, pager: Pager) -> None:
-    sizes = _OUR_PAGES if pager is Pager.OVERSPILL else _DRIVER_PAGES
-    if nbytes not in sizes:
+def parse_page_size(text: str, pager: PagerName) -> int:
+    sizes = _OUR_PAGES if pager is PagerName.OVERSPILL else _DRIVER_PAGES
+    if (nbytes := parse_size(text, name="page size")) not in sizes:
         listed = ", ".join(format_size(size).replace(" ", "") for size in sizes)
-        other = f", or add --pager {Pager.FAULTS}" if nbytes in _DRIVER_PAGES else ""
+        other = f", or add --pager {PagerName.FAULTS}" if nbytes in _DRIVER_PAGES else ""
         raise ArgumentError(
             f"The pager {pager} has no pages of {format_size(nbytes)}. Give one of {listed}{other}."
         )
+    return nbytes

@@ -1,1 +1,1 @@
-"""Traces: recording one, its file, and the page that explains it."""
+"""This package records traces, reads and writes their files, and reports on them."""

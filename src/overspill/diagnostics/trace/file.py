@@ -1,104 +1,89 @@
-"""The trace file: Chrome's JSON trace format, as `docs/tracing.md` describes it."""
+"""This module reads and writes trace files, in Chrome's JSON format as docs/tracing.md gives it.
+
+msgspec checks every value, but `json` parses the text, because a command or a name that was not
+UTF-8 is stored with lone surrogates, which msgspec's parser refuses.
+"""
 
 import gc
 import json
-import math
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from math import floor
+from operator import itemgetter
 from os import PathLike
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Annotated, Any, TextIO
+
+import msgspec
+from msgspec import Meta, Struct, convert
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB, format_size
+from overspill._base.text import decode
 from overspill.diagnostics.trace.model import (
-    EVERY_HOW,
-    Budget,
-    Buffer,
-    Kind,
-    Move,
-    Pause,
-    Space,
-    Stall,
-    Tier,
+    ALL_FLAGS,
+    Count,
+    SpaceTrace,
     Trace,
-    Transfer,
-    Use,
+    TracedBuffer,
+    TraceEvent,
 )
-from overspill.diagnostics.trace.residency import levels
+from overspill.memory.tracing import Kind
 
 VERSION = 1
 LARGEST_FILE = 512 * MIB
 _MARK = "overspill_trace"
 _HEAD_BYTES = 1024
-_AGAIN = "Record one with `overspill run --trace FILE` or `overspill generate --trace FILE`."
-_BEYOND = 1 << 64
-_BEYOND_AS_FLOAT = float(_BEYOND)  # comparing a float with so large an integer is slow
-_NUMBERS = (float, int)
-_NOT_WHOLE = "a count is negative, too large or no whole number"
-_LANES_PER_TRACK = 1000
-_HOW_TO_TEXT = {
-    how: "+".join(str(flag.name).lower() for flag in how) or "read" for how in EVERY_HOW
+_RECORD_ONE = "Record one with `overspill run --trace FILE` or `overspill generate --trace FILE`."
+_THREADS_PER_TRACK = 1000
+_FLAGS_TO_TEXT = {
+    how: "+".join(str(flag.name).lower() for flag in how) or "read" for how in ALL_FLAGS
 }
-_TEXT_TO_HOW = {text: how for how, text in _HOW_TO_TEXT.items()}
-_TIERS = {tier.value: tier for tier in Tier}
+_TEXT_TO_FLAGS = {text: how for how, text in _FLAGS_TO_TEXT.items()}
+_RANGE = ("buffer", "offset", "size")
+_TRACKS = {
+    "use": ("Uses", "uses", (*_RANGE, "how", "spilled")),
+    "stall": ("Stalls", "stalls", _RANGE),
+    "fetch": ("Fetches", "fetches", (*_RANGE, "crossed")),
+    "send": ("Sends", "sends", (*_RANGE, "crossed")),
+    "pause": ("Pauses", "pauses", ()),
+    "move": ("Moves", "moves", (*_RANGE, "tier", "copied")),
+    "birth": ("New pages", "births", (*_RANGE, "tier", "copied")),
+}
+"""Each `cat` has a title, a list in `SpaceTrace`, and the fields of `TraceEvent` in its `args`."""
+_READ_AS = {cat: (name, keys and itemgetter(*keys)) for cat, (_, name, keys) in _TRACKS.items()}
+_SLICE_FIELDS = itemgetter("pid", "cat", "ts", "dur", "name")
+_BAD_VALUE = (ValueError, OverflowError, msgspec.ValidationError)
+_BAD_STRUCTURE = (LookupError, TypeError, AttributeError, RecursionError)
 
-_Event = TypeVar("_Event", Use, Move, Transfer, Stall, Pause)
-_Json = dict[str, Any]
+_Microseconds = Annotated[float, Meta(ge=0, lt=2.0**64)]
+
+
+class _SpaceArgs(Struct):
+    process: Count
+    device: str
+    budget: Count | None
+    budgets: list[tuple[_Microseconds, Count | None]]
+
+
+class _BufferArgs(Struct):
+    name: str
+    address: Annotated[str, Meta(pattern="^0x[0-9a-fA-F]{1,16}$")]  # JavaScript rounds numbers.
+    size: Annotated[int, Meta(gt=0, le=(1 << 63) - 1)]
+    page_size: Annotated[int, Meta(gt=0, le=(1 << 63) - 1)]
+    born: _Microseconds
+    freed: _Microseconds | None
 
 
 class TraceError(ArgumentError):
     """A file cannot be read as a trace."""
 
 
-def is_trace(path: str | PathLike[str]) -> bool:
-    """By its first bytes. A pipe is never taken for one, since looking would use them up."""
-    try:
-        if not Path(path).is_file():
-            return False
-        with Path(path).open("rb") as file:
-            return _has_mark(file.read(_HEAD_BYTES))
-    except OSError:
-        return False
-
-
-def read(path: str | PathLike[str]) -> Trace:
-    reader = _Reader(path)
-    try:
-        with many_objects():
-            json.loads(_contents(path), object_hook=reader.take)
-    except TraceError:
-        raise
-    except json.JSONDecodeError as error:
-        raise TraceError(
-            f"The trace {path} is cut short or damaged at line {error.lineno}. Copy it again, or "
-            "record it again."
-        ) from None
-    except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        problem = "something is missing or unknown" if isinstance(error, LookupError) else error
-        raise TraceError(
-            f"The trace {path} is damaged at event {reader.count}: {problem}. Record it again."
-        ) from None
-    return reader.finish()
-
-
-def write(trace: Trace, path: str | PathLike[str]) -> None:
-    with Path(path).open("w", encoding="ascii") as file:
-        dump(trace, file)
-
-
-def dump(trace: Trace, file: TextIO) -> None:
-    about = {"version": VERSION, "truncated": trace.truncated, "command": trace.command}
-    file.write('{"traceEvents":[\n' + _metadata(_MARK, 0, 0, about))
-    for pid, space in enumerate(trace.spaces, 1):
-        file.writelines(",\n" + line for line in _lines(space, pid))
-    file.write("\n]}\n")
-
-
 @contextmanager
 def many_objects() -> Iterator[None]:
-    """The collector would otherwise walk a million events again and again, as they are made."""
+    """Pause the garbage collector, which would walk a million events again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -108,226 +93,191 @@ def many_objects() -> Iterator[None]:
             gc.enable()
 
 
-def _has_mark(head: bytes) -> bool:
-    return f'"{_MARK}"'.encode() in head.replace(b"\0", b"")  # in any of JSON's encodings
-
-
-def _contents(path: str | PathLike[str]) -> str:
+def is_trace(path: Path) -> bool:
+    """Return whether the file starts as a trace. A pipe never does, since looking consumes it."""
     try:
-        with Path(path).open("rb") as file:
-            data = bytearray(file.read(_HEAD_BYTES))
-            if not _has_mark(bytes(data)):
-                raise TraceError(_foreign(path, bytes(data)))
-            size = Path(path).stat().st_size
-            while size <= LARGEST_FILE and (more := file.read(MIB)):
-                data += more
-                size = max(size, len(data))
-    except OSError as error:
-        raise TraceError(f"Cannot read the trace {path}: {error.strerror}. {_AGAIN}") from None
-    if size > LARGEST_FILE:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return f'"{_MARK}"' in _json_text(file.read(_HEAD_BYTES))
+    except OSError:
+        return False
+
+
+def read(path: str | PathLike[str]) -> Trace:
+    reader = _TraceReader(Path(path))
+    try:
+        json.loads(_read_text(reader.path), object_hook=reader.add)
+    except TraceError:
+        raise
+    except json.JSONDecodeError as error:
         raise TraceError(
-            f"The trace {path} is larger than {format_size(LARGEST_FILE)}, the most that is read. "
-            "Use it as it was written, or record a shorter run."
-        )
-    return data.decode(json.detect_encoding(data), "replace")
+            f"The trace {path} is cut short or damaged at line {error.lineno}. Copy it again, or "
+            "record it again."
+        ) from None
+    except (*_BAD_VALUE, *_BAD_STRUCTURE) as error:
+        problem = error if isinstance(error, _BAD_VALUE) else "a field is missing or malformed"
+        raise TraceError(
+            f"The trace {path} is damaged at event {reader.count}: {problem}. Record it again."
+        ) from None
+    if reader.header is None:
+        raise TraceError(f"{path} is not a trace by Overspill. {_RECORD_ONE}")
+    for space in reader.spaces.values():
+        space.sort()
+    return msgspec.structs.replace(reader.header, spaces=list(reader.spaces.values()))
 
 
-def _foreign(path: str | PathLike[str], head: bytes) -> str:
-    if head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
-        return f"{path} is compressed. Unpack it first."
-    return f"{path} is {'not a trace by Overspill' if head else 'empty'}. {_AGAIN}"
+def dump(trace: Trace, file: TextIO) -> None:
+    header = {"version": VERSION, "truncated": trace.truncated, "command": trace.command}
+    file.write('{"traceEvents":[\n' + _metadata(_MARK, 0, header))
+    for pid, space in enumerate(trace.spaces, 1):
+        for lines in (_descriptions, _counters, _slices):
+            file.writelines(",\n" + line for line in lines(space, pid))
+    file.write("\n]}\n")
 
 
-class _Reader:
-    """Takes each event as it is parsed, so that a million dictionaries never exist at once."""
+def _json_text(data: bytes) -> str:
+    """Return the text without NULs, which JSON never holds but wide encodings pad ASCII with.
 
-    def __init__(self, path: str | PathLike[str]) -> None:
-        self.count = 0
-        self._path = path
-        self._trace: Trace | None = None
-        self._spaces: dict[int, Space] = {}
-        self._names: dict[str, str] = {}
+    A long run of them is a hole in the file, and becomes a character that the parser refuses.
+    """
+    return decode(data).replace("\0" * 8, "\1").replace("\0", "").lstrip("\ufffd")
 
-    def take(self, event: _Json) -> _Json | None:
-        phase = event.get("ph")
-        if phase is None:
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+            if head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+                raise TraceError(f"{path} is compressed. Unpack it first.")
+            if f'"{_MARK}"' not in _json_text(head):
+                what = "not a trace by Overspill" if head else "empty"
+                raise TraceError(f"{path} is {what}. {_RECORD_ONE}")
+            size = path.stat().st_size or LARGEST_FILE  # A pipe has no size, and may never end.
+            if file.seekable():  # Reading the head again saves copying all the rest.
+                file.seek(0)
+                head = b""
+            if size <= LARGEST_FILE and len(data := head + file.read(size + 1)) <= LARGEST_FILE:
+                return _json_text(data)
+    except OSError as error:
+        raise TraceError(f"Cannot read the trace {path}: {error.strerror}. {_RECORD_ONE}") from None
+    raise TraceError(
+        f"The trace {path} is larger than {format_size(LARGEST_FILE)}, the most that is read. "
+        "Give it as it was written, or record a shorter run."
+    )
+
+
+class _TraceReader:
+    """A _TraceReader takes events as they are parsed, so that a million dicts never pile up."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.count = path, 0
+        self.header: Trace | None = None
+        self.spaces: dict[int, SpaceTrace] = {}
+
+    def add(self, event: dict[str, Any]) -> dict[str, Any] | None:
+        """Take one JSON object. Nearly all are slices or their `args`, so this makes few calls."""
+        if "ph" not in event:
             return event
         self.count += 1
-        if phase == "X":
-            self._slice(event)
-        elif phase == "M":
-            self._metadata(event["name"], event["pid"], event["args"])
+        if event["ph"] == "X":
+            pid, category, start, duration, name = _SLICE_FIELDS(event)
+            space, args = self.spaces[pid], event.get("args", {})
+            attribute, require_args = _READ_AS[category]
+            if require_args:
+                require_args(args)
+            if attribute == "uses":
+                args["how"] = _TEXT_TO_FLAGS[args["how"]]
+            args["time_ns"] = floor(start * 1000.0 + 0.5)
+            args["duration_ns"] = floor(duration * 1000.0 + 0.5)
+            args["name"] = sys.intern(name)
+            added = convert(args, TraceEvent)
+            if require_args and added.offset + added.size > space.buffers[added.buffer].size:
+                raise ValueError("its range lies outside its buffer")
+            getattr(space, attribute).append(added)
+        elif event["ph"] == "M":
+            self._add_metadata(event["name"], event["pid"], event["args"])
         return None
 
-    def finish(self) -> Trace:
-        if self._trace is None:
-            raise TraceError(_foreign(self._path, b"{"))
-        for space in self._spaces.values():
-            space.sort()
-        self._trace.spaces = list(self._spaces.values())
-        return self._trace
-
-    def _metadata(self, name: str, pid: int, args: _Json) -> None:
+    def _add_metadata(self, name: str, pid: int, args: dict[str, Any]) -> None:
         if name == _MARK:
-            if _whole(args["version"]) > VERSION:
+            if convert(args["version"], Count) > VERSION:
                 raise TraceError(
-                    f"The trace {self._path} has format {args['version']}, and this Overspill "
+                    f"The trace {self.path} has format {args['version']}, and this Overspill "
                     f"reads up to {VERSION}. Upgrade Overspill, or record it again with this one."
                 )
-            self._trace = Trace([], list(map(_text, args["command"])), bool(args["truncated"]))
+            self.header = convert(args | {"spaces": []}, Trace)
         elif name == "overspill_space":
-            process, device = _whole(args["process"]), _text(args["device"])
-            space = self._spaces[pid] = Space(process, device, _whole_or_none(args["budget"]))
-            space.budgets = [
-                Budget(_nanoseconds(time), _whole_or_none(size)) for time, size in args["budgets"]
-            ]
+            space = convert(args, _SpaceArgs)
+            self.spaces[pid] = SpaceTrace(space.process, space.device, space.budget)
+            self.spaces[pid].budgets = [(_nanoseconds(time), size) for time, size in space.budgets]
         elif name == "overspill_name":
-            space, text = self._spaces[pid], _text(args["name"])
-            space.kinds[text] = Kind[_text(args["kind"]).upper()]
-            space.sizes[text] = _whole(args["size"])
+            fields = args["name"], args["kind"], args["size"]
+            text, kind, size = convert(fields, tuple[str, str, Count])
+            self.spaces[pid].names[text] = Kind[kind.upper()], size
         elif name == "overspill_buffer":
-            size, page_size, freed = _whole(args["size"]), _whole(args["page_size"]), args["freed"]
-            if not size or not page_size:
-                raise ValueError("a buffer or its pages have no size")
-            address = _whole(int(args["address"], 16))
-            life = _nanoseconds(args["born"]), None if freed is None else _nanoseconds(freed)
-            buffer = Buffer(_text(args["name"]), address, size, page_size, *life)
-            self._spaces[pid].buffers.append(buffer)
-
-    def _slice(self, event: _Json) -> None:
-        space, kind = self._spaces[event["pid"]], event["cat"]
-        time, duration = _nanoseconds(event["ts"]), _nanoseconds(event["dur"])
-        if kind == "pause":
-            space.pauses.append(Pause(time, duration))
-            return
-        args, name = event["args"], event["name"]
-        name = self._names.get(name) or self._names.setdefault(name, _text(name))
-        buffer, offset, size = args["buffer"], args["offset"], args["size"]
-        if not type(buffer) is type(offset) is type(size) is int or (buffer | offset | size) < 0:
-            raise ValueError(_NOT_WHOLE)
-        if offset + size > space.buffers[buffer].size:
-            raise ValueError("its range lies outside its buffer")
-        if kind == "use":
-            how, spilled = _TEXT_TO_HOW[args["how"]], _whole(args["spilled"])
-            space.uses.append(Use(buffer, offset, size, how, time, duration, spilled, name))
-        elif kind in ("fetch", "send"):
-            transfer = Transfer(buffer, offset, size, _whole(args["crossed"]), time, duration, name)
-            (space.fetches if kind == "fetch" else space.sends).append(transfer)
-        elif kind == "stall":
-            space.stalls.append(Stall(buffer, offset, size, time, duration, name))
-        else:
-            tier, copied = _TIERS[args["tier"]], bool(args["copied"])
-            moves = {"move": space.moves, "birth": space.births}[kind]
-            moves.append(Move(buffer, offset, size, tier, time, duration, copied, name))
-
-
-def _whole(value: object) -> int:
-    if type(value) is not int or not 0 <= value < _BEYOND:
-        raise ValueError(_NOT_WHOLE)
-    return value
-
-
-def _whole_or_none(value: object) -> int | None:
-    return None if value is None else _whole(value)
+            stored = convert(args, _BufferArgs)
+            added = TracedBuffer(
+                stored.name, int(stored.address, 16), stored.size, stored.page_size
+            )
+            added.born_ns = _nanoseconds(stored.born)
+            added.freed_ns = None if stored.freed is None else _nanoseconds(stored.freed)
+            self.spaces[pid].buffers.append(added)
 
 
 def _nanoseconds(microseconds: float) -> int:
-    if type(microseconds) not in _NUMBERS or not 0.0 <= microseconds < _BEYOND_AS_FLOAT:
-        raise ValueError("a time is negative, too large or no number")
-    return math.floor(microseconds * 1000.0 + 0.5)
+    return floor(microseconds * 1000.0 + 0.5)
 
 
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError("a name is not text")
-    return value
-
-
-def _metadata(name: str, pid: int, tid: int, args: _Json) -> str:
-    event = {"ph": "M", "name": name, "pid": pid, "tid": tid, "args": args}
+def _metadata(name: str, pid: int, args: object, tid: int = 0) -> str:
+    event = {"ph": "M", "name": name, "pid": pid, "tid": tid, "args": msgspec.to_builtins(args)}
     return json.dumps(event, separators=(",", ":"))
 
 
-def _lines(space: Space, pid: int) -> Iterator[str]:
-    yield from _descriptions(space, pid)
-    yield from _counters(space, pid)
-    quoted = cache(json.dumps)
-
-    def located(event: Use | Move | Transfer | Stall, more: str = "") -> str:
-        return (
-            f'"name":{quoted(event.name or space.buffers[event.buffer].name)},"args":'
-            f'{{"buffer":{event.buffer},"offset":{event.offset},"size":{event.size}{more}}}'
-        )
-
-    def used(use: Use) -> str:
-        return located(use, f',"how":"{_HOW_TO_TEXT[use.flags]}","spilled":{use.spilled}')
-
-    def moved(move: Move) -> str:
-        return located(move, f',"tier":"{move.tier.value}","copied":{quoted(move.copied)}')
-
-    def crossed(transfer: Transfer) -> str:
-        return located(transfer, f',"crossed":{transfer.crossed}')
-
-    yield from _track(pid, 1, "Uses", "use", space.uses, used)
-    yield from _track(pid, 2, "Stalls", "stall", space.stalls, located)
-    yield from _track(pid, 3, "Fetches", "fetch", space.fetches, crossed)
-    yield from _track(pid, 4, "Sends", "send", space.sends, crossed)
-    yield from _track(pid, 5, "Pauses", "pause", space.pauses, lambda _: '"name":"pages move"')
-    yield from _track(pid, 6, "Moves", "move", space.moves, moved)
-    yield from _track(pid, 7, "New pages", "birth", space.births, moved)
-
-
-def _descriptions(space: Space, pid: int) -> Iterator[str]:
-    yield _metadata("process_name", pid, 0, {"name": space.title})
-    budgets = [(budget.time_ns / 1000, budget.size) for budget in space.budgets]
-    about = {"process": space.process, "device": space.device, "budget": space.budget}
-    yield _metadata("overspill_space", pid, 0, about | {"budgets": budgets})
+def _descriptions(space: SpaceTrace, pid: int) -> Iterator[str]:
+    yield _metadata("process_name", pid, {"name": space.title})
+    budgets = [(time_ns / 1000, size) for time_ns, size in space.budgets]
+    about = _SpaceArgs(space.process, space.device, space.budget, budgets)
+    yield _metadata("overspill_space", pid, about)
     for buffer in space.buffers:
-        args = {
-            "name": buffer.name,
-            "address": hex(buffer.address),  # JavaScript's numbers would round it
-            "size": buffer.size,
-            "page_size": buffer.page_size,
-            "born": buffer.born_ns / 1000,
-            "freed": None if buffer.freed_ns is None else buffer.freed_ns / 1000,
-        }
-        yield _metadata("overspill_buffer", pid, 0, args)
-    for name, kind in space.kinds.items():
-        args = {"name": name, "kind": kind.name.lower(), "size": space.sizes.get(name, 0)}
-        yield _metadata("overspill_name", pid, 0, args)
+        life = buffer.born_ns / 1000, None if buffer.freed_ns is None else buffer.freed_ns / 1000
+        stored = _BufferArgs(buffer.name, hex(buffer.address), buffer.size, buffer.page_size, *life)
+        yield _metadata("overspill_buffer", pid, stored)
+    for name, (kind, size) in space.names.items():
+        args = {"name": name, "kind": kind.name.lower(), "size": size}
+        yield _metadata("overspill_name", pid, args)
 
 
-def _counters(space: Space, pid: int) -> Iterator[str]:
+def _counters(space: SpaceTrace, pid: int) -> Iterator[str]:
     start = f'{{"ph":"C","name":"MiB","pid":{pid},"ts":'
-    for time_ns, resident, spilled in levels(space):
+    for time_ns, resident, spilled in space.residency():
         values = f'"resident":{resident // MIB},"spilled":{spilled // MIB}'
         yield f'{start}{time_ns / 1000},"args":{{{values}}}}}'
-    for budget in space.budgets:
-        if budget.size is not None:
-            yield f'{start}{budget.time_ns / 1000},"args":{{"budget":{budget.size // MIB}}}}}'
+    for time_ns, size in space.budgets:
+        if size is not None:
+            yield f'{start}{time_ns / 1000},"args":{{"budget":{size // MIB}}}}}'
 
 
-def _track(
-    pid: int,
-    number: int,
-    title: str,
-    kind: str,
-    events: Iterable[_Event],
-    describe: Callable[[_Event], str],
-) -> Iterator[str]:
-    """A viewer drops slices that partly overlap on one thread, so those get lanes of their own."""
-    ends: list[int] = []
-    for event in events:
-        time, lane = event.time_ns, 0
-        while lane < len(ends) and ends[lane] > time and lane < _LANES_PER_TRACK - 1:
-            lane += 1
-        tid = (pid * 10 + number) * _LANES_PER_TRACK + lane
-        if lane == len(ends):
-            ends.append(0)
-            yield _metadata("thread_name", pid, tid, {"name": title})
-            yield _metadata("thread_sort_index", pid, tid, {"sort_index": tid})
-        ends[lane] = time + event.duration_ns
-        yield (
-            f'{{"ph":"X","cat":"{kind}","pid":{pid},"tid":{tid},"ts":{time / 1000},'
-            f'"dur":{event.duration_ns / 1000},{describe(event)}}}'
-        )
+def _slices(space: SpaceTrace, pid: int) -> Iterator[str]:
+    """Yield every track. Slices that overlap get threads of their own, or a viewer drops them."""
+    quoted = cache(json.dumps)
+    for number, (category, (title, attribute, keys)) in enumerate(_TRACKS.items(), 1):
+        ends: list[int] = []
+        for event in getattr(space, attribute):
+            time, thread = event.time_ns, 0
+            while thread < len(ends) and ends[thread] > time and thread < _THREADS_PER_TRACK - 1:
+                thread += 1
+            tid = (pid * 10 + number) * _THREADS_PER_TRACK + thread
+            if thread == len(ends):
+                ends.append(0)
+                yield _metadata("thread_name", pid, {"name": title}, tid)
+                yield _metadata("thread_sort_index", pid, {"sort_index": tid}, tid)
+            ends[thread] = time + event.duration_ns
+            args = {key: getattr(event, key) for key in keys}
+            if category == "use":
+                args["how"] = _FLAGS_TO_TEXT[event.how]
+            tail = ',"args":' + msgspec.json.encode(args).decode() if args else ""
+            yield (
+                f'{{"ph":"X","cat":"{category}","pid":{pid},"tid":{tid},"ts":{time / 1000},'
+                f'"dur":{event.duration_ns / 1000},"name":{quoted(event.name)}{tail}}}'
+            )

@@ -1,18 +1,32 @@
-"""The records that `native/core/trace.c` writes."""
+"""This module converts the C core's journal, which knows addresses, into buffers and names."""
 
 import struct
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from overspill._base.sizes import MIB
-from overspill.memory.tracing import LONGEST_NAME, Happening
+from overspill.diagnostics.trace.model import SpaceTrace, TracedBuffer, TraceEvent, TraceTier
+from overspill.diagnostics.trace.range_map import RangeMap
+from overspill.memory.tracing import LONGEST_NAME, WHAT_IS_SPILLED, Happening, Kind, Use
 
 LARGEST = 64 * MIB
-HEAD = struct.Struct("=7Q2IQ")
-"""An `ovs_record`."""
+HEAD = struct.Struct("=7Q2IQ")  # This is the core's `ovs_record`, which a name follows.
+_TIERS = list(TraceTier)  # The core numbers them in this order.
+_NO_LIMIT = 1 << 62
+_RANGE_TRACKS: dict[int, str] = {
+    Happening.USED: "uses",
+    Happening.MOVED: "moves",
+    Happening.FLIPPED: "moves",
+    Happening.FETCHED: "fetches",
+    Happening.SENT: "sends",
+    Happening.STALLED: "stalls",
+}
+_use_flags = cache(Use)
 
 
-class Record(NamedTuple):
+class JournalRecord(NamedTuple):
     what: int
     address: int
     size: int
@@ -24,19 +38,192 @@ class Record(NamedTuple):
     name: str
 
 
-class TornError(ValueError):
-    """A full disk took only a part of a record, so nothing after it can be read."""
-
-
-def records(data: bytes) -> Iterator[Record]:
-    at, kinds = 0, len(Happening)
-    while at < len(data):
-        if at + HEAD.size > len(data):
-            raise TornError
+def records(data: bytes) -> Iterator[JournalRecord]:
+    """Yield the records. Raise EOFError at one of which a full disk took only a part."""
+    at, types = 0, len(Happening)
+    while at + HEAD.size <= len(data):
         head = HEAD.unpack_from(data, at)
-        length, at = head[-1], at + HEAD.size
-        if head[0] >= kinds or length > LONGEST_NAME or at + length > len(data):
-            raise TornError
-        name = data[at : at + length].decode(errors="ignore") if length else ""
-        at += length
-        yield Record._make((*head[:8], name))
+        start, length = at + HEAD.size, head[-1]
+        if head[0] >= types or length > LONGEST_NAME or start + length > len(data):
+            break
+        at = start + length
+        yield JournalRecord._make((*head[:8], data[start:at].decode(errors="ignore")))
+    if at < len(data):
+        raise EOFError
+
+
+def convert(data: bytes, start_ns: int) -> tuple[list[SpaceTrace], bool]:
+    """Return the spaces with a use or a name, and whether the journal could be read to its end.
+
+    The other spaces only probed the driver or measured the link.
+    """
+    processes: defaultdict[int, _ProcessReplay] = defaultdict(_ProcessReplay)
+    is_whole = True
+    try:
+        for record in records(data):
+            processes[record.process].add(record, max(0, record.start_ns - start_ns))
+    except EOFError:
+        is_whole = False
+    return [space for process in processes.values() for space in process.finish()], is_whole
+
+
+class _BufferReplay:
+    """A _BufferReplay follows the tiers of a buffer's pages and the names of its ranges."""
+
+    def __init__(self, space: SpaceTrace, buffer: TracedBuffer) -> None:
+        self.space, self.buffer, self.index = space, buffer, -1
+        self.births: list[TraceEvent] = []
+        self.is_slow = bytearray()  # It has one byte for each page.
+        self.names: RangeMap[str] = RangeMap()
+        self.past_names: RangeMap[str] = RangeMap()  # No name is ever removed from it.
+
+    def add_page(self, size: int, tier: TraceTier, time: int) -> None:
+        """Grow the buffer by a page. It joins its space with the first one."""
+        if self.index < 0:
+            self.index = len(self.space.buffers)
+            self.buffer.name = f"buffer {self.index}"
+            self.space.buffers.append(self.buffer)
+        self.births.append(birth := TraceEvent(self.index, self.buffer.size, size, time, tier=tier))
+        self.space.births.append(birth)
+        self.is_slow.append(tier is TraceTier.SLOW)
+        self.buffer.size += size
+
+    def spilled(self, offset: int, size: int) -> int:
+        page_size, is_slow, end = self.buffer.page_size, self.is_slow, offset + size
+        first, last = offset // page_size, (end - 1) // page_size
+        whole = is_slow.count(1, first, last + 1) * page_size
+        return whole - is_slow[first] * (offset % page_size) - is_slow[last] * (-end % page_size)
+
+    def name_in(self, names: RangeMap[str], offset: int, size: int) -> str:
+        """Return the name that covers the most of a range."""
+        found = names.within(offset, offset + size)
+        return max(found, key=lambda each: each[1] - each[0])[2] if found else self.buffer.name
+
+    def finish(self) -> None:
+        """Name the pages and the buffer after what they came to hold."""
+        for birth in self.births:
+            birth.name = self.name_in(self.past_names, birth.offset, birth.size)
+        sizes: Counter[str] = Counter()
+        for start, end, name in self.past_names.within(0, self.buffer.size):
+            sizes[name] += end - start
+        if sizes:
+            largest, names = sizes.most_common(1)[0][0], self.space.names
+            self.buffer.name = largest + (f" and {len(sizes) - 1} more" if len(sizes) > 1 else "")
+            names.setdefault(self.buffer.name, (names[largest][0], self.buffer.size))
+
+
+_Mapped = tuple[_BufferReplay, int]
+"""A mapping is a buffer and the address of its first byte."""
+_NamedRange = tuple[_BufferReplay, int, int, str, bool]
+"""A range is a buffer, an offset, a size, a name, and whether one of our own spaces lies on it."""
+
+
+class _ProcessReplay:
+    """A _ProcessReplay rebuilds the spaces of one process from its records.
+
+    A freed buffer keeps its addresses until another takes them, because a GPU's times arrive late.
+
+    Under `overspill run`, one of our own spaces lies on views of the interposer's pages. A use that
+    is guessed from a launch then concerns those pages, and any other record concerns our buffer.
+    The guess repeats what our space records, so it is kept only if the interposer spilled the page.
+    """
+
+    def __init__(self) -> None:
+        self._spaces: list[SpaceTrace] = []
+        self._open: dict[int, SpaceTrace] = {}
+        self._buffers: list[_BufferReplay] = []
+        self._owners: RangeMap[_Mapped] = RangeMap()
+        self._views: RangeMap[_Mapped] = RangeMap()
+        self._resolved: dict[tuple[int, int, bool], list[_NamedRange]] = {}
+
+    def add(self, record: JournalRecord, time: int) -> None:
+        what, space = record.what, self._open.get(record.space)
+        if track := _RANGE_TRACKS.get(what):
+            self._add_events(track, record, time)
+        elif what == Happening.OPENED:
+            device = f"cuda:{record.size - 1}" if record.size else "cpu"
+            self._open[record.space] = SpaceTrace(record.process, device, None)
+            self._spaces.append(self._open[record.space])
+        elif space and what == Happening.PAUSED:
+            space.pauses.append(TraceEvent(0, 0, 0, time, record.duration_ns, "pages move"))
+        elif space and what == Happening.BUDGET:
+            size = record.size if record.size < _NO_LIMIT else None
+            if not space.budgets or space.budgets[-1][1] != size:
+                space.budgets.append((time, size))
+        else:
+            self._update_mappings(record, space, time)
+            self._resolved.clear()
+
+    def finish(self) -> list[SpaceTrace]:
+        for replay in self._buffers:
+            replay.finish()
+        for space in self._spaces:
+            space.sort()
+            last_ns = space.uses[-1].time_ns if space.uses else _NO_LIMIT
+            sizes = [size for time_ns, size in space.budgets if time_ns <= last_ns]
+            space.budget = sizes[-1] if sizes else None
+        return [space for space in self._spaces if space.uses or space.names]
+
+    def _add_events(self, track: str, record: JournalRecord, time: int) -> None:
+        """Add an event for each buffer in the record's range, with a share of its duration."""
+        ranges = self._resolve(record, track == "uses" and _use_flags(record.value) is Use.GUESSED)
+        for replay, offset, size, name, is_beneath in ranges:
+            duration = record.duration_ns * size // record.size
+            event = TraceEvent(replay.index, offset, size, time, duration, name)
+            if track == "uses":
+                event.how, event.spilled = _use_flags(record.value), replay.spilled(offset, size)
+                if replay.buffer.freed_ns is not None or (is_beneath and not event.spilled):
+                    continue
+            elif track == "moves":
+                event.tier, event.copied = _TIERS[record.value], record.what == Happening.MOVED
+                replay.is_slow[offset // replay.buffer.page_size] = event.tier is TraceTier.SLOW
+            elif track != "stalls":
+                is_known = record.value != WHAT_IS_SPILLED and len(ranges) == 1
+                event.crossed = record.value if is_known else replay.spilled(offset, size)
+            getattr(replay.space, track).append(event)
+            time += duration
+
+    def _update_mappings(self, record: JournalRecord, space: SpaceTrace | None, time: int) -> None:
+        start, end = record.address, record.address + record.size
+        match record.what:
+            case Happening.BUFFER if space:
+                added = _BufferReplay(space, TracedBuffer("", start, 0, record.value, time))
+                self._buffers.append(added)
+                self._owners.set(start, end, (added, start))
+                self._views.set(start, end, None)
+            case Happening.VIEW if owner := self._owner(record.value):
+                self._views.set(start, end, (owner, start))
+            case Happening.FREED if owner := self._owner(start):
+                owner.buffer.freed_ns = time
+            case Happening.BORN if owner := self._owner(start):
+                owner.add_page(record.size, _TIERS[record.value], time)
+            case Happening.NAMED:
+                for first, last, (replay, base) in self._mappings(record, is_guess=False):
+                    replay.names.set(first - base, last - base, record.name or None)
+                    if record.name:
+                        replay.past_names.set(first - base, last - base, record.name)
+                        _, size = replay.space.names.get(record.name, (None, 0))
+                        replay.space.names[record.name] = Kind(record.value), max(size, record.size)
+
+    def _owner(self, address: int) -> _BufferReplay | None:
+        return next((owner for _, _, (owner, _) in self._owners.within(address, address + 1)), None)
+
+    def _mappings(self, record: JournalRecord, is_guess: bool) -> list[tuple[int, int, _Mapped]]:
+        start, end = record.address, record.address + record.size
+        owned = self._owners.within(start, end)
+        if owned and not is_guess and owned[0][2][0].buffer.freed_ns is None:
+            return owned
+        return self._views.within(start, end) or owned
+
+    def _resolve(self, record: JournalRecord, is_guess: bool) -> list[_NamedRange]:
+        key = (record.address, record.size, is_guess)
+        if (ranges := self._resolved.get(key)) is None:
+            ranges = self._resolved[key] = []
+            for start, end, (replay, base) in self._mappings(record, is_guess):
+                offset = start - base
+                if (size := min(end - base, replay.buffer.size) - offset) > 0:
+                    name = replay.name_in(replay.names, offset, size)
+                    above = self._owner(start) or replay
+                    is_beneath = above is not replay and above.buffer.freed_ns is None
+                    ranges.append((replay, offset, size, name, is_beneath))
+        return ranges

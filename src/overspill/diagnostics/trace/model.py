@@ -1,50 +1,31 @@
-"""What a trace holds. Sizes are bytes, and times are nanoseconds from the start of the trace.
+"""This module defines a trace in memory. Sizes are bytes, and times are nanoseconds."""
 
-An event's `buffer` is an index into its space's buffers, and its range lies within that buffer. Its
-`name` is that of the weight or array there, of which a buffer may hold several.
-"""
-
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
 from enum import Enum
-from operator import attrgetter
+from operator import attrgetter, itemgetter
+from typing import Annotated
 
-from overspill.memory.tracing import Kind
-from overspill.memory.tracing import Use as How
+from msgspec import Meta, Struct, field
 
-__all__ = [
-    "EVERY_HOW",
-    "Budget",
-    "Buffer",
-    "How",
-    "Kind",
-    "Move",
-    "Pause",
-    "Space",
-    "Stall",
-    "Tier",
-    "Trace",
-    "Transfer",
-    "Use",
-    "hows_with",
-]
+from overspill.memory.tracing import Kind, Use
 
-EVERY_HOW = frozenset(map(How, range(sum(How) + 1)))
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+ALL_FLAGS = frozenset(map(Use, range(sum(Use) + 1)))
 
 
-def hows_with(flags: How) -> frozenset[How]:
-    """Any of them. Looking a use's flags up is several times faster than testing them."""
-    return frozenset(how for how in EVERY_HOW if how & flags)
+def flags_with(wanted: Use) -> frozenset[Use]:
+    """Return every combination with any of `wanted`. A lookup is far faster than `&` on flags."""
+    return frozenset(flags for flags in ALL_FLAGS if flags & wanted)
 
 
-class Tier(Enum):
+class TraceTier(Enum):
     FAST = "fast"
     SLOW = "slow"
-    BOTH = "both"
-    """Resident, with a twin on the host."""
+    BOTH = "both"  # The page is resident, and has a copy on the host.
 
 
-@dataclass(slots=True)
-class Buffer:
+class TracedBuffer(Struct):
     name: str
     address: int
     size: int
@@ -53,114 +34,90 @@ class Buffer:
     freed_ns: int | None = None
 
 
-@dataclass(slots=True)
-class Use:
-    buffer: int
-    offset: int
-    size: int
-    flags: How = How.READ
-    time_ns: int = 0
-    duration_ns: int = 0
-    """What the host spent on it. On a GPU that is the launch, and not the kernel."""
-    spilled: int = 0
-    """How much of the range was in the slow tier alone."""
+class TraceEvent(Struct, gc=False):
+    """A TraceEvent is one slice on a track, and concerns a range of one of its space's buffers.
+
+    `name` is that of the weight or array in the range, since a buffer may hold several. Each of
+    the later fields belongs to some tracks only, as docs/tracing.md lists under the same names.
+    """
+
+    buffer: Count = 0
+    offset: Count = 0
+    size: Count = 0
+    time_ns: Count = 0
+    duration_ns: Count = 0
     name: str = ""
+    how: Use = Use.READ
+    spilled: Count = 0
+    crossed: Count = 0
+    tier: TraceTier = TraceTier.FAST
+    copied: bool = False
 
 
-@dataclass(slots=True)
-class Move:
-    """One page, which is in `tier` from now on."""
-
-    buffer: int
-    offset: int
-    size: int
-    tier: Tier
-    time_ns: int = 0
-    duration_ns: int = 0
-    copied: bool = True
-    name: str = ""
-
-
-@dataclass(slots=True)
-class Transfer:
-    """A copy between a range and a slot."""
-
-    buffer: int
-    offset: int
-    size: int
-    crossed: int
-    """How much of it went over the link."""
-    time_ns: int = 0
-    duration_ns: int = 0
-    name: str = ""
-
-
-@dataclass(slots=True)
-class Stall:
-    """Work waited for the slot of a range."""
-
-    buffer: int
-    offset: int
-    size: int
-    time_ns: int = 0
-    duration_ns: int = 0
-    name: str = ""
-
-
-@dataclass(slots=True)
-class Pause:
-    """Work stood still for a batch of moves."""
-
-    time_ns: int
-    duration_ns: int
-
-
-@dataclass(slots=True)
-class Budget:
-    time_ns: int
-    size: int | None
-
-
-@dataclass(slots=True)
-class Space:
-    """One budget of one process on one device. Each list of events is in the order of time."""
+class SpaceTrace(Struct):
+    """A SpaceTrace holds the events of one budget of one process on one device, by track."""
 
     process: int
     device: str
-    """`cpu`, or `cuda:N` by that process's ordinals."""
     budget: int | None
-    """As it was at the last use. None stands for no limit but the card's."""
-    buffers: list[Buffer] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
-    moves: list[Move] = field(default_factory=list)
-    fetches: list[Transfer] = field(default_factory=list)
-    stalls: list[Stall] = field(default_factory=list)
-    sends: list[Transfer] = field(default_factory=list)
-    pauses: list[Pause] = field(default_factory=list)
-    births: list[Move] = field(default_factory=list)
-    """The tier in which each page began."""
-    budgets: list[Budget] = field(default_factory=list)
-    kinds: dict[str, Kind] = field(default_factory=dict)
-    """By name, for each that was given and not made up."""
-    sizes: dict[str, int] = field(default_factory=dict)
-    """The largest range that had each of those names."""
+    """This is the budget at the last use. None means no limit but the card's."""
+    buffers: list[TracedBuffer] = field(default_factory=list)
+    uses: list[TraceEvent] = field(default_factory=list)
+    moves: list[TraceEvent] = field(default_factory=list)
+    fetches: list[TraceEvent] = field(default_factory=list)
+    stalls: list[TraceEvent] = field(default_factory=list)
+    sends: list[TraceEvent] = field(default_factory=list)
+    pauses: list[TraceEvent] = field(default_factory=list)
+    births: list[TraceEvent] = field(default_factory=list)
+    budgets: list[tuple[int, int | None]] = field(default_factory=list)
+    """Each change of the budget is a time and a size."""
+    names: dict[str, tuple[Kind, int]] = field(default_factory=dict)
+    """Each name that was given has a kind, and the size of the largest range that bore it."""
+
+    @property
+    def kinds(self) -> set[Kind]:
+        return {kind for kind, _ in self.names.values()}
+
+    @property
+    def has_guesses(self) -> bool:
+        return not flags_with(Use.GUESSED).isdisjoint(use.how for use in self.uses)
 
     @property
     def title(self) -> str:
-        """Under `overspill run`, arrays and models have spaces beside that of the program."""
-        kinds = set(self.kinds.values())
+        """Return a heading that tells a model's or an array's space from the program's own."""
+        kinds = self.kinds
         what = "a model on " if Kind.WEIGHT in kinds else "arrays on " * (Kind.ARRAY in kinds)
         return f"{what}{self.device} in process {self.process}"
 
     def sort(self) -> None:
-        tracks = (self.uses, self.moves, self.fetches, self.stalls, self.sends)
-        for events in (*tracks, self.pauses, self.births, self.budgets):
+        """Put each track in the order of time, which all that reads a trace relies on."""
+        copies = (self.moves, self.fetches, self.sends)
+        for events in (self.uses, *copies, self.stalls, self.pauses, self.births):
             events.sort(key=attrgetter("time_ns"))
+        self.budgets.sort(key=itemgetter(0))
+
+    def residency(self) -> Iterator[tuple[int, int, int]]:
+        """Yield the time, the resident bytes and the spilled bytes at each birth, move and free."""
+        changes: list[tuple[int, int, TraceEvent | None]] = [
+            (move.time_ns + move.duration_ns, move.buffer, move)
+            for move in (*self.births, *self.moves)
+        ]
+        frees = ((buffer.freed_ns, index) for index, buffer in enumerate(self.buffers))
+        changes += [(time_ns, index, None) for time_ns, index in frees if time_ns is not None]
+        pages: defaultdict[int, dict[int, TraceEvent]] = defaultdict(dict)
+        totals = [0, 0]
+        for time_ns, buffer, move in sorted(changes, key=itemgetter(0)):
+            gone = [pages[buffer].get(move.offset)] if move else pages.pop(buffer, {}).values()
+            for page in filter(None, gone):
+                totals[page.tier is TraceTier.SLOW] -= page.size
+            if move:
+                pages[buffer][move.offset] = move
+                totals[move.tier is TraceTier.SLOW] += move.size
+            yield time_ns, totals[0], totals[1]
 
 
-@dataclass(slots=True)
-class Trace:
-    spaces: list[Space]
+class Trace(Struct):
+    spaces: list[SpaceTrace]
     command: list[str] = field(default_factory=list)
     truncated: bool = False
-    """Whether the program went on after recording had reached its limit."""
+    """This is true if the program went on after recording had stopped."""

@@ -1,4 +1,4 @@
-"""A journal for one run of a program, and the environment that makes the program keep it."""
+"""This module creates the journal that a traced program writes, and reads it afterwards."""
 
 import importlib.metadata
 import os
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from overspill._base.errors import UnsupportedError
 from overspill.diagnostics.trace import journal
-from overspill.diagnostics.trace.conversion import convert
 from overspill.diagnostics.trace.model import Trace
 from overspill.memory.tracing import JOURNAL, NVTX
 
@@ -19,6 +18,8 @@ _NVTX_LIBRARIES = {
 
 
 class Recording:
+    """A Recording owns the journal of one run, which `environment` makes a program write."""
+
     def __init__(self) -> None:
         try:
             fd, self._path = tempfile.mkstemp(prefix="overspill-journal-")
@@ -27,7 +28,7 @@ class Recording:
                 f"Cannot make the trace's journal: {error.strerror}. Set TMPDIR to a folder that "
                 "you can write."
             ) from None
-        self._file = os.fdopen(fd, "rb")  # the program may clear the folder
+        self._file = os.fdopen(fd, "rb")  # It stays open, as the program may clear the folder.
         self._start_ns = time.monotonic_ns()
 
     def environment(self) -> dict[str, str]:
@@ -36,20 +37,17 @@ class Recording:
 
     def trace(self, command: Sequence[str]) -> Trace:
         data = self._file.read()
-        spaces, is_whole = convert(data, self._start_ns)
+        spaces, is_whole = journal.convert(data, self._start_ns)
+        disk = os.fstatvfs(self._file.fileno())
+        is_full = len(data) >= journal.LARGEST or (disk.f_blocks > 0 and not disk.f_bavail)
         was_removed = not os.fstat(self._file.fileno()).st_nlink
-        truncated = len(data) >= journal.LARGEST or was_removed or not is_whole or self._is_full()
-        return Trace(spaces, list(command), truncated)
+        return Trace(spaces, list(command), truncated=is_full or was_removed or not is_whole)
 
     def close(self) -> None:
-        """Processes that are still running then stop recording."""
+        """Remove the journal, which makes processes that are still running stop recording."""
         if os.fstat(self._file.fileno()).st_nlink:
             os.unlink(self._path)  # noqa: PTH108
         self._file.close()
-
-    def _is_full(self) -> bool:
-        disk = os.fstatvfs(self._file.fileno())
-        return bool(disk.f_blocks) and not disk.f_bavail
 
 
 def nvtx_library() -> str | None:

@@ -1,1 +1,1 @@
-"""One page that explains a trace."""
+"""This package turns a trace into one HTML page that says what paging cost and what to do."""

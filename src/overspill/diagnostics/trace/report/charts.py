@@ -1,183 +1,119 @@
-"""A space over time, as charts whose size does not depend on the trace's.
-
-The plots stretch to any width, so their labels are HTML around them.
-"""
-
-from __future__ import annotations
+"""This module computes the report's charts, whose size does not depend on that of the trace."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, chain, count
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, count
 from typing import NamedTuple
 
 from overspill._base.sizes import format_size
-from overspill.diagnostics.trace.model import Space
-from overspill.diagnostics.trace.report.costs import IN_PLACE
-from overspill.diagnostics.trace.report.markup import Markup, element
-from overspill.diagnostics.trace.report.units import format_rate, format_time
-from overspill.diagnostics.trace.residency import levels
+from overspill.diagnostics.formatting import format_rate, format_time
+from overspill.diagnostics.trace.model import SpaceTrace
+from overspill.diagnostics.trace.report.costs import ZERO_COPY
 
 _LEVEL_STEPS, _LINK_STEPS = 400, 100
-_SIDE = 1000  # of the plot, in its own units
+_SIDE = 1000  # It is the side of the template's viewBox.
 _MOST_TICKS = 5
-_FARTHEST_BUDGET = 2  # times the peak; beyond that it would flatten the rest
+_FARTHEST_BUDGET = 2  # A budget beyond this multiple of the peak would flatten the rest.
 
 
-class Series(NamedTuple):
-    label: str
-    style: str
-    values: Sequence[float]
+class Chart(NamedTuple):
+    """A Chart holds SVG paths by label, and the labels of each axis by their share of it."""
+
+    areas: dict[str, str]
+    budget_line: str
+    peak: str
+    y_ticks: dict[float, str]
+    x_ticks: dict[float, str]
 
 
-class Period(NamedTuple):
-    start_ns: int
-    length_ns: int
+class Timeline:
+    """A Timeline spans a space's events from its first page on, and charts them."""
 
-    @classmethod
-    def of(cls, space: Space) -> Period:
+    def __init__(self, space: SpaceTrace) -> None:
         tracks = (space.births, space.uses, space.moves, space.fetches, space.sends)
         events = [event for track in tracks for event in (*track[:1], *track[-1:])]
-        start = min((event.time_ns for event in events), default=0)
-        end = max((event.time_ns + event.duration_ns for event in events), default=0)
-        return cls(start, max(1, end - start))
+        self._space, self._start_ns = space, min((event.time_ns for event in events), default=0)
+        end_ns = max((event.time_ns + event.duration_ns for event in events), default=0)
+        self._length_ns = max(1, end_ns - self._start_ns)
 
-    def step_at(self, time_ns: int, steps: int) -> int:
-        return max(0, (time_ns - self.start_ns) * steps // (self.length_ns + 1))
+    def residency_chart(self) -> Chart:
+        levels = self._peaks(self._space.residency(), (0, 0))
+        changes = ((time_ns, size or 0) for time_ns, size in self._space.budgets)
+        budget = [size for (size,) in self._peaks(changes, (self._space.budget or 0,))]
+        is_shown = 0 < max(budget) <= _FARTHEST_BUDGET * max(map(sum, levels))
+        series = dict(zip(("Resident", "Spilled"), zip(*levels, strict=True), strict=True))
+        return self._chart(series, budget if is_shown else [], of_sizes=True)
+
+    def link_chart(self) -> Chart | None:
+        space = self._space
+        zero_copy = [use for use in space.uses if use.spilled and use.how in ZERO_COPY]
+        flows = {
+            "Prefetched": ((e.time_ns, e.duration_ns, e.crossed) for e in space.fetches),
+            "Written back": ((e.time_ns, e.duration_ns, e.crossed) for e in space.sends),
+            "Moved": ((e.time_ns, e.duration_ns, e.size * e.copied) for e in space.moves),
+            "Zero-copy": ((e.time_ns, e.duration_ns, e.spilled) for e in zero_copy),
+        }
+        series = {label: rates for label, flow in flows.items() if any(rates := self._rates(flow))}
+        return self._chart(series, [], of_sizes=False) if series else None
+
+    def _peaks(self, changes: Iterable[Sequence[int]], level: Sequence[int]) -> list[Sequence[int]]:
+        """Return each step's highest level, so that no peak is lost. A change is (time, *level)."""
+        steps: list[Sequence[int]] = []
+        for change in changes:
+            step = max(0, (change[0] - self._start_ns) * _LEVEL_STEPS // (self._length_ns + 1))
+            if step >= _LEVEL_STEPS:
+                break
+            steps += [level] * (step + 1 - len(steps))
+            if sum(level := change[1:]) >= sum(steps[step]):
+                steps[step] = level
+        return steps + [level] * (_LEVEL_STEPS - len(steps))
+
+    def _rates(self, flow: Iterable[tuple[int, int, int]]) -> list[float]:
+        """Return the bytes a second in each step, with each copy spread over its duration."""
+        sums = [0.0] * _LINK_STEPS
+        width = (self._length_ns + 1) / _LINK_STEPS
+        for time_ns, duration_ns, nbytes in flow:
+            start = (time_ns - self._start_ns) / width
+            end = min(start + duration_ns / width, _LINK_STEPS)
+            if end <= (first := min(int(start), _LINK_STEPS - 1)) + 1 or end <= start:
+                sums[first] += nbytes
+                continue
+            for step in range(first, math.ceil(end)):
+                sums[step] += nbytes * (min(end, step + 1) - max(start, step)) / (end - start)
+        return [nbytes / width * 1e9 for nbytes in sums]
+
+    def _chart(
+        self, series: Mapping[str, Sequence[float]], budget: Sequence[float], *, of_sizes: bool
+    ) -> Chart:
+        """Return a chart of sizes or of rates, with the series stacked, the first at the bottom."""
+        rows, length = list(zip(*series.values(), strict=True)), self._length_ns
+        peak = max(chain(map(sum, rows), budget, [1]))
+        tick = _tick_step(peak, 2 if of_sizes else 10)
+        label = format_size if of_sizes else format_rate
+        top = math.ceil(peak / tick) * tick
+        areas = {
+            name: f"M0 {_SIDE}L{_staircase([sum(row[:depth]) for row in rows], top)}V{_SIDE}Z"
+            for depth, name in enumerate(series, 1)
+        }
+        line = f"M{_staircase(budget, top)}" if budget else ""
+        y_ticks = {value / top: label(value) for value in range(0, top + 1, tick)}
+        times = range(0, length + 1, _tick_step(length, 10))
+        x_ticks = {time / length: format_time(time / 1e9) for time in times}
+        return Chart(areas, line, label(round(peak)), y_ticks, x_ticks)
 
 
-def residency(space: Space, period: Period) -> Markup:
-    resident = _held(((level.time_ns, level[1:]) for level in levels(space)), period, (0, 0))
-    series = [
-        Series("Resident", "resident", [level[0] for level in resident]),
-        Series("Spilled", "spilled", [level[1] for level in resident]),
-    ]
-    limits = ((budget.time_ns, (budget.size or 0,)) for budget in space.budgets)
-    budgets = [level[0] for level in _held(limits, period, (space.budget or 0,))]
-    peak = max(map(sum, resident))
-    line = Series("Budget", "budget", budgets)
-    has_line = 0 < max(budgets) <= _FARTHEST_BUDGET * peak
-    return _chart("Residency", series, line if has_line else None, period, _size_ticks, format_size)
-
-
-def link(space: Space, period: Period, title: str) -> Markup:
-    in_place = (use for use in space.uses if use.spilled and use.flags in IN_PLACE)
-    flows = {
-        ("Fetched ahead", "fetched"): (
-            (e.time_ns, e.duration_ns, e.crossed) for e in space.fetches
-        ),
-        ("Sent back", "sent"): ((e.time_ns, e.duration_ns, e.crossed) for e in space.sends),
-        ("Moved", "moved"): ((e.time_ns, e.duration_ns, e.size * e.copied) for e in space.moves),
-        ("Used in place", "in-place"): ((e.time_ns, e.duration_ns, e.spilled) for e in in_place),
-    }
-    series = [Series(*key, _rates(flow, period)) for key, flow in flows.items()]
-    series = [each for each in series if any(each.values)]
-    return _chart(title, series, None, period, _round_ticks, format_rate) if series else Markup()
-
-
-def _held(
-    changes: Iterable[tuple[int, tuple[int, ...]]], period: Period, first: tuple[int, ...]
-) -> list[tuple[int, ...]]:
-    """For each step, the largest of the levels that it saw, so that no peak is lost."""
-    steps: list[tuple[int, ...]] = []
-    level = first
-    for time_ns, new in changes:
-        if (step := period.step_at(time_ns, _LEVEL_STEPS)) >= _LEVEL_STEPS:
-            break
-        steps += [level] * (step + 1 - len(steps))
-        if sum(level := new) >= sum(steps[step]):
-            steps[step] = level
-    return steps + [level] * (_LEVEL_STEPS - len(steps))
-
-
-def _rates(flow: Iterable[tuple[int, int, int]], period: Period) -> list[float]:
-    sums = [0.0] * _LINK_STEPS
-    width = (period.length_ns + 1) / _LINK_STEPS
-    for time_ns, duration_ns, nbytes in flow:
-        start = (time_ns - period.start_ns) / width
-        end = min(start + duration_ns / width, _LINK_STEPS)
-        if end <= (first := min(int(start), _LINK_STEPS - 1)) + 1 or end <= start:
-            sums[first] += nbytes
-            continue
-        for step in range(first, math.ceil(end)):
-            sums[step] += nbytes * (min(end, step + 1) - max(start, step)) / (end - start)
-    return [nbytes / width * 1e9 for nbytes in sums]
-
-
-def _size_ticks(top: float) -> int:
-    return next(step for step in (1 << power for power in count()) if top <= step * _MOST_TICKS)
-
-
-def _round_ticks(top: float) -> int:
-    steps = (digit * 10**power for power in count() for digit in (1, 2, 5))
+def _tick_step(top: float, base: int) -> int:
+    """Return the least round step, in base 2 or 10, that divides an axis into few enough parts."""
+    steps = (digit * base**power for power in count() for digit in (1, 2, 5) if digit < base)
     return int(next(step for step in steps if top <= step * _MOST_TICKS))
 
 
-def _chart(
-    title: str,
-    series: Sequence[Series],
-    line: Series | None,
-    period: Period,
-    ticks_for: Callable[[float], int],
-    label: Callable[[int], str],
-) -> Markup:
-    stacks = list(
-        accumulate(
-            (each.values for each in series),
-            lambda below, values: [sum(pair) for pair in zip(below, values, strict=True)],
-        )
-    )
-    highest = max(chain(stacks[-1], line.values if line else (), [1]))
-    tick = ticks_for(highest)
-    top = math.ceil(highest / tick) * tick
-    ticks = range(0, top + 1, tick)
-    grid = "".join(f"M0 {_SIDE - value * _SIDE // top}H{_SIDE}" for value in ticks)
-    shapes = [element("path", d=grid, class_="grid")]
-    for each, stack in reversed(list(zip(series, stacks, strict=True))):
-        shapes.append(
-            element("path", d=f"M0 {_SIDE}L{_steps(stack, top)}V{_SIDE}Z", class_=each.style)
-        )
-    if line:
-        shapes.append(element("path", d=f"M{_steps(line.values, top)}", class_=line.style))
-    plot = element(
-        "svg",
-        *shapes,
-        viewBox=f"0 0 {_SIDE} {_SIDE}",
-        preserveAspectRatio="none",
-        role="img",
-        aria_label=f"{title} over time, up to {label(round(highest))}",
-    )
-    heights = (
-        element(
-            "span", label(value) if value else "0", class_="y", style=f"bottom:{value / top:.1%}"
-        )
-        for value in ticks
-    )
-    keys = (element("li", each.label, class_=each.style) for each in (*series, line) if each)
-    caption = element("figcaption", element("h3", title), element("ul", *keys, class_="legend"))
-    return element(
-        "figure", caption, element("div", plot, *heights, *_times(period), class_="plot")
-    )
-
-
-def _steps(values: Sequence[float], top: int) -> str:
-    """The data of a path, from the coordinates of its first point on."""
+def _staircase(values: Sequence[float], top: int) -> str:
+    """Return the data of an SVG path, from the coordinates of its first point on."""
     heights = [round(_SIDE - value * _SIDE / top) for value in values]
-    turns = (
+    corners = (
         f"H{index * _SIDE / len(heights):g}V{height}"
         for index, height in enumerate(heights)
         if index and height != heights[index - 1]
     )
-    return f"0 {heights[0]}{''.join(turns)}H{_SIDE}"
-
-
-def _times(period: Period) -> list[Markup]:
-    """From the space's first page."""
-    return [
-        element(
-            "span",
-            format_time(time) if time else "0",
-            class_="x",
-            style=f"left:{time / period.length_ns:.1%}",
-        )
-        for time in range(0, period.length_ns + 1, _round_ticks(period.length_ns))
-    ]
+    return f"0 {heights[0]}{''.join(corners)}H{_SIDE}"

@@ -1,172 +1,135 @@
-"""What each weight, array or unnamed buffer of a space cost."""
+"""This module adds up what paging cost each weight, array or unnamed buffer of a space."""
 
-from __future__ import annotations
-
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
+from operator import attrgetter
 
-from overspill.diagnostics.trace.model import (
-    EVERY_HOW,
-    How,
-    Kind,
-    Move,
-    Space,
-    Stall,
-    Use,
-    hows_with,
-)
-from overspill.diagnostics.trace.residency import levels
+from msgspec import Struct, structs
 
-_USUAL_LINK, _USUAL_DISK = 25e9, 1e9  # bytes a second: PCIe 4, and a modest SSD
+from overspill.diagnostics.trace.model import ALL_FLAGS, SpaceTrace, TraceEvent, flags_with
+from overspill.memory.tracing import Kind, Use
+
+ZERO_COPY = ALL_FLAGS - flags_with(Use.STAGED | Use.BY_CPU)
+"""In a use with these flags, a kernel reads or writes the spilled bytes across the link."""
+_BY_CPU, _WRITTEN = flags_with(Use.BY_CPU), flags_with(Use.WRITTEN)
+_USUAL_LINK, _USUAL_DISK = 25e9, 1e9  # These are the bytes a second of PCIe 4 and a modest SSD.
 _COPIES = (Kind.PACKED, Kind.SCRATCH)
-_GROWING = (Kind.CACHE, Kind.TRAINING)  # their names cover room to grow, or many small ranges
-IN_PLACE = EVERY_HOW - hows_with(How.STAGED | How.BY_CPU)
-"""The uses for which what is spilled crosses the link as it is read or written."""
-_BY_CPU, _WRITTEN = hows_with(How.BY_CPU), hows_with(How.WRITTEN)
+_GROWING = (Kind.CACHE, Kind.TRAINING)  # Their names cover room to grow, or many small ranges.
 
 
-@dataclass(slots=True)
-class Cost:
-    """Each number adds up over several."""
+class NameCost(Struct):
+    """A NameCost holds the bytes, counts and times of one name, or their sums over several."""
 
     names: list[str]
     kind: Kind | None
     size: int = 0
-    spilled: int = 0
-    """How much of it was ever used while spilled."""
-    spilled_at_end: int = 0
-    """The same, at the last use of each range."""
+    spilled: int = 0  # This much of it was ever used while spilled.
+    spilled_at_end: int = 0  # This much was spilled at the last use of each range.
     uses: int = 0
     writes: int = 0
     used: int = 0
-    turns: int = 0
-    """How often it passed between the CPU and the GPU."""
+    handoffs: int = 0  # It passed between the CPU and the GPU this often.
+    most_moves: int = 0  # One of its pages moved this often.
     staged: int = 0
     moved: int = 0
-    most_moves: int = 0
-    """Of any one page."""
-    in_place: int = 0
+    zero_copy: int = 0
     stalled_ns: int = 0
     moved_ns: int = 0
-    in_place_ns: int = 0
+    zero_copy_ns: int = 0
 
     @property
     def crossed(self) -> int:
-        return self.staged + self.moved + self.in_place
+        return self.staged + self.moved + self.zero_copy
 
     @property
     def lost_ns(self) -> int:
-        return self.stalled_ns + self.moved_ns + self.in_place_ns
+        return self.stalled_ns + self.moved_ns + self.zero_copy_ns
 
 
-@dataclass(slots=True)
-class Account:
-    space: Space
-    costs: list[Cost]
-    total: Cost
-    speed: float
-    """Of the link, in bytes a second."""
-    is_speed_measured: bool
-    span_ns: int
-    """From the first use or move to the end of the last."""
-    peak: int
-    peak_spilled: int
-    needed: int
-    """The least budget that holds everything but copies, which then are not made."""
+def total_cost(costs: Sequence[NameCost]) -> NameCost:
+    sums = map(sum, zip(*(structs.astuple(cost)[2:] for cost in costs), strict=True))
+    names = [name for cost in costs for name in cost.names]
+    return NameCost(names, costs[0].kind if costs else None, *sums)
 
 
-@dataclass(slots=True)
-class _Reach:
-    """Of one name's uses in one buffer."""
+class SpaceCosts:
+    """SpaceCosts holds the cost of each name in a space, and the figures of the whole space.
 
-    start: int
-    end: int
-    most_spilled: dict[int, int] = field(default_factory=dict)
-    last_spilled: dict[int, int] = field(default_factory=dict)
+    `span_ns` runs from the first use or move to the end of the last. `needed` is the least budget
+    that holds everything but packed copies and scratch, which would then not be made.
+    """
 
+    def __init__(self, space: SpaceTrace) -> None:
+        self.space = space
+        timed = [fetch for fetch in space.fetches if fetch.crossed and fetch.duration_ns]
+        self.is_speed_measured = bool(timed)
+        self.link_speed = _USUAL_DISK if space.device == "cpu" else _USUAL_LINK
+        if timed:
+            busy_ns = sum(fetch.duration_ns for fetch in timed)
+            self.link_speed = sum(fetch.crossed for fetch in timed) / busy_ns * 1e9
 
-def merged(costs: Sequence[Cost]) -> Cost:
-    total = Cost([name for cost in costs for name in cost.names], costs[0].kind if costs else None)
-    for number in fields(Cost)[2:]:
-        setattr(total, number.name, sum(getattr(cost, number.name) for cost in costs))
-    return total
+        self.by_name: dict[str, NameCost] = {}
+        self._add_events()
+        self.total = total_cost(list(self.by_name.values()))
 
+        work = [*space.uses, *space.moves, *space.stalls]
+        end_ns = max((event.time_ns + event.duration_ns for event in work), default=0)
+        self.span_ns = end_ns - min((event.time_ns for event in work), default=0)
+        self.peak, self.peak_spilled = _peaks(space)
+        copies = {name for name, (kind, _) in space.names.items() if kind in _COPIES}
+        births = [birth for birth in space.births if birth.name not in copies]
+        self.needed, _ = _peaks(structs.replace(space, births=births, moves=[]))
 
-def account_for(space: Space) -> Account:
-    costs: dict[str, Cost] = {}
+    def _cost_of(self, event: TraceEvent) -> NameCost:
+        if event.name not in self.by_name:
+            unnamed = None, self.space.buffers[event.buffer].size
+            kind, size = self.space.names.get(event.name, unnamed)
+            self.by_name[event.name] = NameCost([event.name], kind, 0 if kind in _GROWING else size)
+        return self.by_name[event.name]
 
-    def cost_of(name: str, buffer: int) -> Cost:
-        name = name or space.buffers[buffer].name
-        if name not in costs:
-            kind, size = space.kinds.get(name), space.sizes.get(name, space.buffers[buffer].size)
-            costs[name] = Cost([name], kind, 0 if kind in _GROWING else size)
-        return costs[name]
-
-    by_name: dict[str, list[Use]] = {}
-    for use in space.uses:
-        by_name.setdefault(use.name or space.buffers[use.buffer].name, []).append(use)
-    for name, uses in by_name.items():
-        _add_uses(cost_of(name, uses[0].buffer), uses)
-    for transfer in (*space.fetches, *space.sends):
-        cost_of(transfer.name, transfer.buffer).staged += transfer.crossed
-    for stall in space.stalls:
-        cost_of(stall.name, stall.buffer).stalled_ns += stall.duration_ns
-    counts: Counter[tuple[int, int]] = Counter()
-    for move in space.moves:
-        cost = cost_of(move.name, move.buffer)
-        cost.moved += move.size * move.copied
-        cost.moved_ns += move.duration_ns
-        counts[move.buffer, move.offset] += 1
-        cost.most_moves = max(cost.most_moves, counts[move.buffer, move.offset])
-
-    timed = [fetch for fetch in space.fetches if fetch.crossed and fetch.duration_ns]
-    busy_ns = sum(fetch.duration_ns for fetch in timed)
-    usual = _USUAL_DISK if space.device == "cpu" else _USUAL_LINK
-    speed = sum(fetch.crossed for fetch in timed) / busy_ns * 1e9 if timed else usual
-    for cost in costs.values():
-        cost.in_place_ns = round(cost.in_place / speed * 1e9)
-    work: list[Use | Move | Stall] = [*space.uses, *space.moves, *space.stalls]
-    start_ns = min((event.time_ns for event in work), default=0)
-    span_ns = max((event.time_ns + event.duration_ns for event in work), default=0) - start_ns
-    listed = list(costs.values())
-    return Account(space, listed, merged(listed), speed, bool(timed), span_ns, *_peaks(space))
+    def _add_events(self) -> None:
+        uses: defaultdict[str, list[TraceEvent]] = defaultdict(list)
+        for use in self.space.uses:
+            uses[use.name].append(use)
+        for events in uses.values():
+            _add_uses(cost := self._cost_of(events[0]), events)
+            cost.zero_copy_ns = round(cost.zero_copy / self.link_speed * 1e9)
+        for transfer in (*self.space.fetches, *self.space.sends):
+            self._cost_of(transfer).staged += transfer.crossed
+        for stall in self.space.stalls:
+            self._cost_of(stall).stalled_ns += stall.duration_ns
+        page_moves: Counter[tuple[int, int]] = Counter()
+        for move in self.space.moves:
+            cost = self._cost_of(move)
+            cost.moved += move.size * move.copied
+            cost.moved_ns += move.duration_ns
+            page_moves[move.buffer, move.offset] += 1
+            cost.most_moves = max(cost.most_moves, page_moves[move.buffer, move.offset])
 
 
-def _add_uses(cost: Cost, uses: Sequence[Use]) -> None:
-    reaches: dict[int, _Reach] = {}
-    was_by_cpu = uses[0].flags in _BY_CPU
-    for use in uses:
-        offset, spilled, how = use.offset, use.spilled, use.flags
-        reach = reaches.get(use.buffer) or reaches.setdefault(use.buffer, _Reach(offset, offset))
-        if offset < reach.start:
-            reach.start = offset
-        if offset + use.size > reach.end:
-            reach.end = offset + use.size
-        if spilled > reach.most_spilled.get(offset, 0):
-            reach.most_spilled[offset] = spilled
-        reach.last_spilled[offset] = spilled
-        cost.used += use.size
-        cost.writes += how in _WRITTEN
-        if spilled and how in IN_PLACE:
-            cost.in_place += spilled
-        if (how in _BY_CPU) != was_by_cpu:
-            cost.turns += 1
-            was_by_cpu = not was_by_cpu
+def _add_uses(cost: NameCost, uses: Sequence[TraceEvent]) -> None:
     cost.uses = len(uses)
-    if cost.kind is not Kind.ARRAY:  # several arrays of one name most likely follow each other
-        cost.size = max(cost.size, sum(reach.end - reach.start for reach in reaches.values()))
-    cost.spilled = min(cost.size, sum(sum(r.most_spilled.values()) for r in reaches.values()))
-    cost.spilled_at_end = min(
-        cost.size, sum(sum(reach.last_spilled.values()) for reach in reaches.values())
-    )
+    cost.handoffs = sum(a != b for a, b in pairwise(use.how in _BY_CPU for use in uses))
+    starts, ends, most_spilled = dict[int, int](), Counter[int](), Counter[tuple[int, int]]()
+    repeats = Counter(map(attrgetter("buffer", "offset", "size", "spilled", "how"), uses))
+    for (buffer, offset, size, spilled, how), count in repeats.items():
+        cost.used += count * size
+        cost.writes += count * (how in _WRITTEN)
+        cost.zero_copy += count * spilled * (how in ZERO_COPY)
+        starts[buffer] = min(offset, starts.get(buffer, offset))
+        ends[buffer] = max(offset + size, ends[buffer])
+        most_spilled[buffer, offset] = max(spilled, most_spilled[buffer, offset])
+    if cost.kind is not Kind.ARRAY:  # Several arrays of one name most likely follow each other.
+        cost.size = max(cost.size, ends.total() - sum(starts.values()))
+    last_spilled = {(use.buffer, use.offset): use.spilled for use in uses}
+    cost.spilled = min(cost.size, most_spilled.total())
+    cost.spilled_at_end = min(cost.size, sum(last_spilled.values()))
 
 
-def _peaks(space: Space) -> tuple[int, int, int]:
-    peak = spilled = 0
-    for level in levels(space):
-        peak, spilled = max(peak, level.resident + level.spilled), max(spilled, level.spilled)
-    births = [birth for birth in space.births if space.kinds.get(birth.name) not in _COPIES]
-    without_copies = levels(replace(space, births=births, moves=[]))
-    needed = max((level.resident + level.spilled for level in without_copies), default=0)
-    return peak, spilled, needed
+def _peaks(space: SpaceTrace) -> tuple[int, int]:
+    """Return the most bytes that ever existed at once, and the most that were spilled."""
+    most = most_spilled = 0
+    for _, resident, spilled in space.residency():
+        most, most_spilled = max(most, resident + spilled), max(most_spilled, spilled)
+    return most, most_spilled

@@ -1,4 +1,4 @@
-"""Values by ranges of addresses."""
+"""This module maps ranges of addresses to values."""
 
 from bisect import bisect_left, bisect_right
 from typing import Generic, TypeVar
@@ -6,15 +6,15 @@ from typing import Generic, TypeVar
 _Value = TypeVar("_Value")
 
 
-class Ranges(Generic[_Value]):
-    """A new range replaces whatever it covers."""
+class RangeMap(Generic[_Value]):
+    """A RangeMap holds disjoint half-open ranges. A new range replaces whatever it covers."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._entries: list[tuple[int, int, _Value]] = []
 
     def set(self, start: int, end: int, value: _Value | None) -> None:
-        """None leaves a gap."""
+        """Give a range a value, or clear it if `value` is None."""
         if start >= end:
             return
         where = self._touching(start, end)
@@ -28,7 +28,7 @@ class Ranges(Generic[_Value]):
         self._starts[where] = [entry[0] for entry in new]
 
     def within(self, start: int, end: int) -> list[tuple[int, int, _Value]]:
-        """In order, and cut to the range."""
+        """Return the entries that overlap a range, in order and clipped to it."""
         entries = self._entries[self._touching(start, end)] if start < end else []
         return [(max(start, first), min(end, last), value) for first, last, value in entries]
 

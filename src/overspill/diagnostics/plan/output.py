@@ -1,0 +1,174 @@
+"""This module presents a plan as JSON's values, or as sentences and tables."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from overspill._base.sizes import format_enough, format_size
+from overspill.diagnostics.formatting import format_time
+from overspill.diagnostics.plan.forecast import Infeasible, PlanReport, most_budget, overflow_of
+from overspill.diagnostics.plan.job import NO_LIMIT, Bottleneck, Forecast, JobKind, PlanJob
+from overspill.diagnostics.plan.training import LORA_RANK
+
+Table = list[list[str]]
+
+_PARTS = {
+    "weights": "Weights",
+    "slots": "Slots and scratch",
+    "cache": "KV cache",
+    "activations": "Activations, gradients",
+    "optimizer": "Optimizer state",
+    "working": "Working memory",
+}
+_BOTTLENECKS = {
+    Bottleneck.LINK: "the link",
+    Bottleneck.DISK: "the disk",
+    Bottleneck.HOST: "launching kernels",
+    Bottleneck.COMPUTE: "computing",
+}
+
+
+def as_json(report: PlanReport) -> dict[str, object]:
+    shape, job, answer = report.shape, report.job, report.answer
+    result, refusal = (answer, None) if isinstance(answer, Forecast) else (None, answer)
+    options = {"work": job.kind, "checkpointing": job.checkpointing, "pack": job.pack}
+    return {
+        "can_run": result is not None,
+        "reason": refusal and refusal.reason,
+        "remedies": [_limits(job) for job in refusal.remedies] if refusal else [],
+        "model": {
+            "type": shape.kind,
+            "generates": shape.generates,
+            "parameters": shape.parameters,
+            "dtype": shape.dtype,
+            "quantization": shape.quantization,
+            "weight_bytes": shape.nbytes,
+            "token_bytes": shape.token_bytes,
+        },
+        "platform": msgspec.to_builtins(report.platform),
+        "job": {**_limits(job), "context": job.context, "batch": job.batch, **options},
+        "memory": result and {name: part._asdict() for name, part in result.parts.items()},
+        "packed_bytes": result and result.packed_bytes,
+        "overflow_bytes": result and result.overflow_bytes,
+        "speed": result and msgspec.to_builtins(result.speeds),
+        "more_memory": [
+            {**_limits(more.job), "speed": msgspec.to_builtins(more.speeds)}
+            for more in report.with_more_memory
+        ],
+        "notes": report.notes,
+    }
+
+
+def _limits(job: PlanJob) -> dict[str, int | None]:
+    host_limit = None if job.host_limit >= NO_LIMIT else job.host_limit
+    return {"budget_bytes": job.budget, "host_limit_bytes": host_limit}
+
+
+def summary(report: PlanReport) -> Iterator[tuple[str, str]]:
+    """Yield the label and the text of each paragraph."""
+    shape, platform, job, count = report.shape, report.platform, report.job, report.shape.parameters
+    size = f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    model = f"{shape.kind}, {size} parameters in {shape.quantization or shape.dtype}"
+    weights, read = format_size(shape.nbytes), format_size(shape.token_bytes)
+    yield "Model", f"{model}: {weights}, of which a token reads {read}"
+
+    memory, link = ("GPU memory", "link") if platform.has_gpu else ("RAM", "disk")
+    room = f"{format_size(platform.fast_bytes)} of {memory}"
+    speed = f"a {platform.link_bytes_per_second / 1e9:.3g} GB/s {link}"
+    yield "Platform", f"{platform.description} ({platform.source}): {room}, {speed}"
+
+    tokens = f"{job.batch:,} x {job.context:,} tokens"
+    work = f"generating after {tokens}" if shape.generates else f"one forward pass over {tokens}"
+    if job.kind is not JobKind.GENERATE:
+        kind = f"LoRA of rank {LORA_RANK}" if job.kind is JobKind.LORA else "a full fine-tune"
+        work = f"{kind} on {tokens}, {'with' if job.checkpointing else 'without'} checkpointing"
+    host = f" and a host limit of {format_size(job.host_limit)}" * (job.host_limit < NO_LIMIT)
+    yield "Job", f"{work}, in a budget of {format_size(job.budget)}{host}"
+    yield "Can run", _verdict(report)
+
+
+def tables(report: PlanReport) -> list[Table]:
+    if isinstance(result := report.answer, Infeasible):
+        return []
+    more = [_more(report, result)] if report.with_more_memory else []
+    return [_memory(result), _speed(result), *more]
+
+
+def _verdict(report: PlanReport) -> str:
+    if isinstance(answer := report.answer, Infeasible):
+        ways = ", or ".join(_remedy(job, report) for job in answer.remedies)
+        otherwise = "No limits work here: it needs a smaller batch, context or model, or more room."
+        return f"No. {answer.reason} {f'It runs with {ways}.' if ways else otherwise}"
+    if answer.whole_bytes <= answer.job.budget:
+        return "Yes, and nothing spills, so a larger budget would buy nothing."
+    total = answer.total
+    slow = ((total.host_bytes, "of pinned RAM"), (total.disk_bytes, "on disk"))
+    taken = " and ".join(f"{format_size(nbytes)} {where}" for nbytes, where in slow if nbytes)
+    sentences = [f"Yes, with {taken}." if taken else "Yes."]
+    if answer.overflow_bytes:
+        sentences = [
+            f"Only if the GPU has {format_size(answer.overflow_bytes)} to spare beyond the budget "
+            "and working memory, since the host limit is full."
+        ]
+    if answer.packed_bytes:
+        packed = format_size(answer.packed_bytes)
+        sentences.append(f"{packed} of weights are served packed, which can beat the floor.")
+    if not any(more.job.budget > answer.job.budget for more in report.with_more_memory):
+        has_room = most_budget(report.shape, answer, report.platform) > answer.job.budget
+        no_room = "There is no room for a larger budget."
+        sentences.append("A larger budget would be no faster." if has_room else no_room)
+    return " ".join(sentences)
+
+
+def _remedy(job: PlanJob, report: PlanReport) -> str:
+    options = _options(job, report.job)
+    if overflow := overflow_of(report.shape, job, report.platform):
+        return f"{options} if the GPU has {format_size(overflow)} to spare beyond the budget"
+    return options
+
+
+def _options(job: PlanJob, before: PlanJob) -> str:
+    changes = (
+        ("--budget", job.budget, before.budget),
+        ("--host-limit", job.host_limit, before.host_limit),
+    )
+    return " ".join(f"{option} {format_enough(new)}" for option, new, old in changes if new != old)
+
+
+def _memory(result: Forecast) -> Table:
+    heads = ["In the budget", "Pinned RAM", "On disk", "Outside the budget"]
+    rows = {_PARTS[name]: part for name, part in result.parts.items() if any(part)}
+    rows["In all"] = result.total
+    shown = [index for index, nbytes in enumerate(result.total) if nbytes]
+    table = [["Memory", *(heads[index] for index in shown)]]
+    for label, part in rows.items():
+        table.append([label, *(format_size(part[index]) if part[index] else "" for index in shown)])
+    return table
+
+
+def _speed(result: Forecast) -> Table:
+    table = [["Expected", "Tokens/s", "Time", "Floor", "Bound by"]]
+    for name, speed in result.speeds.items():
+        floor = format_time(speed.floor_seconds) if speed.floor_seconds else "none"
+        rate, time = _figure(speed.tokens_per_second), format_time(speed.seconds)
+        table.append([name.capitalize(), rate, time, floor, _BOTTLENECKS[speed.bound]])
+    return table
+
+
+def _more(report: PlanReport, now: Forecast) -> Table:
+    table = [["With more memory", *(f"{name.capitalize()}, tokens/s" for name in now.speeds), ""]]
+    for more in report.with_more_memory:
+        rates = (
+            f"{_figure(speed.tokens_per_second)} ({now.speeds[name].seconds / speed.seconds:.2f} x)"
+            for name, speed in more.speeds.items()
+        )
+        remark = "packed" if more.packed_bytes else ""
+        remark = "keeps to the budget" if now.overflow_bytes and not more.overflow_bytes else remark
+        remark = "nothing spills" if more.whole_bytes <= more.job.budget else remark
+        table.append([_options(more.job, now.job), *rates, remark])
+    return table
+
+
+def _figure(value: float) -> str:
+    """Return a number to three digits, which is more than a forecast is good for."""
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"

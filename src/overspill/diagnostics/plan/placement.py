@@ -1,0 +1,169 @@
+"""This module finds where the weights would settle, by calling the runtime's own policies."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from overspill._base.sizes import GRANULE, page_size, round_up
+from overspill.diagnostics.plan.job import JobKind, MemoryUse, PlanJob
+from overspill.diagnostics.plan.shape import ModelShape, PassSize, TokenSet, WeightRole, WeightShape
+from overspill.policy.platforms import Platform
+from overspill.policy.weights import disk_tier, layout, packing, placement
+from overspill.policy.weights.cost import Access, Machine, Plan, Profile
+from overspill.policy.weights.usage import Usage, guess_use
+
+_DISK_HEAT = {WeightRole.EMBEDDING: disk_tier.TABLE_HEAT, WeightRole.EXPERTS: disk_tier.EXPERT_HEAT}
+_FIRST_GUESS = {WeightRole.EMBEDDING: Access.LOOKUP}
+_TOKENS_PER_PROMPT = 32  # An encoder is read this much less often than its decoder.
+_NO_DISK_TIER = disk_tier.Shelving(frozenset(), frozenset(), 0, 0)
+
+
+class PlacedWeights(NamedTuple):
+    blocks: dict[int, list[WeightShape]]  # These weights have backing buffers, of their `nbytes`.
+    profile: Profile
+    plan: Plan
+    disk: disk_tier.Shelving = _NO_DISK_TIER
+    packed_alone: Sequence[WeightShape] = ()
+    on_disk: Sequence[WeightShape] = ()
+
+    @property
+    def spills(self) -> bool:
+        return self.disk != _NO_DISK_TIER or placement.spilled_bytes(self.profile, self.plan) > 0
+
+    @property
+    def packed(self) -> list[WeightShape]:
+        return [*self.packed_alone, *(w for block in self.plan.packed for w in self.blocks[block])]
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.packed)
+
+    def parts(self, platform: Platform) -> dict[str, MemoryUse]:
+        fast, slow = sum(self.plan.fast_bytes.values()), packing.host_bytes(self.profile, self.plan)
+        on_disk = sum(weight.nbytes for weight in self.on_disk)
+        slots = self.plan.ring_bytes + self.plan.scratch_bytes + self.disk.scratch_bytes
+        weights = MemoryUse(fast, slow, on_disk) if platform.has_gpu else MemoryUse(fast, 0, slow)
+        return {"weights": weights, "slots": MemoryUse(slots, self.disk.buffer_bytes)}
+
+
+def place_beside(
+    parts: dict[str, MemoryUse], job: PlanJob, platform: Platform, size: int, share: int
+) -> MemoryUse:
+    """Place data in what `parts` leave of both limits. The rest stays in ordinary memory."""
+    fast = min(size, share, job.budget - sum(part.fast_bytes for part in parts.values()))
+    slow = min(size - fast, job.host_limit - sum(part.host_bytes for part in parts.values()))
+    host, disk = (slow, 0) if platform.has_gpu else (0, slow)
+    return MemoryUse(fast, host, disk, outside_bytes=size - fast - slow)
+
+
+def cost_model_of(platform: Platform) -> Machine:
+    """Return the cost model that the runtime plans with: its constants, and the link's speed."""
+    return (Machine.gpu if platform.has_gpu else Machine.cpu)(platform.link_bytes_per_second)
+
+
+def whole_size(shape: ModelShape) -> int:
+    return sum(block.size for block in _lay_out(shape.weights))
+
+
+def can_use_disk(shape: ModelShape, job: PlanJob) -> bool:
+    """Return whether the disk tier applies. A weight without a backing buffer is read-only."""
+    return shape.quantization is None and job.kind is not JobKind.FINE_TUNE
+
+
+def fits(shape: ModelShape, job: PlanJob, platform: Platform) -> bool:
+    """Return whether `place` would succeed, in less time than it takes."""
+    if job.budget < GRANULE:
+        return False
+    # Whole pages can leave at most this much of the budget unused.
+    slack = GRANULE + page_size(max(weight.nbytes for weight in shape.weights) + GRANULE)
+    if whole_size(shape) <= job.budget + job.host_limit - slack:
+        return True
+    return bool(_disk_plan(shape, job) or _in_memory(shape, job, platform))
+
+
+def place(shape: ModelShape, job: PlanJob, platform: Platform) -> PlacedWeights | None:
+    if job.budget < GRANULE:
+        return None
+    if placed := _in_memory(shape, job, platform):
+        may_pack = job.pack and platform.has_gpu and job.kind is not JobKind.FINE_TUNE
+        return _packed(placed, job, platform) if may_pack and placed.spills else placed
+    if (disk := _disk_plan(shape, job)) is None:
+        return None
+    held = [
+        replace(weight, nbytes=weight.packed_bytes) if index in disk.packed else weight
+        for index, weight in enumerate(shape.weights)
+        if index not in disk.on_file
+    ]
+    budget, host_limit = job.budget - disk.scratch_bytes, job.host_limit - disk.buffer_bytes
+    rest = _placed(held, replace(job, budget=budget, host_limit=host_limit), platform)
+    packed, on_disk = ([shape.weights[i] for i in sorted(s)] for s in (disk.packed, disk.on_file))
+    return rest._replace(disk=disk, packed_alone=packed, on_disk=on_disk)
+
+
+def _lay_out(weights: Sequence[WeightShape]) -> list[layout.Block]:
+    return layout.pack([weight.nbytes for weight in weights], [False] * len(weights))
+
+
+def _in_memory(shape: ModelShape, job: PlanJob, platform: Platform) -> PlacedWeights | None:
+    if shape.nbytes > job.budget + job.host_limit:
+        return None
+    placed = _placed(shape.weights, job, platform)
+    is_within = placement.spilled_bytes(placed.profile, placed.plan) <= job.host_limit
+    return placed if is_within else None
+
+
+def _placed(weights: Sequence[WeightShape], job: PlanJob, platform: Platform) -> PlacedWeights:
+    laid_out = _lay_out(weights)
+    blocks = {n: [weights[index] for index in block.offsets] for n, block in enumerate(laid_out)}
+    guess = {}
+    for number, members in blocks.items():
+        accesses = [(w.nbytes, _FIRST_GUESS.get(w.role, Access.UNKNOWN)) for w in members]
+        guess[number] = guess_use(laid_out[number], accesses)
+    profile = _usage(blocks, job).profile(guess)
+    for number, members in blocks.items():
+        if job.kind is JobKind.GENERATE and all(w.sees is TokenSet.PROMPT for w in members):
+            use = profile[number]
+            profile[number] = replace(use, heat=use.heat / _TOKENS_PER_PROMPT)
+    machine = cost_model_of(platform)
+    plan = placement.plan_placement(profile, job.budget, lambda: machine, job.host_limit)
+    return PlacedWeights(blocks, profile, plan)
+
+
+def _usage(blocks: dict[int, list[WeightShape]], job: PlanJob) -> Usage:
+    """Return the accesses that the runtime would have seen in a prompt, and then in a token."""
+    usage = Usage()
+    prompt = PassSize(job.tokens, job.batch if job.kind is JobKind.GENERATE else job.tokens)
+    for block, members in blocks.items():
+        for weight in (weight for weight in members if not weight.is_quantized):
+            rows = prompt.tokens if weight.sees is TokenSet.PROMPT else prompt.sequences
+            if weight.role in (WeightRole.EMBEDDING, WeightRole.EXPERTS):
+                usage.lookup(block, int(weight.read_bytes(rows)))
+            elif weight.is_gemm_operand:
+                usage.gemm(block, weight.nbytes, rows)
+                usage.gemm(block, 0, prompt.rows(weight))
+    return usage
+
+
+def _packed(placed: PlacedWeights, job: PlanJob, platform: Platform) -> PlacedWeights:
+    sizes = {
+        block: round_up(sum(weight.packed_bytes for weight in members), GRANULE)
+        for block, members in placed.blocks.items()
+        if all(weight.packed_bytes and weight.is_gemm_operand for weight in members)
+    }
+    profile, raw, machine = placed.profile, placed.plan, cost_model_of(platform)
+    plan = packing.choose(profile, sizes, raw, job.budget, machine, job.host_limit)
+    is_worth = plan.packed and packing.worth_switching(profile, raw, plan, machine)
+    return placed._replace(plan=plan) if is_worth else placed
+
+
+def _disk_plan(shape: ModelShape, job: PlanJob) -> disk_tier.Shelving | None:
+    if not can_use_disk(shape, job):
+        return None
+    items = []
+    for weight in shape.weights:
+        size, heat = weight.nbytes, _DISK_HEAT.get(weight.role, 1.0)
+        needs_buffer = size < disk_tier.SMALLEST or weight.role is WeightRole.OTHER
+        packed = weight.packed_bytes if job.pack and not needs_buffer else 0
+        scratch = 0 if weight.role is WeightRole.EMBEDDING else size
+        items.append(disk_tier.Item(size, packed or size, heat, scratch, needs_buffer))
+    return disk_tier.choose(items, job.budget, job.host_limit)
