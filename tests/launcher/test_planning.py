@@ -65,6 +65,7 @@ def test_staging_starts_at_the_first_call_after_a_spill(run_on_fake, call):
         import sys
 
         import torch
+        from driver_api import eventually
 
         sys.modules["_thread"].start_new_thread = None  # gevent replaces it
         untouched = torch.nn.Module._call_impl, torch.cuda.set_device

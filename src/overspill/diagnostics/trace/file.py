@@ -21,7 +21,6 @@ from msgspec import Meta, Struct, convert
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB, format_size
-from overspill._base.text import decode
 from overspill.diagnostics.trace.model import (
     ALL_FLAGS,
     Count,
@@ -99,7 +98,7 @@ def is_trace(path: Path) -> bool:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            return f'"{_MARK}"' in _json_text(file.read(_HEAD_BYTES))
+            return _has_mark(file.read(_HEAD_BYTES))
     except OSError:
         return False
 
@@ -136,12 +135,9 @@ def dump(trace: Trace, file: TextIO) -> None:
     file.write("\n]}\n")
 
 
-def _json_text(data: bytes) -> str:
-    """Return the text without NULs, which JSON never holds but wide encodings pad ASCII with.
-
-    A long run of them is a hole in the file, and becomes a character that the parser refuses.
-    """
-    return decode(data).replace("\0" * 8, "\1").replace("\0", "").lstrip("\ufffd")
+def _has_mark(head: bytes) -> bool:
+    """Return whether the header is there. NULs are skipped, since wide encodings pad with them."""
+    return f'"{_MARK}"'.encode() in head.replace(b"\0", b"")
 
 
 def _read_text(path: Path) -> str:
@@ -150,7 +146,7 @@ def _read_text(path: Path) -> str:
             head = file.read(_HEAD_BYTES)
             if head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
                 raise TraceError(f"{path} is compressed. Unpack it first.")
-            if f'"{_MARK}"' not in _json_text(head):
+            if not _has_mark(head):
                 what = "not a trace by Overspill" if head else "empty"
                 raise TraceError(f"{path} is {what}. {_RECORD_ONE}")
             size = path.stat().st_size or LARGEST_FILE  # A pipe has no size, and may never end.
@@ -158,7 +154,7 @@ def _read_text(path: Path) -> str:
                 file.seek(0)
                 head = b""
             if size <= LARGEST_FILE and len(data := head + file.read(size + 1)) <= LARGEST_FILE:
-                return _json_text(data)
+                return data.decode(json.detect_encoding(data), "replace")
     except OSError as error:
         raise TraceError(f"Cannot read the trace {path}: {error.strerror}. {_RECORD_ONE}") from None
     raise TraceError(
