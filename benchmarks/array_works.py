@@ -1,4 +1,4 @@
-"""The three kinds of work in arrays.py, each on any tensors that a kernel can reach."""
+"""These are the three workloads of arrays.py. Each runs on any tensors that a kernel can reach."""
 
 import functools
 from collections.abc import Callable
@@ -20,13 +20,13 @@ def kernel(name: str) -> Any:
 
 
 def launch(name: str, grid: tuple[int, ...], *arguments: torch.Tensor | int) -> None:
-    """On the default stream, which PyTorch and CuPy share."""
+    """Launch on the default stream, which PyTorch and CuPy share."""
     words = (np.int64(each.data_ptr() if torch.is_tensor(each) else each) for each in arguments)
     kernel(name)(grid, (THREADS,), tuple(words))
 
 
-class Product:
-    """A tall matrix times a square one that stays on the GPU."""
+class Matmul:
+    """This multiplies a tall matrix by a square one that stays on the GPU."""
 
     dtype, halo = torch.bfloat16, 0
 
@@ -49,7 +49,7 @@ class Stencil:
 
 
 def random_graph(vertices: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Where each vertex's edges start, and their ends. A vertex has 1 to 63."""
+    """Return where each vertex's edges start, and their ends. A vertex has 1 to 63."""
     degrees = torch.randint(1, 64, (vertices + 1,), device="cuda")
     starts = degrees.cumsum(0) - degrees[0]
     return starts, torch.randint(vertices, (int(starts[-1]),), dtype=torch.int32, device="cuda")

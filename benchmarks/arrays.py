@@ -1,7 +1,7 @@
-"""Arrays beside hand-written copies: a matrix product, a stencil and a breadth-first search, each
-fitting and at twice the budget; and the CPU and the GPU taking turns. It needs CuPy.
+"""This compares arrays with hand-written copies, on a matmul, a stencil and a breadth-first search.
+Each runs within the budget and at twice the budget. It also times thrashing. It needs CuPy.
 
-Usage: python benchmarks/arrays.py [product stencil search turns]
+Usage: python benchmarks/arrays.py [matmul stencil search thrashing]
 
 A job that fits starts with its data on the host, so its time includes bringing that in. At twice
 the budget, the time is that of a pass in the steady state. "No hints" is use() alone. A sweep
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from array_works import THREADS, WIDTH, Product, Stencil, breadth_first, launch, random_graph
+from array_works import THREADS, WIDTH, Matmul, Stencil, breadth_first, launch, random_graph
 from shared import GIB, free_memory, judge, link_speed, timed
 
 import overspill
@@ -28,7 +28,7 @@ Tensor, tensor, Work = torch.Tensor, torch.from_dlpack, Callable[[], Any]
 
 
 def in_turn(works: dict[str, Work], prepare: Work, rounds: int = CLOSE_ROUNDS) -> list[float]:
-    """The medians, after two rounds to settle. They alternate, since the link's speed drifts."""
+    """Return the medians, after two warm-up runs. They alternate, since the link's speed drifts."""
     times: dict[str, list[float]] = {label: [] for label in works}
     for _ in range(2 + rounds):
         for label, work in works.items():
@@ -59,7 +59,7 @@ def require_same(result: Tensor, expected: Tensor) -> None:
 
 
 class Dense:
-    """Every contender computes the same pieces, so that the bits must agree."""
+    """Every contender computes the same chunks, so that the bits must agree."""
 
     def __init__(self, work: Any) -> None:
         self.work, self.rows = work, PIECE_BYTES // WIDTH // work.dtype.itemsize
@@ -68,20 +68,20 @@ class Dense:
         self.expected = torch.empty_like(self.data)
         self.resident = measure("Resident", lambda: self.sweep(self.data, self.expected))
 
-    def pieces(self) -> Iterator[tuple[slice, slice]]:
+    def row_ranges(self) -> Iterator[tuple[slice, slice]]:
         for start in range(0, len(self.data), self.rows):
             first, stop = max(0, start - self.work.halo), start + self.rows
             yield slice(first, min(len(self.data), stop + self.work.halo)), slice(start, stop)
 
     def sweep(self, source: Tensor, target: Tensor, passes: int = 1) -> None:
         for _ in range(passes):
-            for read, written in self.pieces():
+            for read, written in self.row_ranges():
                 self.work(source[read], target[written], written.start - read.start)
 
     def with_use(self, space: Any, source: Any, target: Any, passes: int = 1) -> None:
         views = tensor(source), tensor(target)
         for _ in range(passes):
-            for read, written in self.pieces():
+            for read, written in self.row_ranges():
                 with space.use(reads=source[read], writes=target[written]):
                     self.work(views[0][read], views[1][written], written.start - read.start)
 
@@ -93,7 +93,7 @@ class Dense:
 
     def with_copies(self, source: Tensor, target: Tensor, slots: Tensor, lanes: Any) -> None:
         (inward, outward), main, emptied = lanes, torch.cuda.current_stream(), []
-        for index, (read, written) in enumerate(self.pieces()):
+        for index, (read, written) in enumerate(self.row_ranges()):
             into, out = slots[index % SLOTS]
             into, out = into[: read.stop - read.start], out[: self.rows]
             with inward:
@@ -199,7 +199,7 @@ def search(_: float) -> None:
 
     @contextlib.contextmanager
     def paged(budget: int) -> Iterator[tuple[overspill.Array, Work]]:
-        """The edges, and our search."""
+        """Return the edges, and our search."""
         with overspill.Space(budget) as space:
             small = filled(space, starts), filled(space, depths.zero_())
             large = filled(space, edges)
@@ -226,10 +226,10 @@ def search(_: float) -> None:
     judge("Search: with advice / pinned, by hand", ratio, "at most 1", ratio <= 1)
 
 
-def take_turns(step: int, preferred: str) -> float:
-    """Each side updates one element in `step` of 256 MiB. Preferring the device stops the guard."""
+def thrash(step: int, preferred: str) -> float:
+    """Each side updates one element in `step` of 256 MiB. Preferring the device ends detection."""
 
-    def turn() -> None:
+    def cycle() -> None:
         with space.use(writes=array):
             view[::step].add_(1)
         array.numpy()[::step] += 1
@@ -238,25 +238,25 @@ def take_turns(step: int, preferred: str) -> float:
         view = tensor(array := space.array(64 << 20, "int32"))
         array.advise(preferred=preferred)
         for _ in range(4):
-            turn()
-        guard = "with" if preferred == "any" else "without"
-        seconds = measure(f"One element in {step}, {guard} the guard", turn)
+            cycle()
+        mode = "with" if preferred == "any" else "without"
+        seconds = measure(f"One element in {step}, {mode} detection", cycle)
         require_same(view[::step].unique(), torch.tensor([2 * (6 + ROUNDS)], dtype=torch.int32))
     return seconds
 
 
-def turns(_: float) -> None:
+def thrashing(_: float) -> None:
     for step in (16384, 1024):
-        ratio = take_turns(step, "device") / take_turns(step, "any")
-        judge(f"Turns, one in {step}: without / with the guard", ratio, "at least 3", ratio >= 3)
+        ratio = thrash(step, "device") / thrash(step, "any")
+        judge(f"Thrashing, 1 in {step}: without / with detection", ratio, "at least 3", ratio >= 3)
 
 
 def main() -> None:
     parts = {
-        "product": functools.partial(dense, Product),
+        "matmul": functools.partial(dense, Matmul),
         "stencil": functools.partial(dense, Stencil),
         "search": search,
-        "turns": turns,
+        "thrashing": thrashing,
     }
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"There is no benchmark {unknown.pop()!r}. Choose from {', '.join(parts)}.")

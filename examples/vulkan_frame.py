@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import vulkan as vk
 
-import overspill  # which does not start CUDA
+import overspill  # This does not start CUDA.
 
 SHAPE, COLOUR = (1080, 1920), 0xFF3366CC
 FRAME_BYTES = 4 * SHAPE[0] * SHAPE[1]
@@ -30,7 +30,7 @@ class Frame(NamedTuple):
 
 
 def choose_gpu(instance: Any) -> tuple[Any, int]:
-    """The first of NVIDIA's that draws, and its family of queues that does."""
+    """Return the first NVIDIA GPU that can draw, and its graphics queue family."""
     for gpu in vk.vkEnumeratePhysicalDevices(instance):
         is_nvidia = vk.vkGetPhysicalDeviceProperties(gpu).vendorID == NVIDIA
         for family, queues in enumerate(vk.vkGetPhysicalDeviceQueueFamilyProperties(gpu)):
@@ -40,7 +40,7 @@ def choose_gpu(instance: Any) -> tuple[Any, int]:
 
 
 def uuid_of(gpu: Any) -> str:
-    """Vulkan and CUDA number GPUs differently."""
+    """Return the GPU's UUID, since Vulkan and CUDA number GPUs differently."""
     identity = vk.VkPhysicalDeviceIDProperties()
     vk.vkGetPhysicalDeviceProperties2(gpu, vk.VkPhysicalDeviceProperties2(pNext=identity))
     return f"GPU-{uuid.UUID(bytes=bytes(identity.deviceUUID))}"
@@ -62,7 +62,7 @@ def allocate(gpu: Any, device: Any, buffer: Any) -> tuple[Any, int]:
 
 
 def fill(device: Any, family: int, buffer: Any) -> None:
-    """Then hand the buffer over to other APIs, and wait."""
+    """Fill the buffer, hand it over to other APIs, and wait."""
     pool = vk.vkCreateCommandPool(device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None)
     info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
     commands = vk.vkAllocateCommandBuffers(device, info)

@@ -36,8 +36,8 @@ from overspill.memory.stats import Stats
 from overspill.state.results import CheckpointInfo, MigrationProgress
 
 if TYPE_CHECKING:
+    from overspill._space import Space
     from overspill.arrays.array import Array, Chunk
-    from overspill.arrays.space import Space
     from overspill.state.migration.source import Migration
     from overspill.torch.kv_cache.cache import KVCache
 
@@ -75,7 +75,7 @@ __all__ = [
 _NEED_NUMPY = {
     "Array": "arrays.array",
     "Chunk": "arrays.array",
-    "Space": "arrays.space",
+    "Space": "_space",
     "Migration": "state.migration.source",
 }
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     import torch
 
     from overspill.arrays.array import Array
-    from overspill.arrays.space import Space
 
 Model = TypeVar("Model")
 
@@ -169,7 +168,7 @@ def stats(model: object = None) -> Stats:
         from overspill.memory.space import open_spaces
 
         return Stats.of(open_spaces())
-    if (spaces := sys.modules.get("overspill.arrays.space")) and isinstance(model, spaces.Space):
+    if (spaces := sys.modules.get("overspill._space")) and isinstance(model, spaces.Space):
         return cast(Stats, model.stats())
     from overspill.torch.loading.groups import as_module
     from overspill.torch.loading.offload import stats_of
@@ -256,19 +255,6 @@ def restore(
     from overspill.state.job.job import Job
 
     return restore_job(path, Job({} if state is None else state), number)
-
-
-def checkpoint_space(path: Any, space: Space, keep: int | None, full: bool) -> CheckpointInfo:
-    from overspill.state.checkpoint.saving import save
-    from overspill.state.job.job import Job
-
-    return save(path, Job({"space": space}, with_random=False), keep, full=full)
-
-
-def restore_space(path: Any, space: Space, number: int | None) -> None:
-    from overspill.state.checkpoint import restoring
-
-    restoring.restore_space(path, space, number)
 
 
 def receive(

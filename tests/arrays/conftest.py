@@ -23,10 +23,10 @@ def rig(request, fake_driver):
 
 
 @pytest.fixture(params=["fake", _GPU])
-def card(request, fake_driver):
+def any_gpu(request, fake_driver):
     yield from _rig(request.param, fake_driver)
 
 
 @pytest.fixture
-def fake_card(fake_driver):
+def fake_gpu(fake_driver):
     yield from _rig("fake", fake_driver)

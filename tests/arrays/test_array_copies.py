@@ -33,29 +33,29 @@ def test_a_copy_reaches_both_tiers_and_moves_nothing(rig):
 
 
 @pytest.mark.parametrize("own_stream", [False, True])
-def test_a_copy_between_gpus_with_no_peer_access_is_only_queued(fake_card, monkeypatch, own_stream):
-    monkeypatch.setattr(copying, "_PAGE", 300_000)  # many more pieces than the pipeline holds
-    fake = fake_card.backend
+def test_a_copy_between_gpus_with_no_peer_access_is_only_queued(fake_gpu, monkeypatch, own_stream):
+    monkeypatch.setattr(copying, "_BOUNCE_BYTES", 300_000)  # Each buffer is used many times.
+    fake = fake_gpu.backend
     stream = fake.new_stream() if own_stream else 0
-    with fake_card.space(2) as here, fake_card.space(2, device="cuda:1") as there:
+    with fake_gpu.space(2) as here, fake_gpu.space(2, device="cuda:1") as there:
         source, far, back = pages(here, 3), pages(there, 3), pages(here, 3)
         overspill.copy(source, data := noise(source.shape))
         waits = fake.count("host_waits")
         with fake.setting("stuck", 1):
-            fake_card.add(source, 1, stream)
+            fake_gpu.add(source, 1, stream)
             overspill.copy(far, source, stream=stream or None)
-            fake_card.add(source, 1, stream)
+            fake_gpu.add(source, 1, stream)
             overspill.copy(back, far, stream=stream or None)
-            fake_card.add(back, 2, stream)
+            fake_gpu.add(back, 2, stream)
         assert fake.count("host_waits") == waits
         assert (far.numpy() == data + np.uint8(1)).all()
         assert (back.numpy() == data + np.uint8(3)).all()
 
 
 @pytest.mark.parametrize("other", ["f8", "V8", [("x", "f4"), ("y", "f4")]])
-def test_a_structure_is_copied_only_to_its_like(fake_card, other):
+def test_a_structure_is_copied_only_to_its_like(fake_gpu, other):
     pair = np.dtype([("a", "i4"), ("b", "i4")])
-    with fake_card.space(2) as space:
+    with fake_gpu.space(2) as space:
         ours, theirs = space.array(4, pair), space.array(4, other)
         foreign = SimpleNamespace(__cuda_array_interface__=ours.__cuda_array_interface__)
         for ends in (ours, np.zeros(4, other)), (theirs, ours), (theirs, foreign):
@@ -65,8 +65,8 @@ def test_a_structure_is_copied_only_to_its_like(fake_card, other):
         assert ours.numpy().tolist() == [(1, 1)] * 4
 
 
-def test_bfloat16_is_copied_from_the_bare_bytes_of_cudas_interface(fake_card):
-    with fake_card.space(2) as space:
+def test_bfloat16_is_copied_from_the_bare_bytes_of_cudas_interface(fake_gpu):
+    with fake_gpu.space(2) as space:
         source, target = space.array(4, "bfloat16"), space.array(4, "bfloat16")
         source.numpy()[:] = 3
         interface = source.__cuda_array_interface__
@@ -74,18 +74,18 @@ def test_bfloat16_is_copied_from_the_bare_bytes_of_cudas_interface(fake_card):
         assert (target.numpy() == 3).all()
 
 
-def test_a_stream_of_neither_gpu_is_refused(fake_card):
-    with fake_card.space(2, device="cuda:1") as space:
+def test_a_stream_of_neither_gpu_is_refused(fake_gpu):
+    with fake_gpu.space(2, device="cuda:1") as space:
         array = pages(space, 2)
         with pytest.raises(ArgumentError, match="neither GPU"):
-            overspill.copy(array[0], array[1], stream=fake_card.backend.new_stream())
+            overspill.copy(array[0], array[1], stream=fake_gpu.backend.new_stream())
 
 
-def test_another_librarys_array_is_copied_after_its_stream(card):
-    with card.space(2) as space:
-        theirs, ours, stream = pages(space, 1), pages(space, 1), card.backend.new_stream()
+def test_another_librarys_array_is_copied_after_its_stream(any_gpu):
+    with any_gpu.space(2) as space:
+        theirs, ours, stream = pages(space, 1), pages(space, 1), any_gpu.backend.new_stream()
         interface = theirs.__cuda_array_interface__ | {"stream": stream}
-        card.add(theirs, 6, stream)
+        any_gpu.add(theirs, 6, stream)
         overspill.copy(ours, type("Foreign", (), {"__cuda_array_interface__": interface}))
         assert (ours.numpy() == 6).all()
 
@@ -102,8 +102,8 @@ def test_another_librarys_array_is_copied_after_its_stream(card):
         (lambda a: (np.frombuffer(b"ab", np.uint8), a[0, :2]), "read-only"),
     ],
 )
-def test_a_bad_copy_is_refused(fake_card, ends, message):
-    with fake_card.space(2) as space, pytest.raises(ArgumentError, match=message):
+def test_a_bad_copy_is_refused(fake_gpu, ends, message):
+    with fake_gpu.space(2) as space, pytest.raises(ArgumentError, match=message):
         overspill.copy(*ends(pages(space, 2)))
 
 
@@ -115,12 +115,12 @@ def exported():
     os.close(fd)
 
 
-def test_imported_memory_is_shared_and_its_descriptor_stays_the_callers(fake_card, exported):
+def test_imported_memory_is_shared_and_its_descriptor_stays_the_callers(fake_gpu, exported):
     before = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     array = overspill.import_memory(exported, 4096, "cuda:0")
     assert (array.shape, array.dtype, array.device) == ((4096,), np.uint8, "cuda:0")
-    fake_card.add(array[:2], 1)
-    with fake_card.space(1, device="cuda:1") as space:
+    fake_gpu.add(array[:2], 1)
+    with fake_gpu.space(1, device="cuda:1") as space:
         overspill.copy(far := space.array(1024, "int32"), array.view("int32"))
         assert far.numpy().tobytes() == os.pread(exported, 4096, 0) == b"\2\2" + b"\1" * 4094
     with pytest.raises(UnsupportedError, match="imported memory"):
@@ -129,7 +129,7 @@ def test_imported_memory_is_shared_and_its_descriptor_stays_the_callers(fake_car
     assert len(os.listdir("/proc/self/fd")) == before  # noqa: PTH208
 
 
-def test_a_bad_import_is_refused(fake_card, exported):
+def test_a_bad_import_is_refused(fake_gpu, exported):
     for arguments, message in [
         ((exported, 8192, 0), "whole allocationSize"),
         ((exported, 0, 0), "allocationSize"),

@@ -57,7 +57,7 @@ def test_a_product_swept_at_four_times_the_budget_has_the_same_bits(space):
     array = space.array(left.shape, left.dtype)
     array.numpy()[:] = left.numpy()
     swept = [torch.from_dlpack(chunk) @ right for chunk in array.chunks(512, writes=False)]
-    expected = [piece @ right for piece in left.to(space.device).split(512)]
+    expected = [rows @ right for rows in left.to(space.device).split(512)]
     assert torch.equal(torch.cat(swept), torch.cat(expected))
 
 
@@ -116,7 +116,7 @@ def test_cupy_shares_an_array_both_ways(gpu_space, cupy):
 
 @pytest.mark.gpu
 def test_a_numba_kernel_takes_an_array(gpu_space, monkeypatch):
-    monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)  # which older Numbas wrap
+    monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)  # Older Numbas wrap it.
     cuda = pytest.importorskip("numba.cuda")
 
     @cuda.jit
@@ -164,7 +164,7 @@ def test_whatever_follows_a_prefetch_sees_its_last_bytes(reader, cupy):
                 torch.add(tail, 0, out=seen)
 
         def capture():
-            with torch.cuda.stream(side):  # torch.cuda.graph would wait for the GPU
+            with torch.cuda.stream(side):  # torch.cuda.graph would wait for the GPU.
                 (graph := torch.cuda.CUDAGraph()).capture_begin()
                 read()
                 graph.capture_end()

@@ -11,7 +11,7 @@ from tests.support.array_rigs import PAGE, moved, pages, resident
 
 
 def use_each(space, array, rows):
-    """Return those that were not resident beforehand."""
+    """Return the pages that were not resident beforehand."""
     missed = []
     for row in rows:
         missed += [] if array[row].resident_bytes else [row]
@@ -36,33 +36,33 @@ def test_a_prefetch_moves_a_slice_and_waits_for_queued_work(rig):
 
 
 def away(rig, space, count):
-    """On the host, and all ones. The program keeps no pointer to it."""
+    """Return an array of ones on the host. The program keeps no pointer to it."""
     (array := pages(space, count)).numpy()[:] = 1
     array.prefetch("host")
     return array
 
 
-def test_a_prefetch_only_queues_its_copies_and_every_stream_waits_for_them(fake_card):
-    fake = fake_card.backend
-    with fake_card.space(6) as space:
-        array, older = away(fake_card, space, 6), fake.new_stream()
+def test_a_prefetch_only_queues_its_copies_and_every_stream_waits_for_them(fake_gpu):
+    fake = fake_gpu.backend
+    with fake_gpu.space(6) as space:
+        array, older = away(fake_gpu, space, 6), fake.new_stream()
         waits = fake.count("host_waits")
         array.prefetch()
         assert (fake.count("host_waits"), resident(array)) == (waits, list(range(6)))
         for stream, rows in ((older, array[5]), (fake.new_stream(), array[4]), (0, array[:4])):
-            fake_card.add(rows, 1, stream)
-        assert (fake_card.read(array) == 2).all()
+            fake_gpu.add(rows, 1, stream)
+        assert (fake_gpu.read(array) == 2).all()
 
 
 @pytest.mark.parametrize("then", ["allocate", "free", "trim", "view", "evict"])
-def test_the_host_pages_of_a_prefetch_last_until_it_has_read_them(card, then):
-    with card.space(4) as space:
+def test_the_host_pages_of_a_prefetch_last_until_it_has_read_them(any_gpu, then):
+    with any_gpu.space(4) as space:
         other = pages(space, 1)
         other.prefetch("host")
-        array = away(card, space, 4)
+        array = away(any_gpu, space, 4)
         array.prefetch()
         if then == "allocate":
-            card.add(pages(space, 4), 7)
+            any_gpu.add(pages(space, 4), 7)
         elif then == "free":
             del other
         elif then == "trim":
@@ -71,16 +71,16 @@ def test_the_host_pages_of_a_prefetch_last_until_it_has_read_them(card, then):
             assert (array[3].numpy() == 1).all()
         else:
             other.prefetch()
-        assert (card.read(array) == 1).all()
+        assert (any_gpu.read(array) == 1).all()
 
 
 @pytest.mark.parametrize("beside", ["another GPU", "another context"])
-def test_a_prefetch_waits_where_later_work_might_not(fake_card, beside):
-    fake, context = fake_card.backend, c_void_p()
-    with fake_card.space(2) as space, contextlib.ExitStack() as stack:
-        fake_card.add(array := away(fake_card, space, 2), 1)
+def test_a_prefetch_waits_where_later_work_might_not(fake_gpu, beside):
+    fake, context = fake_gpu.backend, c_void_p()
+    with fake_gpu.space(2) as space, contextlib.ExitStack() as stack:
+        fake_gpu.add(array := away(fake_gpu, space, 2), 1)
         if beside == "another GPU":
-            stack.enter_context(fake_card.space(1, device="cuda:1"))
+            stack.enter_context(fake_gpu.space(1, device="cuda:1"))
         else:
             assert fake.cuda.cuCtxCreate_v2(byref(context), 0, 0) == 0
             stack.callback(fake.cuda.cuCtxDestroy_v2, context)
@@ -90,14 +90,14 @@ def test_a_prefetch_waits_where_later_work_might_not(fake_card, beside):
 
 
 @pytest.mark.parametrize("pointer", ["before", "after", "chunk"])
-def test_a_context_that_was_not_current_sees_a_prefetch(fake_card, pointer):
-    cuda, primary, context = fake_card.backend.cuda, c_void_p(), c_void_p()
-    with fake_card.space(2) as space, contextlib.ExitStack() as stack:
+def test_a_context_that_was_not_current_sees_a_prefetch(fake_gpu, pointer):
+    cuda, primary, context = fake_gpu.backend.cuda, c_void_p(), c_void_p()
+    with fake_gpu.space(2) as space, contextlib.ExitStack() as stack:
         cuda.cuCtxGetCurrent(byref(primary))
         assert cuda.cuCtxCreate_v2(byref(context), 0, 0) == 0
         stack.callback(cuda.cuCtxDestroy_v2, context)
         cuda.cuCtxSetCurrent(primary)
-        array, seen = away(fake_card, space, 2), np.zeros(4, np.uint8)
+        array, seen = away(fake_gpu, space, 2), np.zeros(4, np.uint8)
         address = array[1].address if pointer == "before" else 0
         array.prefetch()
         chunks = array[1:].chunks(writes=False)
@@ -125,15 +125,15 @@ def test_a_use_evicts_others_but_nothing_in_use(rig):
         assert (rig.read(second) == 2).all()
 
 
-def test_a_use_of_what_is_resident_waits_for_nothing(fake_card):
-    with fake_card.space(2) as space:
+def test_a_use_of_what_is_resident_waits_for_nothing(fake_gpu):
+    with fake_gpu.space(2) as space:
         array = pages(space, 2)
-        before = [fake_card.backend.count(name) for name in ("host_waits", "memory_calls")]
-        with fake_card.backend.setting("stuck", 1):
+        before = [fake_gpu.backend.count(name) for name in ("host_waits", "memory_calls")]
+        with fake_gpu.backend.setting("stuck", 1):
             for _ in range(3):
                 with space.use(reads=array[0], writes=array[1]):
-                    fake_card.add(array[1], 1)
-        assert [fake_card.backend.count(name) for name in ("host_waits", "memory_calls")] == before
+                    fake_gpu.add(array[1], 1)
+        assert [fake_gpu.backend.count(name) for name in ("host_waits", "memory_calls")] == before
 
 
 def test_a_sweep_of_uses_does_not_flush_what_is_resident(rig):
@@ -155,8 +155,8 @@ def test_a_stride_is_noticed_and_prefetched_ever_further(rig, rows):
 
 
 @pytest.mark.parametrize("other", [0, -1, 9])
-def test_each_window_on_an_array_has_its_own_stride(fake_card, other):
-    with fake_card.space(128) as space:
+def test_each_window_on_an_array_has_its_own_stride(fake_gpu, other):
+    with fake_gpu.space(128) as space:
         array, missed = pages(space, 18), []
         array.prefetch("host")
         for row in range(1, 9):
@@ -166,8 +166,8 @@ def test_each_window_on_an_array_has_its_own_stride(fake_card, other):
         assert missed == [1, 2, 3, 5]
 
 
-def test_a_warning_blames_the_line_of_the_use(fake_card):
-    with fake_card.space(1) as space, contextlib.ExitStack() as stack:
+def test_a_warning_blames_the_line_of_the_use(fake_gpu):
+    with fake_gpu.space(1) as space, contextlib.ExitStack() as stack:
         view = (array := pages(space, 1)).numpy()
         with pytest.warns(OverspillWarning, match="NumPy view") as warned:
             stack.enter_context(space.use(reads=array))
@@ -182,39 +182,39 @@ def test_uses_with_no_pattern_prefetch_nothing(rig):
         assert resident(array) == [1, 3, 4, 7]
 
 
-def test_a_numpy_view_holds_its_pages_on_the_host_and_stays_coherent(card):
-    with card.space(4) as space:
+def test_a_numpy_view_holds_its_pages_on_the_host_and_stays_coherent(any_gpu):
+    with any_gpu.space(4) as space:
         array = pages(space, 3, "a")
-        card.add(array, 1)
+        any_gpu.add(array, 1)
         view = array[1:].numpy()
         assert resident(array) == [0]
         view += 1
         with pytest.warns(OverspillWarning, match="NumPy view holds"), space.use(writes=array):
-            card.add(array, 1)
+            any_gpu.add(array, 1)
         assert resident(array) == [0]
         assert (view == 3).all()
         del view
         array.prefetch()
         assert resident(array) == [0, 1, 2]
-        assert list(card.read(array)[:, 0]) == [2, 3, 3]
+        assert list(any_gpu.read(array)[:, 0]) == [2, 3, 3]
 
 
 @pytest.mark.parametrize("writable", [True, False])
 @pytest.mark.parametrize("read_mostly", [True, False])
-def test_the_cpu_has_access_to_every_byte_of_a_view(fake_card, writable, read_mostly):
-    with fake_card.space(2) as space:
+def test_the_cpu_has_access_to_every_byte_of_a_view(fake_gpu, writable, read_mostly):
+    with fake_gpu.space(2) as space:
         array = pages(space, 4)
         array[1:3].advise(read_mostly=read_mostly)
         view = array.numpy(writable=writable)
         assert view.flags.writeable == writable
-        reaches = fake_card.backend.cuda.fake_cpu_reaches
+        reaches = fake_gpu.backend.cuda.fake_cpu_reaches
         assert reaches(c_uint64(view.ctypes.data), c_size_t(view.nbytes)) & 1
 
 
-def test_read_mostly_pages_are_on_both_sides_and_leave_with_no_copy(card):
-    with card.space(2) as space:
+def test_read_mostly_pages_are_on_both_sides_and_leave_with_no_copy(any_gpu):
+    with any_gpu.space(2) as space:
         table, other = pages(space, 2), pages(space, 2)
-        card.add(table, 5)
+        any_gpu.add(table, 5)
         table.advise(read_mostly=True)
         view = table.numpy(writable=False)
         assert (view == 5).all()
@@ -227,29 +227,29 @@ def test_read_mostly_pages_are_on_both_sides_and_leave_with_no_copy(card):
         assert (view == 5).all()
 
 
-def test_a_write_on_either_side_drops_the_other_copy(card):
-    with card.space(2) as space:
+def test_a_write_on_either_side_drops_the_other_copy(any_gpu):
+    with any_gpu.space(2) as space:
         table = pages(space, 2)
         table.advise(read_mostly=True)
         assert not table.numpy(writable=False).any()
         with space.use(writes=table[0]):
-            card.add(table[0], 1)
+            any_gpu.add(table[0], 1)
         table[1].numpy()[:] = 2
         table.prefetch()
-        assert list(card.read(table)[:, -1]) == [1, 2]
+        assert list(any_gpu.read(table)[:, -1]) == [1, 2]
         view = table.numpy(writable=False)
         with space.use(writes=table):
-            card.add(table, 1)
+            any_gpu.add(table, 1)
         assert list(view[:, -1]) == [2, 3]
 
 
 @pytest.mark.parametrize("then", ["evict", "lease", "view", "writable view", "synchronize"])
-def test_an_undeclared_write_to_a_read_mostly_page_is_kept(card, then):
-    with card.space(3) as space:
+def test_an_undeclared_write_to_a_read_mostly_page_is_kept(any_gpu, then):
+    with any_gpu.space(3) as space:
         table, other = pages(space, 3), pages(space, 3)
         table.advise(read_mostly=True)
         view, (_, down) = table.numpy(writable=False), moved(space)
-        card.add(table[1, -1:], 7, card.backend.new_stream())
+        any_gpu.add(table[1, -1:], 7, any_gpu.backend.new_stream())
         if then == "evict":
             other.prefetch()
         elif then == "lease":
@@ -258,40 +258,40 @@ def test_an_undeclared_write_to_a_read_mostly_page_is_kept(card, then):
             space.synchronize()
         else:
             view = table.numpy(writable=then != "view")
-        assert view[:, -1].tolist() == card.read(table)[:, -1].tolist() == [0, 7, 0]
+        assert view[:, -1].tolist() == any_gpu.read(table)[:, -1].tolist() == [0, 7, 0]
         assert moved(space)[1] == down + 1, "only the page that was written is copied"
 
 
-def test_a_read_mostly_page_that_returns_to_its_earlier_bytes_is_copied_again(card):
-    with card.space(1) as space:
+def test_a_read_mostly_page_that_returns_to_its_earlier_bytes_is_copied_again(any_gpu):
+    with any_gpu.space(1) as space:
         (table := pages(space, 1)).advise(read_mostly=True)
         view = table.numpy(writable=False)
         for amount, expected in (1, 1), (255, 0):
-            card.add(table[0, :1], amount)
+            any_gpu.add(table[0, :1], amount)
             space.synchronize()
             assert view[0, 0] == expected
 
 
-def test_a_read_mostly_page_is_copied_if_the_card_has_no_room_to_hash_it(fake_card):
-    fake = fake_card.backend
-    with fake_card.space(1) as space:
+def test_a_read_mostly_page_is_copied_if_the_card_has_no_room_to_hash_it(fake_gpu):
+    fake = fake_gpu.backend
+    with fake_gpu.space(1) as space:
         (table := pages(space, 1)).advise(read_mostly=True)
         with fake.setting("card_bytes", 0, c_long):
             table.numpy(writable=False)
-        fake_card.add(table[0, :1], 1)
+        fake_gpu.add(table[0, :1], 1)
         assert table.numpy()[0, 0] == 1
 
 
-def test_a_lease_leaves_a_viewed_copy_on_the_host(fake_card):
-    with fake_card.space(1) as space:
+def test_a_lease_leaves_a_viewed_copy_on_the_host(fake_gpu):
+    with fake_gpu.space(1) as space:
         (table := pages(space, 2)).advise(read_mostly=True)
         view = table.numpy(writable=False)
         assert (table._memory.region.buffer.held_pages(), view.any()) == ({1}, False)
 
 
-def test_a_move_waits_for_the_work_of_the_current_context(fake_card):
-    cuda, context = fake_card.backend.cuda, c_void_p()
-    with fake_card.space(2) as space, contextlib.ExitStack() as stack:
+def test_a_move_waits_for_the_work_of_the_current_context(fake_gpu):
+    cuda, context = fake_gpu.backend.cuda, c_void_p()
+    with fake_gpu.space(2) as space, contextlib.ExitStack() as stack:
         array = pages(space, 2)
         assert cuda.cuCtxCreate_v2(byref(context), 0, 0) == 0
         stack.callback(cuda.cuCtxDestroy_v2, context)
@@ -321,12 +321,12 @@ def test_pages_that_the_device_accesses_in_place_do_not_come_to_it(rig):
         assert resident(array) == [1]
 
 
-def test_another_gpu_is_given_access_if_it_is_a_peer(fake_card):
-    with fake_card.space(1) as space, fake_card.space(2, device="cuda:1") as other:
+def test_another_gpu_is_given_access_if_it_is_a_peer(fake_gpu):
+    with fake_gpu.space(1) as space, fake_gpu.space(2, device="cuda:1") as other:
         array, mine = pages(space, 2), pages(other, 2)
         with pytest.raises(UnsupportedError, match=r"overspill.copy\(\)"):
             array.advise(accessed_by="cuda:1", preferred="host")
-        with fake_card.backend.setting("has_peers", 1):
+        with fake_gpu.backend.setting("has_peers", 1):
             array.advise(accessed_by="cuda:1")
         array[1].numpy()[:] = 4
         array[1].prefetch()
@@ -335,45 +335,45 @@ def test_another_gpu_is_given_access_if_it_is_a_peer(fake_card):
         assert (mine[0].numpy() == 4).all()
 
 
-def take_turns(card, space, array, turns):
+def thrash(any_gpu, space, array, turns):
     for _ in range(turns):
         with space.use(writes=array):
-            card.add(array[:, :1][0], 1)
+            any_gpu.add(array[:, :1][0], 1)
         array.numpy()[0, 0] += 1
 
 
-def test_data_that_both_take_turns_on_stays_in_place_and_is_named_once(card):
-    with card.space(4) as space:
+def test_data_that_thrashes_stays_on_the_host_and_is_named_once(any_gpu):
+    with any_gpu.space(4) as space:
         array = pages(space, 4, "tally")
         with pytest.warns(OverspillWarning, match="take turns on the array 'tally'") as warned:
-            take_turns(card, space, array, 8)
+            thrash(any_gpu, space, array, 8)
         before = moved(space)
-        take_turns(card, space, array, 1)
+        thrash(any_gpu, space, array, 1)
         assert (len(warned), moved(space)) == (1, before)
         assert array.numpy()[0, 0] == 18
 
 
-def test_the_guard_leaves_alone_what_prefers_the_device(card):
-    with card.space(1) as space:
+def test_the_guard_leaves_alone_what_prefers_the_device(any_gpu):
+    with any_gpu.space(1) as space:
         array = pages(space, 1)
         array.advise(preferred="device")
-        take_turns(card, space, array, 8)
+        thrash(any_gpu, space, array, 8)
         assert moved(space) == (7, 8)
 
 
-def test_nothing_moves_or_is_freed_while_a_graph_is_captured(fake_card):
-    with fake_card.space(1) as space:
+def test_nothing_moves_or_is_freed_while_a_graph_is_captured(fake_gpu):
+    with fake_gpu.space(1) as space:
         array, doomed = pages(space, 2), pages(space, 1)
-        fake_card.backend.call("cuStreamBeginCapture_v2", None, 0)
+        fake_gpu.backend.call("cuStreamBeginCapture_v2", None, 0)
         del doomed
         with space.use(writes=array[1]):
-            fake_card.add(array[1], 1)
-        fake_card.backend.call("cuStreamEndCapture", None, byref(graph := c_void_p()))
+            fake_gpu.add(array[1], 1)
+        fake_gpu.backend.call("cuStreamEndCapture", None, byref(graph := c_void_p()))
         assert (moved(space), space.stats().slow_bytes) == ((0, 0), 2 * PAGE)
         array[1].prefetch()
-        fake_card.backend.call("cuGraphLaunch", graph, None)
+        fake_gpu.backend.call("cuGraphLaunch", graph, None)
         assert list(array.numpy()[:, 0]) == [0, 1]
-        fake_card.backend.call("cuGraphDestroy", graph)
+        fake_gpu.backend.call("cuGraphDestroy", graph)
 
 
 def test_threads_page_against_each_other_and_lose_nothing(rig):
@@ -387,16 +387,16 @@ def test_threads_page_against_each_other_and_lose_nothing(rig):
         assert (np.array(list(pool.map(work, [pages(space, 2) for _ in range(3)]))) == 6).all()
 
 
-def test_a_view_waits_for_another_threads_use(card):
+def test_a_view_waits_for_another_threads_use(any_gpu):
     entered = threading.Event()
 
     def work():
         with space.use(writes=array):
             entered.set()
             threading.Event().wait(0.05)
-            card.add(array, 1)
+            any_gpu.add(array, 1)
 
-    with card.space(1) as space, ThreadPoolExecutor(1) as pool:
+    with any_gpu.space(1) as space, ThreadPoolExecutor(1) as pool:
         array = pages(space, 1)
         pool.submit(work)
         entered.wait()

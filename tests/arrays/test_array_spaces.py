@@ -102,12 +102,12 @@ def test_a_bad_array_is_refused_and_takes_nothing(rig, arguments, error, message
         ({"debug": "yes"}, ArgumentError, "True or False"),
     ],
 )
-def test_a_bad_space_is_refused(fake_card, arguments, error, message):
+def test_a_bad_space_is_refused(fake_gpu, arguments, error, message):
     with pytest.raises(error, match=message):
         Space(**arguments)
 
 
-def test_a_gpu_is_named_by_its_number_or_uuid(fake_card):
+def test_a_gpu_is_named_by_its_number_or_uuid(fake_gpu):
     from overspill.arrays.devices import driver
 
     for given in (1, "1", " CUDA:1", driver().uuids()[1]):
@@ -115,24 +115,24 @@ def test_a_gpu_is_named_by_its_number_or_uuid(fake_card):
             assert space.device == space.array(1, "uint8").device == "cuda:1"
 
 
-def test_the_host_limit_says_what_would_do(card):
-    with card.space(2, host_limit=2 * PAGE) as space:
+def test_the_host_limit_says_what_would_do(any_gpu):
+    with any_gpu.space(2, host_limit=2 * PAGE) as space:
         with pytest.raises(NoRoomError, match=r"Raise host_limit to 6MiB, or the budget by 2MiB"):
             pages(space, 5)
         array = pages(space, 4)
-        card.add(array, 1)
+        any_gpu.add(array, 1)
         with pytest.raises(NoRoomError, match="Raise host_limit to 8MiB"):
             array.numpy()
-        assert (card.read(array) == 1).all()
+        assert (any_gpu.read(array) == 1).all()
 
 
-def test_an_array_may_be_larger_than_the_card(fake_card):
-    with fake_card.backend.setting("card_bytes", 8 * PAGE, c_long), fake_card.space(64) as space:
+def test_an_array_may_be_larger_than_the_card(fake_gpu):
+    with fake_gpu.backend.setting("card_bytes", 8 * PAGE, c_long), fake_gpu.space(64) as space:
         array = pages(space, 12)
         for row in range(12):
             with space.use(writes=array[row]):
                 assert array[row].resident_bytes
-                fake_card.add(array[row], row)
+                fake_gpu.add(array[row], row)
         assert list(array.numpy()[:, -1]) == list(range(12))
 
 

@@ -4,7 +4,7 @@ import pytest
 from overspill import ArgumentError, OverspillError, OverspillWarning, UnsupportedError
 from tests.support.array_rigs import PAGE, moved, pages
 
-ROW = 100_003  # so that pieces straddle pages
+ROW = 100_003  # so that chunks straddle pages
 
 
 def numbered(space, rows=160):
@@ -14,7 +14,7 @@ def numbered(space, rows=160):
 
 
 @pytest.mark.parametrize("own_stream", [False, True])
-def test_written_pieces_go_back(rig, own_stream):
+def test_written_chunks_go_back(rig, own_stream):
     stream = rig.backend.new_stream() if own_stream else 0
     with rig.space(4) as space:
         array = numbered(space)
@@ -28,7 +28,7 @@ def test_written_pieces_go_back(rig, own_stream):
         assert space.stats().peak_fast_bytes <= 4 * PAGE
 
 
-def test_pieces_have_their_halo(rig):
+def test_chunks_have_their_halo(rig):
     with rig.space(4) as space:
         seen = [
             (chunk.start, chunk.stop, rig.read(chunk)[:, -1].tolist())
@@ -38,25 +38,25 @@ def test_pieces_have_their_halo(rig):
     assert seen == [(start, stop, list(range(start, stop))) for start, stop in bounds]
 
 
-def test_two_sweeps_run_side_by_side_and_only_what_is_needed_crosses(card):
-    with card.space(4) as space:
+def test_two_sweeps_run_side_by_side_and_only_what_is_needed_crosses(any_gpu):
+    with any_gpu.space(4) as space:
         source, target = numbered(space), numbered(space)
         sweeps = zip(source.chunks(5, writes=False), target.chunks(5, reads=False), strict=True)
-        for piece, result in sweeps:
-            card.backend.copy(result[0].address, piece[4].address, ROW)
+        for chunk, result in sweeps:
+            any_gpu.backend.copy(result[0].address, chunk[4].address, ROW)
         expected = np.where(np.arange(160) % 5, 0, np.arange(160) + 4)
-        assert (expected == card.read(target).T).all()
+        assert (expected == any_gpu.read(target).T).all()
         assert space.stats().staged_bytes == space.stats().sent_bytes == source.nbytes
 
 
-def test_a_sweep_under_way_neither_waits_nor_maps(fake_card):
+def test_a_sweep_under_way_neither_waits_nor_maps(fake_gpu):
     def counts():
-        return [fake_card.backend.count(name) for name in ("host_waits", "memory_calls")]
+        return [fake_gpu.backend.count(name) for name in ("host_waits", "memory_calls")]
 
-    with fake_card.space(4) as space:
+    with fake_gpu.space(4) as space:
         seen = [(counts(), space.stats().staged_bytes) for _ in numbered(space, 60).chunks(5)]
     assert all(each == seen[0][0] for each, _ in seen)
-    assert seen[0][1] > 5 * ROW, "the next piece is not on its way"
+    assert seen[0][1] > 5 * ROW, "the next chunk is not on its way"
 
 
 def test_a_second_sweep_fills_the_budget_and_then_nothing_moves(rig):
@@ -71,7 +71,7 @@ def test_a_second_sweep_fills_the_budget_and_then_nothing_moves(rig):
         assert (moved(space), space.stats().staged_bytes) == before
 
 
-def test_the_default_pieces_do_not_depend_on_the_budget(rig):
+def test_the_default_chunks_do_not_depend_on_the_budget(rig):
     def bounds(budget):
         with rig.space(budget) as space:
             return [(chunk.start, chunk.stop) for chunk in pages(space, 10).chunks()]
@@ -109,64 +109,64 @@ def test_zipped_sweeps_end_together_though_their_iterators_are_kept(rig):
         assert list(news) == []
 
 
-def test_an_inner_sweep_does_not_end_the_outer_one(fake_card):
-    with fake_card.space(4) as space:
+def test_an_inner_sweep_does_not_end_the_outer_one(fake_gpu):
+    with fake_gpu.space(4) as space:
         outer, inner = numbered(space, 10), numbered(space, 10)
         outer.prefetch("host")
         for chunk in outer.chunks(5):
             list(inner.chunks(5, writes=False))
-            fake_card.add(chunk, 1)
+            fake_gpu.add(chunk, 1)
         assert (np.arange(10) + 1 == outer.numpy().T).all()
 
 
 @pytest.mark.parametrize("debug", [False, True])
-def test_synchronize_writes_the_present_piece_back_and_with_ends_the_sweep(card, debug):
-    with card.space(4, debug=debug) as space:
+def test_synchronize_writes_the_present_chunk_back_and_with_ends_the_sweep(any_gpu, debug):
+    with any_gpu.space(4, debug=debug) as space:
         (array := numbered(space, 10)).prefetch("host")
         with array.chunks(5) as chunks:
-            card.add(chunk := next(chunks), 10)
+            any_gpu.add(chunk := next(chunks), 10)
             space.synchronize()
-            assert card.read(array)[4:6, -1].tolist() == [14, 5]
-            card.add(chunk, 10)
-        assert card.read(array)[4:6, -1].tolist() == [24, 5]
+            assert any_gpu.read(array)[4:6, -1].tolist() == [14, 5]
+            any_gpu.add(chunk, 10)
+        assert any_gpu.read(array)[4:6, -1].tolist() == [24, 5]
 
 
-def test_a_write_through_a_live_view_reaches_the_sweep(card):
-    with card.space(4) as space:
+def test_a_write_through_a_live_view_reaches_the_sweep(any_gpu):
+    with any_gpu.space(4) as space:
         array = numbered(space, 10)
         view, chunks = array.numpy(), array.chunks(5)
         with pytest.warns(OverspillWarning, match="NumPy view holds"):
-            card.add(next(chunks), 1)
+            any_gpu.add(next(chunks), 1)
         view[5] = 50
         for chunk in chunks:
-            card.add(chunk, 1)
+            any_gpu.add(chunk, 1)
         assert view[4:7, -1].tolist() == [5, 51, 7]
 
 
-def test_a_write_that_an_open_use_declares_reaches_the_sweep(card):
-    with card.space(4) as space:
+def test_a_write_that_an_open_use_declares_reaches_the_sweep(any_gpu):
+    with any_gpu.space(4) as space:
         (array := numbered(space, 10)).prefetch("host")
         array.advise(accessed_by="device")
         with space.use(writes=array):
             for chunk in array.chunks(5):
-                card.add(chunk, 1)
-                card.add(array[9], 10)
+                any_gpu.add(chunk, 1)
+                any_gpu.add(array[9], 10)
         assert array.numpy()[8:, -1].tolist() == [9, 30]
 
 
 @pytest.mark.parametrize("row", [0, 5])
-def test_debug_mode_keeps_a_write_to_the_array_during_its_sweep(card, row):
-    with card.space(4, debug=True) as space:
+def test_debug_mode_keeps_a_write_to_the_array_during_its_sweep(any_gpu, row):
+    with any_gpu.space(4, debug=True) as space:
         (array := numbered(space, 10)).prefetch("host")
         next(chunks := array.chunks(5))
-        card.add(array[row], 1)
+        any_gpu.add(array[row], 1)
         list(chunks)
         assert (np.arange(10) + (np.arange(10) == row) == array.numpy().T).all()
 
 
 @pytest.mark.parametrize("is_exported", [False, True])
-def test_only_an_export_keeps_the_slots_of_a_finished_sweep(fake_card, is_exported):
-    with fake_card.space(4) as space:
+def test_only_an_export_keeps_the_slots_of_a_finished_sweep(fake_gpu, is_exported):
+    with fake_gpu.space(4) as space:
         (array := numbered(space, 10)).prefetch("host")
         for chunk in array.chunks(5):
             kept = chunk.__dlpack__() if is_exported else chunk
@@ -190,17 +190,17 @@ def test_a_chunk_expires_and_another_access_ends_its_sweep(rig):
             next(sweep)
 
 
-def test_pieces_too_large_for_the_budget_are_used_in_place(card):
-    with card.space(1) as space:
+def test_chunks_too_large_for_the_budget_are_used_in_place(any_gpu):
+    with any_gpu.space(1) as space:
         array = numbered(space, 80)
         sweep = array.chunks(40)
         with pytest.warns(OverspillWarning, match="Give chunks.. fewer rows"):
-            card.add(next(sweep), 1)
-        card.add(next(sweep), 1)
+            any_gpu.add(next(sweep), 1)
+        any_gpu.add(next(sweep), 1)
         assert (np.arange(80) + 1 == array.numpy().T).all()
 
 
-def test_debug_mode_catches_a_write_to_a_piece_that_is_only_read(rig):
+def test_debug_mode_catches_a_write_to_a_chunk_that_is_only_read(rig):
     with rig.space(4, debug=True) as space:
         sweep = numbered(space, 20).chunks(5, writes=False)
         rig.add(next(sweep)[2, :1], 1)
@@ -221,6 +221,6 @@ def test_debug_mode_catches_a_write_to_a_piece_that_is_only_read(rig):
         (lambda a: a[0, 0].chunks(), "no axes"),
     ],
 )
-def test_a_bad_sweep_is_refused_at_once(fake_card, attempt, message):
-    with fake_card.space(1) as space, pytest.raises(ArgumentError, match=message):
+def test_a_bad_sweep_is_refused_at_once(fake_gpu, attempt, message):
+    with fake_gpu.space(1) as space, pytest.raises(ArgumentError, match=message):
         attempt(pages(space, 2))

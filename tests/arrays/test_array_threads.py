@@ -82,12 +82,12 @@ def inside_call(calls, work):
         thread.join()
 
 
-def test_a_move_waits_for_a_thread_that_is_launching(card, calls):
+def test_a_move_waits_for_a_thread_that_is_launching(any_gpu, calls):
     def fill():
-        card.backend.cuda.cuCtxSetCurrent(card.backend._context)
-        calls.fill(card.backend.cuda.cuMemsetD8Async, c_uint64(address), c_size_t(2000))
+        any_gpu.backend.cuda.cuCtxSetCurrent(any_gpu.backend._context)
+        calls.fill(any_gpu.backend.cuda.cuMemsetD8Async, c_uint64(address), c_size_t(2000))
 
-    with card.space(4) as space:
+    with any_gpu.space(4) as space:
         array = pages(space, 4)
         for row in range(4):
             address = array[row].address
@@ -95,17 +95,17 @@ def test_a_move_waits_for_a_thread_that_is_launching(card, calls):
                 array.prefetch("host")
             array.prefetch()
         assert moved(space) == (16, 16)
-        assert (card.read(array)[:, :2000] == 1).all()
+        assert (any_gpu.read(array)[:, :2000] == 1).all()
 
 
-def test_a_busy_thread_puts_moves_off_and_nothing_is_lost(fake_card, calls, monkeypatch):
+def test_a_busy_thread_puts_moves_off_and_nothing_is_lost(fake_gpu, calls, monkeypatch):
     monkeypatch.setattr(threads, "_REQUIRED_SECONDS", 0.01)
-    with fake_card.space(2) as space:
-        fake_card.add(array := pages(space, 4), 1)
+    with fake_gpu.space(2) as space:
+        fake_gpu.add(array := pages(space, 4), 1)
         core, buffer = space._pager.space, array._memory.region.buffer
         with inside_call(calls, lambda: calls.spin(None)):
             with pytest.warns(OverspillWarning, match="another thread"), space.use(reads=array[1]):
-                fake_card.add(array[1], 1)
+                fake_gpu.add(array[1], 1)
             with pytest.raises(OverspillError, match="Let that call return"):
                 array.numpy()
             assert not core.move_pages({buffer: 0}, lambda: True)
@@ -113,12 +113,12 @@ def test_a_busy_thread_puts_moves_off_and_nothing_is_lost(fake_card, calls, monk
         assert array.numpy()[:, 0].tolist() == [1, 2, 1, 1]
 
 
-def test_a_lease_pays_later_what_a_busy_thread_put_off(fake_card, calls, monkeypatch):
+def test_a_lease_pays_later_what_a_busy_thread_put_off(fake_gpu, calls, monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: None)
     for name in ("_keep", "_ask"):
         monkeypatch.setattr(Lease, name, lambda *_: None)
-    with fake_card.space(2) as space:
-        fake_card.add(array := pages(space, 2), 1)
+    with fake_gpu.space(2) as space:
+        fake_gpu.add(array := pages(space, 2), 1)
         (lease := Lease("", has_gate=False)).attach(space._pager.space)
         lease._most, lease._terms = 2 * PAGE, Terms(budget=PAGE)
         with inside_call(calls, lambda: calls.spin(None)):
@@ -129,8 +129,8 @@ def test_a_lease_pays_later_what_a_busy_thread_put_off(fake_card, calls, monkeyp
     lease._connection.close()
 
 
-def test_a_busy_thread_does_not_delay_an_array_that_it_cannot_reach(fake_card, calls):
-    with fake_card.space(2) as space, inside_call(calls, lambda: calls.spin(None)):
+def test_a_busy_thread_does_not_delay_an_array_that_it_cannot_reach(fake_gpu, calls):
+    with fake_gpu.space(2) as space, inside_call(calls, lambda: calls.spin(None)):
         (array := pages(space, 4))[1].prefetch()
         assert 1 in resident(array)
 
@@ -143,9 +143,9 @@ def spinning_library_thread(calls):
     ctypes.CDLL(None).pthread_join(spinner, None)
 
 
-def test_a_thread_that_python_does_not_know_puts_moves_off(card, calls):
-    with card.space(2) as space:
-        card.add(array := pages(space, 4), 1)
+def test_a_thread_that_python_does_not_know_puts_moves_off(any_gpu, calls):
+    with any_gpu.space(2) as space:
+        any_gpu.add(array := pages(space, 4), 1)
         with spinning_library_thread(calls), pytest.warns(OverspillWarning) as caught:
             array[1::2].prefetch()
         assert "another thread" in str(caught[0].message)
@@ -154,23 +154,23 @@ def test_a_thread_that_python_does_not_know_puts_moves_off(card, calls):
         assert resident(array) == []
 
 
-def test_a_move_outwaits_a_librarys_thread_that_spins_for_a_while(card, calls):
-    with card.space(2) as space:
-        card.add(array := pages(space, 4), 1)
+def test_a_move_outwaits_a_librarys_thread_that_spins_for_a_while(any_gpu, calls):
+    with any_gpu.space(2) as space:
+        any_gpu.add(array := pages(space, 4), 1)
         calls.spin_briefly_in_a_native_thread()
         array[1::2].prefetch()
         assert resident(array) == [1, 3]
         assert not c_int.in_dll(calls, "inside").value
 
 
-def test_idle_threads_and_our_own_do_not_keep_pages_from_moving(card):
+def test_idle_threads_and_our_own_do_not_keep_pages_from_moving(any_gpu):
     def poll():
         while not is_done.wait(0.001):
             pass
 
     is_done, jobs = threading.Event(), queue.Queue()
-    with card.space(2) as space, card.space(1, device="cpu") as on_cpu:
-        card.add(array := pages(space, 4), 1)
+    with any_gpu.space(2) as space, any_gpu.space(1, device="cpu") as on_cpu:
+        any_gpu.add(array := pages(space, 4), 1)
         list((swept := pages(on_cpu, 4)).chunks(1))
         try:
             for work in (poll, jobs.get, *[is_done.wait] * 50):

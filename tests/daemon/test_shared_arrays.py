@@ -1,4 +1,4 @@
-"""Spaces as tenants, and in a tenant's process."""
+"""A space can be a tenant, or part of a tenant's process."""
 
 from overspill.quota.protocol import Resize
 from tests.support.array_rigs import PAGE, pages, rig_on
@@ -14,18 +14,18 @@ def test_a_space_follows_its_quota_and_keeps_its_bytes(machine, request, monkeyp
         "gpu": CudaBackend,
     }[request.node.callspec.params["machine"]]()
     with rig_on(backend) as rig, rig.space(16, quota=4 * PAGE, name="space") as space:
-        turns = []
+        steps = []
 
-        def turn():
+        def step():
             with space.use(writes=space["a"]):
                 rig.add(space["a"][-1, :8], 1)
-            turns.append(None)
+            steps.append(None)
 
         pages(space, 8, "a")
         for quota in (4, 8, 2):
             machine.change(Resize("space", f"{2 * quota}MiB"))
-            eventually(lambda q=quota: space["a"].resident_bytes == q * PAGE, turn)
-        assert space["a"].numpy()[-1, 7] == len(turns) % 256
+            eventually(lambda q=quota: space["a"].resident_bytes == q * PAGE, step)
+        assert space["a"].numpy()[-1, 7] == len(steps) % 256
     eventually(lambda: not machine.tenants())
 
 

@@ -1,4 +1,4 @@
-"""Spaces, and one kernel, on each of the three back ends."""
+"""This rig gives spaces and one kernel on each of the three back ends."""
 
 import ctypes
 import functools
@@ -58,7 +58,7 @@ class Rig:
         return overspill.Space(pages * PAGE, **{"device": self.device} | options)
 
     def add(self, array, amount, stream=0):
-        """To each byte. On a GPU it is only queued."""
+        """Add to each byte. On a GPU it is only queued."""
         if not self.backend.pins:
             np.from_dlpack(array).view(np.uint8)[...] += np.uint8(amount)
         elif array.nbytes:
@@ -72,7 +72,7 @@ class Rig:
         self.backend.call("cuLaunchKernel", *arguments)
 
     def read(self, array):
-        """Page by page, since a copy cannot cross tiers."""
+        """Read page by page, since a copy cannot cross tiers."""
         start, end = array.address, array.address + array.nbytes
         first = array._memory.address
         cuts = [start, *(at for at in range(first, end, PAGE) if at > start), end]
@@ -96,14 +96,14 @@ def rig_on(backend):
             yield rig
         finally:
             rig.close()
-            copying.bridge.cache_clear()
+            copying.copier.cache_clear()
             gc.collect()
             devices.driver.cache_clear()
     backend.close()
 
 
 def pages(space, count, name=None):
-    """An array of bytes with a row to a page."""
+    """Return an array of bytes with a row to a page."""
     return space.array((count, PAGE), "uint8", name=name, page_size=PAGE)
 
 
@@ -112,6 +112,6 @@ def resident(array):
 
 
 def moved(space):
-    """In pages: up, and down."""
+    """Return how many pages were promoted, and how many evicted."""
     stats = space.stats()
     return stats.promoted_bytes // PAGE, stats.demoted_bytes // PAGE

@@ -1,1 +1,1 @@
-"""Arrays on the pager, for people who write their own kernels."""
+"""This package pages arrays, for people who write their own kernels."""

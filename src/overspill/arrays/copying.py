@@ -1,13 +1,11 @@
-"""`overspill.copy`. Between two GPUs it goes through host pages, and needs no peer access."""
-
-from __future__ import annotations
+"""This is `overspill.copy`. Between two GPUs it uses bounce buffers, and needs no peer access."""
 
 import contextlib
 import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Iterator
+from ctypes import byref, c_uint64
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,123 +14,126 @@ from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
 from overspill.arrays import access
 from overspill.arrays.array import Array
-from overspill.arrays.devices import Card, driver, stream_of
+from overspill.arrays.devices import driver
 from overspill.arrays.dtypes import DType
 from overspill.arrays.layout import Layout
-from overspill.arrays.pager import Paged
+from overspill.arrays.pager import Memory, Paged
+from overspill.arrays.streams import current_streams, stream_of
+from overspill.memory.budget import ClientCounters
+from overspill.memory.copy_streams import TwoWayPipeline
+from overspill.memory.gpu import Gpu
 
-_PAGE, _PAGES = 8 * MIB, 4
+_BOUNCE_BYTES, _BOUNCE_BUFFERS = 8 * MIB, 4
 _DEVICE_ORDINAL = 9
 
 
-class _End(NamedTuple):
+class _CopyEnd(NamedTuple):
     address: int
     layout: Layout
-    ordinal: int | None
-    """None for the host's memory."""
-    array: Array | None = None
-    producer: int | None = None
-    """The stream that `__cuda_array_interface__` says to follow."""
+    ordinal: int | None = None  # It is None for the host's memory.
+    memory: Memory | None = None
+    producer: int | None = None  # `__cuda_array_interface__` says to follow this stream.
 
     def cuts(self) -> set[int]:
-        """Where its tier changes. The driver judges a whole copy by its first byte."""
-        if self.array is None or not isinstance(memory := self.array._memory, Paged):
-            return set()
-        start = self.layout.offset
-        return {offset - start for offset, _, _ in memory.region.runs(start, self.layout.nbytes)}
+        """Return the offsets at which its tier changes, since no copy may cross those."""
+        start, size = self.layout.offset, self.layout.nbytes
+        runs = self.memory.region.runs(start, size) if isinstance(self.memory, Paged) else []
+        return {0, size, *(offset - start for offset, _, _ in runs)}
 
 
-class _Bridge:
-    """From one GPU to another, or to itself. Each page's events carry over from copy to copy."""
+class _GpuCopier:
+    """A copier queues copies from one GPU to another, or within one."""
 
     def __init__(self, source: int, target: int) -> None:
         self.lock = threading.Lock()
-        self.source, self.target = Card(source), Card(target)
-        giver, taker = self.source.gpu, self.target.gpu
-        self.outward, self.inward = giver.stream(), taker.stream()
-        self._marks = {id(giver): giver.event(), id(taker): taker.event()}
-        self._filled = [giver.event() for _ in range(_PAGES)]
-        self._emptied = [taker.event() for _ in range(_PAGES)]
-        self._pages = 0
-        if source != target:
-            self._pages = giver.pinned(_PAGES * _PAGE)
-        self._turn = 0
+        self._gpus = giver, taker = Gpu(driver(), source), Gpu(driver(), target)
+        self._events = {gpu: gpu.event() for gpu in self._gpus}
+        self._pipeline = TwoWayPipeline(giver, taker, _BOUNCE_BUFFERS, ClientCounters())
+        self._bounce = giver.pinned(_BOUNCE_BUFFERS * _BOUNCE_BYTES) if source != target else 0
+        self._slots = itertools.cycle(range(_BOUNCE_BUFFERS))
 
-    def order(self, card: Card, stream: int, *, after: int) -> None:
-        card.gpu.record(self._marks[id(card.gpu)], after)
-        card.gpu.wait(stream, self._marks[id(card.gpu)])
+    def copy(self, to: _CopyEnd, source: _CopyEnd, stream: int | None) -> None:
+        (giver, taker), writing = self._gpus, self._pipeline.write_stream
+        reading = self._pipeline.fetch_stream if self._bounce else writing
+        owners = [gpu for gpu in self._gpus if stream is not None and _has_stream(gpu, stream)]
+        if stream is not None and not owners:
+            raise ArgumentError("The stream belongs to neither GPU. Give one that does.")
+        ordered = []
+        for gpu, ours, end in (giver, reading, source), (taker, writing, to):
+            streams = [stream or 0] if gpu in owners else current_streams(gpu)
+            if end.memory:
+                end.memory.use_on(streams[0])
+            streams += [] if end.producer is None else [end.producer]
+            gpu.wait_for_streams(ours, streams, self._events[gpu])
+            ordered += [(gpu, theirs, ours) for theirs in streams]
+        for start, stop in itertools.pairwise(sorted(to.cuts() | source.cuts())):
+            if self._bounce:
+                self._copy_across(to.address + start, source.address + start, stop - start)
+            else:
+                taker.copy(to.address + start, source.address + start, stop - start, writing)
+        for gpu, theirs, ours in ordered:
+            gpu.wait_for_streams(theirs, [ours], self._events[gpu])
+        if None in (to.ordinal, source.ordinal):
+            taker.finish(writing)
 
-    def carry(self, to: int, source: int, size: int) -> None:
-        giver, taker = self.source.gpu, self.target.gpu
-        for offset in range(0, size, _PAGE):
-            self._turn = turn = (self._turn + 1) % _PAGES
-            page, length = self._pages + turn * _PAGE, min(_PAGE, size - offset)
-            giver.wait(self.outward, self._emptied[turn])
-            giver.copy(page, source + offset, length, self.outward)
-            giver.record(self._filled[turn], self.outward)
-            taker.wait(self.inward, self._filled[turn])
-            taker.copy(to + offset, page, length, self.inward)
-            taker.record(self._emptied[turn], self.inward)
+    def _copy_across(self, to: int, source: int, size: int) -> None:
+        pipeline = self._pipeline
+        for offset, slot in zip(range(0, size, _BOUNCE_BYTES), self._slots, strict=False):
+            bounce = self._bounce + slot * _BOUNCE_BYTES
+            runs = [(0, min(_BOUNCE_BYTES, size - offset), False)]
+            pipeline.recycle(slot)
+            pipeline.fetch(slot, bounce, source + offset, runs)
+            pipeline.acquire(slot, pipeline.write_stream)
+            pipeline.write_back(slot, to + offset, bounce, runs)
 
 
-bridge = functools.cache(_Bridge)
+copier = functools.cache(_GpuCopier)
 
 
 def copy(dst: Any, src: Any, stream: Any) -> None:
     to, source = _end(dst, "dst"), _end(src, "src")
-    _check(to, source)
-    lane = None if stream is None else stream_of(stream)
-    if not (size := source.layout.nbytes):
+    ours, theirs = to.layout.dtype, source.layout.dtype
+    if to.layout.shape != source.layout.shape or not _is_alike(ours, theirs):
+        raise ArgumentError(
+            f"Cannot copy {source.layout.shape} of {theirs} into {to.layout.shape} of {ours}: "
+            "nothing is converted. Make them alike, with reshape() and view() if need be."
+        )
+    if abs(to.address - source.address) < (size := to.layout.nbytes):
+        raise ArgumentError("dst and src overlap. Copy through a third array.")
+    stream = None if stream is None else stream_of(stream)
+    if not size:
         return
     with contextlib.ExitStack() as declared:
         for end in (source, to):
-            if end.array is not None and isinstance(memory := end.array._memory, Paged):
-                window = end.array._window("copy()", writes=end is to)
-                declared.enter_context(access.use(memory.pager, [window], brings=False))
-        ordinals = [end.ordinal for end in (source, to) if end.ordinal is not None]
-        if not ordinals:
-            ctypes.memmove(to.address, source.address, size)
-            return
-        with (way := bridge(ordinals[0], ordinals[-1])).lock:
-            _queue(way, to, source, lane)
-
-
-def _queue(way: _Bridge, to: _End, source: _End, stream: int | None) -> None:
-    is_across = way.source.ordinal != way.target.ordinal
-    outward = way.outward if is_across else way.inward
-    sides = [(way.source, outward, source), (way.target, way.inward, to)]
-    owners = [card for card, _, _ in sides if stream is not None and card.gpu.has(stream)]
-    if stream is not None and not owners:
-        raise ArgumentError("The stream belongs to neither GPU of the copy. Give one that does.")
-    followers = []
-    for card, lane, end in sides:
-        streams = [stream or 0] if card in owners else card.current_streams()
-        if end.array is not None:
-            end.array._memory.admit(streams[0])
-        for each in streams if end.producer is None else [*streams, end.producer]:
-            way.order(card, lane, after=each)
-            followers.append((card, each, lane))
-    for offset, size in _parts(to, source):
-        if is_across:
-            way.carry(to.address + offset, source.address + offset, size)
+            if isinstance(end.memory, Paged):
+                window = end.memory.window(end.layout, writes=end is to)
+                declared.enter_context(access.use(end.memory.pager, [window], brings=False))
+        if ordinals := [end.ordinal for end in (source, to) if end.ordinal is not None]:
+            with (pair := copier(ordinals[0], ordinals[-1])).lock:
+                pair.copy(to, source, stream)
         else:
-            way.target.gpu.copy(to.address + offset, source.address + offset, size, way.inward)
-    for card, each, lane in followers:
-        way.order(card, each, after=lane)
-    if None in (to.ordinal, source.ordinal):
-        way.target.gpu.finish(way.inward)
+            ctypes.memmove(to.address, source.address, size)
 
 
-def _parts(to: _End, source: _End) -> Iterator[tuple[int, int]]:
-    cuts = sorted({0, source.layout.nbytes} | to.cuts() | source.cuts())
-    return ((start, end - start) for start, end in itertools.pairwise(cuts))
+def _has_stream(gpu: Gpu, stream: int) -> bool:
+    """Return whether the stream is that GPU's. Every GPU has the default streams."""
+    gpu.call("cuStreamGetCtx", stream, byref(context := c_uint64()))
+    return context.value == gpu.context
 
 
-def _end(given: Any, role: str) -> _End:
+def _end(given: Any, role: str) -> _CopyEnd:
     if isinstance(given, Array):
-        device = given._memory.device
-        ordinal = device.ordinal if isinstance(device, Card) else None
-        return _End(given._address, given._layout, ordinal, given)
+        end = _CopyEnd(given._address, given._layout, given._memory.device.ordinal, given._memory)
+    else:
+        end = _foreign_end(given, role)
+    _, shape, strides, dtype = end.layout
+    steps = zip(shape, strides, Layout.packed(shape, dtype).strides, strict=True)
+    if dtype.hasobject or (end.layout.nbytes and any(n > 1 and a != b for n, a, b in steps)):
+        raise ArgumentError(f"{role} must be plain elements in rows with no gaps. Make it so.")
+    return end
+
+
+def _foreign_end(given: Any, role: str) -> _CopyEnd:
     cuda = getattr(given, "__cuda_array_interface__", None)
     if cuda is None and not isinstance(given, np.ndarray):
         raise ArgumentError(
@@ -140,44 +141,23 @@ def _end(given: Any, role: str) -> _End:
             f"not a {type(given).__name__}. For a tensor on the CPU, give tensor.numpy()."
         )
     interface = cuda or given.__array_interface__
-    (address, is_read_only), shape = interface["data"], tuple(interface["shape"])
+    address, is_read_only = interface["data"]
     if is_read_only and role == "dst":
         raise ArgumentError("dst is read-only. Copy into an array that can be written to.")
-    layout = Layout.packed(shape, _dtype(given, interface))
+    if not isinstance(dtype := getattr(given, "dtype", None), np.dtype):
+        has_names = any(field[0] for field in interface.get("descr") or [])
+        dtype = np.lib.format.descr_to_dtype(interface["descr" if has_names else "typestr"])
+    layout = Layout.packed(tuple(interface["shape"]), dtype)
     layout = layout._replace(strides=tuple(interface.get("strides") or layout.strides))
     if not cuda or not layout.nbytes:
-        return _End(address, layout, None)
+        return _CopyEnd(address, layout)
     ordinal = driver().ask("cuPointerGetAttribute", _DEVICE_ORDINAL, address)
     producer = interface.get("stream")
-    return _End(address, layout, ordinal, None, producer and stream_of(producer))
-
-
-def _dtype(given: Any, interface: dict[str, Any]) -> DType:
-    if isinstance(own := getattr(given, "dtype", None), np.dtype):
-        return own
-    fields = interface.get("descr") or []
-    has_names = any(field[0] for field in fields)
-    return np.lib.format.descr_to_dtype(fields) if has_names else np.dtype(interface["typestr"])
+    return _CopyEnd(address, layout, ordinal, producer=producer and stream_of(producer))
 
 
 def _is_alike(one: DType, other: DType) -> bool:
-    """CUDA's interface gives bfloat16, and other types that NumPy lacks, as bare bytes."""
+    """Compare dtypes. CUDA's interface gives those that NumPy lacks, like bfloat16, as bytes."""
     are_unnamed = all(each.kind == "V" and each.names is None for each in (one, other))
     is_opaque = are_unnamed and np.void in (one.type, other.type)
     return one == other or (is_opaque and one.itemsize == other.itemsize)
-
-
-def _check(to: _End, source: _End) -> None:
-    for role, (_, layout, *_) in (("dst", to), ("src", source)):
-        packed = Layout.packed(layout.shape, layout.dtype).strides
-        steps = zip(layout.shape, layout.strides, packed, strict=True)
-        if layout.dtype.hasobject or (layout.nbytes and any(n > 1 and a != b for n, a, b in steps)):
-            raise ArgumentError(f"{role} must be plain elements in rows with no gaps. Make it so.")
-    ours, theirs = to.layout.dtype, source.layout.dtype
-    if to.layout.shape != source.layout.shape or not _is_alike(ours, theirs):
-        raise ArgumentError(
-            f"Cannot copy {source.layout.shape} of {theirs} into {to.layout.shape} of {ours}: "
-            "nothing is converted. Make them alike, with reshape() and view() if need be."
-        )
-    if abs(to.address - source.address) < to.layout.nbytes:
-        raise ArgumentError("dst and src overlap. Copy through a third array.")

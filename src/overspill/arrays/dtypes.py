@@ -1,8 +1,8 @@
-"""Element types: NumPy's, and the narrow floats of ml_dtypes."""
+"""This module reads element types: NumPy's, and the narrow floats of ml_dtypes."""
 
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - it teaches NumPy their names
+import ml_dtypes  # noqa: F401 - It registers their names with NumPy.
 import numpy as np
 
 from overspill._base.errors import ArgumentError
@@ -10,17 +10,8 @@ from overspill._base.errors import ArgumentError
 DType = np.dtype[Any]
 
 _DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
-_DLPACK_NAMES = {
-    "bfloat16": 4,
-    "float8_e3m4": 7,
-    "float8_e4m3": 8,
-    "float8_e4m3b11fnuz": 9,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
-}
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_DLPACK_NAMES = {"bfloat16": 4} | {f"float8_{name}": code for code, name in enumerate(_FLOAT8, 7)}
 _EXAMPLES = 'Give one such as "float32", "bfloat16", numpy.int64 or torch.float16.'
 
 

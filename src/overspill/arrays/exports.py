@@ -1,7 +1,8 @@
-"""Handing memory to NumPy and, through DLPack, to any framework. Each export keeps its owner."""
+"""This module hands memory to NumPy, and through DLPack to any framework. Views keep owners."""
 
 import ctypes
 from ctypes import c_char_p, c_int32, c_uint8, c_void_p, py_object
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
 
 
 class _TensorHead(ctypes.Structure):
-    """The start of a `DLTensor`."""
+    """This is the start of a `DLTensor`."""
 
     _fields_ = (
         ("data", c_void_p),
@@ -31,14 +32,8 @@ class _TensorHead(ctypes.Structure):
     )
 
 
-class _Lender:
-    def __init__(self, interface: dict[str, Any], owners: object) -> None:
-        self.__array_interface__ = interface
-        self._owners = owners
-
-
 def interface(start: int, layout: Layout, *, writable: bool = True) -> dict[str, Any]:
-    """What NumPy's array interface and CUDA's have in common."""
+    """Return what NumPy's array interface and CUDA's have in common."""
     return {
         "version": 3,
         "shape": layout.shape,
@@ -50,14 +45,14 @@ def interface(start: int, layout: Layout, *, writable: bool = True) -> dict[str,
 
 def as_numpy(start: int, layout: Layout, owners: object, *, writable: bool) -> NDArray[Any]:
     raw = layout._replace(dtype=np.dtype(f"V{layout.dtype.itemsize}"))
-    return np.asarray(_Lender(interface(start, raw, writable=writable), owners)).view(layout.dtype)
+    fields = interface(start, raw, writable=writable)
+    return np.asarray(SimpleNamespace(__array_interface__=fields, owners=owners)).view(layout.dtype)
 
 
 def as_capsule(
     start: int, layout: Layout, owner: object, device: tuple[int, int], max_version: Any
 ) -> Any:
-    """NumPy makes the capsule, and we correct it. Its deleter is then C, and safe on any thread
-    and during an exception, which a callback from ctypes is not."""
+    """Correct a capsule of NumPy's, whose deleter is safe on any thread and in an exception."""
     if (code := dlpack_code(layout.dtype)) is None:
         raise BufferError(
             f"DLPack has no type for {layout.dtype}. Export a.view('uint8'), or use a.address."

@@ -1,7 +1,6 @@
-"""`overspill.import_memory`: GPU memory that Vulkan exported as a file descriptor."""
+"""This is `overspill.import_memory`, for GPU memory that Vulkan exported as a file descriptor."""
 
-from __future__ import annotations
-
+import contextlib
 import ctypes
 import os
 from ctypes import byref, c_int, c_uint, c_uint64
@@ -12,15 +11,16 @@ import numpy as np
 from overspill._base.errors import ArgumentError, OverspillError
 from overspill._base.sizes import Size, parse_size
 from overspill.arrays.array import Array
-from overspill.arrays.devices import Card, device_named
+from overspill.arrays.devices import Card, ordinal_of
 from overspill.arrays.layout import Layout
 from overspill.arrays.pager import Memory
 
 _OPAQUE_FD = 1
+_FLAGS_AND_RESERVED = (("flags", c_uint), ("reserved", c_uint * 16))
 
 
 class HandleDescription(ctypes.Structure):
-    """`CUDA_EXTERNAL_MEMORY_HANDLE_DESC`, whose union is two pointers long."""
+    """This is `CUDA_EXTERNAL_MEMORY_HANDLE_DESC`, whose union is two pointers long."""
 
     _fields_ = (
         ("type", c_int),
@@ -28,52 +28,40 @@ class HandleDescription(ctypes.Structure):
         ("fd", c_int),
         ("rest_of_union", c_int * 3),
         ("size", c_uint64),
-        ("flags", c_uint),
-        ("reserved", c_uint * 16),
+        *_FLAGS_AND_RESERVED,
     )
 
 
 class BufferDescription(ctypes.Structure):
-    """`CUDA_EXTERNAL_MEMORY_BUFFER_DESC`."""
+    """This is `CUDA_EXTERNAL_MEMORY_BUFFER_DESC`."""
 
-    _fields_ = (
-        ("offset", c_uint64),
-        ("size", c_uint64),
-        ("flags", c_uint),
-        ("reserved", c_uint * 16),
-    )
+    _fields_ = (("offset", c_uint64), ("size", c_uint64), *_FLAGS_AND_RESERVED)
 
 
 def import_memory(fd: Any, size: Size, device: Any, dedicated: bool) -> Array:
     if (nbytes := parse_size(size, name="size")) <= 0:
-        raise ArgumentError(
-            f"Cannot import {size!r}. Give the allocationSize that Vulkan was given."
-        )
-    if not isinstance(card := device_named(device), Card):
+        raise ArgumentError(f"Cannot import {size!r}. Give Vulkan's allocationSize.")
+    if not (gpu := (found := Card(ordinal_of(device))).gpu):
         raise ArgumentError("Exported memory belongs to a GPU. Name the one that Vulkan used.")
-    own = _duplicate(fd)  # CUDA takes it, if it succeeds
+    own = _duplicate(fd)  # CUDA takes it over, if the import succeeds.
     handle = HandleDescription(type=_OPAQUE_FD, fd=own, size=nbytes, flags=bool(dedicated))
     try:
-        memory = card.gpu.own("cuImportExternalMemory", "cuDestroyExternalMemory", byref(handle))
+        memory = gpu.own("cuImportExternalMemory", "cuDestroyExternalMemory", byref(handle))
     except OverspillError as error:
         os.close(own)
-        card.gpu.close()
+        gpu.close()
         raise OverspillError(
-            f"{card.name} refuses the memory ({error}). It must be an opaque file descriptor from "
+            f"{found.name} refuses the memory ({error}). It must be an opaque file descriptor from "
             "the same GPU, by UUID, with its whole allocationSize, and dedicated=True if the "
             "allocation is a dedicated one."
         ) from None
     buffer = byref(BufferDescription(size=nbytes))
-    address = card.gpu.own("cuExternalMemoryGetMappedBuffer", "cuMemFree_v2", memory, buffer)
-    return Array(Memory(card, address), Layout.packed((nbytes,), np.dtype(np.uint8)))
+    address = gpu.own("cuExternalMemoryGetMappedBuffer", "cuMemFree_v2", memory, buffer)
+    return Array(Memory(found, address), Layout.packed((nbytes,), np.dtype(np.uint8)))
 
 
 def _duplicate(fd: Any) -> int:
-    try:
-        if not isinstance(fd, bool):
+    if not isinstance(fd, bool):
+        with contextlib.suppress(OSError, TypeError, OverflowError):
             return os.dup(fd)
-    except (OSError, TypeError, OverflowError):
-        pass
-    raise ArgumentError(
-        f"{fd!r:.80} is no open file descriptor. Give what vkGetMemoryFdKHR returned."
-    )
+    raise ArgumentError(f"{fd!r:.80} is no open file descriptor. Give one from vkGetMemoryFdKHR.")

@@ -1,4 +1,4 @@
-"""Where an array's elements lie in its memory. Strides and offsets are in bytes."""
+"""This module says where the elements and the chunks of an array lie in its memory, in bytes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from overspill._base.errors import ArgumentError
 from overspill.arrays.dtypes import DType
+from overspill.policy.paging.prefetch import chunk_bytes
 
 _MOST_DIMENSIONS = 32
 
@@ -31,7 +32,7 @@ class Layout(NamedTuple):
 
     @property
     def span(self) -> int:
-        """From the first byte to the last, gaps included."""
+        """Return the distance from the first byte to past the last, gaps included."""
         return _span(self._axes(), self.dtype.itemsize) if self.nbytes else 0
 
     @property
@@ -43,11 +44,11 @@ class Layout(NamedTuple):
         return max(self.offset, other.offset) < min(ends)
 
     def pages(self, page_size: int) -> Sequence[int]:
-        """Those that hold an element, in order."""
+        """Return the pages that hold an element, in order."""
         offset, shape, strides, dtype = self
         if 0 in shape:
             return ()
-        if strides and strides[0] * shape[0] == math.prod(shape) * dtype.itemsize:  # no gaps
+        if strides and strides[0] * shape[0] == math.prod(shape) * dtype.itemsize:  # It has no gap.
             return range(offset // page_size, (offset + strides[0] * shape[0] - 1) // page_size + 1)
         return _pages(offset, self._axes(), dtype.itemsize, page_size)
 
@@ -103,7 +104,7 @@ class Layout(NamedTuple):
         return [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] > 1]
 
     def _keys(self, index: Any) -> list[int | slice]:
-        """One for each axis, but the last ones may be left out."""
+        """Return a key for each axis. The last ones may be left out."""
         if type(index) in (int, slice) and self.shape:
             return [index]
         given = index if isinstance(index, tuple) else (index,)
@@ -112,6 +113,41 @@ class Layout(NamedTuple):
             raise IndexError(f"There are too many indices for the shape {self.shape}.")
         gap = next((at for at, key in enumerate(given) if key is Ellipsis), len(keys))
         return [*keys[:gap], *[slice(None)] * (len(self.shape) - len(keys)), *keys[gap:]]
+
+
+class SweepPlan(Sequence[tuple[int, int]]):
+    """A plan has the arguments of `chunks()`, and computes each chunk's offset and size."""
+
+    def __init__(
+        self, layout: Layout, rows: Any, halo: Any, reads: bool, writes: bool, stream: int | None
+    ) -> None:
+        layout.require_contiguous("chunks")
+        if not layout.shape:
+            raise ArgumentError("An array with no axes has no rows to sweep. Reshape it to (1,).")
+        if halo and writes:
+            raise ArgumentError(
+                "Chunks with a halo overlap, so they can only be read. Add writes=False."
+            )
+        if not (reads or writes):
+            raise ArgumentError("A sweep that neither reads nor writes does nothing. Drop one.")
+        self.layout, self.reads, self.writes, self.stream = layout, reads, writes, stream
+        self._row_bytes = layout.nbytes // max(1, length := layout.shape[0])
+        if rows is None:
+            rows = max(1, chunk_bytes(layout.nbytes) * length // max(1, layout.nbytes))
+        self._starts = range(0, length, _count("rows", rows, least=1))
+        self.halo = _count("halo", halo, least=0)
+        self.largest = min(length, self._starts.step + 2 * self.halo) * self._row_bytes
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self.rows(index)
+        return self.layout.offset + rows.start * self._row_bytes, len(rows) * self._row_bytes
+
+    def rows(self, index: int) -> range:
+        start, starts = self._starts[index], self._starts
+        return range(max(0, start - self.halo), min(starts.stop, start + starts.step + self.halo))
 
 
 def shape_of(given: Any, least: int = 0) -> tuple[int, ...]:
@@ -125,6 +161,12 @@ def shape_of(given: Any, least: int = 0) -> tuple[int, ...]:
             "not negative, such as (4096, 1024)."
         )
     return shape
+
+
+def _count(name: str, given: Any, *, least: int) -> int:
+    if isinstance(given, bool) or not hasattr(given, "__index__") or given < least:
+        raise ArgumentError(f"{name}= takes a whole number from {least} up, not {given!r:.80}.")
+    return operator.index(given)
 
 
 def _key(key: Any) -> int | slice:
@@ -144,7 +186,7 @@ def _span(axes: Sequence[tuple[int, int]], itemsize: int) -> int:
 
 
 def _pages(offset: int, axes: Sequence[tuple[int, int]], itemsize: int, page: int) -> Sequence[int]:
-    if not axes or axes[0][1] <= page:  # no gap is wide enough to hold a page
+    if not axes or axes[0][1] <= page:  # No gap is wide enough to hold a page.
         return range(offset // page, (offset + _span(axes, itemsize) - 1) // page + 1)
     (length, stride), *inner = axes
     starts = range(offset, offset + length * stride, stride)

@@ -1,168 +1,133 @@
-"""The life of a space's memory: making it, freeing it, and the lock that all of it is under."""
-
-from __future__ import annotations
+"""The pager opens a space, allocates and frees its arrays' memory, and has the lock over it all."""
 
 import contextlib
+import logging
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import Any
 
-from overspill._base.errors import NoRoomError, OverspillError
-from overspill._base.ram import read_ram
-from overspill._base.sizes import GRANULE, format_enough, format_size, round_up
-from overspill.arrays.audit import Audit
-from overspill.arrays.devices import Card, Device
+from overspill._base import sizes
+from overspill._base.errors import BudgetError, NoRoomError, OverspillError, warn
+from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
+from overspill._base.sizes import GRANULE, Size, format_enough, format_size, parse_size
+from overspill.arrays.audit import WriteAudit
+from overspill.arrays.devices import Card, ordinal_of
 from overspill.arrays.layout import Layout
-from overspill.arrays.region import Export, Region, Window
+from overspill.arrays.region import AccessWindow, ArrayRegion, ExportedView
 from overspill.arrays.residency import Residency
-from overspill.memory import spill, tracing
-from overspill.memory.space import OwnedSpace, page_sizes
+from overspill.memory import spill
+from overspill.memory.space import OwnedSpace
 from overspill.policy.paging.prefetch import spread
-from overspill.quota.lease import Lease
+from overspill.quota.protocol import CPU
+from overspill.quota.tenancy import Application
 
-_PATIENCE = 60.0
-_FINALIZERS_PATIENCE = 0.05  # enough for a lease's report, and a way out of any deadlock
+_DEFAULT_SHARE_OF_FREE = 0.75
+_STRAY_PAGES = 2
+_TIMEOUT = 60.0
+_FINALIZER_TIMEOUT = 0.05  # This outlasts a lease's report, and is a way out of any deadlock.
 
-
-class Memory:
-    """The bytes behind arrays. They last as long as this does."""
-
-    def __init__(self, device: Device, address: int, owner: object = None) -> None:
-        self.device = device
-        self._address = address
-        self._owner = owner
-
-    @property
-    def address(self) -> int:
-        """It may be handed to the program only after `export`."""
-        return self._address
-
-    def admit(self, stream: int | None) -> None:
-        """Work on that stream is about to use it. None stands for any stream."""
-
-    def export(self, layout: Layout | None) -> object:
-        """Make ready to hand out a pointer, and return what a view of those elements must hold.
-
-        Without a layout it is a bare pointer, which may reach anything for as long as this lives.
-        """
-        return self
-
-    def keep(self, other: Memory) -> None:
-        self._owner = other
+_log = logging.getLogger(__name__)
 
 
-class Paged(Memory):
-    def __init__(self, pager: Pager, region: Region) -> None:
-        super().__init__(pager.device, region.buffer.address)
-        self.pager, self.region = pager, region
-        weakref.finalize(self, pager.soon, lambda: pager.free(region)).atexit = False
+class ArrayPager:
+    """Entering a pager takes the space's lock, and runs what finalizers have deferred."""
 
-    def export(self, layout: Layout | None) -> object:
-        region = self.region
-        if region.has_bare_pointer or not isinstance(self.device, Card):
-            return self
-        if layout is None or self.device.is_capturing():  # a graph outlives the view
-            layout, pages = None, range(len(region.pages))
-        else:
-            pages = region.pages_in(layout.offset, layout.span)
-        with self.pager.space.lock:
-            self.pager.residency.reveal(region)
-            region.clear_leftovers(pages)
-            for sweep in list(region.sweeps):
-                sweep.note_export(pages)
-            region.exports.add(export := Export(self, pages))
-            region.has_bare_pointer |= layout is None
-        return export
-
-    def window(self, layout: Layout, *, writes: bool = False) -> Window:
-        return Window(self.region, layout, layout.pages(self.region.page_size), writes, self)
-
-
-class Pager:
     def __init__(
         self,
-        space: OwnedSpace,
-        device: Device,
-        most_budget: int,
-        lease: Lease | None,
-        folder: Path | None,
+        budget: Size | None,
+        device_name: object,
+        host_limit: Size | None,
+        spill_dir: str | os.PathLike[str] | None,
+        application: Application,
         debug: bool,
     ) -> None:
-        """`folder` is where the CPU's spill file is."""
-        self.space, self.device, self.lease = space, device, lease
-        self.most_budget = most_budget
-        """Under a lease, the space's own may be less."""
-        self.audit = Audit(space, device, is_on=debug)
-        self.residency = Residency(space, device, self.audit, self._drop_idle_slots)
-        self.idle_slots: list[Any] = []
-        """What finished sweeps left for the next ones. It goes first when room is short."""
-        self.readers: dict[Callable[[], object], int] = {}
-        """The sweeps that share the CPU's ring: what stops each one reading ahead, and its part."""
+        ram = read_ram()
+        pinned = int(ram.available * DEFAULT_PINNED_SHARE)
+        if host_limit is not None:
+            pinned = parse_size(host_limit, name="host limit", whole=ram.total)
+        if budget is not None:  # A mistake is reported before CUDA starts, which is slow.
+            parse_size(budget, name="budget")
+        self.device = device = Card(ordinal_of(device_name))
+        self.most_budget = most = _budget_on(device, budget)  # A lease may grant less.
+        self.idle_slots: list[Any] = []  # Sweeps reuse these. They go first when room is short.
+        self.ring_users: dict[Callable[[], object], int] = {}
+        """For each sweep on the CPU, this maps what stops its prefetching to its ring bytes."""
         self.is_closed = False
-        self._folder = folder
         self._process = os.getpid()
-        self._chores: deque[Callable[[], None]] = deque()
-        self._claims_ended = threading.Condition(space.lock)
-        space.gate.other_contexts = device.other_contexts
-        if lease:
-            lease.attach(space, self._close_ring)
+        self._deferred: deque[Callable[[], None]] = deque()
+        self._folder = None if (gpu := device.gpu) else spill.choose_folder(spill_dir)
+        lease = application.lease_or_share(gpu.driver.uuids()[gpu.ordinal] if gpu else CPU)
+        try:
+            granted = lease.begin(most, 0) if lease else most
+            if self._folder is not None:
+                space = OwnedSpace.on_cpu(self._folder, granted)
+                space.set_stray_limit(_STRAY_PAGES * sizes.page_size(most))
+            elif gpu:
+                pinned = min(pinned, lease.host_limit) if lease else pinned
+                space = OwnedSpace.on_gpu(gpu.ordinal, granted, pinned, gpu.driver.path)
+                space.keep_windows()
+            self.space, self._lease = space, lease
+            self._unlocked = threading.Condition(space.lock)
+            self.audit = WriteAudit(space, device, is_on=debug)
+            self.residency = Residency(space, device, self.audit, self._drop_idle_slots)
+            space.gate.other_contexts = device.other_contexts
+            if lease:
+                lease.attach(space, self.resize_ring)
+        finally:
+            if lease:
+                lease.close_unless_attached()
+        _log.info("A space on %s has a budget of %s.", device.name, format_size(granted))
 
     def __enter__(self) -> None:
         if os.getpid() != self._process:
             raise OverspillError("A space cannot be used after a fork. Make one in this process.")
-        if self.lease:
-            self.lease.settle(self._may_move, lambda: None)
+        if self._lease:
+            self._lease.settle(lambda: not self.device.is_capturing(), lambda: None)
         self.space.lock.acquire()
         try:
-            self._do_chores()
+            self._run_deferred()
         except BaseException:
             self.space.lock.release()
             raise
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._claims_ended.notify_all()
-            self._do_chores()
+            self._unlocked.notify_all()
+            self._run_deferred()
         finally:
             self.space.lock.release()
 
-    def soon(self, chore: Callable[[], None], *, waits: bool = False) -> None:
-        """For a finalizer, which may run in the middle of anything. Then the chore is put off."""
-        if os.getpid() != self._process:
-            return
-        self._chores.append(chore)
-        lock: Any = self.space.lock
-        if not lock._is_owned() and lock.acquire(timeout=-1 if waits else _FINALIZERS_PATIENCE):
-            try:
-                self._do_chores()
-                self._claims_ended.notify_all()
-            finally:
-                lock.release()
+    def defer(self, work: Callable[[], None], *, waits: bool = False) -> None:
+        """Run work under the lock, now or else later, since a finalizer may interrupt anything."""
+        if os.getpid() == self._process:
+            self._deferred.append(work)
+            lock: Any = self.space.lock
+            if not lock._is_owned() and lock.acquire(timeout=-1 if waits else _FINALIZER_TIMEOUT):
+                self.__exit__()
 
-    def wait_for_others(self, region: Region, pages: Callable[[], Iterable[int]]) -> None:
-        """Until no other thread uses those pages. Meanwhile the lock is let go."""
-        if not self._claims_ended.wait_for(
-            lambda: not (used := region.used_elsewhere()) or used.isdisjoint(pages()), _PATIENCE
-        ):
+    def wait_for_other_threads(self, region: ArrayRegion, pages: Collection[int]) -> None:
+        """Release the lock until no other thread uses those of the pages that are resident."""
+
+        def is_unused() -> bool:
+            used = region.in_use_by_other_threads()
+            return not any(page in pages and region.is_resident(page) for page in used)
+
+        if not self._unlocked.wait_for(is_unused, _TIMEOUT):
             raise OverspillError(
                 f"Pages of {region.label} must move, but another thread has been using them for "
-                f"{_PATIENCE:.0f} s. End its use() or chunks() first."
+                f"{_TIMEOUT:.0f} s. End its use() or chunks() first."
             )
 
-    def allocate(
-        self, nbytes: int, page: int, label: str, name: str, kind: tracing.Kind = tracing.Kind.ARRAY
-    ) -> Paged:
-        """What fits in the free room is resident, spread evenly. The contents are undefined."""
-        size = round_up(max(nbytes, 1), GRANULE)
+    def allocate(self, nbytes: int, page: int, label: str) -> ArrayRegion:
+        """Allocate uninitialized memory. What fits in the free room is resident, spread evenly."""
+        size = sizes.round_up(max(nbytes, 1), GRANULE)
         if size > self.residency.room():
             self._drop_idle_slots()
-        room = self.residency.room()
+        room, pages = self.residency.room(), range(-(-size // page))
         self._require_room(size, max(0, size - room), label)
-        pages = range(len(page_sizes(size, page)))
         resident = set(spread(pages, len(pages) if size <= room else room // page))
         try:
             buffer = self.space.allocate_pages(size, page, resident)
@@ -170,58 +135,52 @@ class Pager:
             raise NoRoomError(
                 f"There is no room for {label}: {error}. Free memory, or raise host_limit."
             ) from None
-        self.residency.add(region := Region(buffer, page, label))
-        tracing.name(buffer.address, size, name, kind)
-        return Paged(self, region)
+        self.residency.add(region := ArrayRegion(buffer, page, label))
+        return region
 
-    def free(self, region: Region) -> None:
-        self.residency.remove(region)
-        self.audit.forget(region)
-        with contextlib.suppress(OverspillError):  # a kernel hangs, or has spoilt the context
+    def free(self, region: ArrayRegion) -> None:
+        del self.residency.regions[region]
+        self.residency.forget_pages(region)
+        self.audit.digests.pop(region, None)
+        with contextlib.suppress(OverspillError):  # A kernel hangs, or has spoilt the context.
             self.space.drain()
             region.buffer.free()
             self.space.clear_pool(kept=self.space.counters().fast_bytes)
             self._close_if_empty()
 
     def close(self) -> None:
-        """The space itself closes with its last array."""
+        """Close the space once its last array is freed."""
         self.is_closed = True
         self.idle_slots.clear()
         with contextlib.suppress(OverspillError):
             self._close_if_empty()
 
-    def fit_ring(self, capacity: int) -> None:
-        for stop in self.readers:
-            stop()
-        self.space.resize_ring(0)
-        self.space.resize_ring(capacity)
-
-    def _close_ring(self) -> None:
+    def resize_ring(self, capacity: int = 0) -> None:
         with self.space.lock:
-            self.fit_ring(0)
+            for stop_prefetching in self.ring_users:
+                stop_prefetching()
+            self.space.resize_ring(0)
+            self.space.resize_ring(capacity)
 
     def _close_if_empty(self) -> None:
         if self.is_closed and not self.residency.regions:
             self.space.close()
-            self.residency.close()
-            if isinstance(self.device, Card):
-                for card in (self.device, *self.device.peers.values()):
-                    card.gpu.close()
+            if self.residency.hasher:
+                self.residency.hasher.close()
+            self.device.close()
 
-    def _may_move(self) -> bool:
-        return not self.device.is_capturing()
-
-    def _do_chores(self) -> None:
-        """Freeing waits for the GPU, which would spoil a graph's capture."""
-        if self._chores and self.space.is_open and not self.device.is_capturing():
-            while self._chores:
-                self._chores.popleft()()
+    def _run_deferred(self) -> None:
+        """Do nothing during a graph's capture, since freeing waits for the GPU."""
+        if self._deferred and self.space.is_open and not self.device.is_capturing():
+            while self._deferred:
+                self._deferred.popleft()()
 
     def _drop_idle_slots(self) -> None:
         self.idle_slots.clear()
-        self._do_chores()
+        self._run_deferred()
 
     def _require_room(self, size: int, spilled: int, label: str) -> None:
+        more = spilled - self.space.counters().pool_bytes
         if self._folder is not None:
             spill.require_room(self._folder, size)
         elif (short := spilled - self.residency.host_room()) > 0:
@@ -231,10 +190,66 @@ class Pager:
                 f"RAM, which would pass the host limit of {format_size(limit)}. Raise host_limit "
                 f"to {format_enough(limit + short)}, or the budget by {format_enough(short)}."
             )
-        elif spilled and (pinned := spilled - self.space.counters().pool_bytes) > (
-            available := read_ram().available
-        ):
+        elif spilled and more > (free := read_ram().available):
             raise NoRoomError(
-                f"What does not fit the budget of {label} needs {format_size(pinned)} more RAM, "
-                f"but {format_size(available)} is available. Free some, or raise the budget."
+                f"What does not fit the budget of {label} needs {format_size(more)} more RAM, but "
+                f"{format_size(free)} is available. Free some, or raise the budget."
             )
+
+
+def _budget_on(device: Card, budget: Size | None) -> int:
+    free, total = device.free_and_total()
+    most = int(free * _DEFAULT_SHARE_OF_FREE)
+    if budget is not None and (most := parse_size(budget, name="budget", whole=total)) < GRANULE:
+        raise BudgetError(
+            f"A budget of {format_size(most)} is less than one page. Raise it to at least 2MiB."
+        )
+    if device.is_integrated:
+        warn(f"{device.name} shares the host's memory, so there is nothing to page, and no budget.")
+    return 0 if device.is_integrated else most
+
+
+class Memory:
+    """These are the bytes behind arrays. The program gets their address only after `export`."""
+
+    def __init__(self, device: Card, address: int) -> None:
+        self.device, self.address = device, address
+
+    def use_on(self, stream: int | None) -> None:
+        """Prepare for work on that stream. None stands for any stream."""
+
+    def export(self, layout: Layout | None) -> object:
+        """Prepare to hand out a pointer, and return what a view of those elements must hold.
+
+        Without a layout it is a raw pointer, which may reach anything for as long as this lives.
+        """
+        return self
+
+
+class Paged(Memory):
+    """This is the memory of a space's array. Its region is freed when it is collected."""
+
+    def __init__(self, pager: ArrayPager, region: ArrayRegion) -> None:
+        super().__init__(pager.device, region.buffer.address)
+        self.pager, self.region = pager, region
+        self.aliased: Paged | None = None  # These addresses may show that memory's pages.
+        weakref.finalize(self, pager.defer, lambda: pager.free(region)).atexit = False
+
+    def export(self, layout: Layout | None) -> object:
+        region = self.region
+        if region.has_raw_pointer or not self.device.gpu:
+            return self
+        if layout is None or self.device.is_capturing():  # A graph outlives the view.
+            layout, pages = None, range(len(region.pages))
+        else:
+            pages = region.pages_in(layout.offset, layout.span)
+        with self.pager.space.lock:
+            self.pager.residency.publish(region)
+            for owner in list(region.slot_owners):
+                owner.unstage(pages)
+            region.exports.add(view := ExportedView(self, pages))
+            region.has_raw_pointer |= layout is None
+        return view
+
+    def window(self, layout: Layout, *, writes: bool = False) -> AccessWindow:
+        return AccessWindow(self.region, layout, layout.pages(self.region.page_size), writes, self)

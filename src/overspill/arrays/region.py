@@ -1,4 +1,4 @@
-"""What the pager knows of one array's memory: the advice on its pages, and who is using them."""
+"""A region is what the pager knows of one array's memory: its advice, and who is using it."""
 
 from __future__ import annotations
 
@@ -6,156 +6,136 @@ import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from overspill._base.errors import warn
 from overspill.arrays.layout import Layout
+from overspill.memory.gpu import Run
 from overspill.memory.native import SLOW
 from overspill.memory.space import Buffer, PageMove
-from overspill.policy.paging.prefetch import Stride
-from overspill.policy.paging.thrashing import Guard
+from overspill.policy.paging.prefetch import StrideHistory
+from overspill.policy.paging.thrashing import ThrashingDetector
 
 
-class Hold(Enum):
-    USE = auto()
-    """The pages are not evicted, and only the claim's own thread moves them."""
-    VIEW = auto()
-    """The CPU reaches them at their homes, so they stay on the host."""
-    MIRROR = auto()
-    """The CPU reads their host copies, so each keeps one."""
-    NONE = auto()
+class AccessKind(Enum):
+    KERNEL = auto()  # The pages are not evicted, and only the access's own thread moves them.
+    CPU_VIEW = auto()  # The CPU uses the pages themselves, so they stay on the host.
+    CPU_COPY = auto()  # The CPU reads the host's copies of read-mostly pages, so each keeps one.
+    ANYWHERE = auto()  # The pages may move.
 
 
 @dataclass(eq=False)
-class Claim:
-    """It ends with `Region.claims.discard`, or with its life."""
+class OpenAccess:
+    """A declared access is open until it is discarded from its region, or collected."""
 
     pages: Sequence[int]
-    hold: Hold
+    kind: AccessKind
     writes: bool
     thread: int = field(default_factory=threading.get_ident)
 
 
-class Copies(Protocol):
-    """Pieces of a region that are in slots."""
-
-    def write_back(self) -> None:
-        """Copy what was written in slots to the array. The present piece stays in use."""
-
-    def note_export(self, pages: Sequence[int]) -> None:
-        """Those pages are about to be reached in place, so they can have no copy in a slot."""
-
-
-class Leftover(Copies, Protocol):
-    def leave_slots(self, *, is_required: bool = True) -> None:
-        """Map the array's own pages under the views, and give up the slots' room."""
-
-
-class Sweep(Copies, Protocol):
-    window: Window
-
-    def interrupt(self) -> None:
-        """End it for another access. Pointers to the present piece stay valid."""
-
-
 @dataclass(eq=False)
-class Export:
-    """What a framework's view holds. While it lives, any kernel may use those pages at any time."""
+class ExportedView:
+    """A framework's view holds this. While it lives, any kernel may use those pages at any time."""
 
     owner: object
-    pages: Sequence[int] = ()
+    pages: Sequence[int]
 
 
-@dataclass(slots=True)
-class Trail:
-    """How a window moves from one use to the next."""
+class SlotOwner(Protocol):
+    """This is what a region needs of a `GpuSweepPrefetcher`, which may have copies of its pages."""
 
-    stride: Stride = field(default_factory=Stride)
-    pages: Sequence[int] = ()
+    window: AccessWindow
+    is_finished: bool
+
+    def write_back(self) -> None: ...
+    def unstage(self, pages: Sequence[int]) -> None: ...
+    def leave_slots(self, *, is_required: bool = True) -> None: ...
 
 
-class Region:
+class ArrayRegion:
     def __init__(self, buffer: Buffer, page_size: int, label: str) -> None:
-        self.buffer = buffer
-        self.page_size = page_size
-        self.label = label
-        self.pages = [Page(self, number) for number in range(len(buffer.tiers))]
-        self.claims: weakref.WeakSet[Claim] = weakref.WeakSet()
-        self.sweeps: dict[Sweep, None] = {}
-        """Those that are under way."""
-        self.leftovers: dict[Leftover, None] = {}
-        """The slots of finished sweeps, while frameworks' views of their pieces live."""
+        self.buffer, self.page_size, self.label = buffer, page_size, label
+        self.pages = [ArrayPage(self, number) for number in range(len(buffer.tiers))]
+        self.accesses: weakref.WeakSet[OpenAccess] = weakref.WeakSet()
+        self.exports: weakref.WeakSet[ExportedView] = weakref.WeakSet()
+        self.chunk_exports: weakref.WeakSet[ExportedView] = weakref.WeakSet()
+        self.has_raw_pointer = False  # Nothing shows when the program is done with such a pointer.
+        self.is_arriving = False  # Copies that a prefetch queued may still be in flight.
+
         self.was_swept = False
-        self.piece_exports: weakref.WeakSet[Export] = weakref.WeakSet()
-        """Frameworks' live views of chunks."""
-        self.exports: weakref.WeakSet[Export] = weakref.WeakSet()
-        self.has_bare_pointer = False
-        """Whether the program was given a pointer whose end cannot be seen."""
-        self.is_arriving = False
-        """Whether copies that a prefetch queued may still be on their way."""
+        self.sweep_hooks: dict[object, Callable[[AccessWindow], None]] = {}
+        """Each sweep that is running is told of every other access."""
+        self.slot_owners: list[SlotOwner] = []
 
         self.read_mostly: set[int] = set()
         self.prefers_device: set[int] = set()
         self.prefers_host: set[int] = set()
-        self.read_in_place: set[int] = set()
+        self.zero_copy: set[int] = set()
 
-        self.guard = Guard()
-        self.trails: defaultdict[int, Trail] = defaultdict(Trail)
-        """For the first of its windows that a use names, the second, and so on."""
-        self.ahead: set[int] = set()
-        """Prefetched for a pattern, and not used yet."""
+        self.thrashing = ThrashingDetector()
+        self.strides: defaultdict[int, StrideHistory] = defaultdict(StrideHistory)
+        """There is one for the first of its slices that a use names, one for the second, and on."""
+        self.prefetched: set[int] = set()  # A stride predicted these, and they are not yet used.
         self._warned: set[str] = set()
         buffer.held_pages, buffer.is_private = self._held_for_lease, True
 
-    def claim(self, pages: Sequence[int], hold: Hold, *, writes: bool = False) -> Claim:
-        self.claims.add(claim := Claim(pages, hold, writes))
-        return claim
+    def pages_at(self, numbers: Iterable[int]) -> Iterator[ArrayPage]:
+        return (self.pages[number] for number in numbers)
 
-    def held(self, *holds: Hold) -> set[int]:
-        return self._claimed(lambda claim: claim.hold in holds)
+    def pages_in(self, offset: int, size: int) -> range:
+        return range(offset // self.page_size, -(-(offset + size) // self.page_size) if size else 0)
 
-    def written(self) -> set[int]:
-        return self._claimed(lambda claim: claim.writes)
-
-    def open_to_writes(self) -> set[int]:
-        """The pages that a view or a use may write at their homes at any time."""
-        return self._claimed(lambda claim: claim.writes and claim.hold is not Hold.NONE)
-
-    def exported(self) -> set[int]:
-        """Return the pages that the program may have a pointer to, other than a chunk's."""
-        if self.has_bare_pointer:
-            return set(range(len(self.pages)))
-        return {page for export in list(self.exports) for page in export.pages}
-
-    def clear_leftovers(self, pages: Sequence[int]) -> None:
-        """Make those pages the only copy of their bytes that a finished sweep's views reach."""
-        for leftover in list(self.leftovers):
-            leftover.note_export(pages)
-
-    def used_elsewhere(self) -> set[int]:
-        this = threading.get_ident()
-        return self._claimed(lambda claim: claim.hold is Hold.USE and claim.thread != this)
+    def runs(self, offset: int, size: int) -> list[Run]:
+        """Split a range of bytes where its tier changes."""
+        runs, page, end = [], self.page_size, offset + size
+        for is_resident, run in itertools.groupby(self.pages_in(offset, size), self.is_resident):
+            stop = min(end, (max(run) + 1) * page)
+            runs.append((offset, stop - offset, is_resident))
+            offset = stop
+        return runs
 
     def is_resident(self, page: int) -> bool:
         return self.buffer.tiers[page] != SLOW
 
     def stays_on_host(self, page: int) -> bool:
-        """By advice, or because the CPU and the GPU take turns on it."""
-        return page in self.prefers_host or page in self.read_in_place or page in self.guard.staying
+        thrashes = page in self.thrashing.kept_on_host
+        return thrashes or page in self.prefers_host or page in self.zero_copy
 
-    def pages_in(self, offset: int, size: int) -> range:
-        return range(offset // self.page_size, -(-(offset + size) // self.page_size) if size else 0)
+    def open(self, pages: Sequence[int], kind: AccessKind, *, writes: bool = False) -> OpenAccess:
+        self.accesses.add(access := OpenAccess(pages, kind, writes))
+        return access
 
-    def runs(self, offset: int, size: int) -> Iterator[tuple[int, int, bool]]:
-        """A range in parts that each lie in one tier: offset, size, and whether it is resident."""
-        page, end = self.page_size, offset + size
-        for is_resident, run in itertools.groupby(self.pages_in(offset, size), self.is_resident):
-            pages = list(run)
-            start = max(offset, pages[0] * page)
-            yield start, min(end, (pages[-1] + 1) * page) - start, is_resident
+    def in_use(self, *kinds: AccessKind) -> set[int]:
+        return self._accessed(lambda access: access.kind in kinds)
+
+    def in_use_by_other_threads(self) -> set[int]:
+        this = threading.get_ident()
+        return self._accessed(lambda each: each.kind is AccessKind.KERNEL and each.thread != this)
+
+    def written(self) -> set[int]:
+        return self._accessed(lambda access: access.writes)
+
+    def written_in_place(self) -> set[int]:
+        """Return the pages that a view or a use may write at any time, and not through a slot."""
+        return self._accessed(lambda each: each.writes and each.kind is not AccessKind.ANYWHERE)
+
+    def exported(self) -> set[int]:
+        """Return the pages that the program may have a pointer to, other than a chunk's."""
+        if self.has_raw_pointer:
+            return set(range(len(self.pages)))
+        return {page for view in list(self.exports) for page in view.pages}
+
+    def outlived_sweeps(self) -> list[SlotOwner]:
+        """Return the finished sweeps that keep their slots, since views of those still live."""
+        return [owner for owner in self.slot_owners if owner.is_finished]
+
+    def unstage_finished(self, pages: Sequence[int]) -> None:
+        for owner in self.outlived_sweeps():
+            owner.unstage(pages)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -163,19 +143,19 @@ class Region:
             warn(message)
 
     def _held_for_lease(self) -> set[int]:
-        """A page that came back would lose the host's copy that a view shows."""
-        mirrored = {page for page in self.held(Hold.MIRROR) if not self.is_resident(page)}
-        return self.held(Hold.USE, Hold.VIEW) | mirrored
+        """Return the pages that a lease must not move. A promotion would drop a viewed copy."""
+        copies = itertools.filterfalse(self.is_resident, self.in_use(AccessKind.CPU_COPY))
+        return self.in_use(AccessKind.KERNEL, AccessKind.CPU_VIEW).union(copies)
 
-    def _claimed(self, counts: Callable[[Claim], bool]) -> set[int]:
-        return {page for claim in list(self.claims) if counts(claim) for page in claim.pages}
+    def _accessed(self, counts: Callable[[OpenAccess], bool]) -> set[int]:
+        return {page for access in list(self.accesses) if counts(access) for page in access.pages}
 
 
 @dataclass(eq=False, slots=True)
-class Page:
-    """Each exists once, in `Region.pages`, which makes it a quick key."""
+class ArrayPage:
+    """Each page has one such object, in `ArrayRegion.pages`, which makes it a quick key."""
 
-    region: Region
+    region: ArrayRegion
     number: int
 
     @property
@@ -190,12 +170,11 @@ class Page:
         return PageMove(self.region.buffer, self.number, tier)
 
 
-class Window(NamedTuple):
-    """A part of a region, as one access declares it."""
+class AccessWindow(NamedTuple):
+    """A window is the part of a region that one access declares. Its owner keeps that allocated."""
 
-    region: Region
+    region: ArrayRegion
     layout: Layout
     pages: Sequence[int]
     writes: bool
     owner: object
-    """What keeps the region from being freed."""

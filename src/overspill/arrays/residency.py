@@ -1,85 +1,68 @@
-"""Moving arrays' pages between the tiers, and choosing which ones make way."""
-
-from __future__ import annotations
+"""This is where the pages of arrays are promoted and evicted. Callers hold the space's lock."""
 
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from ctypes import byref, c_int
 
 from overspill._base.errors import NoRoomError, OverspillError
 from overspill._base.sizes import format_enough, format_size
-from overspill.arrays.audit import Audit
-from overspill.arrays.devices import Card, Device
-from overspill.arrays.region import Hold, Page, Region
+from overspill.arrays.audit import WriteAudit
+from overspill.arrays.devices import Card
+from overspill.arrays.region import AccessKind, ArrayPage, ArrayRegion
 from overspill.memory.hashing import Hasher, Kernel
 from overspill.memory.native import BOTH, FAST, SLOW, ThreadBusyError
 from overspill.memory.space import OwnedSpace, PageMove
 from overspill.policy.paging.eviction import Reuse
 
-_MOST_UP = 8 << 30  # in a batch. The link idles for most of a millisecond between two.
+_LARGEST_BATCH = 8 << 30  # The link idles for most of a millisecond between two batches.
+_RELAXED_CAPTURE = 2
 _FREE_MEMORY = "Free memory, or raise host_limit."
 
 
 class Residency:
-    """Its caller holds the space's lock."""
-
     def __init__(
-        self, space: OwnedSpace, device: Device, audit: Audit, drop_idle_slots: Callable[[], None]
+        self, space: OwnedSpace, device: Card, audit: WriteAudit, trim: Callable[[], None]
     ) -> None:
-        self.regions: dict[Region, None] = {}
-        self.moving_seconds = 0.0
-        """So far, without the waits for work in flight."""
-        self._space, self._device, self._audit = space, device, audit
-        self._drop_idle_slots = drop_idle_slots
-        self._eviction: Reuse[Page] = Reuse()
-        self._hasher: Hasher | None = None
+        """`trim` frees the memory that is only cached, before anything is evicted."""
+        self._space, self._device, self._audit, self._trim = space, device, audit, trim
+        self.regions: dict[ArrayRegion, None] = {}
+        self.eviction: Reuse[ArrayPage] = Reuse()
+        self.hasher: Hasher | None = None
+        self.moving_seconds = 0.0  # It leaves out the waits for work in flight.
         space.budget.exposed = self._exposed_arrays
 
-    def _exposed_arrays(self) -> dict[str, int]:
-        """Return the spilled bytes that a sweep of each array could not pass through slots."""
-        sizes = {
-            region.label: sum(region.pages[n].size for n in pages if not region.is_resident(n))
-            for region in list(self.regions)
-            if region.was_swept and (pages := region.exported())
-        }
-        return {label: size for label, size in sizes.items() if size}
-
-    def close(self) -> None:
-        if self._hasher:
-            self._hasher.close()
-
-    def hash_kernel(self) -> Kernel | None:
-        """Load it at the first call. If the card refuses, nothing can be proved to be unwritten."""
-        with contextlib.suppress(OverspillError):
-            if isinstance(self._device, Card):
-                self._hasher = self._hasher or Hasher()
-                self._space.set_hasher((kernel := self._hasher.kernel(self._device.gpu)).parts)
-                return kernel
-        return None
-
-    def reveal(self, region: Region) -> None:
-        """The program is about to get a pointer, which it may use in any thread and any context."""
-        region.buffer.is_private = False
-        if region.is_arriving and isinstance(self._device, Card):
-            with self._device.beside_captures():
-                self._space.await_moves()
-        region.is_arriving = False
-
-    def add(self, region: Region) -> None:
+    def add(self, region: ArrayRegion) -> None:
         self.regions[region] = None
         for page in region.pages:
             if page.is_resident:
-                self._eviction.admit(page, displaced=False)
+                self.eviction.admit(page, displaced=False)
 
-    def remove(self, region: Region) -> None:
-        del self.regions[region]
+    def forget_pages(self, region: ArrayRegion) -> None:
         for page in region.pages:
-            self._eviction.forget(page)
+            self.eviction.forget(page)
 
-    def note_use(self, region: Region, numbers: Iterable[int]) -> None:
-        pages, tiers = region.pages, region.buffer.tiers
-        self._eviction.use_all([pages[number] for number in numbers if tiers[number] != SLOW])
+    def hash_kernel(self) -> Kernel | None:
+        """Load the hash kernel. If the GPU refuses, no page can be proved to be clean."""
+        if self._device.gpu:
+            with contextlib.suppress(OverspillError):
+                self.hasher = self.hasher or Hasher()
+                self._space.set_hasher((kernel := self.hasher.kernel(self._device.gpu)).parts)
+                return kernel
+        return None
+
+    def publish(self, region: ArrayRegion) -> None:
+        """Prepare for the program to have a pointer, which it may use in any thread or context."""
+        region.buffer.is_private = False
+        if region.is_arriving and (gpu := self._device.gpu):
+            mode = byref(c_int(_RELAXED_CAPTURE))  # Else the wait would spoil a graph's capture.
+            gpu.call("cuThreadExchangeStreamCaptureMode", mode)
+            try:
+                self._space.await_moves()
+            finally:
+                gpu.call("cuThreadExchangeStreamCaptureMode", mode)
+        region.is_arriving = False
 
     def room(self) -> int:
         return min(self._space.budget.room(), self._device.spare_bytes())
@@ -89,86 +72,88 @@ class Residency:
         return int(self._space.budget.host_limit - counters.slow_bytes + counters.pool_bytes)
 
     def make_room(self, nbytes: int) -> bool:
-        """It evicts nothing unless that is enough."""
+        """Evict pages if that frees so many bytes. Return whether those are free."""
         if self.room() < nbytes:
-            self._drop_idle_slots()
-            _, victims = self._choose([nbytes])
             with contextlib.suppress(ThreadBusyError):
-                self._move([], victims)
+                self._move([], self._plan([nbytes])[1])
         return self.room() >= nbytes
 
-    def bring(self, wanted: Iterable[Page], *, is_prefetch: bool = False) -> list[Page]:
-        """Make pages resident, in that order, as far as room can be made. Return those that came.
+    def promote(self, wanted: Iterable[ArrayPage], *, is_prefetch: bool = False) -> list[ArrayPage]:
+        """Make pages resident, in that order, as far as room can be made. Return those that moved.
 
         One that displaces another must be used again soon to keep its place, unless this is a
-        prefetch. That also returns as soon as its last copies are queued, if the program has no
+        prefetch. A prefetch also returns once its last copies are queued, if the program has no
         pointer that another context could read through.
         """
-        fixed, shared = functools.cache(_fixed), functools.cache(_shared)
+        immovable, duplicable = functools.cache(_immovable), functools.cache(_duplicable)
         missing = [page for page in dict.fromkeys(wanted) if not page.is_resident]
-        missing = [page for page in missing if page.number not in fixed(page.region)]
+        missing = [page for page in missing if page.number not in immovable(page.region)]
         if not missing or self._device.is_capturing():
             return []
-        if self.room() < sum(page.size for page in missing):
-            self._drop_idle_slots()
-        displaces, victims = self._choose([page.size for page in missing])
-        coming = [missing[index] for index in displaces]
-        regions = {page.region for page in coming}
-        queues = is_prefetch and not any(
-            region.exported() or region.piece_exports or region.sweeps for region in regions
+        displaces, victims = self._plan([page.size for page in missing])
+        chosen = [missing[index] for index in displaces]
+        regions = {page.region for page in chosen}
+        is_async = is_prefetch and not any(
+            region.exported() or region.chunk_exports or region.sweep_hooks for region in regions
         )
         for region in regions:
-            region.is_arriving |= queues
+            region.is_arriving |= is_async
+        tiers = (BOTH if page.number in duplicable(page.region) else FAST for page in chosen)
         try:
-            up = [page.to(BOTH if page.number in shared(page.region) else FAST) for page in coming]
-            self._move(up, victims, waits=not queues)
+            self._move(list(map(ArrayPage.to, chosen, tiers)), victims, waits=not is_async)
             cause = f"the host limit leaves no room to evict to. {_FREE_MEMORY}"
         except NoRoomError as error:
             cause = f"{error}. {_FREE_MEMORY}"
         except ThreadBusyError:
             cause = "another thread is running in a native call. They move once it has returned."
         finally:
-            for page, displaced in zip(coming, displaces.values(), strict=True):
+            for page, displaced in zip(chosen, displaces.values(), strict=True):
                 if page.is_resident:
-                    self._eviction.admit(page, displaced and not is_prefetch)
-        for region in {page.region for page in coming if not page.is_resident}:
-            region.warn_once(
-                "room", f"Some pages of {region.label} are read in place, which is slower: {cause}"
-            )
-        return [page for page in coming if page.is_resident]
+                    self.eviction.admit(page, displaced and not is_prefetch)
+        for region in {page.region for page in chosen if not page.is_resident}:
+            message = f"Some pages of {region.label} are read zero-copy, which is slower: {cause}"
+            region.warn_once("room", message)
+        return [page for page in chosen if page.is_resident]
 
-    def send(self, region: Region, pages: Iterable[int], *, stays: bool = False) -> list[int]:
-        """Give each page a place on the host, or raise. Return those that left the fast tier.
+    def evict(self, region: ArrayRegion, pages: Iterable[int], keep: bool = False) -> list[int]:
+        """Put each page on the host, or raise. Return those that are no longer resident.
 
-        With `stays`, read-mostly pages keep their resident copy too, and the host's is brought up
-        to date with it.
+        With `keep`, read-mostly pages stay resident too, and the host's copy is made current.
         """
-        resident = [region.pages[page] for page in pages if region.is_resident(page)]
-        shared = _shared(region) if stays and resident else set()
-        alone = [page for page in resident if region.buffer.tiers[page.number] == FAST]
-        if alone:
+        resident = list(region.pages_at(filter(region.is_resident, pages)))
+        kept = _duplicable(region) if keep and resident else set()
+        if alone := [page for page in resident if region.buffer.tiers[page.number] == FAST]:
             self._require_host_room(sum(page.size for page in alone), region)
-        leaving = [page for page in resident if page.number not in shared]
-        copies = [page.to(BOTH) for page in resident if page.number in shared]
-        self._move([], leaving, copies, is_required=True)
-        return [page.number for page in leaving]
+        evicted = [page for page in resident if page.number not in kept]
+        copies = [page.to(BOTH) for page in resident if page.number in kept]
+        self._move([], evicted, copies, is_required=True)
+        return [page.number for page in evicted]
 
-    def update_views(self, region: Region) -> None:
-        """Let the CPU's views of the host's copies see what kernels have written."""
-        viewed = [region.pages[page] for page in region.held(Hold.MIRROR)]
+    def update_host_copies(self, region: ArrayRegion) -> None:
+        """Let the CPU's views of read-mostly pages see what kernels have written."""
+        viewed = region.pages_at(region.in_use(AccessKind.CPU_COPY))
         self._move([], [], [page.to(BOTH) for page in viewed if page.is_resident], is_required=True)
 
-    def drop_copies(self, region: Region, pages: Iterable[int]) -> None:
-        """Leave one copy of each page: the host's if the CPU is looking at it."""
-        if twins := [page for page in pages if region.buffer.tiers[page] == BOTH]:
-            viewed = region.held(Hold.MIRROR)
-            self._space.move([region.pages[page].to(FAST) for page in twins if page not in viewed])
-            self.send(region, viewed.intersection(twins))
+    def drop_copies(self, region: ArrayRegion, pages: Iterable[int]) -> None:
+        """Leave one copy of each page, which is the host's if the CPU has a view of it."""
+        if doubled := [page for page in pages if region.buffer.tiers[page] == BOTH]:
+            viewed = region.in_use(AccessKind.CPU_COPY).intersection(doubled)
+            self._space.move([region.pages[n].to(FAST) for n in doubled if n not in viewed])
+            self.evict(region, viewed)
 
-    def _require_host_room(self, nbytes: int, region: Region) -> None:
+    def _exposed_arrays(self) -> dict[str, int]:
+        """Return the spilled bytes that a sweep of each array could not pass through slots."""
+        sizes = {
+            region.label: sum(page.size for page in region.pages_at(pages) if not page.is_resident)
+            for region in list(self.regions)
+            if region.was_swept and (pages := region.exported())
+        }
+        return {label: size for label, size in sizes.items() if size}
+
+    def _require_host_room(self, nbytes: int, region: ArrayRegion) -> None:
         for other in self.regions:
             if other is not region and self.host_room() < nbytes:
-                self.drop_copies(other, other.read_mostly - other.held(Hold.MIRROR))
+                self.drop_copies(other, other.read_mostly - other.in_use(AccessKind.CPU_COPY))
         if (short := nbytes - self.host_room()) > 0:
             limit = self._space.budget.host_limit
             raise NoRoomError(
@@ -177,90 +162,78 @@ class Residency:
                 f"{format_enough(limit + short)}, or take a smaller slice."
             )
 
-    def _choose(self, sizes: Sequence[int]) -> tuple[dict[int, bool], list[Page]]:
-        """Which of the sizes get room, each with whether that takes victims; and the victims."""
-        chosen, victims = self._choose_among_pages(sizes)
-        leftovers = [leftover for region in self.regions for leftover in region.leftovers]
-        if len(chosen) == len(sizes) or not leftovers:
+    def _plan(self, sizes: Sequence[int]) -> tuple[dict[int, bool], list[ArrayPage]]:
+        """Choose victims for those sizes. If they are too few, free finished sweeps' slots too."""
+        if self.room() < sum(sizes):
+            self._trim()
+        chosen, victims = self._choose_victims(sizes)
+        owners = [owner for region in self.regions for owner in region.outlived_sweeps()]
+        if len(chosen) == len(sizes) or not owners:
             return chosen, victims
         with contextlib.suppress(ThreadBusyError):
-            for leftover in leftovers:
-                leftover.leave_slots(is_required=False)
-        self._drop_idle_slots()
-        return self._choose_among_pages(sizes)
+            for owner in owners:
+                owner.leave_slots(is_required=False)
+        self._trim()
+        return self._choose_victims(sizes)
 
-    def _choose_among_pages(self, sizes: Sequence[int]) -> tuple[dict[int, bool], list[Page]]:
-        room, candidates = self.room(), self._candidates()
+    def _choose_victims(self, sizes: Sequence[int]) -> tuple[dict[int, bool], list[ArrayPage]]:
+        """Return the indices of the sizes that fit, whether each displaces, and the victims."""
+        room, candidates, needed = self.room(), self._candidates(), 0
         chosen: dict[int, bool] = {}
-        victims: list[Page] = []
-        offered: list[Page] = []
+        victims: list[ArrayPage] = []
         for index, size in enumerate(sizes):
             while room < size and (victim := next(candidates, None)):
-                offered.append(victim)
+                victims.append(victim)
                 room += victim.size
             if room >= size:
-                room -= size
-                victims += offered
-                offered.clear()
-                chosen[index] = bool(victims)
-        return chosen, victims
+                room, needed, chosen[index] = room - size, len(victims), bool(victims)
+        return chosen, victims[:needed]
 
-    def _candidates(self) -> Iterator[Page]:
-        in_use = functools.cache(lambda region: region.held(Hold.USE))
+    def _candidates(self) -> Iterator[ArrayPage]:
+        """Yield the pages that may be evicted. Prefetched ones, then preferred ones, come last."""
+        in_use = functools.cache(lambda region: region.in_use(AccessKind.KERNEL))
         seen, spared = set(), []
-        # The second round is for pages that a lease brought back behind the policy's back.
-        for pages in (self._eviction.victims(), *(region.pages for region in self.regions)):
+        # The policy does not know of pages that a lease promoted, so all pages follow its own.
+        for pages in (self.eviction.victims(), *(region.pages for region in self.regions)):
             for page in pages:
                 region, number = page.region, page.number
                 if page in seen or not page.is_resident or number in in_use(region):
                     continue
                 seen.add(page)
-                if number in region.ahead or number in region.prefers_device:
+                if number in region.prefetched or number in region.prefers_device:
                     spared.append(page)
                 else:
                     yield page
         yield from sorted(spared, key=lambda page: page.number in page.region.prefers_device)
 
     def _move(
-        self,
-        up: list[PageMove],
-        leaving: list[Page],
-        copies: Sequence[PageMove] = (),
-        *,
-        waits: bool = True,
-        is_required: bool = False,
+        self, up: list[PageMove], evict: list[ArrayPage], down: Sequence[PageMove] = (), **how: bool
     ) -> None:
-        if not (up or leaving or copies):
+        """Promote, evict, and copy `down` to the host. `how` is for `OwnedSpace.exchange`."""
+        if not (up or evict or down):
             return
-        if any(change.tier == BOTH for change in (*up, *copies)):
+        if down or any(move.tier == BOTH for move in up):
             self.hash_kernel()
         self._space.drain()
-        self._audit.check(leaving)
-        began = time.monotonic()
+        self._audit.check(evict)
+        began, spare = time.monotonic(), self._device.spare_bytes
         try:
-            down = [*(page.to(SLOW) for page in leaving), *copies]
-            self._space.exchange(
-                up,
-                down,
-                spare_on_card=self._device.spare_bytes,
-                most_up=_MOST_UP,
-                waits=waits,
-                is_required=is_required,
-            )
+            down = [*(page.to(SLOW) for page in evict), *down]
+            self._space.exchange(up, down, lambda: True, spare, _LARGEST_BATCH, **how)
         finally:
             self.moving_seconds += time.monotonic() - began
-            for page in leaving:
+            for page in evict:
                 if not page.is_resident:
-                    self._eviction.remove(page)
-                    page.region.ahead.discard(page.number)
+                    self.eviction.remove(page)
+                    page.region.prefetched.discard(page.number)
 
 
-def _shared(region: Region) -> set[int]:
-    """The pages that may have a copy on each side now."""
+def _duplicable(region: ArrayRegion) -> set[int]:
+    """Return the pages that may have a copy in each tier now."""
     return region.read_mostly - region.written()
 
 
-def _fixed(region: Region) -> set[int]:
-    """The host pages that must stay as they are."""
-    mirrored = region.held(Hold.MIRROR) - _shared(region)
-    return region.held(Hold.VIEW) | mirrored | region.used_elsewhere()
+def _immovable(region: ArrayRegion) -> set[int]:
+    """Return the host pages that must stay as they are."""
+    viewed_copies = region.in_use(AccessKind.CPU_COPY) - _duplicable(region)
+    return region.in_use(AccessKind.CPU_VIEW) | viewed_copies | region.in_use_by_other_threads()

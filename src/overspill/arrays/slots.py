@@ -1,195 +1,161 @@
-"""GPU memory for the pieces of a sweep. Callers hold the space's lock."""
-
-from __future__ import annotations
+"""This module allocates the GPU memory for a sweep's chunks. Callers hold the space's lock."""
 
 import array
+import contextlib
 import ctypes
 import functools
-import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from overspill._base.errors import NoRoomError
 from overspill._base.sizes import GRANULE, format_enough, format_size
-from overspill.arrays.devices import Card
-from overspill.arrays.pager import Paged, Pager
-from overspill.arrays.region import Claim, Export, Hold, Region
-from overspill.memory import hashing, native
+from overspill.arrays.layout import SweepPlan
+from overspill.arrays.pager import ArrayPager, Paged
+from overspill.arrays.region import ArrayRegion
+from overspill.memory import hashing, native, tracing
+from overspill.memory.copy_streams import TwoWayPipeline
 from overspill.memory.gpu import Gpu
-from overspill.memory.tracing import Kind
 from overspill.policy.paging.prefetch import LARGEST_PAGE, MOST_SLOTS, slot_count, slots_bytes
-
-if TYPE_CHECKING:
-    from overspill.arrays.prefetcher import Route
 
 _LEAST_FOR_OVERLAP = 2
 _SPAN_BYTES, _DIGEST_BYTES = 16, 8 * hashing.DIGEST_WORDS
 _NAME = "a sweep's slots"
 
-
-class Slots:
-    """Room for a few pieces, with a stream for each direction of the link.
-
-    The program reaches each slot through a mapping of its own. Those lie far apart, so that the
-    array's pages, which are larger than pieces, can be mapped in the place of several slots.
-    """
-
-    def __init__(self, memory: Paged, gpu: Gpu) -> None:
-        self.memory, self._gpu = memory, gpu
-        self.inward, self.outward = gpu.stream(), gpu.stream()
-        self.filled = [gpu.event() for _ in range(MOST_SLOTS)]
-        self.emptied = [gpu.event() for _ in range(MOST_SLOTS)]
-        self.views: weakref.WeakKeyDictionary[Export, object] = weakref.WeakKeyDictionary()
-        """Frameworks' live views of pieces, each with its piece."""
-        self.count = 0
-        """How many slots the present sweep divides the room into."""
-        self._claim: Claim | None = None
-        self.starts = [memory.address + n * _spacing(self.size) for n in range(MOST_SLOTS)]
-        """Where the room starts in each slot's mapping."""
-        for start in self.starts[1:]:
-            memory.region.buffer.repeat(start)
-
-    @property
-    def size(self) -> int:
-        return self.memory.region.buffer.size
-
-    @functools.cached_property
-    def writes(self) -> WriteDetector:
-        kernel = self.memory.pager.residency.hash_kernel()
-        assert kernel is not None
-        return WriteDetector(self._gpu, kernel, self.size)
-
-    def take(self, count: int) -> None:
-        region, self.count = self.memory.region, count
-        self._claim = region.claim(range(len(region.pages)), Hold.USE, writes=True)
-
-    def give_back(self) -> None:
-        self._claim = None
-        if self.size and not self.memory.pager.is_closed:
-            self.memory.pager.idle_slots.append(self)
-
-    def show(self, home: Paged, pieces: Sequence[native.Piece], is_required: bool) -> None:
-        """Let the addresses of those pieces lead to the array's pages, and free all the room."""
-        region, residency = self.memory.region, self.memory.pager.residency
-        try:
-            region.buffer.alias(home.region.buffer, pieces, is_required)
-        finally:
-            if not self.size:
-                self.memory.keep(home)
-                residency.remove(region)
-                region.pages.clear()
-                residency.add(region)
+_log = logging.getLogger(__name__)
 
 
 class WriteDetector:
-    """Hashes each slot before and after its use. The kernel reads its spans from pinned memory.
+    """It hashes a range before and after its use. The kernel reads its spans from pinned memory."""
 
-    A slot's hashes go by its number. It has two more pairs of numbers, for both copies of the rows
-    that its piece shares with each neighbour.
-    """
+    def __init__(self, kernel: hashing.Kernel, stream: int, spans: int, on_gpu: int, on_host: int):
+        self._kernel, self._stream, self._spans = kernel, stream, spans
+        self._on_gpu, self._on_host, self._count = on_gpu, on_host, 0
 
-    def __init__(self, gpu: Gpu, kernel: hashing.Kernel, size: int) -> None:
-        def divided(allocate: Callable[[int], int], each: int) -> range:
-            first = allocate(total := 5 * MOST_SLOTS * each)
-            return range(first, first + total, each)
-
-        self._gpu, self._kernel = gpu, kernel
-        self._stream = gpu.stream()
-        pages = hashing.page_count(size)
-        self._spans = divided(gpu.pinned, _SPAN_BYTES * pages)
-        self._on_gpu = divided(gpu.allocate, 2 * _DIGEST_BYTES * pages)
-        self._on_host = divided(gpu.pinned, 2 * _DIGEST_BYTES * pages)
-        self._counts = [0] * len(self._spans)
-
-    @staticmethod
-    def pair(slot: int, *, is_tail: bool) -> tuple[int, int]:
-        first = MOST_SLOTS + 4 * slot + 2 * is_tail
-        return first, first + 1
-
-    def begin(self, slot: int, start: int, size: int, filled: int) -> None:
-        """The event `filled` then stands for the hash too. It has a stream of its own, since the
-        next copy must not wait for a kernel."""
-        end = start + size
+    def begin(self, start: int, size: int, filled: int) -> None:
+        """Hash after an event, which then stands for the hash too. No copy waits for the kernel."""
+        end, gpu = start + size, self._kernel.gpu
         starts = range(start - start % hashing.ALIGNMENT, end, hashing.PAGE)
         spans = array.array("Q", [hashing.PAGE]) * (2 * len(starts))
         spans[::2], spans[-1] = array.array("Q", starts), end - starts[-1]
-        ctypes.memmove(self._spans[slot], spans.tobytes(), _SPAN_BYTES * len(starts))
-        self._counts[slot] = len(starts)
-        self._gpu.wait(self._stream, filled)
-        self._kernel.queue(self._spans[slot], len(starts), self._on_gpu[slot], self._stream)
-        self._gpu.record(filled, self._stream)
+        ctypes.memmove(self._spans, spans.tobytes(), _SPAN_BYTES * len(starts))
+        self._count = len(starts)
+        gpu.wait(self._stream, filled)
+        self._kernel.queue(self._spans, self._count, self._on_gpu, self._stream)
+        gpu.record(filled, self._stream)
 
-    def end(self, slot: int, stream: int) -> None:
-        size = _DIGEST_BYTES * (count := self._counts[slot])
-        self._kernel.queue(self._spans[slot], count, self._on_gpu[slot] + size, stream)
-        self._gpu.copy(self._on_host[slot], self._on_gpu[slot], 2 * size, stream)
+    def end(self, stream: int) -> None:
+        size = _DIGEST_BYTES * self._count
+        self._kernel.queue(self._spans, self._count, self._on_gpu + size, stream)
+        self._kernel.gpu.copy(self._on_host, self._on_gpu, 2 * size, stream)
 
-    def happened(self, slot: int) -> bool:
-        """What `end` queued must be done."""
-        found, size = self._on_host[slot], _DIGEST_BYTES * self._counts[slot]
-        return ctypes.string_at(found, size) != ctypes.string_at(found + size, size)
+    def found_write(self) -> bool:
+        """Compare the two hashes. What `end` queued must be done."""
+        size = _DIGEST_BYTES * self._count
+        return ctypes.string_at(self._on_host, size) != ctypes.string_at(self._on_host + size, size)
 
 
-def take_slots(pager: Pager, region: Region, card: Card, route: Route) -> Slots | None:
-    """They take at most half the budget, so that another array can be swept beside this one."""
-    pieces, half = route.pieces, pager.space.budget.limit // 2
-    wanted = min(slot_count(reads=route.reads, writes=route.writes), len(pieces))
-    size_for = functools.partial(slots_bytes, pieces, route.largest)
+class SlotDetectors(NamedTuple):
+    """These watch a chunk, and both copies of the rows that it shares with each neighbour."""
+
+    chunk: WriteDetector
+    head: Sequence[WriteDetector]  # The earlier chunk's copy is the first of the two.
+    tail: Sequence[WriteDetector]
+
+
+class SweepSlots:
+    """This is room for a few chunks, with the pipeline that fills it.
+
+    The program reaches each slot through a mapping of its own. Those lie far apart, so that the
+    array's pages, which are larger than chunks, can be mapped in the place of several slots.
+    """
+
+    def __init__(self, pager: ArrayPager, gpu: Gpu, size: int) -> None:
+        spacing = size + 2 * LARGEST_PAGE
+        try:
+            pager.space.set_margin(MOST_SLOTS * spacing)
+            region = pager.allocate(size, min(size, LARGEST_PAGE), _NAME)
+        finally:
+            pager.space.set_margin(0)
+        self.memory = Paged(pager, region)
+        tracing.name(region.buffer.address, size, _NAME, tracing.Kind.SCRATCH)
+        self.buffer, region.buffer.is_private = region.buffer, False
+        self._gpu = gpu = Gpu(gpu.driver, gpu.ordinal)
+        self.pipeline = TwoWayPipeline(gpu, gpu, MOST_SLOTS, pager.space.budget.counters)
+        self.mappings = [self.buffer.address + slot * spacing for slot in range(MOST_SLOTS)]
+        for start in self.mappings[1:]:
+            self.buffer.repeat(start)
+        self.count = 0  # The current sweep divides the room into so many slots.
+        self.detectors: list[SlotDetectors] = []
+        _log.info("A sweep takes %s of the budget for its slots.", format_size(size))
+
+    def prepare_detectors(self) -> bool:
+        """Make the write detectors unless they exist, and return whether they do."""
+        if not self.detectors and (kernel := self.memory.pager.residency.hash_kernel()):
+            gpu, pages = self._gpu, hashing.page_count(self.buffer.size)
+            with contextlib.suppress(NoRoomError):
+                spans = _divide(gpu.pinned, _SPAN_BYTES * pages)
+                on_gpu = _divide(gpu.allocate, 2 * _DIGEST_BYTES * pages)
+                on_host = _divide(gpu.pinned, 2 * _DIGEST_BYTES * pages)
+                make = functools.partial(WriteDetector, kernel, gpu.stream())
+                detectors = map(make, spans, on_gpu, on_host)
+                for chunk in detectors:
+                    head, tail = (list(itertools.islice(detectors, 2)) for _ in range(2))
+                    self.detectors.append(SlotDetectors(chunk, head, tail))
+        return bool(self.detectors)
+
+    def alias(self, backing: Paged, chunks: list[native.Piece], is_required: bool) -> None:
+        """Map the array's own pages at the addresses of those chunks, and free all the room."""
+        try:
+            self.buffer.alias(backing.region.buffer, chunks, is_required)
+        finally:
+            if not self.buffer.size:
+                self.memory.aliased = backing
+                self.memory.pager.residency.forget_pages(self.memory.region)
+                self.memory.region.pages.clear()
+
+
+def take_slots(
+    pager: ArrayPager, gpu: Gpu, region: ArrayRegion, plan: SweepPlan
+) -> SweepSlots | None:
+    """Return slots for a sweep. They leave half the budget for a sweep beside this one."""
+    half = pager.space.budget.limit // 2
+    wanted = min(slot_count(reads=plan.reads, writes=plan.writes), len(plan))
+    size_for = functools.partial(slots_bytes, plan, plan.largest)
     for count in range(wanted, 0, -1):
-        if (size := size_for(count, half)) > half and count > 1:
-            continue
-        if slots := _idle(pager, size) or _new(pager, card, size):
+        size = size_for(count, half)
+        if (size <= half or count == 1) and (slots := _find_slots(pager, gpu, size)):
             break
+    if slots and (plan.writes or slots.prepare_detectors()):
+        slots.count = count
     else:
         slots, count = None, 0
-    if slots and not (route.writes or _can_hash(slots)):
-        slots, count = None, 0
-    if slots:
-        slots.take(count)
     if count < min(wanted, _LEAST_FOR_OVERLAP):
         region.warn_once(
             "slots",
-            f"A budget of {format_size(pager.space.budget.limit)} has no room to fetch pieces of "
-            f"{format_size(route.largest)} ahead, so sweeping {region.label} is slow. Give "
-            f"chunks() fewer rows, or have {format_enough(2 * size_for(wanted, 1 << 62))} of the "
-            "budget out of use.",
+            f"A budget of {format_size(pager.space.budget.limit)} has no room to prefetch chunks "
+            f"of {format_size(plan.largest)}, so sweeping {region.label} is slow. Give chunks() "
+            f"fewer rows, or have {format_enough(2 * size_for(wanted, 1 << 62))} of the budget "
+            "out of use.",
         )
     return slots
 
 
-def _spacing(size: int) -> int:
-    return size + 2 * LARGEST_PAGE
-
-
-def _can_hash(slots: Slots) -> bool:
+def _find_slots(pager: ArrayPager, gpu: Gpu, size: int) -> SweepSlots | None:
+    """Reuse the smallest idle slots of about that size, or else allocate some."""
+    intact: Iterator[SweepSlots] = (each for each in pager.idle_slots if not each.buffer.slow_bytes)
+    fitting = (each for each in intact if size <= each.buffer.size <= 2 * size + GRANULE)
+    if slots := min(fitting, key=lambda each: each.buffer.size, default=None):
+        pager.idle_slots.remove(slots)
+        return slots
     try:
-        return bool(slots.memory.pager.residency.hash_kernel() and slots.writes)
-    except NoRoomError:
-        return False
-
-
-def _idle(pager: Pager, size: int) -> Slots | None:
-    fitting: list[Slots] = [
-        slots
-        for slots in pager.idle_slots
-        if size <= slots.size <= 2 * size + GRANULE
-        if not slots.memory.region.buffer.slow_bytes
-    ]
-    if not fitting:
+        return SweepSlots(pager, gpu, size) if pager.residency.make_room(size) else None
+    except NoRoomError:  # Another process took the room meanwhile.
         return None
-    pager.idle_slots.remove(slots := min(fitting, key=lambda slots: slots.size))
-    return slots
 
 
-def _new(pager: Pager, card: Card, size: int) -> Slots | None:
-    if not pager.residency.make_room(size):
-        return None
-    try:
-        pager.space.set_margin(MOST_SLOTS * _spacing(size))
-        memory = pager.allocate(size, min(size, LARGEST_PAGE), _NAME, _NAME, Kind.SCRATCH)
-    except NoRoomError:  # another process took the room meanwhile
-        return None
-    finally:
-        pager.space.set_margin(0)
-    memory.region.buffer.is_private = False
-    return Slots(memory, Gpu(card.gpu.driver, card.ordinal))
+def _divide(allocate: Callable[[int], int], each: int) -> range:
+    """Allocate so many bytes for each of every slot's five detectors. Return their addresses."""
+    first = allocate(total := 5 * MOST_SLOTS * each)
+    return range(first, first + total, each)

@@ -1,206 +1,161 @@
-"""One pass over an array, piece by piece."""
+"""A sweep is one pass over an array, chunk by chunk. This module begins and ends it."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Generator
 
 from overspill._base.errors import OverspillError
-from overspill.arrays.access import declare, finish_for_views, warn_of_views
-from overspill.arrays.devices import Card
-from overspill.arrays.layout import Layout
-from overspill.arrays.pager import Memory, Pager
-from overspill.arrays.prefetcher import CpuCourier, GpuCourier, Piece, Route
-from overspill.arrays.region import Claim, Hold, Window
+from overspill.arrays import access
+from overspill.arrays.layout import Layout, SweepPlan
+from overspill.arrays.pager import Memory, Paged
+from overspill.arrays.prefetcher import CpuSweepPrefetcher, GpuSweepPrefetcher
+from overspill.arrays.region import AccessKind, AccessWindow, OpenAccess
 from overspill.memory import tracing
 from overspill.memory.tracing import Use
 from overspill.policy.paging.prefetch import spread
 
-_on_last_piece: dict[_Sweep, tuple[int, int]] = {}
-"""In the order in which they got there, each with its thread and its number of pieces."""
+_Prefetcher = CpuSweepPrefetcher | GpuSweepPrefetcher
+
+_on_last_chunk: dict[_Sweep, tuple[int, int]] = {}
+"""These sweeps are in the order in which they got there, with their threads and chunk counts."""
 
 
-class Pieces(Sequence[Piece]):
-    """How the first axis is divided. There can be too many pieces to list."""
-
-    def __init__(self, layout: Layout, rows: int, halo: int) -> None:
-        self._layout, self._rows, self._halo = layout, rows, halo
-        self._starts = range(0, layout.shape[0], rows)
-        self._row_bytes = layout.nbytes // max(1, layout.shape[0])
-        self.largest = min(layout.shape[0], rows + 2 * halo) * self._row_bytes
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def __getitem__(self, index: Any) -> Any:
-        rows = self.rows(index)
-        return Piece(
-            self._layout.offset + rows.start * self._row_bytes, len(rows) * self._row_bytes
-        )
-
-    def rows(self, index: int) -> range:
-        start, length = self._starts[index], self._layout.shape[0]
-        return range(max(0, start - self._halo), min(length, start + self._rows + self._halo))
+def sweep(memory: Paged, plan: SweepPlan) -> Generator[tuple[Memory, range], None, None]:
+    """Yield each chunk's memory and rows."""
+    state = _Sweep(memory, plan)
+    try:
+        for index in range(len(plan)):
+            with memory.pager:
+                if not index:
+                    state.begin()
+                chunk = state.advance(index)
+            yield chunk, plan.rows(index)
+        # `zip` never asks again those that kept step with this one, so they end with it. An outer
+        # loop's sweep is not among them, since it reached its last chunk earlier.
+        order = list(waiting := _on_last_chunk.copy())
+        for other in order[order.index(state) + 1 :] if state in waiting else ():
+            if waiting[other] == waiting[state]:
+                other.pager.defer(other.end, waits=True)
+    finally:
+        memory.pager.defer(state.end, waits=True)
 
 
-class Passing(Memory):
-    """A piece's bytes, until the sweep goes on."""
+class _ChunkMemory(Memory):
+    """These are a chunk's bytes until the sweep goes on. A loop's variable then keeps nothing."""
 
-    def __init__(self, pager: Pager, courier: CpuCourier | GpuCourier) -> None:
-        super().__init__(pager.device, courier.address)
-        self._space = pager.space
-        self.courier: CpuCourier | GpuCourier | None = courier
+    def __init__(self, memory: Paged, prefetcher: _Prefetcher) -> None:
+        self.device, self._lock = memory.device, memory.pager.space.lock
+        self.current: tuple[Paged, _Prefetcher] | None = memory, prefetcher
 
     @property
-    def address(self) -> int:
-        return self._present().address
+    def address(self) -> int:  # type: ignore[override]
+        return self._require_current()[1].address
 
-    def admit(self, stream: int | None) -> None:
-        with self._space.lock:
-            self._present().admit(stream)
+    def use_on(self, stream: int | None) -> None:
+        with self._lock:
+            if isinstance(prefetcher := self._require_current()[1], GpuSweepPrefetcher):
+                prefetcher.use_on(stream)
 
     def export(self, layout: Layout | None) -> object:
-        with self._space.lock:
-            return self._present().export()
+        with self._lock:
+            memory, prefetcher = self._require_current()
+            return prefetcher.export() if isinstance(prefetcher, GpuSweepPrefetcher) else memory
 
-    def expire(self) -> None:
-        """A loop's variable outlives the sweep, and must not keep its slots."""
-        self.courier = None
-
-    def _present(self) -> CpuCourier | GpuCourier:
-        if self.courier is None:
+    def _require_current(self) -> tuple[Paged, _Prefetcher]:
+        if self.current is None:
             raise OverspillError(
                 "This chunk is over: its sweep has gone on, and another may be in its place. Use "
                 "a chunk only until the next one is asked for, and copy what you need to keep."
             )
-        return self.courier
-
-
-def sweep(route: Route, layout: Layout) -> Generator[Passing, None, None]:
-    pager = route.memory.pager
-    state = _Sweep(route, route.memory.window(layout, writes=route.writes))
-    try:
-        for index in range(len(route.pieces)):
-            with pager:
-                if not index:
-                    state.begin()
-                piece = state.advance(index)
-            yield piece
-        for other in state.followers():
-            other.pager.soon(other.end, waits=True)
-    finally:
-        pager.soon(state.end, waits=True)
+        return self.current
 
 
 class _Sweep:
-    def __init__(self, route: Route, window: Window) -> None:
-        self._route, self.window = route, window
-        self.pager, self._region = route.memory.pager, window.region
-        self._courier: CpuCourier | GpuCourier | None = None
-        self._claim: Claim | None = None
-        self._hold: Claim | None = None
-        self._passing: Passing | None = None
+    def __init__(self, memory: Paged, plan: SweepPlan) -> None:
+        self._memory, self._plan = memory, plan
+        self.pager, self._region = memory.pager, memory.region
+        self._window = memory.window(plan.layout, writes=plan.writes)
+        self._prefetcher: _Prefetcher | None = None
+        self._access: OpenAccess | None = None
+        self._chunk: _ChunkMemory | None = None
+        self._chunk_access: OpenAccess | None = None  # It keeps an unstaged chunk from eviction.
         self._digest: tuple[int, int, bytes] | None = None
-        self._interrupted: object = None
-        """What keeps pointers to the present piece valid, after another access has ended this."""
+        self._last_view: object = None  # It keeps pointers valid if another access ends this.
 
     def begin(self) -> None:
-        pager, region, window = self.pager, self._region, self.window
-        self._claim = declare(pager, window, Hold.NONE)
-        if region.was_swept:  # for a single pass, a move would cost more than it saves
+        pager, region, window = self.pager, self._region, self._window
+        self._access = access.declare(pager, window, AccessKind.ANYWHERE)
+        if region.was_swept:  # For a single pass, a move would cost more than it saves.
             self._fill_free_room()
         region.was_swept = True
-        pager.residency.reveal(region)
-        route, card = self._route, pager.device
-        if isinstance(card, Card):
-            others = [each for each in region.sweeps if each.window.layout.overlaps(window.layout)]
-            for other in others:  # either sweep could write to a piece, so neither may have a copy
-                other.note_export(window.pages)
-            in_place = {page for other in others for page in other.window.pages}
-            self._courier = GpuCourier(route, card, in_place)
+        pager.residency.publish(region)
+        if gpu := pager.device.gpu:
+            self._prefetcher = GpuSweepPrefetcher(self._memory, gpu, self._plan)
         else:
-            self._courier = CpuCourier(route)
-        region.sweeps[self] = None
-        if isinstance(card, Card) and not card.is_integrated:
-            shared = region.open_to_writes()
-            warn_of_views(window._replace(pages=[page for page in window.pages if page in shared]))
+            self._prefetcher = CpuSweepPrefetcher(self._memory, self._plan)
+        region.sweep_hooks[self] = self._yield_to
+        if gpu and not pager.device.is_integrated:
+            access.warn_of_views(region, region.written_in_place().intersection(window.pages))
 
-    def advance(self, index: int) -> Passing:
-        if self._courier is None:
+    def advance(self, index: int) -> Memory:
+        if (prefetcher := self._prefetcher) is None:
             raise OverspillError(
                 f"The sweep of {self._region.label} was ended by another access to the same "
                 "elements, and what it had written is kept. While it runs, use only its chunks."
             )
-        self._take_back(self._courier)
-        region, (offset, size) = self._region, self._route.pieces[index]
-        self._courier.serve(index)
-        if is_home := (address := self._courier.address) == region.buffer.address + offset:
-            self._hold = region.claim(region.pages_in(offset, size), Hold.USE)
+        self._release_chunk(prefetcher)
+        prefetcher.acquire(index)
+        region, plan, (offset, size) = self._region, self._plan, self._plan[index]
+        if is_in_place := (address := prefetcher.address) == region.buffer.address + offset:
+            self._chunk_access = region.open(region.pages_in(offset, size), AccessKind.KERNEL)
         if tracing.is_on():
-            how = Use.WRITTEN * self._route.writes | Use.STAGED * (not is_home or self._is_on_cpu)
-            tracing.use(region.buffer.address + offset, size, Use(how))
-        if self.pager.audit.is_on and not self._route.writes:
+            is_staged = not (is_in_place and self.pager.device.gpu)
+            how = Use(Use.WRITTEN * plan.writes | Use.STAGED * is_staged)
+            tracing.use(region.buffer.address + offset, size, how)
+        if self.pager.audit.is_on and not plan.writes:
             self._digest = (address, size, self.pager.audit.digest(address, size))
-        self._passing = Passing(self.pager, self._courier)
-        if index == len(self._route.pieces) - 1:
-            _on_last_piece[self] = (threading.get_ident(), index + 1)
-        return self._passing
-
-    def followers(self) -> list[_Sweep]:
-        """Those that kept step with it to the end. Once it is exhausted, `zip` never asks them
-        again. An outer loop's sweep is not among them, since it reached its last piece earlier."""
-        waiting = _on_last_piece.copy()
-        order = list(waiting)
-        later = order[order.index(self) + 1 :] if self in waiting else []
-        return [other for other in later if waiting[other] == waiting[self]]
-
-    def write_back(self) -> None:
-        if isinstance(self._courier, GpuCourier):
-            self._courier.write_back()
-
-    def note_export(self, pages: Sequence[int]) -> None:
-        if isinstance(self._courier, GpuCourier):
-            self._courier.note_export(pages)
-
-    def interrupt(self) -> None:
-        if isinstance(courier := self._courier, GpuCourier):
-            self._interrupted = courier.export()
-            courier.leave_slots()
-        self.end()
+        self._chunk = _ChunkMemory(self._memory, prefetcher)
+        if index == len(plan) - 1:
+            _on_last_chunk[self] = (threading.get_ident(), len(plan))
+        return self._chunk
 
     def end(self) -> None:
-        courier, self._courier = self._courier, None
-        self._region.sweeps.pop(self, None)
-        _on_last_piece.pop(self, None)
-        try:
-            if courier is not None:
-                try:
-                    self._take_back(courier)
-                finally:
-                    courier.close()
-                    finish_for_views(self.pager, [self.window])
-        finally:
-            claim, self._claim = self._claim, None
-            if claim is not None:
-                self._region.claims.discard(claim)
-        if claim is not None:
-            self.pager.audit.check(self._region.pages[page] for page in claim.pages)
+        prefetcher, self._prefetcher = self._prefetcher, None
+        declared, self._access = self._access, None
+        self._region.sweep_hooks.pop(self, None)
+        _on_last_chunk.pop(self, None)
+        with contextlib.ExitStack() as then:
+            if declared:
+                then.callback(access.finish, self.pager, [self._window])
+                then.callback(self._region.accesses.discard, declared)
+            if prefetcher:
+                then.callback(prefetcher.close)
+                self._release_chunk(prefetcher)
 
-    @property
-    def _is_on_cpu(self) -> bool:
-        return isinstance(self._courier, CpuCourier)
-
-    def _take_back(self, courier: CpuCourier | GpuCourier) -> None:
-        passing, digest, self._passing, self._digest = self._passing, self._digest, None, None
-        if passing is None:
+    def _yield_to(self, other: AccessWindow) -> None:
+        """Prepare for another access. If it overlaps and either writes, this sweep ends."""
+        if not other.layout.overlaps(self._plan.layout):
             return
-        passing.expire()
-        self._hold = None
+        on_gpu = self._prefetcher if isinstance(self._prefetcher, GpuSweepPrefetcher) else None
+        if other.writes or self._plan.writes:
+            if on_gpu:
+                self._last_view = on_gpu.export()
+                on_gpu.leave_slots()
+            self.end()
+        elif on_gpu:
+            on_gpu.write_back()
+
+    def _release_chunk(self, prefetcher: _Prefetcher) -> None:
+        chunk, digest, self._chunk, self._digest = self._chunk, self._digest, None, None
+        if chunk is None:
+            return
+        chunk.current = self._chunk_access = None
         was_written = digest and self.pager.audit.digest(*digest[:2]) != digest[2]
-        courier.take_back()
+        prefetcher.release()
         if was_written:
-            self.pager.audit.excuse(self._region, self.window.pages)
+            self.pager.audit.expect_write(self._region, self._window.pages)
             raise OverspillError(
                 f"An undeclared write changed a chunk of {self._region.label}. "
                 "Drop writes=False from chunks()."
@@ -208,9 +163,7 @@ class _Sweep:
 
     def _fill_free_room(self) -> None:
         region, residency = self._region, self.pager.residency
-        pages = [page for page in self.window.pages if not region.stays_on_host(page)]
-        if not (away := [region.pages[page] for page in pages if not region.is_resident(page)]):
-            return
-        room = residency.room()
-        fits = sum(page.size for page in away) <= room
-        residency.bring(away if fits else spread(away, room // region.page_size))
+        pages = region.pages_at(n for n in self._window.pages if not region.stays_on_host(n))
+        if spilled := [page for page in pages if not page.is_resident]:
+            fits = sum(page.size for page in spilled) <= (room := residency.room())
+            residency.promote(spilled if fits else spread(spilled, room // region.page_size))

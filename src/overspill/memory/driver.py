@@ -1,4 +1,4 @@
-"""Plain calls of the CUDA driver, for asking and measuring. Paging goes through the core."""
+"""This module makes plain calls of the CUDA driver. Paging goes through the core instead."""
 
 import ctypes
 import uuid
@@ -9,8 +9,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64
 from overspill._base.errors import NoRoomError, OverspillError, UnsupportedError
 from overspill.memory.space import DRIVER
 
-USES_HOST_PAGE_TABLES = 100
-"""The device attribute that a coherent link sets."""
+USES_HOST_PAGE_TABLES = 100  # A coherent link sets this device attribute.
 INTEGRATED = 18
 NO_DEVICE = "CUDA_ERROR_NO_DEVICE"
 _OUT_OF_MEMORY = 2
@@ -26,52 +25,54 @@ class Driver:
         self.call("cuInit", 0)
 
     def call(self, name: str, *arguments: object) -> None:
-        """Every integer is passed as a whole word."""
+        """Call a function, with every integer as a 64-bit word, and raise if it fails."""
         words = [c_uint64(each) if isinstance(each, int) else each for each in arguments]
         if result := getattr(self._library, name)(*words):
             self._library.cuGetErrorName(result, byref(text := c_char_p()))
-            cause = (text.value or b"%d" % result).decode()
-            raise (NoRoomError if result == _OUT_OF_MEMORY else OverspillError)(
-                f"{name} gave {cause}"
-            )
-
-    def current_context(self) -> int:
-        """Return this thread's, or 0. It comes before most calls, and so is kept lean."""
-        context = c_uint64()
-        self._library.cuCtxGetCurrent(byref(context))
-        return context.value
-
-    def has(self, name: str) -> bool:
-        return hasattr(self._library, name)
+            error = NoRoomError if result == _OUT_OF_MEMORY else OverspillError
+            raise error(f"{name} gave {text.value.decode() if text.value else result}")
 
     def make(self, name: str, *arguments: object) -> int:
-        """For a call whose first parameter receives a handle."""
+        """Call a function whose first parameter receives a handle, and return that."""
         self.call(name, byref(made := c_uint64()), *arguments)
         return made.value
 
     def ask(self, name: str, *arguments: object) -> int:
+        """Call a function whose first parameter receives an `int`, and return that."""
         self.call(name, byref(answer := c_int()), *arguments)
         return answer.value
 
+    def has(self, name: str) -> bool:
+        return hasattr(self._library, name)
+
+    def current_context(self) -> int:
+        """Return this thread's context, or 0. It precedes most calls, so it skips `call`."""
+        self._library.cuCtxGetCurrent(byref(context := c_uint64()))
+        return context.value
+
+    @contextmanager
+    def pushed(self, context: int) -> Iterator[None]:
+        self.call("cuCtxPushCurrent_v2", context)
+        try:
+            yield
+        finally:
+            self.make("cuCtxPopCurrent_v2")
+
     @contextmanager
     def primary_context(self, ordinal: int) -> Iterator[int]:
-        """Make it current, and give its device."""
+        """Make a GPU's primary context current, and yield its device."""
         device = self.ask("cuDeviceGet", ordinal)
         context = self.make("cuDevicePrimaryCtxRetain", device)
         try:
-            self.call("cuCtxPushCurrent_v2", context)
-            try:
+            with self.pushed(context):
                 yield device
-            finally:
-                self.make("cuCtxPopCurrent_v2")
         finally:
             self.call("cuDevicePrimaryCtxRelease_v2", device)
 
     def uuids(self) -> list[str]:
-        """By ordinal."""
-        found = []
+        """Return the UUIDs of the GPUs, by ordinal."""
+        found, digits = [], ctypes.create_string_buffer(16)
         for ordinal in range(self.ask("cuDeviceGetCount")):
-            digits = ctypes.create_string_buffer(16)
             self.call("cuDeviceGetUuid_v2", digits, self.ask("cuDeviceGet", ordinal))
             found.append(f"GPU-{uuid.UUID(bytes=digits.raw)}")
         return found

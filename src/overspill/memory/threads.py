@@ -1,7 +1,7 @@
-"""Keeping other threads' launches off pages that are unmapped for a moment.
+"""This module keeps other threads from launching on pages that are unmapped for a moment.
 
 A call that unmaps keeps the GIL, so no other thread begins a native call meanwhile. Before it
-unmaps, `native/core/cuda/threads.c` waits until all other threads are asleep, Python's or not.
+unmaps, `native/core/cuda/drain.c` waits until all other threads are asleep, Python's or not.
 """
 
 import time
@@ -10,7 +10,7 @@ from ctypes import c_uint64
 
 from overspill.memory.native import ThreadBusyError, Threads
 
-_PATIENCE_MS = 300  # OpenMP's and OpenBLAS's workers spin for up to 200 ms after their last task
+_PATIENCE_MS = 300  # OpenMP's and OpenBLAS's workers spin for up to 200 ms after their last task.
 _RETRY_MS = 2
 _BACKOFF_SECONDS, _REQUIRED_SECONDS = 2.0, 60.0
 
@@ -18,7 +18,7 @@ _BACKOFF_SECONDS, _REQUIRED_SECONDS = 2.0, 60.0
 class Gate:
     def __init__(self) -> None:
         self.other_contexts: Callable[[], Sequence[int]] = tuple
-        """Those whose work can reach the pages too."""
+        """It gives the contexts, besides the primary one, whose work can reach the pages."""
         self._backs_off_until = 0.0
 
     def call(self, unmap: Callable[[Threads], object], *, is_required: bool) -> None:
@@ -34,7 +34,7 @@ class Gate:
             time.sleep(_RETRY_MS / 1e3)
 
     def _try(self, unmap: Callable[[Threads], object]) -> bool:
-        """After a failure, attempts are short for a while, since each stops all Python threads."""
+        """Try once. After a failure, tries are short for a while, since each holds the GIL."""
         is_patient, contexts = time.monotonic() >= self._backs_off_until, self.other_contexts()
         listed = (c_uint64 * len(contexts))(*contexts)
         try:

@@ -1,4 +1,4 @@
-"""Which pages of an array to bring in before they are asked for."""
+"""This module decides which pages of an array are prefetched, and sizes a sweep's slots."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,88 +7,80 @@ from typing import TypeVar
 from overspill._base.sizes import GRANULE, MIB, round_up
 
 Item = TypeVar("Item")
+Ranges = Sequence[tuple[int, int]]  # Each is an offset and a size.
 
 LARGEST_PAGE = 128 * MIB
 MOST_SLOTS = 5
+BUDGETS_PER_LOOKAHEAD = 8
 
 _MOST_AHEAD = 64
-_HASH_ALIGNMENT = 16
-_BUDGETS_PER_LOOKAHEAD = 8
-_PIECES_PER_SWEEP, _LARGEST_PIECE = 64, 32 * MIB
+_CHUNKS_PER_SWEEP, _LARGEST_CHUNK = 64, 32 * MIB
 
 
-class Stride:
-    """Follows where the uses of one array start. Two equal steps in a row are a pattern."""
+class StrideHistory:
+    """A stride history predicts an array's next uses, once it has seen two equal steps in a row."""
 
     def __init__(self) -> None:
-        self.step = 0
         self._start: int | None = None
-        self._ahead = 0
+        self._pages: Sequence[int] = ()
+        self._step = self._ahead = 0
 
-    def see(self, start: int) -> None:
-        step, self._start = 0 if self._start is None else start - self._start, start
-        is_steady = step == self.step != 0
+    def observe(self, start: int, pages: Sequence[int]) -> Sequence[int]:
+        """Record a use, and return its new pages. Sliding on within a page is one use of it."""
+        step, before = 0 if self._start is None else start - self._start, self._pages
+        is_steady = step == self._step != 0
         self._ahead = min(_MOST_AHEAD, max(1, 2 * self._ahead)) if is_steady else 0
-        self.step = step
+        self._start, self._pages, self._step = start, pages, step
+        return [page for page in pages if page not in before] if step else pages
 
     def shifts(self, page: int) -> Iterator[int]:
-        """How far from the last use the next ones will start. It looks further as trust grows."""
-        step = self.step if abs(self.step) >= page else page if self.step > 0 else -page
+        """Return how far from the last use the next ones will start. Each hit doubles the count."""
+        step = self._step if abs(self._step) >= page else page if self._step > 0 else -page
         return (step * count for count in range(1, self._ahead + 1))
 
 
-def lookahead_bytes(budget: int) -> int:
-    return budget // _BUDGETS_PER_LOOKAHEAD
-
-
-def piece_bytes(array_bytes: int) -> int:
-    """For a sweep. It must not depend on the budget, or a sum over the pieces would too."""
-    return min(_LARGEST_PIECE, max(GRANULE, array_bytes // _PIECES_PER_SWEEP))
+def chunk_bytes(array_bytes: int) -> int:
+    """Return a chunk's default size. If it depended on the budget, so would a sum over chunks."""
+    return min(_LARGEST_CHUNK, max(GRANULE, array_bytes // _CHUNKS_PER_SWEEP))
 
 
 def slot_count(*, reads: bool, writes: bool) -> int:
-    """One is in use, one is on its way back, and one absorbs unevenness. Fetching takes another,
-    and so does waiting for the digests of a piece that is only read."""
+    """Count a slot in use, one that is written back, and one that absorbs jitter.
+
+    Fetching takes another, and so does waiting for the hashes of a chunk that is only read.
+    """
     return 3 + reads + (not writes)
 
 
-def slots_bytes(pieces: Sequence[tuple[int, int]], largest: int, count: int, most: int) -> int:
-    """Return the room for so many slots. Pieces are offsets and sizes, and small ones share
-    granules, of which they take no more than `most` allows."""
+def slots_bytes(chunks: Ranges, largest: int, count: int, most: int) -> int:
+    """Return the room for so many slots. Small chunks share granules, up to `most` bytes."""
     if largest >= GRANULE:
-        is_aligned = not any(pieces[at][0] % GRANULE for at in range(min(2, len(pieces))))
+        is_aligned = not any(chunks[at][0] % GRANULE for at in range(min(2, len(chunks))))
         return count * (round_up(largest, GRANULE) + GRANULE * (not is_aligned))
-    start = pieces[0][0] - pieces[0][0] % GRANULE
-    size = min(count * largest + GRANULE, sum(pieces[-1]) - start, most - most % GRANULE)
+    start = chunks[0][0] - chunks[0][0] % GRANULE
+    size = min(count * largest + GRANULE, sum(chunks[-1]) - start, most - most % GRANULE)
     return round_up(max(size, 1), GRANULE)
 
 
 def slot_position(
-    offset: int,
-    size: int,
-    capacity: int,
-    preferred: int,
-    taken: Sequence[tuple[int, int]],
-    *,
-    is_hashed: bool,
+    offset: int, size: int, capacity: int, preferred: int, taken: Ranges, alignment: int
 ) -> int | None:
-    """Return where a piece can lie in the slots' room, from `preferred` on and then from the start.
+    """Return where a chunk fits in the slots' room, from `preferred` on and then from the start.
 
     It keeps its offset within a granule, so that its own pages can be mapped in the slot's place,
-    and libraries choose the same kernels. A hash also reads the bytes back to an aligned address.
+    and libraries choose the same kernels. It also takes the bytes back to a multiple of
+    `alignment`, which a hash reads.
     """
-    slack = _HASH_ALIGNMENT if is_hashed else 1
     positions = range(offset % GRANULE, capacity - size + 1, GRANULE)
     first = preferred // GRANULE
     for position in itertools.chain(positions[first:], positions[:first]):
-        start, end = position - position % slack, position + size
-        if all(end <= at - at % slack or at + length <= start for at, length in taken):
+        start, end = position - position % alignment, position + size
+        if all(end <= at - at % alignment or at + length <= start for at, length in taken):
             return position
     return None
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """So many of them, evenly spaced from the first on. Between resident pages that are chosen so,
-    the link never idles."""
+    """Return so many evenly spaced items. With such pages resident, the link never idles."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]

@@ -1,75 +1,71 @@
-"""Noticing that the CPU and the GPU take turns on the same pages, which then stay on the host.
+"""This module detects pages that thrash between the CPU and the GPU, and keeps them on the host.
 
-A round is a turn of the GPU's and the turn of the CPU's that follows. Nobody knows how often a
-kernel reads a page, so whether staying was right is judged by the clock.
+A cycle is a phase of the GPU's uses and the phase of the CPU's that follows. Nobody knows how often
+a kernel reads a page, so the clock judges whether keeping it on the host was right.
 """
 
 from collections.abc import Collection, Set
 from dataclasses import dataclass, field
 
-_ROUNDS = 3
-_SHARE_OF_MOVES = 1 / 4  # of a round's time, below which there is little to win
-_SLOWER, _STRIKES = 1.5, 2
-_PATIENCE_FACTOR = 4
+_FIRST_THRESHOLD, _BACKOFF = 3, 4
+_SHARE_OF_MOVES = 1 / 4  # If moves take less of a cycle's time, there is little to win.
+_SLOWDOWN, _MOST_SLOW_CYCLES = 1.5, 2
 
 
 @dataclass(slots=True)
-class _Round:
+class _Cycle:
     began: float
     uses: int = 0
-    seconds: float | None = None
-    """The GPU's turn, and the moves that end it. None until the CPU's turn has begun."""
+    seconds: float | None = None  # Once the CPU's phase begins, this is the GPU's, with the moves.
     moving_seconds: float = 0.0
-    came: set[int] = field(default_factory=set)
-    bounced: set[int] = field(default_factory=set)
+    promoted: set[int] = field(default_factory=set)
+    thrashed: set[int] = field(default_factory=set)
 
 
-class Guard:
-    """For one array."""
-
+class ThrashingDetector:
     def __init__(self) -> None:
-        self.staying: Set[int] = frozenset()
-        self._round: _Round | None = None
-        self._last_with_moves = _Round(0.0)
-        self._patience = _ROUNDS
-        self._bounces = self._strikes = 0
+        self.kept_on_host: Set[int] = frozenset()
+        self._cycle: _Cycle | None = None
+        self._last_thrashing = _Cycle(0.0)
+        self._threshold = _FIRST_THRESHOLD
+        self._thrashing_cycles = self._slow_cycles = 0
 
-    def gpu_uses(self, now: float) -> None:
-        if self._round is not None and self._round.seconds is not None:
-            self._judge(self._round, self._round.seconds)
-            self._round = None
-        self._round = self._round or _Round(now)
-        self._round.uses += 1
-        if self.staying and self._round.uses > 2 * self._last_with_moves.uses + 2:
-            self._let_go()  # the CPU has lost interest
+    def note_gpu_use(self, now: float) -> None:
+        if self._cycle is not None and self._cycle.seconds is not None:
+            self._judge(self._cycle, self._cycle.seconds)
+            self._cycle = None
+        self._cycle = self._cycle or _Cycle(now)
+        self._cycle.uses += 1
+        if self.kept_on_host and self._cycle.uses > 2 * self._last_thrashing.uses + 2:
+            self._release()  # The CPU has stopped using the pages.
 
-    def came(self, pages: Collection[int], seconds: float) -> None:
-        if self._round is not None and pages:
-            self._round.came.update(pages)
-            self._round.moving_seconds += seconds
+    def note_promotion(self, pages: Collection[int], seconds: float) -> None:
+        if self._cycle is not None and pages:
+            self._cycle.promoted.update(pages)
+            self._cycle.moving_seconds += seconds
 
-    def cpu_uses(self, now: float, left: Collection[int], seconds: float) -> None:
-        """At `now` the GPU's work was done. Then pages `left` the GPU, which took `seconds`."""
-        if (this := self._round) is None:
-            return
-        this.seconds = (now - this.began if this.seconds is None else this.seconds) + seconds
-        this.moving_seconds += seconds
-        this.bounced.update(this.came.intersection(left))
+    def note_cpu_use(self, now: float, evicted: Collection[int], seconds: float) -> None:
+        """Record that the GPU's work was done at `now`, and that evicting then took `seconds`."""
+        if cycle := self._cycle:
+            before = now - cycle.began if cycle.seconds is None else cycle.seconds
+            cycle.seconds = before + seconds
+            cycle.moving_seconds += seconds
+            cycle.thrashed.update(cycle.promoted.intersection(evicted))
 
-    def _judge(self, this: _Round, seconds: float) -> None:
-        if this.bounced and this.moving_seconds >= _SHARE_OF_MOVES * seconds:
-            self._bounces, self._last_with_moves = self._bounces + 1, this
-            if self._bounces >= self._patience:
-                self.staying = self.staying | this.bounced
-        elif self.staying:
-            is_slower = seconds > _SLOWER * (self._last_with_moves.seconds or 0)
-            self._strikes = self._strikes + 1 if is_slower else 0
-            if self._strikes >= _STRIKES:
-                self._let_go()
+    def _judge(self, cycle: _Cycle, seconds: float) -> None:
+        if cycle.thrashed and cycle.moving_seconds >= _SHARE_OF_MOVES * seconds:
+            self._thrashing_cycles, self._last_thrashing = self._thrashing_cycles + 1, cycle
+            if self._thrashing_cycles >= self._threshold:
+                self.kept_on_host |= cycle.thrashed
+        elif self.kept_on_host:
+            is_slower = seconds > _SLOWDOWN * (self._last_thrashing.seconds or 0)
+            self._slow_cycles = self._slow_cycles + 1 if is_slower else 0
+            if self._slow_cycles >= _MOST_SLOW_CYCLES:
+                self._release()
         else:
-            self._bounces = 0
+            self._thrashing_cycles = 0
 
-    def _let_go(self) -> None:
-        self.staying = frozenset()
-        self._bounces = self._strikes = 0
-        self._patience *= _PATIENCE_FACTOR
+    def _release(self) -> None:
+        self.kept_on_host = frozenset()
+        self._thrashing_cycles = self._slow_cycles = 0
+        self._threshold *= _BACKOFF

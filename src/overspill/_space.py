@@ -1,4 +1,4 @@
-"""The public `Space`."""
+"""This module defines the public `Space`, which joins arrays with their checkpoints."""
 
 from __future__ import annotations
 
@@ -9,18 +9,16 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from overspill import _api
-from overspill._base import sizes as layout_policy
+from overspill._base import sizes
 from overspill._base.errors import ArgumentError, NoRoomError, OverspillError
 from overspill._base.sizes import Size, format_size, parse_size
 from overspill.arrays import access
 from overspill.arrays.array import Array
-from overspill.arrays.devices import Card
 from overspill.arrays.dtypes import dtype_of
 from overspill.arrays.layout import Layout, shape_of
-from overspill.arrays.opening import open_pager
-from overspill.arrays.pager import Paged
-from overspill.arrays.region import Window
+from overspill.arrays.pager import ArrayPager, Paged
+from overspill.arrays.region import AccessWindow
+from overspill.memory import tracing
 from overspill.memory.stats import Stats
 from overspill.policy.paging.prefetch import LARGEST_PAGE
 from overspill.quota.tenancy import Application
@@ -31,7 +29,7 @@ _LONGEST_NAME = 1024
 
 
 class Space:
-    """Arrays on one device, which together take at most `budget` of its fast memory.
+    """A space holds arrays on one device, which together take at most `budget` of fast memory.
 
     Args:
         budget: Such as `"8GiB"`, `"50%"` of the device, or a byte count. By default three quarters
@@ -40,7 +38,7 @@ class Space:
         host_limit: The most RAM to pin. By default three quarters of what is available.
         spill_dir: Where the CPU back end keeps its file. By default the user's cache folder.
         quota: Makes the space a tenant of `overspill daemon`, which guarantees it so much. The
-            budget then follows the daemon's terms, and `budget` is only its most.
+            budget then follows the daemon's grant, and `budget` is only its most.
         name: The tenant's name, by default the program's.
         debug: Whether to raise on writes that were not declared. It is slow.
     """
@@ -57,14 +55,16 @@ class Space:
         debug: bool = False,
     ) -> None:
         application = Application(quota, name)
-        pager = self._pager = open_pager(budget, device, host_limit, spill_dir, application, debug)
+        if not isinstance(debug, bool):
+            raise ArgumentError(f"debug= takes True or False, not {debug!r:.80}.")
+        pager = self._pager = ArrayPager(budget, device, host_limit, spill_dir, application, debug)
         self._named: dict[str, Array] = {}
-        self._close = weakref.finalize(self, pager.soon, pager.close)
+        self._close = weakref.finalize(self, pager.defer, pager.close)
         self._close.atexit = False
 
     @property
     def device(self) -> str:
-        """`"cuda:N"` or `"cpu"`."""
+        """The device is `"cuda:N"` or `"cpu"`."""
         return self._pager.device.name
 
     def array(
@@ -85,23 +85,22 @@ class Space:
                 about a sixteenth of the array or of the budget, and at most 64 MiB.
         """
         layout, pager = Layout.packed(shape_of(shape), dtype_of(dtype)), self._pager
-        label = _label(name) if name else f"an array of the shape {layout.shape}"
+        label = f"the array {name!r}" if name else f"an array of the shape {layout.shape}"
         if max(layout.nbytes, *layout.strides, 0) > _LARGEST_ARRAY:
-            raise NoRoomError(
-                f"No array is larger than {format_size(_LARGEST_ARRAY)}. Split {label}."
-            )
-        page = layout_policy.page_size(min(layout.nbytes, pager.most_budget))
+            most = format_size(_LARGEST_ARRAY)
+            raise NoRoomError(f"No array is larger than {most}. Split {label}.")
+        page = sizes.page_size(min(layout.nbytes, pager.most_budget))
         page = page if page_size is None else _page_size(page_size)
         self._require_open()
         with pager:
             self._check_name(name)
-            memory = pager.allocate(layout.nbytes, page, label, name or f"array{layout.shape}")
-            region = memory.region
-            if isinstance(card := pager.device, Card):
-                for offset, size, _ in region.runs(0, region.buffer.size):
-                    card.gpu.call("cuMemsetD8Async", memory.address + offset, 0, size, 0)
-                card.gpu.finish(0)
-            pager.audit.follow(region)
+            region = pager.allocate(layout.nbytes, page, label)
+            memory = Paged(pager, region)
+            tracing.name(memory.address, region.buffer.size, name or f"array{layout.shape}")
+            if gpu := pager.device.gpu:
+                gpu.zero_runs(memory.address, region.runs(0, region.buffer.size), 0)
+                gpu.finish(0)
+            pager.audit.watch(region)
             array = Array(memory, layout, name)
             if name is not None:
                 self._named[name] = array
@@ -122,19 +121,23 @@ class Space:
     def synchronize(self) -> None:
         """Wait for all the work that is queued on the device, and let NumPy's views see it."""
         self._require_open()
-        with self._pager:
-            self._pager.space.drain()
-            for region in list(self._pager.residency.regions):
-                for copies in (*region.sweeps, *region.leftovers):
-                    copies.write_back()
-                self._pager.residency.update_views(region)
-            self._pager.audit.check_all()
+        with (pager := self._pager):
+            pager.space.drain()
+            for region in list(pager.residency.regions):
+                for owner in list(region.slot_owners):
+                    owner.write_back()
+                pager.residency.update_host_copies(region)
+            digests = pager.audit.digests
+            pager.audit.check(page for each in digests for page in each.pages_at(digests[each]))
 
     def checkpoint(
         self, path: str | os.PathLike[str], *, keep: int | None = None, full: bool = False
     ) -> CheckpointInfo:
         """Add a checkpoint of the named arrays to a folder, as `overspill.checkpoint` does."""
-        return _api.checkpoint_space(path, self, keep, full)
+        from overspill.state.checkpoint.saving import save
+        from overspill.state.job.job import Job
+
+        return save(path, Job({"space": self}, with_random=False), keep, full=full)
 
     @classmethod
     def restore(
@@ -149,8 +152,10 @@ class Space:
 
         The budget and the other options are those of `Space`, and need not be what they were.
         """
+        from overspill.state.checkpoint.restoring import restore_space
+
         with contextlib.ExitStack() as undo:
-            _api.restore_space(path, space := undo.enter_context(cls(budget, **options)), number)
+            restore_space(path, space := undo.enter_context(cls(budget, **options)), number)
             undo.pop_all()
         return space
 
@@ -165,7 +170,7 @@ class Space:
         finally:
             self._named.clear()
             if self._close.detach():
-                self._pager.soon(self._pager.close, waits=True)
+                self._pager.defer(self._pager.close, waits=True)
 
     def __enter__(self) -> Space:
         return self
@@ -185,7 +190,7 @@ class Space:
         del self._named[name]
 
     def __iter__(self) -> Iterator[str]:
-        """The names, oldest first."""
+        """Iterate over the names, oldest first."""
         return iter(list(self._named))
 
     def __contains__(self, name: object) -> bool:
@@ -200,7 +205,7 @@ class Space:
     def _rename(self, array: Array, name: str) -> None:
         self._named[name], array._name = array, name
         if isinstance(memory := array._memory, Paged):
-            memory.region.label = _label(name)
+            memory.region.label = f"the array {name!r}"
 
     def _require_open(self) -> None:
         if not self._close.alive:
@@ -217,7 +222,7 @@ class Space:
                 f"`del space[{name!r}]`."
             )
 
-    def _windows(self, given: Any, *, writes: bool) -> list[Window]:
+    def _windows(self, given: Any, *, writes: bool) -> list[AccessWindow]:
         is_list = not (isinstance(given, (Array, str)) or hasattr(given, "shape"))
         windows = []
         for array in given if is_list and isinstance(given, Iterable) else [given]:
@@ -227,22 +232,16 @@ class Space:
                     f"{type(array).__name__}. Name the array that it is a view of."
                 )
             if not isinstance(memory := array._memory, Paged):
-                continue  # it is on the device as it is
+                continue  # A chunk, or imported memory, is on the device already.
             if memory.pager is not self._pager:
                 raise ArgumentError(f"{array!r} belongs to another space. Declare it there.")
             windows.append(memory.window(array._layout, writes=writes))
         return windows
 
 
-def _label(name: str) -> str:
-    return f"the array {name!r}"
-
-
 def _page_size(given: Size) -> int:
     page = parse_size(given, name="page size")
-    if page % layout_policy.GRANULE or not 0 < page <= LARGEST_PAGE:
-        raise ArgumentError(
-            f"A page cannot be {given!r}. Give a multiple of 2MiB, up to "
-            f"{format_size(LARGEST_PAGE)}."
-        )
+    if page % sizes.GRANULE or not 0 < page <= LARGEST_PAGE:
+        most = format_size(LARGEST_PAGE)
+        raise ArgumentError(f"A page cannot be {given!r}. Give a multiple of 2MiB, up to {most}.")
     return page
