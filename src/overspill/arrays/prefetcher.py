@@ -232,7 +232,8 @@ class GpuSweepPrefetcher:
     def _reachable(self) -> list[StagedChunk]:
         """Return the staged chunks that the program may have pointers to."""
         in_use = self._stager.in_use if self._stager else ()
-        return [chunk for chunk in in_use if chunk is self._staged or chunk.views]
+        # In a view's finalizer, a weak set's length still counts that view. Iteration does not.
+        return [chunk for chunk in in_use if chunk is self._staged or any(chunk.views)]
 
     def _has_halo_view_before(self, index: int) -> bool:
         indices = self._views.values() if self._plan.halo and self._stager else ()
