@@ -10,17 +10,17 @@ import tempfile
 import time
 
 from overspill import NoRoomError
-from overspill.quota.client import Client
-from overspill.quota.protocol import Join
+from overspill.quota.client import DaemonClient
+from overspill.quota.messages import JoinRequest
 
 OVERSPILL = [sys.executable, "-m", "overspill"]
 TENANTS = 200
 
 
 def requests_alone() -> int:
-    clients, admitted = [Client() for _ in range(TENANTS)], 0
+    clients, admitted = [DaemonClient() for _ in range(TENANTS)], 0
     for client in clients:
-        client.send(Join(quota="2MiB"))
+        client.send(JoinRequest(quota="2MiB"))
     for client in clients:
         try:
             admitted += bool(client.receive())
@@ -30,7 +30,7 @@ def requests_alone() -> int:
 
 
 def whole_processes() -> int:
-    """Each Python's start is in this time."""
+    """Return how many jobs were admitted. The time includes each Python's start."""
     command = [*OVERSPILL, "run", "--quota", "2MiB", "--", "sh", "-c", "echo; exec cat"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     jobs = [subprocess.Popen(command, **pipes) for _ in range(TENANTS)]
@@ -48,7 +48,7 @@ def main() -> None:
             os.environ["OVERSPILL_SOCKET"] = f"{folder}/daemon.sock"
             with subprocess.Popen(daemon, stderr=subprocess.PIPE) as process:
                 process.stderr.readline()
-                time.sleep(0.6)  # it first waits for an earlier daemon's tenants
+                time.sleep(0.6)  # It first waits for an earlier daemon's tenants.
                 start = time.monotonic()
                 admitted, seconds = crowd(), time.monotonic() - start
                 process.terminate()

@@ -1,4 +1,4 @@
-"""Jobs that share one GPU under `overspill daemon`, as real processes.
+"""This benchmark runs jobs that share one GPU under `overspill daemon`, as real processes.
 
 Usage: python benchmarks/sharing.py [neighbours] [link] [lender] [servers] [training]
 
@@ -21,8 +21,14 @@ from typing import Any
 import torch
 from shared import GIB, free_memory, judge, link_speed
 
-from overspill.quota.client import Client
-from overspill.quota.protocol import Done, Overview, Resume, Status, Suspend
+from overspill.quota.client import DaemonClient
+from overspill.quota.messages import (
+    DoneReply,
+    ResumeRequest,
+    StatusReply,
+    StatusRequest,
+    SuspendRequest,
+)
 
 OVERSPILL = [sys.executable, "-m", "overspill"]
 JOB = [sys.executable, str(Path(__file__).with_name("sharing_jobs.py"))]
@@ -42,7 +48,7 @@ def daemon(pool: int, policy: str = "lend") -> Iterator[None]:
 
 class Job:
     def __init__(self, name: str | None = None, quota: int = 0) -> None:
-        """With no name, it runs without Overspill."""
+        """Start a job. With no name, it runs without Overspill."""
         run = [*OVERSPILL, "run", "--name", name, "--quota", str(quota), "--"] if name else []
         self.name = name
         self._process = subprocess.Popen([*run, *JOB], stdin=-1, stdout=-1, text=True)
@@ -74,22 +80,22 @@ def end(*jobs: Job) -> None:
         job._process.wait()
 
 
-def ask(request: Any, expected: Any = Done) -> Any:
-    with Client() as client:
+def ask(request: Any, expected: Any = DoneReply) -> Any:
+    with DaemonClient() as client:
         return client.ask(request, expected)
 
 
 def tenants() -> list[dict[str, Any]]:
-    return ask(Status(), Overview).status["tenants"]
+    return ask(StatusRequest(), StatusReply).status["tenants"]
 
 
 def traffic() -> int:
-    time.sleep(0.15)  # until the counters have arrived
+    time.sleep(0.15)  # The counters arrive meanwhile.
     return sum(tenant["traffic_bytes"] for tenant in tenants())
 
 
 def rates(jobs: list[Job], seconds: float = 2.5) -> list[float]:
-    """The bytes that each sweeps in a second."""
+    """Return the bytes that each job sweeps in a second."""
     before = together(jobs, "progress")
     time.sleep(seconds)
     after = together(jobs, "progress")
@@ -137,12 +143,12 @@ def lender(_: float, both_ways: float) -> None:
         for _ in range(5):
             start, finish = lender("sweep")
             sweep = finish - start
-            ask(Suspend("lender"))
+            ask(SuspendRequest("lender"))
             while borrower.figure("spilled_bytes"):
                 time.sleep(0.05)
             lender.tell("sweep")
             before, start = traffic(), time.monotonic()
-            ask(Resume("lender"))
+            ask(ResumeRequest("lender"))
             seconds, moved = lender.answer()[1] - start, traffic() - before
             assert not lender.figure("spilled_bytes")
             ratios.append(seconds / (moved / both_ways))
@@ -179,7 +185,7 @@ def servers(_: float, both_ways: float) -> None:
 
 
 def print_steps(marks: list[float]) -> float:
-    """The first makes the model, and a long one waited for a turn. Returns the sum of the rest."""
+    """Sum the steps, except the first, which makes the model, and long ones that waited."""
     first, *others = (end - start for start, end in itertools.pairwise(marks))
     usual = statistics.median(others)
     long = [seconds for seconds in others if seconds > 3 * usual]

@@ -1,4 +1,4 @@
-"""The tenants of `sharing.py`: plain PyTorch, which knows nothing of Overspill.
+"""These are the tenants of `sharing.py`: plain PyTorch, which knows nothing of Overspill.
 
 Each line of the input names a method and its arguments, in JSON, and is answered by a line.
 """
@@ -28,7 +28,7 @@ class Job:
         pass
 
     def hold(self, nbytes: int) -> float:
-        """Returns the seconds that it took."""
+        """Return the seconds that it took."""
         start = time.monotonic()
         while len(self.arrays) < nbytes // ARRAY:
             self.arrays.append(torch.ones(ARRAY // 4, device="cuda"))
@@ -39,14 +39,14 @@ class Job:
         return seconds
 
     def sweep(self) -> tuple[float, float]:
-        """Reads everything once. Returns when it began and ended."""
+        """Read everything once, and return when it began and ended."""
         start = time.monotonic()
         sums = torch.stack([array.sum() for array in self.arrays])
         assert sums.mean().item() == ARRAY // 4
         return start, time.monotonic()
 
     def start(self) -> None:
-        """It keeps a few kernels queued, so that the GPU never waits for it."""
+        """Keep a few kernels queued, so that the GPU never waits for it."""
 
         def loop() -> None:
             queued: deque[torch.cuda.Event] = deque()
@@ -80,13 +80,13 @@ class Job:
         torch.cuda.empty_cache()
 
     def first_token(self) -> tuple[float, str]:
-        """For a prompt of 512 tokens. Returns the seconds, and a digest of the logits."""
+        """Run a prompt of 512 tokens, and return the seconds and a digest of the logits."""
         start = time.monotonic()
         logits = self.model(torch.arange(512, device="cuda")[None], logits_to_keep=1).logits.cpu()
         return time.monotonic() - start, hashlib.sha256(logits.float().numpy()).hexdigest()[:12]
 
     def train(self, steps: int) -> dict[str, Any]:
-        """Llama's shape at 1.5B. The marks are its start, and the end of each step."""
+        """Train a 1.5B Llama. The marks are its start, and the end of each step."""
         start = time.monotonic()
         torch.use_deterministic_algorithms(True)
         torch.manual_seed(0)

@@ -1,21 +1,21 @@
 image:
-  # Where you pushed what deploy/Dockerfile builds. It is required.
+  # This is where you pushed what deploy/Dockerfile builds. It is required.
   repository: ""
-  # The chart's appVersion, if empty.
+  # If it is empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The daemon's settings, as in docs/daemon.md. Empty ones take its defaults.
+# These are the daemon's settings, as in docs/daemon.md. Empty ones take its defaults.
 policy: lend
-# The most of each GPU that pods get, such as 64GiB or 80%.
+# Pods get at most this much of each GPU, such as 64GiB or 80%.
 pool: ""
-# The most RAM that one container pins, such as 64GiB. Its memory limit bounds that too.
+# A container pins at most this much RAM, such as 64GiB. Its memory limit bounds that too.
 hostLimit: ""
-# What is set aside on a GPU for each container's CUDA context.
+# This much is set aside on a GPU for each container's CUDA context.
 context: ""
 
-# Supply pods through CDI. It needs a runtime that has CDI on, and `nvidia-ctk cdi generate`.
+# Set pods up through CDI. It needs a runtime that has CDI on, and `nvidia-ctk cdi generate`.
 cdi:
   enabled: false
 
@@ -33,18 +33,18 @@ metrics:
 
 hostPaths:
   devicePlugins: /var/lib/kubelet/device-plugins
-  # Under the kubelet's --root-dir.
+  # These are under the kubelet's --root-dir.
   podResources: /var/lib/kubelet/pod-resources
   # It must outlast a reboot, and not be mounted noexec.
   state: /var/lib/overspill
   cdi: /var/run/cdi
   features: /etc/kubernetes/node-feature-discovery/features.d
 
-# "nvidia", unless NVIDIA's runtime is the nodes' default.
+# Set this to "nvidia", unless NVIDIA's runtime is the nodes' default.
 runtimeClassName: ""
 priorityClassName: system-node-critical
 nodeSelector: {}
-# Nodes that are labelled as having an NVIDIA GPU, by Node Feature Discovery, the GPU Operator or you.
+# This selects the nodes that Node Feature Discovery, the GPU Operator or you label as having a GPU.
 affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:
@@ -60,12 +60,12 @@ affinity:
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 podAnnotations: {}
-# No CPU limit: pods wait for the daemon's answers.
+# There is no CPU limit, since pods wait for the daemon's answers.
 resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 1Gi}
 
-# Root, since the kubelet's sockets are root's, but with no capability.
+# It runs as root, since the kubelet's sockets are root's, but with no capability.
 securityContext:
   runAsUser: 0
   allowPrivilegeEscalation: false

@@ -1,4 +1,4 @@
-"""The suite's container images, made here so that nothing is pulled."""
+"""This module makes the suite's container images, so that nothing is pulled."""
 
 import hashlib
 import io
@@ -14,13 +14,13 @@ from tests.support.backends import CC, ROOT, build_fake
 TENANT, PLUGIN = "localhost/tenant:1", "localhost/overspill:0.1.0"
 FAULTS = Path("/var/lib/faults")
 BORROWED = sorted({"/usr", sys.base_prefix, sys.prefix, str(ROOT), str(FAULTS)})
-"""The folders that the plugin's image lacks, and must mount from the host."""
+"""The plugin's image lacks these folders, and must mount them from the host."""
 
 _OLD_LIBRARIES = ("ld-linux-x86-64.so.2", "libc.so.6", "libdl.so.2", "libpthread.so.0")
 
 
 def archives(folder):
-    """For `ctr images import`."""
+    """Return the archives for `ctr images import`."""
     sysroot = Path(os.environ["CLUSTER_TOOLS"], "x86_64-conda-linux-gnu/sysroot")
     libraries = [f"{sysroot}/usr/lib64", f"{sysroot}/lib64"]
     old = [f"--sysroot={sysroot}", *(f"-{kind}{path}" for path in libraries for kind in "BL")]

@@ -1,4 +1,4 @@
-"""A cluster of real programs. It runs under scripts/isolated.sh, and so takes the usual paths."""
+"""This rig is a real cluster. It runs under scripts/isolated.sh, so it takes the usual paths."""
 
 import json
 import secrets

@@ -1,4 +1,4 @@
-"""The chart and the plugin on a real cluster, over the fake driver and the NVML stand-in.
+"""These tests run the chart and the plugin on a real cluster, over a fake driver and NVML.
 
 The node has two GPUs, with a pool of 3 GiB on each. `make test-cluster` runs this.
 """
@@ -38,7 +38,7 @@ def container(gibibytes, mebibytes=0, mode="stay", name="main", memory="4Gi"):
 
 class Node(Cluster):
     def install(self):
-        """The chart as it is, but for mounts of the Python that its image would have."""
+        """Install the chart as it is, but for mounts of the Python that its image would have."""
         images.FAULTS.mkdir()
         manifests = render("pool=3GiB", f"hostPaths.features={FEATURES}")
         pod = next(m for m in manifests if m["kind"] == "DaemonSet")["spec"]["template"]["spec"]
@@ -92,7 +92,7 @@ class Node(Cluster):
         return self.get("pod", pod)["status"]
 
     def stays_pending(self, pod):
-        """Return why."""
+        """Return why the pod cannot be scheduled."""
         conditions = self.until(lambda: self.get("pod", pod)["status"].get("conditions"))
         assert conditions[0].get("reason") == "Unschedulable"
         return conditions[0]["message"]
@@ -131,7 +131,7 @@ def test_the_charts_plugin_is_accepted_and_advertises_the_pools(node):
     metrics = direct.open(f"http://{address}:9477/metrics", timeout=30).read().decode()
     assert f'overspill_device_pool_bytes{{device="{uuid_of(1)}"}} 3.221225472e+09' in metrics
     labels = (FEATURES / "overspill").read_text().split()
-    node.kubectl("label", "node", NAME, *labels)  # in place of Node Feature Discovery
+    node.kubectl("label", "node", NAME, *labels)  # Node Feature Discovery would do this.
     assert node.node()["metadata"]["labels"]["overspill.dev/largest-request-gib"] == "3"
 
 
@@ -186,9 +186,9 @@ def test_a_pod_with_an_old_glibc_and_no_python_borrows_and_then_spills(node):
 
 
 def test_allocating_fails_before_the_pods_memory_limit_is_passed(node):
-    """Even for a process that has lost its environment."""
+    """This holds even for a process that has lost its environment."""
     node.create("greedy", container(1, 4096, "bare", memory="520Mi"))
-    beyond_the_quota = 512 - 128  # whole pieces, less the reserve
+    beyond_the_quota = 512 - 128  # This is in whole pieces, less the reserve.
     assert f"holds {1024 + beyond_the_quota} MiB" in node.output("greedy")
     node.shows("greedy", pinned=beyond_the_quota)
 
@@ -209,7 +209,7 @@ def test_tenants_outlast_the_plugin_and_the_plugin_the_kubelet(node):
 
 
 def test_an_init_container_is_a_tenant_and_a_finished_pod_is_none(node):
-    first = container(2, 2048, "once", name="first", memory="130Mi")  # so nothing can spill
+    first = container(2, 2048, "once", name="first", memory="130Mi")  # Nothing can spill.
     node.create("job", container(1, 64, "once"), initContainers=[first])
     node.reaches("job", "Succeeded")
     assert node.kubectl("logs", "job", "--container=first") == "holds 2048 MiB on glibc 2.28\n"

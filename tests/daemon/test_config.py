@@ -1,7 +1,7 @@
 import pytest
 
 from overspill import ArgumentError
-from overspill.daemon.config import Config, read_config
+from overspill.daemon.config import DaemonConfig, read_config
 
 CLEAN = """# Ours
 policy = "strict"
@@ -26,7 +26,7 @@ root = "50%"
 def test_a_file_reads_alike_however_it_was_saved(tmp_path, data):
     (path := tmp_path / "daemon.toml").write_bytes(data)
     caps = {0: "50%", 1234: "8GiB"}
-    assert read_config(path) == Config("strict", default_quota="4GiB", user_caps=caps)
+    assert read_config(path) == DaemonConfig("strict", default_quota="4GiB", user_caps=caps)
 
 
 @pytest.mark.parametrize(

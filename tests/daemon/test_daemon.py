@@ -1,4 +1,4 @@
-"""Admission, the socket, and what people see."""
+"""These tests cover admission, the socket, and what people see."""
 
 import json
 import os
@@ -16,16 +16,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from overspill.quota import protocol
-from overspill.quota.protocol import (
-    Admitted,
-    Error,
-    Join,
+from overspill.policy.quotas.lease import Usage
+from overspill.quota import messages
+from overspill.quota.messages import (
+    AdmittedReply,
+    ErrorReply,
+    JoinRequest,
     ProtocolError,
-    Queued,
-    Resize,
-    Resume,
-    Suspend,
+    QueuedReply,
+    ResizeRequest,
+    ResumeRequest,
+    SuspendRequest,
 )
 from tests.support.daemon_on_the_fake import CARD, uuid_of
 from tests.support.driver_api import MIB, eventually
@@ -39,10 +40,10 @@ class Peer:
         self.connection = machine.connect()
         self._lines = self.connection.makefile("rb")
         if request:
-            self.connection.sendall(protocol.encode(request))
+            self.connection.sendall(messages.encode(request))
 
     def reply(self):
-        return protocol.decode_reply(self._lines.readline())
+        return messages.decode(self._lines.readline(), messages.REPLIES)
 
     def close(self):
         self._lines.close()
@@ -50,16 +51,16 @@ class Peer:
 
 
 def join(machine, quota=None, **options):
-    peer = Peer(machine, Join(quota=quota, **options))
+    peer = Peer(machine, JoinRequest(quota=quota, **options))
     return peer, peer.reply()
 
 
 def test_200_at_once_are_each_admitted_or_refused(on_cpu):
     on_cpu.start(pool="300MiB")
-    peers = [Peer(on_cpu, Join(quota="2MiB")) for _ in range(200)]
+    peers = [Peer(on_cpu, JoinRequest(quota="2MiB")) for _ in range(200)]
     replies = [peer.reply() for peer in peers]
-    assert len({reply.name for reply in replies if isinstance(reply, Admitted)}) == 150
-    assert sum(isinstance(reply, Error) and reply.kind == "no_room" for reply in replies) == 50
+    assert len({reply.name for reply in replies if isinstance(reply, AdmittedReply)}) == 150
+    assert sum(isinstance(reply, ErrorReply) and reply.kind == "no_room" for reply in replies) == 50
 
 
 def test_a_quota_that_does_not_fit_is_refused_with_the_numbers_or_queued(on_cpu):
@@ -72,13 +73,13 @@ def test_a_quota_that_does_not_fit_is_refused_with_the_numbers_or_queued(on_cpu)
     waiting = on_cpu.spawn([*OVERSPILL, "run", "--quota", "50%", "--wait", "--", "touch", "ran"])
     assert "Waiting." in waiting.stderr.readline()
     small, reply = join(on_cpu, "8MiB", waits=True)
-    assert reply == Queued("Others are ahead in the queue.")
+    assert reply == QueuedReply("Others are ahead in the queue.")
     assert [job["quota_bytes"] for job in on_cpu.status()["queue"]] == [32 * MIB, 8 * MIB]
     assert not (on_cpu.folder / "ran").exists()
     first.close()
     assert waiting.wait() == 0
     assert (on_cpu.folder / "ran").exists()
-    assert isinstance(small.reply(), Admitted)
+    assert isinstance(small.reply(), AdmittedReply)
 
 
 def test_one_who_waits_goes_on_waiting_for_the_next_daemon(on_cpu):
@@ -118,7 +119,7 @@ def test_memory_outside_overspill_and_contexts_are_counted(on_fake):
     assert admitted.quota == CARD // 2 - CARD // 128 - 640 * MIB
     passing.close()
     (on_fake.folder / "used").write_text("0")
-    assert isinstance(large.reply(), Admitted)
+    assert isinstance(large.reply(), AdmittedReply)
 
 
 def test_the_file_sets_the_default_the_caps_and_the_host_limit(on_cpu):
@@ -128,19 +129,22 @@ def test_the_file_sets_the_default_the_caps_and_the_host_limit(on_cpu):
     peers = [join(on_cpu) for _ in range(3)]
     assert [reply.quota for _, reply in peers[:2]] == [16 * MIB] * 2
     assert re.search("cap for .* is 40 MiB.*have 32 MiB.*at most 8 MiB", peers[2][1].message)
-    assert Peer(on_cpu, Resize("tenant", "32MiB")).reply().kind == "no_room"
+    assert Peer(on_cpu, ResizeRequest("tenant", "32MiB")).reply().kind == "no_room"
     assert on_cpu.tenants()["tenant-2"]["host_limit_bytes"] == 1 << 30
 
 
 @pytest.mark.parametrize(
     ("giving_up", "taking_back"),
-    [(Suspend("a"), Resume("a")), (Resize("a", "0"), Resize("a", "24MiB"))],
+    [
+        (SuspendRequest("a"), ResumeRequest("a")),
+        (ResizeRequest("a", "0"), ResizeRequest("a", "24MiB")),
+    ],
 )
 def test_pages_yet_to_be_given_up_are_no_way_past_a_cap(on_cpu, giving_up, taking_back):
     (on_cpu.folder / "daemon.toml").write_text('user_cap = "24MiB"')
     on_cpu.start("--config", "daemon.toml")
     a, _ = join(on_cpu, "24MiB", name="a", has_gate=False)
-    assert a.reply().terms.budget == 24 * MIB
+    assert a.reply().grant.budget == 24 * MIB
     on_cpu.change(giving_up)
     _b, admitted = join(on_cpu, "16MiB")
     assert admitted.quota == 16 * MIB
@@ -159,12 +163,12 @@ def test_only_the_owner_or_root_changes_a_tenant(on_cpu):
         finally:
             os.seteuid(0)
 
-    owner = as_user(1234, Join(name="job"))
+    owner = as_user(1234, JoinRequest(name="job"))
     owner.reply()
-    for request in (Resize("job", "8MiB"), Suspend("job"), Resume("job")):
+    for request in (ResizeRequest("job", "8MiB"), SuspendRequest("job"), ResumeRequest("job")):
         assert "Only that user or root" in as_user(4321, request).reply().message
     for user in (1234, 0):
-        assert "has 8 MiB" in as_user(user, Resize("job", "8MiB")).reply().message
+        assert "has 8 MiB" in as_user(user, ResizeRequest("job", "8MiB")).reply().message
 
 
 def test_garbage_gets_an_error_and_harms_nobody(on_cpu):
@@ -177,12 +181,12 @@ def test_garbage_gets_an_error_and_harms_nobody(on_cpu):
         b"x" * 20000: "8,192 bytes",
         b'{"version":2,"type":"status"}\n': "version 1",
         b'{"version":1,"type":"offer"}\n': "type must be",
-        b'{"version":1,"type":"resize","name":"job"}\n': "lacks quota",
-        b'{"version":1,"type":"join","host_limit":-1}\n': "out of range",
+        b'{"version":1,"type":"resize","name":"job"}\n': "missing required field `quota`",
+        b'{"version":1,"type":"join","host_limit":-1}\n': "`int` >= 0 - at `$.host_limit`",
         b'{"version":1,"type":"join","name":"\\ud800"}\n': "not text",
         b'{"version":1,"type":"join","name":"job"}\n': "is taken",
         b'{"version":1,"type":"join","quota":"8"}\n': "with its unit",
-        protocol.encode(protocol.Report(protocol.Usage(), [], True, False)): "carries reports",
+        messages.encode(messages.UsageReport(Usage(), [], True, False)): "carries reports",
     }.items():
         peer = Peer(on_cpu)
         peer.connection.sendall(garbage)
@@ -194,7 +198,7 @@ JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: (
         st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(protocol.Usage._fields), inner, max_size=2)
+        | st.dictionaries(st.sampled_from(Usage._fields), inner, max_size=2)
     ),
 )
 KEYS = st.sampled_from(["name", "quota", "usage", "devices", "pids", "waits", "has_started"])
@@ -202,13 +206,12 @@ KEYS = st.sampled_from(["name", "quota", "usage", "devices", "pids", "waits", "h
 
 @given(st.sampled_from(["join", "rejoin", "report", "resize"]), st.dictionaries(KEYS, JSON))
 def test_any_message_is_refused_or_survives_being_sent_on(kind, fields):
+    line = json.dumps(fields | {"version": 1, "type": kind}).encode()
     try:
-        request = protocol.decode_request(
-            json.dumps(fields | {"version": 1, "type": kind}).encode()
-        )
+        request = messages.decode(line, messages.REQUESTS)
     except ProtocolError:
         return
-    assert protocol.decode_request(protocol.encode(request)) == request
+    assert messages.decode(messages.encode(request), messages.REQUESTS) == request
 
 
 def test_names_stay_text_in_the_terminal_and_in_metrics(on_cpu):

@@ -1,9 +1,9 @@
-"""Tenants and daemons that are killed, stopped or stuck."""
+"""These tests kill, stop and hang tenants and daemons."""
 
 import os
 import signal
 
-from overspill.quota.protocol import Resize, Resume, Suspend
+from overspill.quota.messages import ResizeRequest, ResumeRequest, SuspendRequest
 from tests.support.daemon_on_the_fake import CARD
 from tests.support.driver_api import eventually
 
@@ -22,9 +22,9 @@ def test_a_tenant_that_is_killed_among_its_moves_gives_all_back(gated):
 def test_a_tenant_lasts_as_long_as_a_process_of_it_holds_memory(on_fake):
     on_fake.start()
     job = on_fake.tenant("job", 16, holds=32, works=True)
-    job.process.kill()  # the launcher alone
-    on_fake.change(Suspend("job"))
-    on_fake.change(Resume("job"))
+    job.process.kill()  # This kills only the launcher.
+    on_fake.change(SuspendRequest("job"))
+    on_fake.change(ResumeRequest("job"))
     job.goes_on()
     os.kill(job.pid, signal.SIGKILL)
     eventually(lambda: not on_fake.tenants())
@@ -33,9 +33,9 @@ def test_a_tenant_lasts_as_long_as_a_process_of_it_holds_memory(on_fake):
 def test_tenants_outlive_the_daemon_and_rejoin_the_next(machine):
     machine.start()
     sleeper = machine.tenant("sleeper", 8, holds=8, works=True)
-    machine.change(Suspend("sleeper"))
+    machine.change(SuspendRequest("sleeper"))
     job = machine.tenant("job", 8, holds=40, works=True)
-    machine.change(Resize("job", "16MiB"))
+    machine.change(ResizeRequest("job", "16MiB"))
     machine.shows("job", resident=40, budget=40)
     job.goes_on()
     machine.daemon.kill()
@@ -49,13 +49,13 @@ def test_tenants_outlive_the_daemon_and_rejoin_the_next(machine):
     machine.shows("job", quota=16, spilled=0)
     machine.shows("sleeper", state="suspended", quota=8)
     assert sleeper("w.sweeps") == sweeps
-    machine.change(Resume("sleeper"))
+    machine.change(ResumeRequest("sleeper"))
     sleeper.goes_on()
     job.end()
     sleeper.end()
 
 
-def test_those_who_take_turns_run_on_without_a_daemon_or_with_a_stopped_one(on_fake):
+def test_time_sliced_tenants_run_on_without_a_daemon_or_with_a_stopped_one(on_fake):
     on_fake.start()
     tenants = [on_fake.tenant(name, 0, holds=44, works=True) for name in "ab"]
     for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -131,10 +131,10 @@ def test_a_quota_that_one_daemon_cut_is_whole_under_the_next(on_cpu):
 
 def test_a_tenant_on_a_slow_link_is_not_stuck_while_its_pages_return(on_fake):
     job = on_fake.start().tenant("job", 64, holds=64)
-    on_fake.change(Suspend("job"))
+    on_fake.change(SuspendRequest("job"))
     delay = "setattr(w.cuda.fake('copying_us', __import__('ctypes').c_long), 'value', {})"
     job(delay.format(120_000))
-    on_fake.change(Resume("job"))
+    on_fake.change(ResumeRequest("job"))
     states = set()
 
     def is_back():
@@ -151,7 +151,7 @@ def test_a_tenant_on_a_slow_link_is_not_stuck_while_its_pages_return(on_fake):
 def test_a_suspended_tenant_that_the_next_daemon_will_not_have_goes_on(on_fake):
     on_fake.start()
     job = on_fake.tenant("job", 8, holds=8, works=True)
-    on_fake.change(Suspend("job"))
+    on_fake.change(SuspendRequest("job"))
     on_fake.daemon.kill()
     on_fake.daemon.wait()
     on_fake.start(devices="1")

@@ -1,4 +1,4 @@
-"""Real processes under each policy, in a pool of 64 MiB."""
+"""These tests run real processes under each policy, in a pool of 64 MiB."""
 
 import sys
 import time
@@ -6,7 +6,7 @@ import time
 import pytest
 
 from overspill import NoRoomError
-from overspill.quota.protocol import Resize, Resume, Suspend
+from overspill.quota.messages import ResizeRequest, ResumeRequest, SuspendRequest
 from tests.support.daemons import HERE, Tenant
 from tests.support.driver_api import MIB, OUT_OF_MEMORY, eventually
 from tests.support.running import OVERSPILL
@@ -31,10 +31,10 @@ def test_idle_quota_is_lent_and_comes_back(machine):
 def test_a_borrower_holds_the_host_pages_to_repay_and_its_limit_bounds_the_loan(gated):
     gated.start()
     borrower = gated.tenant("borrower", 16, "--host-limit", "24MiB", holds=40)
-    time.sleep(1.3)  # unused host pages go after a second
+    time.sleep(1.3)  # Unused host pages are freed after a second.
     gated.shows("borrower", resident=40, borrowed=24, pinned=24, host_limit=24)
     assert borrower("w.try_more()") == OUT_OF_MEMORY
-    gated.change(Resize("borrower", "40MiB"))
+    gated.change(ResizeRequest("borrower", "40MiB"))
     gated.shows("borrower", resident=40, borrowed=0, pinned=0)
     assert "host limit" in borrower.end()
 
@@ -55,7 +55,7 @@ def test_only_lru_lets_a_sweeping_neighbour_take_a_small_tenants_pages(gated, po
 
 
 @pytest.mark.parametrize("quota", [0, 32])
-def test_two_that_do_not_fit_together_take_turns_fully_resident(gated, quota):
+def test_two_that_do_not_fit_together_are_time_sliced_fully_resident(gated, quota):
     gated.start()
     tenants = {name: gated.tenant(name, quota, holds=44, works=True) for name in "ab"}
     for runs, waits in ("ab", "ba", "ab"):
@@ -66,7 +66,7 @@ def test_two_that_do_not_fit_together_take_turns_fully_resident(gated, quota):
         tenant.end()
 
 
-def test_those_whose_working_sets_fit_take_no_turns(on_fake):
+def test_those_whose_working_sets_fit_are_not_time_sliced(on_fake):
     on_fake.start()
     tenants = [on_fake.tenant(name, 0, holds=44) for name in "ab"]
     for tenant in tenants:
@@ -121,8 +121,8 @@ def test_resize_changes_a_quota_live(machine):
     assert machine.command("resize", "job", "25%").stdout == "'job' has 16 MiB, and had 48 MiB.\n"
     machine.shows("job", quota=16, resident=16, spilled=24)
     with pytest.raises(NoRoomError, match="pool, which is 64 MiB"):
-        machine.change(Resize("job", "1GiB"))
-    machine.change(Resize("job", "64MiB"))
+        machine.change(ResizeRequest("job", "1GiB"))
+    machine.change(ResizeRequest("job", "64MiB"))
     machine.shows("job", resident=40, spilled=0)
     job.end()
 
@@ -157,8 +157,8 @@ def test_memory_that_cannot_spill_is_guaranteed_or_refused_and_never_lent(on_fak
     assert job("w.pin_down(12)") == OUT_OF_MEMORY
     on_fake.shows("job", resident=12, borrowed=0)
     eventually(lambda: on_fake.status()["devices"][0]["reserved_bytes"] == 60 * MIB, seconds=30)
-    assert on_fake.change(Suspend("job")).endswith("It keeps 12 MiB that cannot spill.")
-    on_fake.change(Resume("job"))
+    assert on_fake.change(SuspendRequest("job")).endswith("It keeps 12 MiB that cannot spill.")
+    on_fake.change(ResumeRequest("job"))
     assert "a tenant's quota" in job.end()
 
 
@@ -166,7 +166,7 @@ def test_a_host_limit_is_never_made_too_small_by_a_neighbour_or_a_change(on_fake
     on_fake.start()
     tight = ("--host-limit", "16MiB")
     tenants = [on_fake.tenant(name, 32, *tight, holds=48, works=True) for name in "ab"]
-    for request in (Suspend("a"), Resize("a", "8MiB")):
+    for request in (SuspendRequest("a"), ResizeRequest("a", "8MiB")):
         with pytest.raises(NoRoomError, match=r"in host RAM, where .* leave 16 MiB"):
             on_fake.change(request)
     for tenant in tenants:
@@ -177,9 +177,9 @@ def test_a_host_limit_is_never_made_too_small_by_a_neighbour_or_a_change(on_fake
 def test_an_allocation_that_only_the_quota_could_hold_waits_for_a_resume(on_fake):
     on_fake.start()
     job = on_fake.tenant("job", 32, "--host-limit", "4MiB", holds=4)
-    on_fake.change(Suspend("job"))
+    on_fake.change(SuspendRequest("job"))
     job.tell("w.try_more()")
     time.sleep(0.3)
-    on_fake.change(Resume("job"))
+    on_fake.change(ResumeRequest("job"))
     assert job.answer() == 0
     assert "out of memory" not in job.end()

@@ -1,4 +1,4 @@
-"""Offloaded models as tenants."""
+"""These tests make an offloaded model a tenant."""
 
 import copy
 import ctypes
@@ -10,7 +10,7 @@ import torch
 
 import overspill
 from overspill.memory.space import OwnedSpace
-from overspill.quota.protocol import Resize, Resume, Suspend
+from overspill.quota.messages import ResizeRequest, ResumeRequest, SuspendRequest
 from overspill.quota.tenancy import Application
 from tests.support.daemon_on_the_fake import uuid_of
 from tests.support.driver_api import eventually
@@ -35,19 +35,19 @@ def test_a_model_follows_its_quota_with_the_same_bits(machine, device):
     overspill.offload(model.eval(), device=device, quota="16MiB", name="model")
     call = torch.no_grad()(lambda: model(x))
     for quota in (16, 48, 12):
-        machine.change(Resize("model", f"{quota}MiB"))
+        machine.change(ResizeRequest("model", f"{quota}MiB"))
         eventually(lambda q=quota: overspill.stats(model).budget_bytes == q * MIB, call)
         assert_same(call(), expected)
         assert overspill.stats(model).fast_bytes <= quota * MIB
         assert (overspill.stats(model).slow_bytes == 0) == (quota == 48)
 
-    machine.change(Suspend("model"))
+    machine.change(SuspendRequest("model"))
     machine.shows("model", state="suspended" if device == "cpu" else "stuck")
     with ThreadPoolExecutor() as threads:
         held = threads.submit(call)
         machine.shows("model", budget=0, resident=0)
         assert not held.done()
-        machine.change(Resume("model"))
+        machine.change(ResumeRequest("model"))
         assert_same(held.result(), expected)
     overspill.release(model)
     gc.collect()
@@ -69,7 +69,7 @@ def test_training_gives_the_same_bits_while_its_quota_changes(machine, device):
 
     def loss_of(model):
         if model is paged:
-            machine.change(Resize("job", f"{next(quotas)}MiB"))
+            machine.change(ResizeRequest("job", f"{next(quotas)}MiB"))
         return model(torch.randn(256, 512, device=device)).square().mean()
 
     plain = stack().to(device)
@@ -97,13 +97,13 @@ def test_on_the_cpu_a_model_that_gets_no_memory_starts_spilled(on_cpu, monkeypat
     overspill.offload(model.eval(), device="cpu", quota=0, name="model")
     assert_same(call(), expected)
     assert overspill.stats(model).peak_fast_bytes == 0
-    on_cpu.change(Resize("model", "48MiB"))
+    on_cpu.change(ResizeRequest("model", "48MiB"))
     eventually(lambda: not overspill.stats(model).slow_bytes, call)
     assert_same(call(), expected)
 
 
 def test_a_lease_does_not_call_the_driver_behind_its_owners_back(on_fake, fake_driver, monkeypatch):
-    """That would spoil a stream capture."""
+    """A driver call from the lease's thread would spoil a stream capture."""
     monkeypatch.setenv("OVERSPILL_SOCKET", str(on_fake.start().socket))
     lease = Application("16MiB", "space").lease_or_share(uuid_of(0))
     with OwnedSpace.on_gpu(0, lease.begin(1 << 30, 0), 1 << 30, str(fake_driver)) as space:

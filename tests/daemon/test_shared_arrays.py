@@ -1,6 +1,6 @@
 """A space can be a tenant, or part of a tenant's process."""
 
-from overspill.quota.protocol import Resize
+from overspill.quota.messages import ResizeRequest
 from tests.support.array_rigs import PAGE, pages, rig_on
 from tests.support.backends import CpuBackend, CudaBackend, FakeBackend
 from tests.support.driver_api import eventually
@@ -23,7 +23,7 @@ def test_a_space_follows_its_quota_and_keeps_its_bytes(machine, request, monkeyp
 
         pages(space, 8, "a")
         for quota in (4, 8, 2):
-            machine.change(Resize("space", f"{2 * quota}MiB"))
+            machine.change(ResizeRequest("space", f"{2 * quota}MiB"))
             eventually(lambda q=quota: space["a"].resident_bytes == q * PAGE, step)
         assert space["a"].numpy()[-1, 7] == len(steps) % 256
     eventually(lambda: not machine.tenants())

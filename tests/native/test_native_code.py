@@ -13,7 +13,7 @@ import pytest
 
 from overspill.launcher import server, stats
 from overspill.memory import interposer, native
-from overspill.policy.quotas.lease import Terms, Usage
+from overspill.policy.quotas.lease import Grant, Usage
 from tests.support.backends import CC, ROOT, build_fake
 from tests.support.daemons import Machine
 from tests.support.running import Runner
@@ -94,8 +94,8 @@ def test_python_and_c_agree_on_the_shared_structures(tmp_path):
         "sizeof(struct migration_commands)": server.COMMANDS.size,
         "sizeof(struct move)": server.MOVE.size,
     }
-    for name, mirror in {"usage": Usage, "grant": Terms}.items():
-        fields = [field.replace("pledged", "yielded") for field in mirror._fields]
+    for name, mirror in {"usage": Usage, "grant": Grant}.items():
+        fields = mirror._fields
         facts[f"sizeof(struct {name})"] = 8 * len(fields)
         facts |= {f"offsetof(struct {name}, {f})": 8 * at for at, f in enumerate(fields)}
     facts |= {f"DIAGNOSTIC_{kind.upper()}": number for number, kind in enumerate(stats.DIAGNOSTICS)}

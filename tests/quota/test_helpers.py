@@ -1,4 +1,4 @@
-"""The processes that serve a tenant: its agent, and the one that asks NVML."""
+"""These tests cover a tenant's helper processes: its agent, and the one that asks NVML."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from overspill.quota.protocol import Resume, Suspend
+from overspill.quota.messages import ResumeRequest, SuspendRequest
 
 NVML = {
     "lists two": "def nvmlInit(): pass",
@@ -17,7 +17,7 @@ NVML = {
 }
 
 
-@pytest.mark.parametrize("helper", ["Spawned", "Forked"])
+@pytest.mark.parametrize("helper", ["SpawnedHelper", "Forked"])
 @pytest.mark.parametrize("nvml", NVML)
 def test_the_gpus_are_listed_or_not_whatever_nvml_does(tmp_path, helper, nvml):
     (tmp_path / "pynvml.py").write_text(
@@ -27,16 +27,16 @@ def test_the_gpus_are_listed_or_not_whatever_nvml_does(tmp_path, helper, nvml):
     script = f"""
 import sys
 sys.path.insert(0, {str(tmp_path)!r})
-from overspill.launcher import helpers, uuids
-uuids._PATIENCE = {0.2 if nvml == "hangs" else 60}
-print(uuids.gpu_uuids(helpers.{helper}), "pynvml" in sys.modules)
+from overspill.quota import helpers
+helpers._NVML_TIMEOUT_SECONDS = {0.2 if nvml == "hangs" else 60}
+print(helpers.gpu_uuids(helpers.{helper}), "pynvml" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     listed = ["GPU-0", "GPU-1"] if nvml == "lists two" else []
     assert (done.stdout, done.stderr) == (f"{listed} False\n", "")
 
 
-@pytest.mark.parametrize("helper", ["Spawned", "Forked"])
+@pytest.mark.parametrize("helper", ["SpawnedHelper", "Forked"])
 def test_a_hung_helper_ends_though_its_parent_was_killed(tmp_path, helper):
     os.mkfifo(fifo := tmp_path / "alive")
     (tmp_path / "pynvml.py").write_text(
@@ -46,9 +46,9 @@ def test_a_hung_helper_ends_though_its_parent_was_killed(tmp_path, helper):
     script = f"""
 import socket, sys
 sys.path.insert(0, {str(tmp_path)!r})
-from overspill.launcher import helpers, uuids
-uuids._PATIENCE, socket.socket.settimeout = 1, lambda *_: None
-uuids.gpu_uuids(helpers.{helper})
+from overspill.quota import helpers
+helpers._NVML_TIMEOUT_SECONDS, socket.socket.settimeout = 1, lambda *_: None
+helpers.gpu_uuids(helpers.{helper})
 """
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         assert fifo.read_text() == ""
@@ -66,8 +66,8 @@ def test_the_agent_keeps_no_file_of_the_launcher_and_outlasts_its_signals(on_cpu
     assert kinds == {os.devnull, "socket", "anon_inode"}
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         os.kill(int(agent.name), number)
-    on_cpu.change(Suspend("job"))
-    on_cpu.change(Resume("job"))
+    on_cpu.change(SuspendRequest("job"))
+    on_cpu.change(ResumeRequest("job"))
     job.goes_on()
     job.end()
     assert on_cpu.tenants() == {}

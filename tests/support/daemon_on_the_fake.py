@@ -1,4 +1,4 @@
-"""`overspill daemon`, with the fake driver's two GPUs in place of what NVML finds.
+"""This script runs `overspill daemon` with the fake driver's two GPUs in place of NVML's.
 
 The file `used` in the current folder, if there is one, says how much of GPU 0 is in use.
 """
@@ -22,8 +22,9 @@ def read_used():
 
 
 if __name__ == "__main__":
-    devices.find_gpus = lambda _: [
-        devices.Hardware(uuid_of(n), n, "Fake", CARD, Speeds(2e12, 4e10), None if n else read_used)
+    speeds = Speeds(2e12, 4e10)
+    devices.find_gpus = lambda: [
+        devices.ServedDevice(uuid_of(n), n, "Fake", CARD, speeds, None if n else read_used)
         for n in range(2)
     ]
     sys.argv.insert(1, "daemon")

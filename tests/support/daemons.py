@@ -1,4 +1,4 @@
-"""A daemon and its tenants, as real processes."""
+"""This rig runs a daemon and its tenants as real processes."""
 
 import contextlib
 import json
@@ -10,8 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from overspill.quota.client import Client
-from overspill.quota.protocol import Done, Overview, Status
+import pytest
+
+from overspill.quota.client import DaemonClient
+from overspill.quota.messages import DoneReply, StatusReply, StatusRequest
 from tests.support.driver_api import MIB, eventually
 from tests.support.running import OVERSPILL
 
@@ -21,7 +23,7 @@ HERE = Path(__file__).parent
 class Machine:
     def __init__(self, folder, kind, driver=None):
         self.folder, self.kind = folder, kind
-        self._sockets = tempfile.TemporaryDirectory()  # a socket's path must be short
+        self._sockets = tempfile.TemporaryDirectory()  # A socket's path must be short.
         self.socket = Path(self._sockets.name, "daemon.sock")
         self.environment = os.environ | {
             "XDG_CACHE_HOME": str(folder),
@@ -59,18 +61,18 @@ class Machine:
         return subprocess.CompletedProcess(words, process.returncode, out, err)
 
     def change(self, request):
-        with Client(self.socket) as client:
-            return client.ask(request, Done).message
+        with DaemonClient(self.socket) as client:
+            return client.ask(request, DoneReply).message
 
     def status(self):
-        with Client(self.socket) as client:
-            return client.ask(Status(), Overview).status
+        with DaemonClient(self.socket) as client:
+            return client.ask(StatusRequest(), StatusReply).status
 
     def tenants(self):
         return {tenant["name"]: tenant for tenant in self.status()["tenants"]}
 
     def shows(self, name, **figures):
-        """Wait until it does. Sizes are in MiB."""
+        """Wait until the status shows these figures for the tenant. Sizes are in MiB."""
         wanted = {
             key if key == "state" else f"{key}_bytes": value if key == "state" else value * MIB
             for key, value in figures.items()
@@ -122,3 +124,35 @@ class Tenant:
         _, errors = self.process.communicate(timeout=60)
         assert self.process.returncode == 0, errors
         return errors
+
+
+@pytest.fixture
+def machine_of(request, tmp_path):
+    def make(kind):
+        driver = request.getfixturevalue("fake_driver") if kind == "fake" else None
+        machine = Machine(tmp_path, kind, driver)
+        request.addfinalizer(machine.close)
+        return machine
+
+    return make
+
+
+@pytest.fixture
+def on_cpu(machine_of):
+    return machine_of("cpu")
+
+
+@pytest.fixture
+def on_fake(machine_of):
+    return machine_of("fake")
+
+
+@pytest.fixture(params=["fake", pytest.param("gpu", marks=pytest.mark.gpu)])
+def gated(request, machine_of):
+    """Return a machine whose tenants run behind the interposer."""
+    return machine_of(request.param)
+
+
+@pytest.fixture(params=["cpu", "fake", pytest.param("gpu", marks=pytest.mark.gpu)])
+def machine(request, machine_of):
+    return machine_of(request.param)

@@ -1,7 +1,4 @@
-"""A stand-in kubelet, the real plugin, and processes in place of containers.
-
-tests/cluster has the real kubelet, and so checks the wire format that both sides share here.
-"""
+"""This rig has a fake kubelet, the real plugin, and processes in place of containers."""
 
 import contextlib
 import sys
@@ -11,10 +8,9 @@ from pathlib import Path
 
 import grpc
 
-from overspill.daemon.kubernetes import api
+from overspill.daemon.kubernetes.api import message_types, v1, v1beta1
 from tests.support.daemon_on_the_fake import uuid_of
-from tests.support.daemons import HERE as SHARING
-from tests.support.daemons import Machine, Tenant
+from tests.support.daemons import HERE, Machine, Tenant
 from tests.support.driver_api import eventually
 
 RESOURCE = "overspill.dev/gpu-memory"
@@ -42,11 +38,15 @@ class Kubelet:
         for socket in self.folder.glob("*/*.sock"):
             socket.unlink()
         self._server = grpc.server(ThreadPoolExecutor(2))
-        for method, answer in ((api.REGISTER, self._register), (api.LIST_PODS, self._list)):
+        for service, method, answer in (
+            ("v1beta1.Registration", "Register", self._register),
+            ("v1.PodResourcesLister", "List", self._list),
+        ):
+            request, response = message_types(service, method)
             handler = grpc.unary_unary_rpc_method_handler(
-                answer, method.request.FromString, method.response.SerializeToString
+                answer, request.FromString, response.SerializeToString
             )
-            handlers = grpc.method_handlers_generic_handler(method.service, {method.name: handler})
+            handlers = grpc.method_handlers_generic_handler(service, {method: handler})
             self._server.add_generic_rpc_handlers([handlers])
         for name in ("device-plugins", "pod-resources"):
             self._server.add_insecure_port(f"unix:{self.folder / name}/kubelet.sock")
@@ -57,16 +57,16 @@ class Kubelet:
 
     def _register(self, request, _):
         self.registrations.append(request)
-        return api.REGISTER.response()
+        return v1beta1.Empty()
 
     def _list(self, *_):
         def container(held):
-            theirs = {"resource": "example.com/other", "units": ["other"]}
-            ours = [{"resource": RESOURCE, "units": [unit]} for unit in held]
-            return {"name": "main", "holdings": [theirs, *ours]}
+            theirs = {"resource_name": "example.com/other", "device_ids": ["other"]}
+            ours = [{"resource_name": RESOURCE, "device_ids": [unit]} for unit in held]
+            return {"name": "main", "devices": [theirs, *ours]}
 
-        return api.LIST_PODS.response(
-            pods=[
+        return v1.ListPodResourcesResponse(
+            pod_resources=[
                 {"namespace": "team", "name": name, "containers": [container(held)]}
                 for name, held in dict(self.pods).items()
             ]
@@ -77,33 +77,35 @@ class Kubelet:
         endpoint = self.folder / "device-plugins" / self.registrations[-1].endpoint
         options = [("grpc.use_local_subchannel_pool", 1)]
         with grpc.insecure_channel(f"unix:{endpoint}", options) as channel:
-            yield getattr(channel, kind)(
-                method.path, method.request.SerializeToString, method.response.FromString
-            )
+            request, response = message_types("v1beta1.DevicePlugin", method)
+            path = f"/v1beta1.DevicePlugin/{method}"
+            call = getattr(channel, kind)(path, request.SerializeToString, response.FromString)
+            yield lambda **fields: call(request(**fields), timeout=30)
 
     def call(self, method, **fields):
         with self._calling(method, "unary_unary") as call:
-            return call(method.request(**fields), timeout=30)
+            return call(**fields)
 
-    def inventory(self):
-        with self._calling(api.LIST_AND_WATCH, "unary_stream") as call:
-            listed = next(call(api.LIST_AND_WATCH.request())).units
-            return {unit.id: unit.health for unit in listed}
+    def devices(self):
+        with self._calling("ListAndWatch", "unary_stream") as call:
+            return {device.ID: device.health for device in next(call()).devices}
 
     def healthy(self):
-        return [unit for unit, health in self.inventory().items() if health == "Healthy"]
+        return [unit for unit, health in self.devices().items() if health == "Healthy"]
 
     def allocate(self, held, pod=None):
-        """Without a pod's name it is for an init container, which is never listed."""
-        (supply,) = self.call(api.ALLOCATE, containers=[{"units": held}]).containers
+        """Allocate for a pod, or without its name for an init container, which is never listed."""
+        (response,) = self.call(
+            "Allocate", container_requests=[{"devices_ids": held}]
+        ).container_responses
         if pod:
             self.pods[pod] = held
-        return supply
+        return response
 
 
 class FakeNode(Machine):
     def __init__(self, driver):
-        self._root = tempfile.TemporaryDirectory()  # a socket's path must be short
+        self._root = tempfile.TemporaryDirectory()  # A socket's path must be short.
         super().__init__(Path(self._root.name), "fake", driver)
         self.environment["FAULTS"] = str(self.folder)
         self.kubelet = Kubelet(self.folder / "kubelet")
@@ -130,13 +132,13 @@ class FakeNode(Machine):
         return self
 
     def container(self, variables, mounts, **others):
-        """It has nothing but what was supplied. Paths are rewritten, since nothing is mounted."""
+        """Start a process with only these variables. Paths are rewritten, as nothing is mounted."""
         variables = variables | {
             "LD_PRELOAD": Path(mounts["/etc/ld.so.preload"]).read_text().strip()
         }
         environment = {name: on_host(value, mounts) for name, value in variables.items()} | others
-        return Tenant(self.spawn([sys.executable, SHARING / "worker.py"], env=environment))
+        return Tenant(self.spawn([sys.executable, HERE / "worker.py"], env=environment))
 
-    def run(self, supply, **others):
-        variables = {variable.name: variable.value for variable in supply.variables}
-        return self.container(variables, {m.inside: m.on_host for m in supply.mounts}, **others)
+    def run(self, response, **others):
+        mounts = {mount.container_path: mount.host_path for mount in response.mounts}
+        return self.container(dict(response.envs), mounts, **others)

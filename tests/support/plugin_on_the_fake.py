@@ -1,4 +1,4 @@
-"""`overspill daemon`, over the NVML stand-in, which shows the fake driver's two GPUs.
+"""This script runs `overspill daemon` over a fake NVML that shows the fake driver's two GPUs.
 
 Writing a number to the file `xid-0` or `xid-1` in FAULTS raises that Xid on that GPU.
 """

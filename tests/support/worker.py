@@ -1,4 +1,4 @@
-"""A tenant that evaluates each line of its input, on the driver's API or in a space on the CPU."""
+"""This tenant evaluates each line of its input, on the driver's API or in a space on the CPU."""
 
 import ctypes
 import json
@@ -89,19 +89,17 @@ class OnTheDriver(Worker):
         return self.cuda.attempt("cuMemAlloc_v2", ctypes.byref(ctypes.c_uint64()), ARRAY)
 
     def pin_down(self, mebibytes):
-        """Memory that cannot spill. Returns the driver's result."""
+        """Allocate memory that cannot spill, and return the driver's result."""
         shape = (ctypes.c_size_t * 3)(1024, mebibytes * 1024, 1 | 1 << 32)
         return self.cuda.attempt("cuArrayCreate_v2", ctypes.byref(ctypes.c_void_p()), shape)
 
 
 class OnTheCpu(Worker):
     def __init__(self):
-
         super().__init__()
         self.lease = Lease.inherited()
 
     def hold(self, mebibytes):
-
         self.space = OwnedSpace.on_cpu(Path.cwd(), self.lease.begin(1 << 40, mebibytes * MIB))
         super().hold(mebibytes)
         self.lease.attach(self.space)

@@ -1,22 +1,28 @@
-"""`overspill status`, `top`, `suspend`, `resume` and `resize`."""
-
-from __future__ import annotations
+"""This module is the commands `overspill status`, `top`, `suspend`, `resume` and `resize`."""
 
 import contextlib
 import json
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console, RenderableType, group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 from overspill._base.errors import OverspillError
-from overspill._base.sizes import parse_size
+from overspill._base.sizes import format_size, parse_size
 from overspill.cli.paths import Socket
 from overspill.cli.terminal import inert, stream
+from overspill.quota import messages
+from overspill.quota.client import DaemonClient
 
-if TYPE_CHECKING:
-    from overspill.quota.protocol import Request
+_WIDTH_OF_A_PIPE = 1000
+_COLOURS = {"running": "green", "waiting": "yellow", "stuck": "red", "thrashing": "red"}
+_SIZES = ("quota", "resident", "spilled", "borrowed")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As overspill status shows it.")]
 
@@ -26,12 +32,10 @@ def status(
     socket: Socket = None,
 ) -> None:
     """Show the daemon's pools and tenants."""
-    from overspill.cli import overview
-
     if as_json:
         stream(json.dumps(_status(socket), indent=2) + "\n")
     else:
-        overview.console().print(overview.render(_status(socket)))
+        _console().print(_render(_status(socket)))
 
 
 def top(
@@ -41,12 +45,7 @@ def top(
     socket: Socket = None,
 ) -> None:
     """Watch the tenants, the largest first, until Ctrl-C. Without a terminal it looks once."""
-    from rich.live import Live
-    from rich.text import Text
-
-    from overspill.cli import overview
-
-    console, first = overview.console(), overview.render(_status(socket), is_live=True)
+    console, first = _console(), _render(_status(socket), is_live=True)
     if not console.is_terminal:
         console.print(first)
         return
@@ -56,23 +55,19 @@ def top(
             screen.refresh()
             time.sleep(interval if interval > 0 else 1)  # NaN passes the option's range
             try:
-                screen.update(overview.render(_status(socket), is_live=True))
+                screen.update(_render(_status(socket), is_live=True))
             except OverspillError as error:  # the daemon may come back
                 screen.update(Text(inert(str(error))))
 
 
 def suspend(name: Name, socket: Socket = None) -> None:
     """Empty a tenant's GPU pages, free its quota, and hold its work."""
-    from overspill.quota.protocol import Suspend
-
-    _change(Suspend(name), socket)
+    _change(messages.SuspendRequest(name), socket)
 
 
 def resume(name: Name, socket: Socket = None) -> None:
     """Bring a suspended tenant back. If its quota does not fit, nothing changes."""
-    from overspill.quota.protocol import Resume
-
-    _change(Resume(name), socket)
+    _change(messages.ResumeRequest(name), socket)
 
 
 def resize(
@@ -81,23 +76,79 @@ def resize(
     socket: Socket = None,
 ) -> None:
     """Change a tenant's quota while it runs."""
-    from overspill.quota.protocol import Resize
-
     parse_size(size, name="quota")
-    _change(Resize(name, size), socket)
+    _change(messages.ResizeRequest(name, size), socket)
 
 
 def _status(socket: Path | None) -> dict[str, Any]:
-    from overspill.quota.client import Client
-    from overspill.quota.protocol import Overview, Status
-
-    with Client(socket) as client:
-        return client.ask(Status(), Overview).status
+    with DaemonClient(socket) as client:
+        return client.ask(messages.StatusRequest(), messages.StatusReply).status
 
 
-def _change(request: Request, socket: Path | None) -> None:
-    from overspill.quota.client import Client
-    from overspill.quota.protocol import Done
+def _change(request: messages.ChangeRequest, socket: Path | None) -> None:
+    with DaemonClient(socket) as client:
+        stream(inert(client.ask(request, messages.DoneReply).message) + "\n")
 
-    with Client(socket) as client:
-        stream(inert(client.ask(request, Done).message) + "\n")
+
+def _console() -> Console:
+    return Console() if Console().is_terminal else Console(width=_WIDTH_OF_A_PIPE)
+
+
+@group()
+def _render(status: Mapping[str, Any], *, is_live: bool = False) -> Iterator[RenderableType]:
+    yield Text(f"Policy: {status['policy']}")
+    for device in status["devices"]:
+        tenants = [tenant for tenant in status["tenants"] if tenant["device"] == device["id"]]
+        if is_live:
+            tenants.sort(key=lambda tenant: -tenant["resident_bytes"])
+        yield Text()
+        yield _heading(device)
+        yield _table(tenants) if tenants else Text("No tenants.", "dim")
+    if status["queue"]:
+        yield Text("\nQueued", "bold")
+    for job in status["queue"]:
+        quota, waited = format_size(job["quota_bytes"]), job["waited_seconds"]
+        yield _plain(f"{job['name']} ({job['user']}) has waited {waited:,.0f} s for {quota}")
+
+
+def _heading(device: Mapping[str, Any]) -> Text:
+    title = "CPU" if device["index"] is None else f"GPU {device['index']}, {device['name']}"
+    figures = {"resident": "resident", "reserved": "guaranteed", "capacity": "for tenants"}
+    parts = [f"{format_size(device[f'{key}_bytes'])} {label}" for key, label in figures.items()]
+    if device["other_bytes"]:
+        parts.append(f"{format_size(device['other_bytes'])} in contexts and other programs")
+    return Text.assemble((title, "bold"), ": ", ", ".join(parts))
+
+
+def _table(tenants: Sequence[Mapping[str, Any]]) -> Table:
+    table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
+    for name in ("name", "user"):
+        table.add_column(name.upper(), overflow="fold")
+    table.add_column("STATE", no_wrap=True)
+    for name in (*_SIZES, "link/s", "stall"):
+        table.add_column(name.upper(), justify="right", no_wrap=True)
+    for tenant in tenants:
+        state = tenant["state"]
+        if tenant["is_thrashing"] and state != "stuck":
+            state = "thrashing"
+        table.add_row(
+            _plain(tenant["name"]),
+            _plain(tenant["user"]),
+            Text(state, _COLOURS.get(state, "")),
+            *(_short(tenant[f"{name}_bytes"]) for name in _SIZES),
+            _short(tenant["traffic_bytes_per_second"]),
+            f"{tenant['stall_share']:.0%}",
+        )
+    return table
+
+
+def _short(nbytes: int) -> str:
+    for power, unit in ((30, "Gi"), (20, "Mi"), (10, "Ki")):
+        if nbytes >= 1 << power:
+            return f"{nbytes / (1 << power):.1f}".removesuffix(".0") + unit
+    return str(nbytes)
+
+
+def _plain(text: str) -> Text:
+    """Return `text` with no markup, and nothing that could move the cursor or reverse a line."""
+    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))

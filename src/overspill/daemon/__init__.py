@@ -1,1 +1,1 @@
-"""`overspill daemon`: the pools of one machine, and the socket at which tenants join them."""
+"""This package is `overspill daemon`: one machine's pools, and the socket that tenants join at."""

@@ -1,6 +1,4 @@
-"""Prometheus metrics: the figures of `status`."""
-
-from __future__ import annotations
+"""This module serves the figures of `overspill status` as Prometheus metrics."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from overspill._base.errors import ArgumentError
 
-_LOOPBACK = "127.0.0.1"
+_LOOPBACK, _DEFAULT_PORT = "127.0.0.1", "9477"
 _STATES = ("running", "idle", "waiting", "suspended", "stuck")
 _OF_DEVICES = {
     "pool_bytes": "The pool's size.",
@@ -32,28 +30,31 @@ _OF_TENANTS = {
 }
 _COUNTERS = {
     "traffic_bytes": "Moved and staged over the link.",
-    "stall_seconds": "Time spent waiting for a turn, for pages or for slots.",
+    "stall_seconds": "Time spent waiting for a time slice, for pages or for slots.",
 }
 
 
-def parse_address(address: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:(?:\[(.+)\]|([^:\s]*)):)?([0-9]{1,5})", address.strip())
+def serve_metrics(address: str | None, status: Callable[[], dict[str, Any]]) -> str:
+    """Serve metrics in a thread, and return a remark on where. A default port may be taken."""
+    pattern = r"(?:(?:\[(.+)\]|([^:\s]*)):)?([0-9]{1,5})"
+    match = re.fullmatch(pattern, _DEFAULT_PORT if address is None else address.strip())
     if not match or int(match[3]) > 65535:
         raise ArgumentError(
             f"Cannot serve metrics at {address!r:.80}. Give a port, HOST:PORT, [IPV6]:PORT or off."
         )
-    return match[1] or match[2] or _LOOPBACK, int(match[3])
+    host, port, registry = match[1] or match[2] or _LOOPBACK, int(match[3]), CollectorRegistry()
+    registry.register(_StatusCollector(status))
+    try:
+        port = start_http_server(port, host, registry)[0].server_port
+    except (OSError, UnicodeError) as error:
+        problem = f"{host}, port {port}: {getattr(error, 'strerror', None) or error}"
+        if address is None:
+            return f"there are no metrics ({problem}), until --metrics names another port"
+        raise ArgumentError(f"Cannot serve metrics at {problem}. Choose another.") from None
+    return f"metrics are at http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
 
 
-def serve_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> int:
-    """In a thread. Return the port, which for 0 is a free one."""
-    registry = CollectorRegistry()
-    registry.register(_Figures(status))
-    server, _ = start_http_server(port, host, registry)
-    return server.server_port
-
-
-class _Figures(Collector):
+class _StatusCollector(Collector):
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self._status = status
 

@@ -1,6 +1,4 @@
-"""The daemon's socket and its clock."""
-
-from __future__ import annotations
+"""This module runs the daemon's event loop: its socket, its clock and its samples of each card."""
 
 import asyncio
 import contextlib
@@ -18,21 +16,21 @@ from pathlib import Path
 from typing import Any, cast
 
 from overspill._base.errors import ArgumentError, OverspillError
-from overspill.daemon.devices import Device
-from overspill.daemon.requests import Desk
-from overspill.quota import protocol
+from overspill.daemon.admission import Caller
+from overspill.daemon.devices import ServedDevice
+from overspill.daemon.requests import RequestHandler
+from overspill.quota import messages
 from overspill.quota.client import peer_of
-from overspill.quota.protocol import Error, ProtocolError, Reply
+from overspill.quota.protocol import LONGEST_REQUEST
 
-_TICK, _SAMPLE_SECONDS = 0.05, 0.25
-_SILENT_STRANGER_SECONDS = 10.0
+_TICK_SECONDS, _SAMPLE_SECONDS, _IDLE_TIMEOUT_SECONDS = 0.05, 0.25, 10.0
 _MOST_CONNECTIONS_OF_A_USER = 1024
-_PAUSE_PER_THOUGHT = 2  # deciding takes at most a third of the daemon's time
+_REST_PER_DECISION = 2  # Deciding takes at most a third of the daemon's time.
 
 
 @contextlib.contextmanager
 def listening_at(path: Path) -> Iterator[socket.socket]:
-    """Any user may connect. The folder's permissions say who can reach it."""
+    """Yield the daemon's socket. Any user whom its folder's permissions let in may connect."""
     with contextlib.ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,46 +68,52 @@ def _remove_stale(path: Path) -> None:
     path.unlink()
 
 
-class Service:
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
-        self.connections: Counter[int] = Counter()
-        self.loop = asyncio.new_event_loop()
-        self._is_due = False
-        self._rests_until = 0.0
+class DaemonService:
+    def __init__(self, handler: RequestHandler) -> None:
+        self.handler, self.loop = handler, asyncio.new_event_loop()
+        self.connections: Counter[int] = Counter()  # This counts each user's.
+        self._is_due, self._rests_until = False, 0.0
 
     def run(
         self,
         listener: socket.socket,
         on_ready: Callable[[], None],
-        beside: Coroutine[None, None, object] | None = None,
+        plugin: Coroutine[None, None, object] | None = None,
     ) -> None:
-        """Until SIGINT or SIGTERM, or until what runs `beside` it fails."""
+        """Serve until SIGINT or SIGTERM, or until the plugin fails."""
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         loop = self.loop
-        life = loop.create_task(beside or asyncio.Event().wait())
+        life = loop.create_task(plugin or asyncio.Event().wait())
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, life.cancel)
-        server = loop.create_unix_server(lambda: _Connection(self), sock=listener, backlog=4096)
+        server = loop.create_unix_server(lambda: _SocketCaller(self), sock=listener, backlog=4096)
         loop.run_until_complete(server)
-        for device in self.desk.devices:
-            threading.Thread(target=self._watch_card, args=(device,), daemon=True).start()
+        for device in self.handler.devices:
+            threading.Thread(target=self._sample_card, args=(device,), daemon=True).start()
         loop.call_soon(self._tick)
         on_ready()
         with contextlib.suppress(asyncio.CancelledError):
             loop.run_until_complete(life)
 
     def status(self) -> dict[str, Any]:
-        """For another thread."""
+        """Return the status to another thread than the event loop's."""
 
         async def read() -> dict[str, Any]:
-            return self.desk.status(time.monotonic())
+            return self.handler.status(time.monotonic())
 
         return asyncio.run_coroutine_threadsafe(read(), self.loop).result()
 
-    def decide_soon(self) -> None:
+    def handle(self, caller: Caller, request: messages.Request) -> None:
+        self.handler.handle(caller, request, time.monotonic())
+        self._decide_soon()
+
+    def remove(self, caller: Caller) -> None:
+        self.handler.remove(caller, time.monotonic())
+        self._decide_soon()
+
+    def _decide_soon(self) -> None:
         if not self._is_due:
             self._is_due = True
             rest = self._rests_until - time.monotonic()
@@ -117,32 +121,30 @@ class Service:
 
     def _decide(self) -> None:
         self._is_due, start = False, time.thread_time()
-        self.desk.decide(time.monotonic())
-        self._rests_until = time.monotonic() + _PAUSE_PER_THOUGHT * (time.thread_time() - start)
+        self.handler.decide(time.monotonic())
+        self._rests_until = time.monotonic() + _REST_PER_DECISION * (time.thread_time() - start)
 
     def _tick(self) -> None:
-        self.loop.call_later(_TICK, self._tick)
-        self.decide_soon()
+        self.loop.call_later(_TICK_SECONDS, self._tick)
+        self._decide_soon()
 
-    def _watch_card(self, device: Device) -> None:
-        """In a thread, since a sick GPU makes NVML hang."""
-        while read_used := device.hardware.read_used:
-            if (used := read_used()) is not None:
-                self.loop.call_soon_threadsafe(device.pool.note_used, used)
+    def _sample_card(self, device: ServedDevice) -> None:
+        """Read the card's memory in use. This has a thread, since a faulty GPU makes NVML hang."""
+        while device.read_used:
+            if (used := device.read_used()) is not None:
+                self.loop.call_soon_threadsafe(device.pool.record_used, used)
             time.sleep(_SAMPLE_SECONDS)
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, service: Service) -> None:
-        self.pid = self.user = -1
-        self._service = service
-        self._unread = b""
+class _SocketCaller(asyncio.Protocol):
+    def __init__(self, service: DaemonService) -> None:
+        self._service, self._unread = service, b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.pid, self.user = peer_of(transport.get_extra_info("socket"))
         self._service.connections[self.user] += 1
-        self._timer = self._service.loop.call_later(_SILENT_STRANGER_SECONDS, self._check_purpose)
+        self._timer = self._service.loop.call_later(_IDLE_TIMEOUT_SECONDS, self._close_if_idle)
         if self._service.connections[self.user] > _MOST_CONNECTIONS_OF_A_USER:
             most = f"{_MOST_CONNECTIONS_OF_A_USER:,}"
             self._refuse(OverspillError(f"A user may have {most} connections. End some tenants."))
@@ -150,42 +152,37 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         self._service.connections[self.user] -= 1
-        self._service.desk.leave(self, time.monotonic())
-        self._service.decide_soon()
+        self._service.remove(self)
 
     def data_received(self, data: bytes) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")
-        if len(self._unread) >= protocol.LONGEST_REQUEST:
+        if len(self._unread) >= LONGEST_REQUEST:
             lines.append(self._unread)
         try:
             for line in lines:
-                if len(line) >= protocol.LONGEST_REQUEST:
-                    raise ProtocolError(f"A message may have {protocol.LONGEST_REQUEST:,} bytes.")
-                request = protocol.decode_request(line)
-                if self.is_congested() and not isinstance(request, protocol.Report):
-                    raise ProtocolError("Read each answer before you ask again.")
-                self._service.desk.handle(self, request, time.monotonic())
+                if len(line) >= LONGEST_REQUEST:
+                    raise messages.ProtocolError(f"A message may have {LONGEST_REQUEST:,} bytes.")
+                request = messages.decode(line, messages.REQUESTS)
+                if self.is_congested() and not isinstance(request, messages.UsageReport):
+                    raise messages.ProtocolError("Read each answer before you ask again.")
+                self._service.handle(self, request)
         except OverspillError as error:
             self._refuse(error)
-        self._service.decide_soon()
 
-    def send(self, reply: Reply) -> None:
+    def send(self, reply: messages.Reply) -> None:
         if not self._transport.is_closing():
-            self._transport.write(protocol.encode(reply))
-        if isinstance(reply, Error):
+            self._transport.write(messages.encode(reply))
+        if isinstance(reply, messages.ErrorReply):
             self._transport.close()
 
     def is_congested(self) -> bool:
         return self._transport.get_write_buffer_size() > 0
 
     def _refuse(self, error: OverspillError) -> None:
-        self.send(Error.of(error))
-        self._service.desk.leave(self, time.monotonic())
+        self.send(messages.ErrorReply.of(error))
+        self._service.remove(self)
 
-    def _check_purpose(self) -> None:
-        if self._service.desk.knows(self):
-            self._timer = self._service.loop.call_later(
-                _SILENT_STRANGER_SECONDS, self._check_purpose
-            )
-        else:
+    def _close_if_idle(self) -> None:
+        self._timer = self._service.loop.call_later(_IDLE_TIMEOUT_SECONDS, self._close_if_idle)
+        if not self._service.handler.knows(self):
             self._transport.abort()

@@ -1,44 +1,42 @@
-"""Finding the daemon, and talking to it."""
-
-from __future__ import annotations
+"""This module finds the daemon's socket, and sends requests to it."""
 
 import contextlib
 import os
 import socket
 import struct
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Self, TypeVar
 
 from overspill._base.errors import ArgumentError, OverspillError
 from overspill.memory import spill
-from overspill.quota import protocol
-from overspill.quota.protocol import Error, ProtocolError, Queued, Reply, Request
+from overspill.quota import messages
+from overspill.quota.protocol import LONGEST_REPLY, LONGEST_REQUEST
 
 Expected = TypeVar("Expected")
 
-VARIABLE = "OVERSPILL_SOCKET"
-SYSTEM_SOCKET = Path("/run/overspill/daemon.sock")
-PATIENCE = 10.0
 LONGEST_PATH = 107
 
+_SYSTEM_SOCKET = Path("/run/overspill/daemon.sock")
+_TIMEOUT_SECONDS, _RETRY_SECONDS = 10.0, 0.2
 _CREDENTIALS = struct.Struct("iII")
 
 
 class NoDaemonError(OverspillError):
-    pass
+    """No daemon listens at the socket, or it ended before it answered."""
 
 
-def peer_of(connection: Any) -> tuple[int, int]:
-    """The process and the user at the other end of a Unix socket, as the kernel knows them."""
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """Return the process and the user at the other end of a Unix socket, as the kernel says."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, user, _ = _CREDENTIALS.unpack(credentials)
     return pid, user
 
 
 def socket_paths(given: str | os.PathLike[str] | None) -> list[Path]:
-    """Where a daemon may be, the machine's own first. One that starts takes the last."""
-    if chosen := given or os.environ.get(VARIABLE):
+    """Return where a daemon may listen, the machine's own first. A new daemon takes the last."""
+    if chosen := given or os.environ.get("OVERSPILL_SOCKET"):
         path = Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
         if len(bytes(path)) > LONGEST_PATH:
             raise ArgumentError(
@@ -46,23 +44,87 @@ def socket_paths(given: str | os.PathLike[str] | None) -> list[Path]:
                 "Choose a shorter one."
             )
         return [path]
-    paths = [SYSTEM_SOCKET]
-    with contextlib.suppress(RuntimeError):  # a container's user may have no home
-        runtime = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
-        folder = runtime / "overspill" if runtime.is_absolute() else spill.cache_folder()
-        paths += [folder / SYSTEM_SOCKET.name] * (os.geteuid() != 0)
-    return paths
+    if os.geteuid() != 0:
+        with contextlib.suppress(RuntimeError):  # A container's user may have no home folder.
+            runtime = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
+            folder = runtime / "overspill" if runtime.is_absolute() else spill.cache_folder()
+            return [_SYSTEM_SOCKET, folder / _SYSTEM_SOCKET.name]
+    return [_SYSTEM_SOCKET]
 
 
-class Client:
-    def __init__(self, given: str | os.PathLike[str] | None = None) -> None:
-        paths, barred = socket_paths(given), ""
+class DaemonClient:
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._connect(socket_paths(path))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+
+    def ask(
+        self,
+        request: messages.Request,
+        expected: type[Expected],
+        on_queued: Callable[[str], None] = lambda _: None,
+    ) -> Expected:
+        self.send(request)
+        while isinstance(reply := self.receive(), messages.QueuedReply):
+            on_queued(reply.message)
+        if not isinstance(reply, expected):
+            raise messages.ProtocolError(f"The daemon at {self.path} gave an unexpected answer.")
+        return reply
+
+    def join(
+        self, request: messages.JoinRequest, note: Callable[[str], None]
+    ) -> messages.AdmittedReply:
+        """Wait to be admitted. Once queued, a request also waits for a restarted daemon."""
+        is_queued = False
+
+        def on_queued(reason: str) -> None:
+            nonlocal is_queued
+            if not is_queued:
+                note(f"{reason} Waiting.")
+            is_queued = True
+            self.connection.settimeout(None)
+
+        while True:
+            try:
+                if is_queued:
+                    self.connection.close()
+                    time.sleep(_RETRY_SECONDS)
+                    self._connect([self.path])
+                return self.ask(request, messages.AdmittedReply, on_queued)
+            except NoDaemonError:
+                if not is_queued:
+                    raise
+
+    def send(self, request: messages.Request) -> None:
+        if len(line := messages.encode(request)) > LONGEST_REQUEST:
+            raise ArgumentError("The request is too long for the daemon. Shorten its arguments.")
+        # A daemon that closes the connection at once has left its reason to be read.
+        with self._explaining_failures(), contextlib.suppress(BrokenPipeError):
+            self.connection.sendall(line, socket.MSG_NOSIGNAL)
+
+    def receive(self) -> object:
+        """Return one reply. Nothing past its line is read, since an agent may take the socket."""
+        line = bytearray()
+        with self._explaining_failures():
+            while not line.endswith(b"\n") and len(line) <= LONGEST_REPLY:
+                if not (waiting := self.connection.recv(1 << 16, socket.MSG_PEEK)):
+                    raise ConnectionError
+                line += self.connection.recv(waiting.find(b"\n") + 1 or len(waiting))
+        if isinstance(reply := messages.decode(bytes(line), messages.REPLIES), messages.ErrorReply):
+            raise reply.exception()
+        return reply
+
+    def _connect(self, paths: list[Path]) -> None:
+        barred = ""
         for self.path in paths:
             self.connection = socket.socket(socket.AF_UNIX)
-            self.connection.settimeout(PATIENCE)
+            self.connection.settimeout(_TIMEOUT_SECONDS)
             try:
-                self.connection.connect(bytes(self.path))
-                return
+                return self.connection.connect(bytes(self.path))
             except OSError as error:
                 self.connection.close()
                 if isinstance(error, PermissionError | BlockingIOError):
@@ -71,50 +133,17 @@ class Client:
             raise OverspillError(f"{barred} Ask its administrator.")
         raise NoDaemonError(
             f"No daemon is running at {' or '.join(map(str, paths))}. Start one with overspill "
-            f"daemon, or name its socket with --socket or {VARIABLE}."
+            "daemon, or name its socket with --socket or OVERSPILL_SOCKET."
         )
 
-    def __enter__(self) -> Client:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.connection.close()
-
-    def ask(self, request: Request, expected: type[Expected]) -> Expected:
-        self.send(request)
-        while isinstance(reply := self.receive(), Queued):
-            pass
-        if not isinstance(reply, expected):
-            raise ProtocolError(f"The daemon at {self.path} gave an answer of the wrong kind.")
-        return reply
-
-    def send(self, request: Request) -> None:
-        if len(line := protocol.encode(request)) > protocol.LONGEST_REQUEST:
-            raise ArgumentError("The request is too long for the daemon. Shorten its arguments.")
-        # A daemon that turns us away at once has left its reason to be read.
-        with self._failures(), contextlib.suppress(BrokenPipeError):
-            self.connection.sendall(line, socket.MSG_NOSIGNAL)
-
-    def receive(self) -> Reply:
-        """It reads no further than the line's end, since an agent may take the socket over."""
-        line = bytearray()
-        with self._failures():
-            while not line.endswith(b"\n") and len(line) <= protocol.LONGEST_REPLY:
-                if not (waiting := self.connection.recv(1 << 16, socket.MSG_PEEK)):
-                    raise ConnectionError
-                line += self.connection.recv(waiting.find(b"\n") + 1 or len(waiting))
-        if isinstance(reply := protocol.decode_reply(bytes(line)), Error):
-            raise reply.exception()
-        return reply
-
     @contextlib.contextmanager
-    def _failures(self) -> Iterator[None]:
+    def _explaining_failures(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError:
             raise OverspillError(
-                f"The daemon at {self.path} gave no answer within {PATIENCE:g} s. See whether it "
-                "is stopped."
+                f"The daemon at {self.path} gave no answer within {_TIMEOUT_SECONDS:g} s. See "
+                "whether it is stopped."
             ) from None
         except ConnectionError:
             raise NoDaemonError(

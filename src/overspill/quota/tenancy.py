@@ -1,6 +1,7 @@
-"""Becoming a tenant: being admitted, and starting the agent that speaks for it from then on."""
+"""This module makes a program or an address space a tenant: it joins, and starts the agent.
 
-from __future__ import annotations
+Programs that lack Overspill's dependencies import it, so it loads the client only to join.
+"""
 
 import contextlib
 import os
@@ -8,73 +9,71 @@ import secrets
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from overspill._base.errors import ArgumentError, OverspillError, UnsupportedError, warn
 from overspill._base.sizes import Size, parse_size
-from overspill.launcher.settings import PREFIX, Settings
 from overspill.machine.quick_facts import ROOT, VISIBLE, is_container
-from overspill.quota import protocol
-from overspill.quota.client import Client, NoDaemonError
-from overspill.quota.helpers import Helper, Spawned
+from overspill.policy.quotas.lease import UNLIMITED, Usage
+from overspill.quota.helpers import Helper, SpawnedHelper, gpu_uuids
 from overspill.quota.lease import CPU_AGENT, Lease
-from overspill.quota.protocol import CPU, Admitted, Join, ProtocolError, Queued
-from overspill.quota.uuids import gpu_uuids
+from overspill.quota.protocol import CPU, LONGEST_NAME, check_name
 
-_GPU_AGENT = PREFIX + "GPU_AGENT"
+if TYPE_CHECKING:
+    from overspill.quota.client import DaemonClient
+
+_GPU_AGENT = "_OVERSPILL_GPU_AGENT"
 _LIKELY_BUDGET_IN_QUOTAS = 8
-_FAREWELL_SECONDS = 5.0
-_RETRY_SECONDS = 0.2
-
-
-def is_tenant(*, on_cpu: bool) -> bool:
-    return (CPU_AGENT if on_cpu else _GPU_AGENT) in os.environ
+_CLOSE_TIMEOUT_SECONDS = 5.0
 
 
 def gpu_environment(gpu: str, agent: str, pool: int, quota: int) -> dict[str, str]:
+    """Return the variables that tell the interposer its GPU and its agent."""
     return {
         VISIBLE: gpu,
         _GPU_AGENT: agent,
-        PREFIX + "GPU": gpu.removeprefix("GPU-").replace("-", "").lower(),
-        PREFIX + "LIKELY_BUDGET": str(min(pool, _LIKELY_BUDGET_IN_QUOTAS * quota or pool)),
+        "_OVERSPILL_GPU": gpu.removeprefix("GPU-").replace("-", "").lower(),
+        "_OVERSPILL_LIKELY_BUDGET": str(min(pool, _LIKELY_BUDGET_IN_QUOTAS * quota or pool)),
     }
 
 
 @dataclass(frozen=True, slots=True)
 class Application:
+    """These options say what the user asked of the daemon."""
+
     quota: Size | None = None
     name: str | None = None
     gpu: str | None = None
     waits: bool = False
     socket: str | os.PathLike[str] | None = None
     note: Callable[[str], None] = warn
-    helper: Helper = Spawned
+    helper: Helper = SpawnedHelper
 
     def __post_init__(self) -> None:
         if self.quota is not None:
             parse_size(self.quota, name="quota")
-        if self.name is not None and not isinstance(self.name, str):
+        if isinstance(self.name, str):
+            check_name(self.name)
+        elif self.name is not None:
             raise ArgumentError(f"name= takes a string, not {self.name!r}.")
-        if self.name is not None:
-            protocol.check_name(self.name)
 
     @property
     def needs_daemon(self) -> bool:
         return self.waits or (self.quota, self.name, self.gpu, self.socket) != (None,) * 4
 
     def submit(
-        self, program: str, settings: Settings, environment: Mapping[str, str], has_driver: bool
-    ) -> Tenancy | None:
-        """For a whole program. One that asked for nothing of the daemon can do without it."""
+        self, program: str, settings: Any, environment: Mapping[str, str], has_driver: bool
+    ) -> "Tenancy | None":
+        """Make a whole program a tenant. One that asked nothing of the daemon can do without it."""
+        from overspill.quota.client import DaemonClient, NoDaemonError
+
         try:
-            client = Client(self.socket)
-            request = self._request(program, self._devices(environment, has_driver))
-            if settings.host_limit is not None:
-                request = replace(request, host_limit=settings.host_limit)
-            tenancy = Tenancy(client, request, self.note, self.helper)
+            with DaemonClient(self.socket) as client:
+                devices = self._devices(environment, has_driver)
+                tenancy = Tenancy(client, self, program, devices, settings.host_limit)
         except NoDaemonError:
             if self.needs_daemon:
                 raise
@@ -88,35 +87,32 @@ class Application:
             if not self.needs_daemon:
                 error.args = (f"{error} With --no-daemon, the program runs as no tenant.",)
             raise
-        if request.devices != [CPU] and not tenancy.is_on_gpu:
+        if devices != [CPU] and tenancy.device == CPU:
             self.note("The daemon serves no GPU, so the quota is of RAM, and binds no GPU memory.")
         return tenancy
 
     def lease_or_share(self, device: str) -> Lease | None:
-        """For one space of the library: a tenant that ends with it, if one was asked for. Else a
-        part of the tenant that the process belongs to, whose interposer has a GPU's pages."""
+        """Return the lease for one address space, under a new tenant if one was asked for.
+
+        Otherwise the space shares its process's tenant. On a GPU the interposer sees to that.
+        """
+        is_cpu = device == CPU
         if not self.needs_daemon:
-            return Lease.inherited() if device == CPU else None
-        if is_tenant(on_cpu=device == CPU):
+            return Lease.inherited() if is_cpu else None
+        if (CPU_AGENT if is_cpu else _GPU_AGENT) in os.environ:
             raise ArgumentError(
                 "This process is a tenant already, and its quota covers this too. Drop quota= and "
                 "name=."
             )
-        request = replace(self._request(sys.argv[0], [device]), has_gate=device == CPU)
-        with Tenancy(Client(self.socket), request, self.note, self.helper) as tenancy:
-            return Lease(tenancy.agent, has_gate=request.has_gate)
+        from overspill.quota.client import DaemonClient
 
-    def _request(self, program: str, devices: list[str] | None) -> Join:
-        return Join(
-            name=self.name,
-            program=Path(program).name[: protocol.LONGEST_NAME // 2],
-            quota=None if self.quota is None else str(self.quota),
-            devices=devices,
-            waits=self.waits,
-        )
+        with DaemonClient(self.socket) as client:
+            tenancy = Tenancy(client, self, sys.argv[0], [device], has_gate=is_cpu)
+        with tenancy:
+            return Lease(tenancy.agent, has_gate=is_cpu)
 
     def _devices(self, environment: Mapping[str, str], has_driver: bool) -> list[str] | None:
-        """By UUID where NVML can say, since a container numbers its GPUs anew."""
+        """Return the acceptable devices, by UUID if possible since a container renumbers GPUs."""
         if self.gpu is not None and self.gpu.strip().lower() == CPU:
             return [CPU]
         told = environment.get(VISIBLE) if self.gpu is None else self.gpu
@@ -132,79 +128,52 @@ class Application:
 
 
 class Tenancy:
-    """It lasts while this is open, and for as long after as a process of it holds memory."""
+    """A tenant lasts while its Tenancy is open, and after that while a process holds memory."""
 
     def __init__(
-        self, client: Client, request: Join, note: Callable[[str], None], helper: Helper
+        self,
+        client: "DaemonClient",
+        options: Application,
+        program: str,
+        devices: list[str] | None,
+        host_limit: int | None = None,
+        has_gate: bool = True,
     ) -> None:
-        client, self._admitted = _be_admitted(client, request, note)
-        self.name, self.is_on_gpu = self._admitted.name, self._admitted.device != CPU
+        from overspill.quota.messages import JoinRequest, RejoinRequest, encode
+
+        program = Path(program).name[: LONGEST_NAME // 2]
+        asked = None if options.quota is None else str(options.quota)
+        limit = UNLIMITED if host_limit is None else host_limit
+        request = JoinRequest(options.name, program, asked, devices, has_gate, options.waits, limit)
+        reply = client.join(request, options.note)
+        self.name, self.device = reply.name, reply.device
+        self._pool, self._quota = reply.pool, reply.quota
         self.agent = f"overspill-{secrets.token_hex(12)}"
+        rejoin = RejoinRequest(self.name, self.device, reply.quota, has_gate, limit, False, Usage())
         self._lifeline, far_end = socket.socketpair()
-        with client, far_end, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with far_end, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             listener.bind("\0" + self.agent)
             listener.listen(socket.SOMAXCONN)
-            brief = {
-                "fds": [client.connection.fileno(), listener.fileno(), far_end.fileno()],
-                "path": str(client.path),
-                "pid": os.getpid(),
-                "standing": {
-                    "name": self.name,
-                    "device": self._admitted.device,
-                    "quota": self._admitted.quota,
-                    "has_gate": request.has_gate,
-                    "host_limit": request.host_limit,
-                },
-            }
-            try:  # no thread, since a held thread of ours might have the GIL
-                self._process = helper("overspill.quota.agent:main", brief)
+            fds = [client.connection.fileno(), listener.fileno(), far_end.fileno()]
+            arguments = str(client.path), os.getpid(), encode(rejoin).decode()
+            try:  # The agent is no thread, since a held thread of the program might have the GIL.
+                self._process = options.helper("overspill.quota.agent:main", fds, *arguments)
             except OSError as error:
-                raise OverspillError(
-                    f"Cannot start the tenant's agent: {error.strerror}."
-                ) from None
+                raise OverspillError(f"Cannot start the tenant agent: {error.strerror}.") from None
         os.register_at_fork(after_in_child=self._lifeline.close)
 
-    def __enter__(self) -> Tenancy:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def environment(self) -> dict[str, str]:
-        if (device := self._admitted.device) == CPU:
-            return {CPU_AGENT: self.agent}
-        return gpu_environment(device, self.agent, self._admitted.pool, self._admitted.quota)
-
-    def close(self) -> None:
-        """When it returns, the quota is free again, unless a process still holds memory."""
+        """Return once the quota is free again, or the agent says that a process still needs it."""
         with self._lifeline, contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
-            self._lifeline.settimeout(_FAREWELL_SECONDS)
+            self._lifeline.settimeout(_CLOSE_TIMEOUT_SECONDS)
             self._lifeline.recv(1)
         threading.Thread(target=self._process.wait, name="overspill", daemon=True).start()
 
-
-def _be_admitted(
-    client: Client, request: Join, note: Callable[[str], None]
-) -> tuple[Client, Admitted]:
-    """One who waits in the queue also waits for a new daemon."""
-    is_queued = False
-    while True:
-        try:
-            client.send(request)
-            while isinstance(reply := client.receive(), Queued):
-                if not is_queued:
-                    note(f"{reply.message} Waiting.")
-                is_queued = True
-                client.connection.settimeout(None)
-            if not isinstance(reply, Admitted):
-                raise ProtocolError(f"The daemon at {client.path} answered out of turn.")
-            return client, reply
-        except BaseException as error:
-            client.connection.close()
-            if not (is_queued and isinstance(error, NoDaemonError)):
-                raise
-        while client.connection.fileno() < 0:
-            time.sleep(_RETRY_SECONDS)
-            with contextlib.suppress(NoDaemonError):
-                client = Client(client.path)
+    def environment(self) -> dict[str, str]:
+        if self.device == CPU:
+            return {CPU_AGENT: self.agent}
+        return gpu_environment(self.device, self.agent, self._pool, self._quota)

@@ -1,7 +1,8 @@
-"""The plugin against a stand-in kubelet, on the fake driver. Sizes are in MiB."""
+"""These tests run the plugin against a fake kubelet, on the fake driver. Sizes are in MiB."""
 
 import contextlib
 import json
+import shutil
 import socket
 import sys
 import tempfile
@@ -12,8 +13,7 @@ import pytest
 
 from overspill import ArgumentError, UnsupportedError
 from overspill.cli.daemon import daemon
-from overspill.daemon.kubernetes import api
-from overspill.quota import protocol
+from overspill.quota import messages
 from tests.support.daemon_on_the_fake import uuid_of
 from tests.support.driver_api import OUT_OF_MEMORY, eventually
 from tests.support.fake_node import RESOURCE, FakeNode, on_host, units
@@ -37,13 +37,13 @@ def refusal(kubelet, held):
 def test_a_container_is_a_tenant_through_restarts_until_its_pod_ends(node):
     kubelet = node.start("--pool", "2GiB").kubelet
     (registration,) = kubelet.registrations
-    assert (registration.version, registration.resource) == ("v1beta1", RESOURCE)
-    assert kubelet.inventory() == dict.fromkeys(units(0, 0, 1) + units(1, 0, 1), "Healthy")
+    assert (registration.version, registration.resource_name) == ("v1beta1", RESOURCE)
+    assert kubelet.devices() == dict.fromkeys(units(0, 0, 1) + units(1, 0, 1), "Healthy")
 
-    kubelet.allocate(units(0, 0))  # an init container's, which goes when its pod's does
-    supply = kubelet.allocate(units(0, 0), pod="job")
-    assert all(mount.read_only for mount in supply.mounts)
-    job = node.run(supply, PYTHONPATH="/of/the/image")
+    kubelet.allocate(units(0, 0))  # This is an init container's, and goes with its pod.
+    response = kubelet.allocate(units(0, 0), pod="job")
+    assert all(mount.read_only for mount in response.mounts)
+    job = node.run(response, PYTHONPATH="/of/the/image")
     assert job("os.environ['NVIDIA_VISIBLE_DEVICES']") == uuid_of(0)
     assert not job("'CUDA_VISIBLE_DEVICES' in os.environ")
     assert job("os.environ['PYTHONPATH'].split(':')[1:]") == ["/of/the/image"]
@@ -55,7 +55,7 @@ def test_a_container_is_a_tenant_through_restarts_until_its_pod_ends(node):
     node.daemon.kill()
     node.daemon.wait()
     job.goes_on()
-    late = node.run(supply)  # it waits for the daemon
+    late = node.run(response)  # It waits for the daemon.
     node.start("--pool", "2GiB")
     late("w.hold(8)")
     node.shows("team/job/main", quota=1024, resident=24)
@@ -68,7 +68,7 @@ def test_a_container_is_a_tenant_through_restarts_until_its_pod_ends(node):
 
     late.end()
     assert "the daemon is away" in job.end()
-    node.shows("team/job/main", quota=1024, resident=0)  # its container may start again
+    node.shows("team/job/main", quota=1024, resident=0)  # The container may start again.
     del kubelet.pods["job"]
     eventually(lambda: not node.tenants())
     kubelet.allocate(units(0, 0, 1), pod="next")
@@ -78,12 +78,36 @@ def test_a_container_is_a_tenant_through_restarts_until_its_pod_ends(node):
     assert node.daemon.wait() == 0
 
 
+def test_the_state_folder_of_release_0_1_0_opens(node):
+    """That release wrote these records, of a pod and its init container, and the settings."""
+    released, pod = Path(__file__).with_name("state-0.1.0"), "tenants/ba9876543210"
+    shutil.copytree(released, node.state)
+    (node.state / pod / "settings").unlink()
+    write(bundle := node.state / "kits/00112233aabbccdd", {"ld.so.preload": "the old one's"})
+    node.kubelet.pods["job"] = units(0, 0, 1)
+    node.start("--pool", "2GiB").shows("team/job/main", quota=2048)
+    assert list(node.tenants()) == ["team/job/main"]
+    assert (bundle / "ld.so.preload").read_text() == "the old one's"
+    assert all((node.state / pod / name).is_socket() for name in ("agent", "heat"))
+
+    def settings(state):
+        lines = (state / pod / "settings").read_text().split("\0")
+        return {line for line in lines if "RAM_RESERVE" not in line}  # That follows the machine.
+
+    assert settings(node.state) == settings(released)
+    node.kubelet.pods["renamed"] = node.kubelet.pods.pop("job")
+    node.shows("team/renamed/main", quota=2048)
+    rewritten, old = (json.loads((s / f"{pod}.json").read_text()) for s in (node.state, released))
+    assert rewritten == old | {"container": "team/renamed/main"}
+    assert len(list(node.state.glob("tenants/*.json"))) == 2
+
+
 def test_a_container_borrows_and_spills_and_the_daemon_places_its_pages(node):
     kubelet = node.start("--pool", "1056MiB", "--device", "0").kubelet
     job = node.run(kubelet.allocate(units(0, 0), pod="job"))
-    job("w.cuda.make('cuMemAlloc_v2', 1056 << 20)")  # untouched, so it takes no RAM of the fake's
+    job("w.cuda.make('cuMemAlloc_v2', 1056 << 20)")  # It is untouched, so it takes no RAM.
     node.shows("team/job/main", resident=1056, borrowed=32)
-    node.daemon.kill()  # so that it is the next one that places them
+    node.daemon.kill()  # The next daemon must place the pages.
     node.daemon.wait()
     node.start("--pool", "1GiB", "--device", "0")
     node.shows("team/job/main", resident=1024, spilled=32)
@@ -97,21 +121,22 @@ def test_a_container_borrows_and_spills_and_the_daemon_places_its_pages(node):
 
 def test_what_is_offered_can_be_guaranteed_on_one_healthy_gpu(node):
     kubelet = node.start("--pool", "3GiB").kubelet
-    assert kubelet.call(api.GET_OPTIONS).states_preferences
+    assert kubelet.call("GetDevicePluginOptions").get_preferred_allocation_available
     kubelet.allocate(units(0, 0), pod="first")
-    choice = {"available": units(0, 1, 2) + units(1, 0, 1, 2), "size": 2}
-    assert kubelet.call(api.PREFER, containers=[choice]).containers[0].units == units(0, 1, 2)
+    choice = {"available_deviceIDs": units(0, 1, 2) + units(1, 0, 1, 2), "allocation_size": 2}
+    preferred = kubelet.call("GetPreferredAllocation", container_requests=[choice])
+    assert preferred.container_responses[0].deviceIDs == units(0, 1, 2)
 
     for wrong in ([], units(0, 7), units(0, 1, 1), ["../x_0000"]):
         assert "does not have" in refusal(kubelet, wrong)
-    with node.connect() as outsider:  # a tenant that Kubernetes knows nothing of
-        outsider.sendall(protocol.encode(protocol.Join(quota="1GiB", devices=["0"])))
+    with node.connect() as outsider:  # Kubernetes knows nothing of this tenant.
+        outsider.sendall(messages.encode(messages.JoinRequest(quota="1GiB", devices=["0"])))
         eventually(lambda: kubelet.healthy() == units(0, 0, 1) + units(1, 0, 1, 2))
         assert "other tenants are guaranteed 2 GiB" in refusal(kubelet, units(0, 1, 2))
     eventually(lambda: len(kubelet.healthy()) == 6)
-    assert len(list(node.state.glob("tenants/*"))) == 2  # the refused left nothing
+    assert len(list(node.state.glob("tenants/*"))) == 2  # The refusals left nothing.
 
-    for code in (31, 79):  # the first is a program's own fault
+    for code in (31, 79):  # The first is a program's own fault.
         assert len(kubelet.healthy()) == 6
         (fault := node.folder / "xid-1").write_text(str(code))
         eventually(lambda fault=fault: not fault.exists())
@@ -142,11 +167,11 @@ def test_an_init_container_has_its_own_quota_and_no_say_over_another(node):
     init.end()
     eventually(lambda: quotas() == settled)
 
-    sockets = [path for m in for_init.mounts for path in Path(m.on_host).rglob("*")]
+    sockets = [path for m in for_init.mounts for path in Path(m.host_path).rglob("*")]
     assert sorted(path.name for path in sockets if path.is_socket()) == ["agent", "heat"]
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as agent:
         agent.connect(str(next(path for path in sockets if path.name == "agent")))
-        agent.sendall(protocol.encode(protocol.Resize("team/neighbour/main", "0")))
+        agent.sendall(messages.encode(messages.ResizeRequest("team/neighbour/main", "0")))
         assert agent.recv(1) == b""
     eventually(lambda: quotas() == settled)
 
@@ -177,7 +202,7 @@ def test_pods_that_are_never_listed_leave_little_and_a_refused_one_finds_the_emp
     kubelet.allocate(units(0, 0, 1), pod="filler")
     for _ in range(20):
         kubelet.allocate(units(0, 2))
-    assert records() <= 1 + 17  # a pod may have 16 init containers
+    assert records() <= 1 + 17  # A pod may have 16 init containers.
     assert "init container" in refusal(kubelet, units(0, 2) + units(1, 0, 1))
     assert records() == 1
     eventually(lambda: kubelet.healthy() == units(0, 0, 1) + units(1, 0, 1, 2))
@@ -203,11 +228,11 @@ def version_2(limit, used, anonymous, shared=0):
 
 def test_spilled_pages_keep_within_the_memory_limit_whether_or_not_they_are_charged(node, tmp_path):
     kubelet = node.start("--pool", "1GiB", "--cdi-dir", node.folder / "cdi").kubelet
-    supply = kubelet.allocate(units(0, 0), pod="job")
+    response = kubelet.allocate(units(0, 0), pod="job")
     (spec,) = (json.loads(path.read_text()) for path in (node.folder / "cdi").iterdir())
     (device,) = spec["devices"]
     named = [f"nvidia.com/gpu={uuid_of(0)}", f"{spec['kind']}={device['name']}"]
-    assert [each.name for each in supply.cdi_devices] == named
+    assert [each.name for each in response.cdi_devices] == named
     variables = dict(line.split("=", 1) for line in device["containerEdits"]["env"])
     mounts = {m["containerPath"]: m["hostPath"] for m in device["containerEdits"]["mounts"]}
 
@@ -224,10 +249,10 @@ def test_spilled_pages_keep_within_the_memory_limit_whether_or_not_they_are_char
         return 4 * results.count(0)
 
     first = process(root := write(tmp_path / "2", version_2(200, used=32, anonymous=20, shared=12)))
-    assert fill(first) == 200 - 128 - 32  # less the reserve, and ordinary memory
-    write(root, version_2(limit=220, used=220 - 128, anonymous=32))  # resized, and full
+    assert fill(first) == 200 - 128 - 32  # The reserve and ordinary memory take the rest.
+    write(root, version_2(limit=220, used=220 - 128, anonymous=32))  # It is resized, and full.
     assert fill(first) == 0
-    write(root, version_2(limit=220, used=32 + 40, anonymous=32))  # charged, and not counted twice
+    write(root, version_2(limit=220, used=32 + 40, anonymous=32))  # Charged pages count once.
     assert fill(first) == 20
     node.shows("team/job/main", pinned=60)
     second = process(write(tmp_path / "1", version_1(232, used=32, anonymous=20, shared=12)))
@@ -235,11 +260,11 @@ def test_spilled_pages_keep_within_the_memory_limit_whether_or_not_they_are_char
 
 
 def test_a_process_that_has_lost_its_environment_is_still_a_tenant(node, tmp_path):
-    supply = node.start("--pool", "1GiB").kubelet.allocate(units(0, 0), pod="job")
-    mounts = {mount.inside: mount.on_host for mount in supply.mounts}
+    response = node.start("--pool", "1GiB").kubelet.allocate(units(0, 0), pod="job")
+    mounts = {mount.container_path: mount.host_path for mount in response.mounts}
     settings = Path(mounts["/opt/overspill/tenant"], "settings").read_text()
     root = write(tmp_path, {"opt/overspill/tenant/settings": on_host(settings, mounts)})
-    job = node.container({}, mounts, _OVERSPILL_POD_ROOT=f"{root}/")  # in place of the mount
+    job = node.container({}, mounts, _OVERSPILL_POD_ROOT=f"{root}/")  # This replaces the mount.
     job("w.hold(8)")
     assert [tenant["quota_bytes"] for tenant in node.tenants().values()] == [GIB]
     eventually(lambda: [each["resident_bytes"] for each in node.tenants().values()] == [8 << 20])

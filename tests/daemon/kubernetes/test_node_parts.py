@@ -1,4 +1,4 @@
-"""The plugin's parts that need no daemon."""
+"""These tests cover the plugin's parts that need no daemon."""
 
 import re
 import subprocess
@@ -8,20 +8,19 @@ from unittest.mock import Mock
 import pytest
 
 from overspill import UnsupportedError
-from overspill.daemon.config import Config
-from overspill.daemon.devices import Device, Hardware
+from overspill.daemon.config import DaemonConfig
+from overspill.daemon.devices import ServedDevice
 from overspill.daemon.kubernetes import labels, units
-from overspill.daemon.kubernetes.bundle import Kits
-from overspill.daemon.kubernetes.records import Allocation, Records
-from overspill.daemon.requests import Desk
+from overspill.daemon.kubernetes.state_folder import ContainerAllocation, StateFolder
+from overspill.daemon.requests import RequestHandler
 from overspill.launcher import injection
 from overspill.machine.facts import Gpu
 from overspill.machine.live.xids import trouble_of
 from overspill.memory import native
 from overspill.policy.quotas.lease import UNLIMITED, Usage
-from overspill.policy.quotas.pool import Card, Pool
+from overspill.policy.quotas.pool import QuotaPool
 from overspill.policy.quotas.time_slices import Speeds
-from overspill.quota.protocol import Rejoin, Resize
+from overspill.quota.messages import RejoinRequest, ResizeRequest
 from tests.support.backends import ROOT
 from tests.support.machines import CHIP, GIB, SUPERCHIP, facts_of, numactl, query, section, station
 
@@ -64,9 +63,10 @@ def test_numa_mode_comes_with_the_reservation_that_corrects_it(mode, on_the_gpu)
 
 @pytest.mark.parametrize("gibibytes", [15, 24, 80, 140])
 def test_pods_of_8_gib_can_take_all_that_is_advertised_and_have_their_contexts(gibibytes):
-    card = Card(gibibytes * GIB, 640 << 20)
-    count = len(units.units_of(CHIP, Pool(card.total, "lend", Speeds(1, 1), card)))
-    assert 0.85 * card.total < count * GIB <= card.usable - -(-count // 8) * card.context
+    total = gibibytes * GIB
+    pool = QuotaPool(total, "lend", Speeds(1, 1), card=total, context=640 << 20)
+    count = len(units.units_of(CHIP, pool))
+    assert 0.85 * total < count * GIB <= pool.usable - -(-count // 8) * pool.context
 
 
 def test_a_request_goes_to_the_fullest_gpu_where_it_fits():
@@ -84,22 +84,23 @@ def test_the_emptiest_gpu_stays_so_while_a_pod_arrives():
 
 def test_a_quota_that_was_cut_grows_back_unless_it_was_resized():
     speeds = Speeds(1e12, 1e10)
-    device = Device(Hardware(CHIP, 0, "Fake", 8 * GIB, speeds), Pool(8 * GIB, "lend", speeds))
-    desk = Desk([device], Config(), 0.0, lambda _: None)
+    device = ServedDevice(CHIP, 0, "Fake", 8 * GIB, speeds)
+    device.pool = QuotaPool(8 * GIB, "lend", speeds)
+    handler = RequestHandler([device], DaemonConfig(), 0.0)
 
     def ask(request):
-        desk.handle(Mock(pid=1, user=0), request, 0.0)
+        handler.handle(Mock(pid=1, user=0), request, 0.0)
 
     def quotas_with(booked):
         device.pool.booked = booked * GIB
-        desk.decide(1.0)
+        handler.decide(1.0)
         return [tenant.quota // GIB for tenant in device.pool.tenants]
 
     quotas_with(booked=7)
     for name in ("resized", "cut"):
-        ask(Rejoin(name, CHIP, 3 * GIB, True, UNLIMITED, is_suspended=False, usage=Usage()))
+        ask(RejoinRequest(name, CHIP, 3 * GIB, True, UNLIMITED, is_suspended=False, usage=Usage()))
     assert quotas_with(booked=7) == [1, 0]
-    ask(Resize("resized", "1GiB"))
+    ask(ResizeRequest("resized", "1GiB"))
     assert quotas_with(booked=5) == [1, 2]
     assert quotas_with(booked=0) == [1, 3]
 
@@ -109,25 +110,26 @@ def test_an_earlier_fault_is_seen_at_the_start():
     assert "Reset" in trouble_of(Gpu(recovery_action="Reset"))
 
 
-def test_a_damaged_record_is_named_and_the_others_are_kept(tmp_path):
-    records, notes = Records(tmp_path), []
-    records.save(kept := Allocation("a", 1, [f"{CHIP}_0000"], "kit", "team/job/main"))
-    (tmp_path / "b.json").write_text('{"id": "b", "num')
-    assert list(records.load(notes.append)) == [kept]
-    assert len(notes) == 1
-    assert "b.json is damaged" in notes[0]
+def test_a_damaged_record_is_named_and_the_others_are_kept(tmp_path, caplog):
+    (driver := tmp_path / "driver").touch()
+    state = StateFolder(tmp_path, driver)
+    state.save(kept := ContainerAllocation("a", 1, [f"{CHIP}_0000"], "bundle", "team/job/main"))
+    (state.tenants / "b.json").write_text('{"id": "b", "num')
+    assert list(state.load()) == [kept]
+    assert len(caplog.messages) == 1
+    assert "b.json is damaged" in caplog.messages[0]
 
 
-def test_an_older_releases_kit_stays_while_in_use_and_gets_the_new_driver(tmp_path):
+def test_an_older_releases_bundle_stays_while_in_use_and_gets_the_new_driver(tmp_path):
     (driver := tmp_path / "driver").write_text("580")
-    kits = Kits(tmp_path / "kits", driver)
-    older = kits.path_of(kits.current).rename(kits.path_of("older"))
+    state = StateFolder(tmp_path, driver)
+    older = (state.bundles / state.current_bundle).rename(state.bundles / "older")
     driver.write_text("595.45")
-    kits = Kits(tmp_path / "kits", driver)
-    kits.keep_only({"older"})
+    state = StateFolder(tmp_path, driver)
+    state.prune_bundles({"older"})
     assert (older / "libcuda_real.so").read_text() == "595.45"
-    kits.keep_only(set())
-    assert [path.name for path in older.parent.iterdir()] == [kits.current]
+    state.prune_bundles(set())
+    assert [path.name for path in older.parent.iterdir()] == [state.current_bundle]
 
 
 def test_the_launcher_does_not_put_one_interposer_before_another():

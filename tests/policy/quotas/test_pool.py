@@ -1,4 +1,4 @@
-"""Pools with simulated tenants, whose messages arrive late."""
+"""These tests run pools with simulated tenants, whose messages arrive late."""
 
 import itertools
 from collections import Counter, deque
@@ -10,9 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from overspill.policy.quotas.division import POLICIES
 from overspill.policy.quotas.grants import fair_shares
-from overspill.policy.quotas.lease import Terms, Usage
-from overspill.policy.quotas.per_process import Household, Member
-from overspill.policy.quotas.pool import Card, Pool
+from overspill.policy.quotas.lease import Grant, Usage
+from overspill.policy.quotas.per_process import GroupMember, ProcessGroup
+from overspill.policy.quotas.pool import QuotaPool
 from overspill.policy.quotas.tenant import Tenant
 from overspill.policy.quotas.time_slices import Speeds
 
@@ -21,11 +21,11 @@ SPEEDS = Speeds(fast=40_000, link=1000)
 
 
 class Process:
-    """It behaves as the interposer does. Its bytes are numbered, so a lost one shows."""
+    """A Process behaves as the interposer does. Its bytes are numbered, so a lost one shows."""
 
     def __init__(self, has_gate=True):
         self.fast, self.slow, self.spare_host = set(), set(), 0
-        self.terms, self.inbox, self.outbox = Terms(), deque(), deque()
+        self.grant, self.inbox, self.outbox = Grant(), deque(), deque()
         self.has_gate, self.is_active, self.working = has_gate, False, None
         self.host_limit = 10**6
         self._numbers = itertools.count()
@@ -36,27 +36,27 @@ class Process:
 
     def allocate(self, count):
         born = {next(self._numbers) for _ in range(count)}
-        own = self.terms.guaranteed + self.terms.pledged
+        own = self.grant.guaranteed + self.grant.yielded
         for byte in born:
-            fits = len(self.fast) < min(self.terms.budget, own)
+            fits = len(self.fast) < min(self.grant.budget, own)
             (self.fast if fits else self.slow).add(byte)
         return born
 
     def move(self, count):
-        floor = max(self.terms.budget, self.terms.guaranteed)
+        floor = max(self.grant.budget, self.grant.guaranteed)
         for _ in range(count):
             if len(self.fast) > floor and len(self.slow) < self.host_limit:
                 self.slow.add(self.fast.pop())
                 self.spare_host = max(0, self.spare_host - 1)
-            elif self.slow and len(self.fast) < self.terms.budget:
+            elif self.slow and len(self.fast) < self.grant.budget:
                 self.fast.add(self.slow.pop())
                 self.spare_host += 1
 
     def usage(self):
         return Usage(
-            serial=self.terms.serial,
+            serial=self.grant.serial,
             active=int(self.is_active),
-            holding=max(self.terms.budget, len(self.fast)),
+            holding=max(self.grant.budget, len(self.fast)),
             resident=len(self.fast),
             demand=self.demand,
             working=min(self.demand, self.working or self.demand),
@@ -67,24 +67,24 @@ class Process:
 
 
 class Job:
-    """A tenant's agent and its processes."""
+    """A Job is a tenant's agent and its processes."""
 
     def __init__(self, tenant, count):
-        self.tenant, self.household = tenant, Household()
-        self.processes = {Member(0): Process(tenant.has_gate) for _ in range(count)}
-        self.household.members += self.processes
+        self.tenant, self.group = tenant, ProcessGroup()
+        self.processes = {GroupMember(): Process(tenant.has_gate) for _ in range(count)}
+        self.group.members += self.processes
         self.first = next(iter(self.processes.values()))
         self.inbox, self.outbox = deque(), deque()
 
-    def relay(self, now, most=1):
+    def forward(self, now, most=1):
         for _ in range(min(most, len(self.inbox))):
-            self.household.terms = self.inbox.popleft()
+            self.group.grant = self.inbox.popleft()
         for member, process in self.processes.items():
             for _ in range(min(most, len(process.outbox))):
-                self.household.hear(member, process.outbox.popleft(), now)
-        for member, terms in self.household.divide(now).items():
-            self.processes[member].inbox.append(terms)
-        self.outbox.append(self.household.usage())
+                self.group.record(member, process.outbox.popleft(), now)
+        for member, grant in self.group.split(now).items():
+            self.processes[member].inbox.append(grant)
+        self.outbox.append(self.group.usage())
 
     @property
     def resident(self):
@@ -93,7 +93,7 @@ class Job:
 
 class World:
     def __init__(self, policy="lend"):
-        self.pool, self.jobs, self.now = Pool(SIZE, policy, SPEEDS), [], 0.0
+        self.pool, self.jobs, self.now = QuotaPool(SIZE, policy, SPEEDS), [], 0.0
 
     def join(self, quota, demand=0, *, has_gate=True, processes=1, active=False):
         tenant = Tenant(str(len(self.jobs)), 0, quota, has_gate, self.now)
@@ -104,26 +104,26 @@ class World:
         return job
 
     def decide(self):
-        terms = self.pool.decide(self.now)
+        grants = self.pool.decide(self.now)
         for job in self.jobs:
-            job.inbox.append(terms[job.tenant])
+            job.inbox.append(grants[job.tenant])
 
     def run(self, seconds, stopped=()):
-        """With no delays to speak of. Returns the share of the time that each ran resident."""
+        """Run with hardly any delays, and return the share of the time that each ran resident."""
         ran, steps = Counter(), round(seconds / 0.01)
         for _ in range(steps):
             self.now += 0.01
             self.decide()
             for job in (job for job in self.jobs if job not in stopped):
-                job.relay(self.now, most=10**6)
+                job.forward(self.now, most=10**6)
                 for process in job.processes.values():
-                    process.terms = process.inbox[-1]
+                    process.grant = process.inbox[-1]
                     process.inbox.clear()
                     process.move(8)
                     process.outbox.append(process.usage())
                 while job.outbox:
-                    job.tenant.hear(job.outbox.popleft(), SPEEDS, self.now)
-                ran[job] += not (job.first.terms.held or job.first.slow)
+                    job.tenant.record(job.outbox.popleft(), SPEEDS, self.now)
+                ran[job] += not (job.first.grant.held or job.first.slow)
         return {job: ran[job] / steps for job in self.jobs}
 
 
@@ -183,35 +183,35 @@ class Sharing(RuleBasedStateMachine):
     def step_a_process(self, pick, count, is_active, reads):
         process = self._process(pick)
         for _ in range(min(reads, len(process.inbox))):
-            process.terms = process.inbox.popleft()
+            process.grant = process.inbox.popleft()
         before, process.is_active = len(process.fast), is_active
         process.move(count)
-        assert len(process.fast) >= min(before, process.terms.guaranteed)
+        assert len(process.fast) >= min(before, process.grant.guaranteed)
         process.outbox.append(process.usage())
 
     @has_jobs
     @rule(pick=picks, most=st.integers(0, 3))
     def step_an_agent(self, pick, most):
-        self._job(pick).relay(self.world.now, most)
+        self._job(pick).forward(self.world.now, most)
 
     @rule(seconds=st.sampled_from([0.001, 0.3, 2]), reads=st.lists(picks, max_size=6))
     def step_the_daemon(self, seconds, reads):
         self.world.now += seconds
         for job in map(self._job, reads if self.world.jobs else ()):
             if job.outbox:
-                job.tenant.hear(job.outbox.popleft(), SPEEDS, self.world.now)
+                job.tenant.record(job.outbox.popleft(), SPEEDS, self.world.now)
         self.world.decide()
         for job in self.world.jobs:
-            tenant, terms = job.tenant, job.inbox[-1]
-            assert terms.promised <= max(
-                tenant.reserved + tenant.usage.repayable, tenant.grant.charge
+            tenant, grant = job.tenant, job.inbox[-1]
+            assert grant.promised <= max(
+                tenant.reserved + tenant.usage.repayable, tenant.ledger.charge
             )
             if not tenant.has_gate or self.policy == "strict":
-                assert terms.budget <= tenant.reserved
+                assert grant.budget <= tenant.reserved
             if self.policy != "lru" and tenant.usage.demand <= tenant.reserved:
-                assert terms.guaranteed == tenant.reserved
+                assert grant.guaranteed == tenant.reserved
             if self.policy != "lru":
-                assert terms.guaranteed + terms.pledged == tenant.reserved
+                assert grant.guaranteed + grant.yielded == tenant.reserved
 
     @rule()
     def catch_up(self):
@@ -221,11 +221,11 @@ class Sharing(RuleBasedStateMachine):
     def grants_never_exceed_the_card(self):
         processes = [each for job in self.world.jobs for each in job.processes.values()]
         could_have = (
-            max(len(p.fast), p.terms.budget, *(terms.budget for terms in p.inbox))
+            max(len(p.fast), p.grant.budget, *(grant.budget for grant in p.inbox))
             for p in processes
         )
         assert sum(could_have) <= SIZE
-        assert sum(job.tenant.grant.charge for job in self.world.jobs) <= SIZE
+        assert sum(job.tenant.ledger.charge for job in self.world.jobs) <= SIZE
 
     @invariant()
     def no_byte_is_lost(self):
@@ -249,7 +249,7 @@ TestSharing.settings = settings(TestSharing.settings, max_examples=60, stateful_
 
 
 @pytest.mark.parametrize(("count", "quota"), [(2, 0), (2, 50), (3, 0), (4, 25)])
-def test_turns_are_fair_and_long_against_a_switch(count, quota):
+def test_time_slices_are_fair_and_long_against_a_switch(count, quota):
     world = World()
     jobs = [world.join(quota, 70, active=True) for _ in range(count)]
     shares = world.run(30)
@@ -257,14 +257,14 @@ def test_turns_are_fair_and_long_against_a_switch(count, quota):
     assert sum(shares.values()) > 0.87
 
 
-def test_there_are_no_turns_where_they_would_hardly_help():
+def test_there_are_no_time_slices_where_they_would_hardly_help():
     world = World()
     jobs = [world.join(0, 1000, active=True) for _ in range(2)]
     world.run(1)
-    assert [(job.resident, job.first.terms.held) for job in jobs] == [(50, 0), (50, 0)]
+    assert [(job.resident, job.first.grant.held) for job in jobs] == [(50, 0), (50, 0)]
 
 
-def test_a_quota_that_holds_nearly_all_is_not_pledged():
+def test_a_quota_that_holds_nearly_all_is_not_yielded():
     world = World()
     holder = world.join(80, 81, active=True)
     world.join(0, 100, active=True)
@@ -274,32 +274,32 @@ def test_a_quota_that_holds_nearly_all_is_not_pledged():
         assert holder.resident >= 80
 
 
-def test_a_process_is_told_how_much_of_its_quota_is_pledged():
+def test_a_process_is_told_how_much_of_its_quota_is_yielded():
     world = World()
     jobs = [world.join(50, 70, active=True) for _ in range(2)]
     world.run(1)
-    assert [(job.first.terms.guaranteed, job.first.terms.pledged) for job in jobs] == [(30, 20)] * 2
+    assert [(job.first.grant.guaranteed, job.first.grant.yielded) for job in jobs] == [(30, 20)] * 2
 
 
 @pytest.mark.parametrize(("spilled", "pinned"), [(0, 0), (0, 12), (5, 12), (12, 12)])
 def test_the_host_pages_that_its_processes_pin_leave_a_tenant_as_much_to_spill(spilled, pinned):
-    household, room = Household(), 28 - 2 * pinned
+    group, room = ProcessGroup(), 28 - 2 * pinned
     usage = Usage(spilled=spilled, pinned=pinned, spillable=pinned + room)
-    household.members += [Member(0.0, usage), Member(0.0, usage)]
-    assert household.usage().spillable == 28
+    group.members += [GroupMember(usage=usage), GroupMember(usage=usage)]
+    assert group.usage().spillable == 28
 
 
-def test_nothing_is_pledged_that_the_host_limit_could_not_take():
+def test_nothing_is_yielded_that_the_host_limit_could_not_take():
     world = World()
     jobs = [world.join(50, 70, active=True) for _ in range(2)]
     for job in jobs:
         job.first.host_limit = 30
     for _ in range(20):
         world.run(0.2)
-        assert [(job.resident, job.first.terms.held) for job in jobs] == [(50, 0), (50, 0)]
+        assert [(job.resident, job.first.grant.held) for job in jobs] == [(50, 0), (50, 0)]
 
 
-def test_who_falls_idle_goes_on_pledging_until_it_wakes_or_fits():
+def test_an_idle_tenant_goes_on_yielding_until_it_wakes_or_fits():
     world = World()
     done, busy = (world.join(50, 70, active=True) for _ in range(2))
     world.run(3)
@@ -311,7 +311,7 @@ def test_who_falls_idle_goes_on_pledging_until_it_wakes_or_fits():
     assert done.resident == 70
     done.first.is_active = False
     world.run(3)
-    done.first.slow = set(list(done.first.slow)[:20])  # it frees some, and now fits its quota
+    done.first.slow = set(list(done.first.slow)[:20])  # It frees some, and now fits its quota.
     world.run(1)
     assert (done.resident, busy.resident) == (50, 50)
 
@@ -320,7 +320,7 @@ def test_an_interactive_tenant_goes_first_and_starves_nobody():
     world = World()
     batch, other = (world.join(0, 70, active=True) for _ in range(2))
     askers = [world.join(0, 70) for _ in range(3)]
-    world.run(5)  # until each has had a turn, and is interactive no more
+    world.run(5)  # Each has now had a time slice, and is interactive no more.
     askers[0].first.is_active = True
     world.run(0.25)
     assert askers[0].resident == 70
@@ -332,8 +332,8 @@ def test_an_interactive_tenant_goes_first_and_starves_nobody():
     assert min(ran[batch], ran[other]) / 75 > 0.08
 
 
-def servers_asked_in_turn():
-    """The second still works. The first has stopped, but is not yet idle. The third is next."""
+def servers_asked_in_sequence():
+    """Return three servers: the second works, the first is nearly idle, and the third is next."""
     world = World()
     servers = [world.join(0, 70) for _ in range(3)]
     for asked in servers[:2]:
@@ -343,21 +343,21 @@ def servers_asked_in_turn():
     return world, servers
 
 
-def test_a_switch_never_offers_room_back_to_who_is_leaving():
+def test_a_switch_never_offers_room_back_to_a_tenant_that_is_being_evicted():
     """In mid-move it could not use that room, and the newcomer would have to wait for it."""
-    world, (older, newer, asked) = servers_asked_in_turn()
+    world, (older, newer, asked) = servers_asked_in_sequence()
     newer.first.is_active, asked.first.is_active = False, True
     budgets = []
     for _ in range(50):
         world.run(0.01)
-        budgets.append([job.tenant.grant.budget for job in (older, newer)])
+        budgets.append([job.tenant.ledger.budget for job in (older, newer)])
     for each in zip(*budgets, strict=True):
         assert list(each) == sorted(each, reverse=True)
     assert [job.resident for job in (older, newer, asked)] == [0, 30, 70]
 
 
-def test_who_waits_for_a_turn_takes_the_room_of_who_rests_meanwhile():
-    world, (resting, running, asked) = servers_asked_in_turn()
+def test_a_tenant_that_waits_for_a_time_slice_takes_an_idle_ones_room():
+    world, (resting, running, asked) = servers_asked_in_sequence()
     asked.first.is_active = True
     world.run(0.15)
     assert asked.tenant.place.is_waiting
@@ -370,38 +370,38 @@ def test_a_lender_takes_from_a_live_borrower_what_a_stopped_one_keeps():
     world.run(1)
     lender.first.allocate(40)
     world.run(2, stopped=[stopped])
-    assert stopped.tenant.grant.is_stuck
+    assert stopped.tenant.ledger.is_stuck
     assert [job.resident for job in (lender, stopped, live)] == [40, 50, 10]
 
 
-def test_those_who_read_in_place_pause_for_a_refill_but_not_for_long():
-    pool = Pool(SIZE, "strict", SPEEDS)
+def test_zero_copy_readers_pause_for_a_refill_but_not_for_long():
+    pool = QuotaPool(SIZE, "strict", SPEEDS)
     pool.tenants += [Tenant(name, 0, 30, True, 0) for name in ("fits", "spills", "fills")]
     usages = Usage(demand=30), Usage(demand=90), Usage(demand=30, filling=1)
     for tenant, usage in zip(pool.tenants, usages, strict=True):
-        tenant.hear(usage, SPEEDS, 10)
-    assert [terms.held for terms in pool.decide(10.1).values()] == [0, 1, 0]
-    assert [terms.held for terms in pool.decide(10.6).values()] == [0, 0, 0]
+        tenant.record(usage, SPEEDS, 10)
+    assert [grant.held for grant in pool.decide(10.1).values()] == [0, 1, 0]
+    assert [grant.held for grant in pool.decide(10.6).values()] == [0, 0, 0]
 
 
 def test_contexts_and_other_programs_are_counted_but_not_a_report_that_is_late():
-    pool = Pool(1280, "lend", SPEEDS, Card(total=1280, context=50))
+    pool = QuotaPool(1280, "lend", SPEEDS, card=1280, context=50)
     pool.tenants.append(tenant := Tenant("a", 0, 500, True, 0))
     assert pool.room(newcomers=1) == 1270 - 2 * 50 - 500
     tenant.has_started = True
     for used, resident, others in [
         *[(350, 300, 0)] * 2,
         (350, 300, 50),
-        (550, 300, 50),  # it has allocated, and not said so yet
+        (550, 300, 50),  # It has allocated, and not said so yet.
         (550, 500, 50),
         (950, 500, 50),
         (950, 500, 450),
         (550, 500, 50),
     ]:
-        tenant.hear(Usage(holding=500, resident=resident), SPEEDS, 0)
-        pool.note_used(used)
+        tenant.record(Usage(holding=500, resident=resident), SPEEDS, 0)
+        pool.record_used(used)
         assert pool.others == others
 
 
-def test_fair_shares_give_the_modest_all_they_wish():
+def test_fair_shares_give_a_small_demand_all_of_it():
     assert fair_shares(100, [90, 10, 60]) == [45, 10, 45]

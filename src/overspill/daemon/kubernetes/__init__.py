@@ -1,1 +1,1 @@
-"""`overspill daemon --kubernetes`: the daemon as a device plugin. See docs/kubernetes.md."""
+"""This package makes the daemon a Kubernetes device plugin, as docs/kubernetes.md describes."""

@@ -1,37 +1,44 @@
-"""Talking to the kubelet: serving it, registering with each new one, and asking about its pods."""
-
-from __future__ import annotations
+"""This module speaks gRPC with the kubelet: it registers, serves the plugin API and lists pods."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 import grpc
 
 from overspill._base.errors import OverspillError
-from overspill.daemon.kubernetes import api, units
-from overspill.daemon.kubernetes.node import Node
+from overspill.daemon.kubernetes import units
+from overspill.daemon.kubernetes.api import message_types, v1beta1
+from overspill.daemon.kubernetes.node import NodeAllocator
 
-SOCKET = Path("device-plugins/overspill.sock")
-REGISTRY = Path("device-plugins/kubelet.sock")
-PODS = Path("pod-resources/kubelet.sock")
+PLUGIN_SOCKET = Path("device-plugins/overspill.sock")
 
-_OPTIONS = {"states_preferences": True}
-_GLANCE, _PAUSE, _PATIENCE = 0.2, 1.0, 5.0
-_LARGEST_ANSWER = 16 << 20
+_SERVICE = "v1beta1.DevicePlugin"
+_REGISTER = ("device-plugins/kubelet.sock", "v1beta1.Registration", "Register")
+_LIST_PODS = ("pod-resources/kubelet.sock", "v1.PodResourcesLister", "List")
+_OPTIONS = v1beta1.DevicePluginOptions(get_preferred_allocation_available=True)
+_POLL_SECONDS, _RETRY_SECONDS, _TIMEOUT_SECONDS = 0.2, 1.0, 5.0
+_CHANNEL_OPTIONS = [
+    ("grpc.default_authority", "localhost"),  # The default is the path, which Go refuses.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", 16 << 20),
+]
+
+_log = logging.getLogger(__name__)
 
 
-class Kubelet:
-    def __init__(self, folder: Path, node: Node, note: Callable[[str], None]) -> None:
-        self._folder, self._node, self._note = folder, node, note
+class KubeletLink:
+    def __init__(self, folder: Path, node: NodeAllocator) -> None:
+        self._folder, self._node = folder, node
         self._watched_at = 0.0
-        self._told: dict[Path, str] = {}
+        self._problems: dict[str, str] = {}
 
     async def stay_registered(self) -> None:
-        """A kubelet that starts deletes our socket. One that has dropped us stops watching."""
-        path = self._folder / SOCKET
+        """Register again if a new kubelet deletes our socket, or the kubelet stops watching."""
+        path = self._folder / PLUGIN_SOCKET
         while True:
             server = grpc.aio.server(handlers=[self._handlers()])
             try:
@@ -44,67 +51,62 @@ class Kubelet:
             await server.start()
             try:
                 while path.exists() and not await self._register():
-                    await asyncio.sleep(_PAUSE)
-                while path.exists() and time.monotonic() - self._watched_at < _PATIENCE:
-                    await asyncio.sleep(_GLANCE)
+                    await asyncio.sleep(_RETRY_SECONDS)
+                while path.exists() and time.monotonic() - self._watched_at < _TIMEOUT_SECONDS:
+                    await asyncio.sleep(_POLL_SECONDS)
             finally:
                 await server.stop(None)
 
     async def follow_pods(self) -> None:
         while True:
             asked_at = time.monotonic()
-            if (answer := await self._call(PODS, api.LIST_PODS)) is not None:
-                self._node.hear(_containers(answer), asked_at)
-            await asyncio.sleep(_PAUSE)
+            if (response := await self._call(*_LIST_PODS)) is not None:
+                self._node.record_containers(_containers(response), asked_at)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _register(self) -> bool:
-        ours = {"version": api.VERSION, "endpoint": SOCKET.name, "resource": units.RESOURCE}
-        if await self._call(REGISTRY, api.REGISTER, options=_OPTIONS, **ours) is None:
+        us = {"version": "v1beta1", "endpoint": PLUGIN_SOCKET.name, "resource_name": units.RESOURCE}
+        if await self._call(*_REGISTER, options=_OPTIONS, **us) is None:
             return False
         self._watched_at = time.monotonic()
-        self._note(f"registered {units.RESOURCE} with the kubelet")
+        _log.info("registered %s with the kubelet", units.RESOURCE)
         return True
 
-    async def _call(self, socket: Path, method: api.Method, **fields: object) -> Any:
-        """None if it failed, which is said once. A new channel has no backing off to wait out."""
-        path = self._folder / socket
-        options = [
-            ("grpc.default_authority", "localhost"),  # else it is the path, which Go refuses
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.max_receive_message_length", _LARGEST_ANSWER),
-        ]
-        async with grpc.aio.insecure_channel(f"unix:{path}", options) as channel:
-            call = channel.unary_unary(
-                method.path, method.request.SerializeToString, method.response.FromString
-            )
+    async def _call(self, socket: str, service: str, method: str, **fields: object) -> Any:
+        """Return the response, or None after a failure, which is logged once."""
+        path, (request, response) = self._folder / socket, message_types(service, method)
+        # Each call has a new channel, so that there is no backoff to wait out.
+        async with grpc.aio.insecure_channel(f"unix:{path}", _CHANNEL_OPTIONS) as channel:
+            codec = request.SerializeToString, response.FromString
+            call = channel.unary_unary(f"/{service}/{method}", *codec)
             try:
-                answer = await call(method.request(**fields), timeout=_PATIENCE)
+                answer = await call(request(**fields), timeout=_TIMEOUT_SECONDS)
             except grpc.aio.AioRpcError as error:
                 is_away = error.code() == grpc.StatusCode.UNAVAILABLE
                 problem = "does not answer" if is_away else f"says {error.details()!r}"
-                if self._told.get(socket) != problem:
-                    self._note(f"the kubelet {problem} at {path}. Trying on.")
-                self._told[socket] = problem
+                if self._problems.get(socket) != problem:
+                    _log.warning("the kubelet %s at %s. Trying on.", problem, path)
+                self._problems[socket] = problem
                 return None
-        self._told.pop(socket, None)
+        self._problems.pop(socket, None)
         return answer
 
     def _handlers(self) -> grpc.GenericRpcHandler:
         once, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        methods: list[tuple[api.Method, Any, Any]] = [
-            (api.GET_OPTIONS, once, self._get_options),
-            (api.LIST_AND_WATCH, stream, self._list_and_watch),
-            (api.PREFER, once, self._prefer),
-            (api.ALLOCATE, once, self._allocate),
-        ]
-        handlers = {
-            method.name: kind(answer, method.request.FromString, method.response.SerializeToString)
-            for method, kind, answer in methods
+        methods: dict[str, tuple[Any, Any]] = {
+            "GetDevicePluginOptions": (once, self._get_options),
+            "ListAndWatch": (stream, self._list_and_watch),
+            "GetPreferredAllocation": (once, self._get_preferred_allocation),
+            "Allocate": (once, self._allocate),
         }
-        return grpc.method_handlers_generic_handler(api.PLUGIN, handlers)
+        handlers = {}
+        for method, (kind, function) in methods.items():
+            request, response = message_types(_SERVICE, method)
+            handlers[method] = kind(function, request.FromString, response.SerializeToString)
+        return grpc.method_handlers_generic_handler(_SERVICE, handlers)
 
     async def _get_options(self, *_: object) -> Any:
-        return api.GET_OPTIONS.response(**_OPTIONS)
+        return _OPTIONS
 
     async def _list_and_watch(self, *_: object) -> AsyncIterator[Any]:
         sent = None
@@ -112,44 +114,35 @@ class Kubelet:
             self._watched_at = time.monotonic()
             if (health := self._node.health()) != sent:
                 sent = health
-                yield api.LIST_AND_WATCH.response(
-                    units=[
-                        {"id": unit, "health": api.HEALTHY if is_usable else api.UNHEALTHY}
-                        for unit, is_usable in health.items()
-                    ]
-                )
-            await asyncio.sleep(_GLANCE)
+                devices = [
+                    v1beta1.Device(ID=unit, health="Healthy" if is_usable else "Unhealthy")
+                    for unit, is_usable in health.items()
+                ]
+                yield v1beta1.ListAndWatchResponse(devices=devices)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _prefer(self, request: Any, _: object) -> Any:
-        chosen = (units.prefer(c.available, c.required, c.size) for c in request.containers)
-        return api.PREFER.response(containers=[{"units": each} for each in chosen])
+    async def _get_preferred_allocation(self, request: Any, _: object) -> Any:
+        response = v1beta1.PreferredAllocationResponse()
+        for each in request.container_requests:
+            available, required = each.available_deviceIDs, each.must_include_deviceIDs
+            chosen = units.prefer(available, required, each.allocation_size)
+            response.container_responses.add(deviceIDs=chosen)
+        return response
 
     async def _allocate(self, request: Any, context: Any) -> Any:
-        """A refusal's text is what `kubectl describe pod` shows."""
         try:
-            supplies = [await self._node.allocate(each.units) for each in request.containers]
-        except (OverspillError, OSError) as error:
-            self._note(f"a container was refused: {error}")
+            answers = [await self._node.allocate(c.devices_ids) for c in request.container_requests]
+        except (OverspillError, OSError) as error:  # `kubectl describe pod` shows the text.
+            _log.warning("a container was refused: %s", error)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        return api.ALLOCATE.response(
-            containers=[
-                {
-                    "variables": [{"name": k, "value": v} for k, v in supply.variables.items()],
-                    "mounts": [
-                        {"inside": inside, "on_host": on_host, "read_only": True}
-                        for inside, on_host in supply.mounts.items()
-                    ],
-                    "cdi_devices": [{"name": name} for name in supply.cdi_devices],
-                }
-                for supply in supplies
-            ]
-        )
+        return v1beta1.AllocateResponse(container_responses=answers)
 
 
-def _containers(answer: Any) -> dict[frozenset[str], str]:
-    found = {}
-    for pod in answer.pods:
+def _containers(response: Any) -> dict[frozenset[str], str]:
+    """Return each container's name by the units that it holds."""
+    names = {}
+    for pod in response.pod_resources:
         for container in pod.containers:
-            ours = (each.units for each in container.holdings if each.resource == units.RESOURCE)
-            found[frozenset().union(*ours)] = f"{pod.namespace}/{pod.name}/{container.name}"
-    return found
+            ours = (d.device_ids for d in container.devices if d.resource_name == units.RESOURCE)
+            names[frozenset().union(*ours)] = f"{pod.namespace}/{pod.name}/{container.name}"
+    return names

@@ -1,6 +1,4 @@
-"""What a node says of itself through Node Feature Discovery. What is unknown has no label."""
-
-from __future__ import annotations
+"""This module labels the node through Node Feature Discovery. What is unknown has no label."""
 
 from overspill._base.sizes import MIB, format_size
 from overspill.daemon.kubernetes.units import DOMAIN
@@ -10,7 +8,7 @@ from overspill.machine.pcie import link_of
 
 
 def feature_file(facts: Facts, largest_request: int) -> str:
-    """Numbers are whole, so that an affinity can compare them with Gt and Lt."""
+    """Return the labels. Numbers are whole, so an affinity can compare them with Gt and Lt."""
     mode = wiring.mode_in_force(facts).mode
     kinds_are_known = None not in {wiring.is_coherent(gpu, facts) for gpu in facts.gpus}
     labels = {
@@ -25,7 +23,7 @@ def feature_file(facts: Facts, largest_request: int) -> str:
 
 
 def overreporting(facts: Facts) -> str | None:
-    """Advice for a node whose capacity counts GPU memory as RAM."""
+    """Return advice if the node's capacity counts GPU memory as RAM."""
     if wiring.mode_in_force(facts).mode != "numa" or (mib := _overreported_mib(facts)) == 0:
         return None
     switch = "switch to CDMM with overspill configure"

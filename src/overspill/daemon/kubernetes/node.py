@@ -1,146 +1,148 @@
-"""The node's allocations: which are tenants now, and what is left to offer.
+"""This module tracks the node's allocations: which are tenants now, and what is left to offer.
 
 The kubelet never says that it has taken units back, and it gives an init container's to the
 pod's next container before either runs. So allocations can overlap, and of those that do, one at a
 time is a tenant. The units that only the others have are booked in the pool.
 """
 
-from __future__ import annotations
-
+import asyncio
+import logging
 import math
+import os
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from overspill._base.errors import ArgumentError, NoRoomError, OverspillError
 from overspill.daemon.kubernetes import units
-from overspill.daemon.kubernetes.bundle import Kits
-from overspill.daemon.kubernetes.container_agent import Lodger
-from overspill.daemon.kubernetes.container_spec import CdiSpecs, Supply, leave_settings, supply_for
-from overspill.daemon.kubernetes.records import Allocation, Records
-from overspill.daemon.service import Service
+from overspill.daemon.kubernetes.container_agent import ContainerAgent
+from overspill.daemon.kubernetes.container_spec import cdi_spec_path, prepare_container
+from overspill.daemon.kubernetes.state_folder import ContainerAllocation, StateFolder
+from overspill.daemon.service import DaemonService
 from overspill.quota.protocol import CPU, LONGEST_NAME
 
 ID_DIGITS = 12
 
-_ADMITTING_SECONDS = 2.0  # from Allocate until the kubelet surely lists the container
+_TICK_SECONDS = 0.1
+_LISTING_SECONDS = 2.0  # The kubelet surely lists a container this long after Allocate.
 _REFUSAL_SECONDS = 600.0
+_EXPIRY_SECONDS = 24 * 3600.0
 _MOST_INIT_CONTAINERS = 16
-_FORGETTING_SECONDS = 24 * 3600.0
+
+_log = logging.getLogger(__name__)
 
 
-class Node:
-    def __init__(
-        self,
-        service: Service,
-        records: Records,
-        kits: Kits,
-        cdi: CdiSpecs | None,
-        note: Callable[[str], None],
-    ) -> None:
-        self._service, self._records, self._kits = service, records, kits
-        self._cdi, self._note = cdi, note
-        self._gpus = {d.hardware.id: d for d in service.desk.devices if d.hardware.id != CPU}
-        self._units = {gpu: units.units_of(gpu, d.pool) for gpu, d in self._gpus.items()}
-        self._sick: set[str] = set()
+class NodeAllocator:
+    def __init__(self, service: DaemonService, state: StateFolder, cdi: Path | None) -> None:
+        self._service, self._state, self._cdi = service, state, cdi
+        self._gpus = {device.id: device for device in service.handler.devices if device.id != CPU}
+        self._units = {gpu: units.units_of(gpu, device.pool) for gpu, device in self._gpus.items()}
+        self._unhealthy: set[str] = set()
         self._refused_at = -math.inf
-        self._lodgers: list[Lodger] = []
-        """The oldest first."""
-        for allocation in sorted(records.load(note), key=lambda allocation: allocation.number):
-            self._lodge(allocation).is_expected = allocation.container is not None
-            self._supply(allocation)  # a reboot takes the CDI specs
-        self._tidy_kits()
+        self._agents: list[ContainerAgent] = []  # The oldest is first.
+        for allocation in sorted(state.load(), key=lambda allocation: allocation.number):
+            self._add(allocation).is_expected = allocation.container is not None
+            self._prepare(allocation)  # A reboot deletes the CDI specs.
+        self._prune_bundles()
 
     def health(self) -> dict[str, bool]:
-        """Of each unit. A free one is unhealthy while something else has its memory."""
-        held = _units_of(_holders(self._lodgers))
-        free = {}
+        """Return each unit's health. A free one is unhealthy while its memory is in other use."""
+        held, free = _units_of(_holders(self._agents)), {}
         for gpu, device in self._gpus.items():
-            spare = 0 if gpu in self._sick else self._service.desk.room_on(device) // units.UNIT
-            free[gpu] = [unit for unit in self._units[gpu] if unit not in held][:spare]
+            left_of_cap = self._service.handler.admission.left_of_cap(device, os.geteuid())
+            room = 0 if gpu in self._unhealthy else min(device.pool.room(newcomers=1), left_of_cap)
+            free[gpu] = [u for u in self._units[gpu] if u not in held][: max(0, room) // units.UNIT]
         if time.monotonic() - self._refused_at < _REFUSAL_SECONDS:
             # The scheduler sees only the node's sum, and would send the same pod here again.
-            unlisted = (each for each in self._lodgers if each.allocation.container is None)
-            gpu = units.emptiest(free, _units_of(each for each in unlisted if each.is_expected))
+            arriving = (a for a in self._agents if a.is_expected and a.allocation.container is None)
+            gpu = units.emptiest(free, _units_of(arriving))
             free = {gpu: free[gpu]}
         usable = held.union(*free.values())
         return {
-            unit: unit in usable and gpu not in self._sick
+            unit: unit in usable and gpu not in self._unhealthy
             for gpu, of_gpu in self._units.items()
             for unit in of_gpu
         }
 
-    def condemn(self, gpu: str, reason: str) -> None:
-        self._sick.add(gpu)
-        self._note(
-            f"{self._gpus[gpu].hardware.label} ({gpu}) is unhealthy, and takes no new pod: "
-            f"{reason}. Reset or replace it, then restart this daemon."
-        )
+    def mark_unhealthy(self, gpu: str, reason: str) -> None:
+        self._unhealthy.add(gpu)
+        name = f"{self._gpus[gpu].label} ({gpu})"
+        remedy = "Reset or replace it, then restart this daemon."
+        _log.warning("%s is unhealthy, and takes no new pod: %s. %s", name, reason, remedy)
 
-    async def allocate(self, asked: Collection[str]) -> Supply:
+    async def allocate(self, asked: Collection[str]) -> Any:
+        """Admit a container with the units `asked`, and return its `ContainerAllocateResponse`."""
         self._check(asked)
-        number = _number(self._lodgers[-1]) + 1 if self._lodgers else 1
+        number = self._agents[-1].number + 1 if self._agents else 1
         name = secrets.token_hex(ID_DIGITS // 2)
-        lodger = self._lodge(Allocation(name, number, sorted(asked), self._kits.current))
+        allocation = ContainerAllocation(name, number, sorted(asked), self._state.current_bundle)
+        agent = self._add(allocation)
         try:
-            self._records.save(lodger.allocation)
-            self._forget_all(_succeeded(self._lodgers))
-            if lodger in self._fill_seats(but=lodger):  # else it follows one that has yet to end
-                await lodger.apply()
-            return self._supply(lodger.allocation)
+            self._state.save(allocation)
+            self._remove_idle(_superseded(self._agents))
+            if agent in self._choose_tenants(but=agent):  # Else it waits for an earlier one's end.
+                await agent.join()
+            return self._prepare(allocation)
         except BaseException:
-            self._forget(lodger)
+            self._remove(agent)
             raise
 
-    def hear(self, containers: Mapping[frozenset[str], str], asked_at: float) -> None:
-        """Who held which units, when the kubelet was asked."""
-        older = [lodger for lodger in self._lodgers if lodger.made_at < asked_at]
-        latest = {lodger.units: lodger for lodger in older}
-        for lodger in older:
-            name = containers.get(lodger.units) if latest[lodger.units] is lodger else None
-            lodger.is_expected = name is not None or (
-                lodger.is_expected and asked_at - lodger.made_at < _ADMITTING_SECONDS
-            )
-            if name is not None and lodger.allocation.container != name[:LONGEST_NAME]:
-                lodger.allocation.container = name[:LONGEST_NAME]
-                self._records.save(lodger.allocation)
-                self._service.desk.rename(lodger, lodger.allocation.name)
-        self._forget_the_ended(asked_at)
+    def record_containers(self, containers: Mapping[frozenset[str], str], asked_at: float) -> None:
+        """Record which container held which units when the kubelet was asked."""
+        older = [agent for agent in self._agents if agent.created_at < asked_at]
+        latest = {agent.units: agent for agent in older}
+        for agent in older:
+            name = containers.get(agent.units) if latest[agent.units] is agent else None
+            is_new = asked_at - agent.created_at < _LISTING_SECONDS
+            agent.is_expected = name is not None or (agent.is_expected and is_new)
+            if name is not None and agent.allocation.container != name[:LONGEST_NAME]:
+                agent.allocation.container = name[:LONGEST_NAME]
+                self._state.save(agent.allocation)
+                self._service.handler.rename(agent, agent.allocation.name)
+        # A kubelet that has just started lists nothing, so not being listed proves little.
+        for agent in _holders(self._agents):
+            agent.needed_at = asked_at
+        expired = {agent for agent in self._agents if asked_at - agent.needed_at > _EXPIRY_SECONDS}
+        self._remove_idle(expired | _superseded(self._agents))
 
-    def settle(self) -> None:
-        for lodger in self._fill_seats():
-            lodger.exchange()
+    async def keep_reconciled(self) -> None:
+        while True:
+            for agent in self._choose_tenants():
+                agent.exchange()
+            await asyncio.sleep(_TICK_SECONDS)
 
-    def _fill_seats(self, but: Lodger | None = None) -> list[Lodger]:
-        """Return those who should be tenants. Nobody is unseated while it runs."""
-        chosen: list[Lodger] = []
+    def _choose_tenants(self, but: ContainerAgent | None = None) -> list[ContainerAgent]:
+        """Make one of each overlapping set a tenant, and return those. A running one stays so."""
+        chosen: list[ContainerAgent] = []
         taken: set[str] = set()
-        for lodger in sorted(self._lodgers, key=_precedence, reverse=True):
-            is_needed = lodger.is_running or lodger.is_expected
-            if is_needed and lodger.allocation.gpu in self._gpus and not taken & lodger.units:
-                chosen.append(lodger)
-                taken |= lodger.units
-            elif lodger.is_seated and not lodger.is_applying:
-                lodger.unseat()
-        booked = units.by_gpu(_units_of(_holders(self._lodgers)) - taken)
+        for agent in sorted(self._agents, key=_precedence, reverse=True):
+            is_needed = agent.is_running or agent.is_expected
+            if is_needed and agent.allocation.gpu in self._gpus and not taken & agent.units:
+                chosen.append(agent)
+                taken |= agent.units
+            elif agent.is_admitted and not agent.admission:
+                agent.leave()
+        booked = units.by_gpu(_units_of(_holders(self._agents)) - taken)
         for gpu, device in self._gpus.items():
             device.pool.booked = len(booked.get(gpu, ())) * units.UNIT
-        for lodger in chosen:
-            if not lodger.is_seated and lodger is not but:
-                lodger.seat()
+        for agent in chosen:
+            if not (agent.is_admitted or agent.admission or agent is but):
+                agent.rejoin()
         return chosen
 
     def _check(self, asked: Collection[str]) -> None:
-        groups = units.by_gpu(asked)
+        gpus = units.by_gpu(asked).keys()
         if not asked or len(set(asked)) < len(asked) or set(asked) - self.health().keys():
             raise ArgumentError(
                 "The kubelet asked for units that this daemon does not have. Its pool may have "
                 "changed. Create the pod again."
             )
-        if len(groups) > 1:
+        if len(gpus) > 1:
             self._refused_at = time.monotonic()
-            # Whoever had these was of this pod, which now fails, or of an earlier one.
-            self._forget_all({each for each in self._lodgers if not each.units.isdisjoint(asked)})
+            # Whoever had these units was of this pod, which now fails, or of an earlier one.
+            self._remove_idle({agent for agent in self._agents if agent.units.intersection(asked)})
             most = max(map(len, self._units.values()))
             raise NoRoomError(
                 f"A request never spans two GPUs. Either no one GPU has {len(asked)} GiB free, or "
@@ -148,91 +150,77 @@ class Node:
                 f"can have here is {most}. Ask for less, since the rest is borrowed or spills, or "
                 "create the pod again to have it take the emptiest GPU, wait or go elsewhere."
             )
-        if sick := self._sick & groups.keys():
-            raise OverspillError(f"{sick.pop()} is unhealthy. Create the pod again.")
+        if unhealthy := self._unhealthy & gpus:
+            raise OverspillError(f"{unhealthy.pop()} is unhealthy. Create the pod again.")
 
-    def _lodge(self, allocation: Allocation) -> Lodger:
-        lodger = Lodger(allocation, self._records.folder_of(allocation), self._service)
-        self._lodgers.append(lodger)
-        return lodger
+    def _add(self, allocation: ContainerAllocation) -> ContainerAgent:
+        agent = ContainerAgent(allocation, self._state.tenants / allocation.id, self._service)
+        self._agents.append(agent)
+        return agent
 
-    def _supply(self, allocation: Allocation) -> Supply:
-        device = self._gpus.get(allocation.gpu)
-        pool = device.pool.size if device else allocation.quota
-        kit, sockets = self._kits.path_of(allocation.kit), self._records.folder_of(allocation)
-        supply = supply_for(allocation, pool, kit, sockets)
-        leave_settings(supply, sockets)
-        return self._cdi.wrap(allocation, supply) if self._cdi else supply
+    def _prepare(self, allocation: ContainerAllocation) -> Any:
+        pool = gpu.pool.size if (gpu := self._gpus.get(allocation.gpu)) else allocation.quota
+        return prepare_container(allocation, pool, self._state, self._cdi)
 
-    def _forget_the_ended(self, now: float) -> None:
-        """A kubelet that has just started lists nothing, so not being listed proves little."""
-        for lodger in _holders(self._lodgers):
-            lodger.needed_at = now
-        stale = {each for each in self._lodgers if now - each.needed_at > _FORGETTING_SECONDS}
-        self._forget_all(stale | _succeeded(self._lodgers))
+    def _remove_idle(self, agents: Iterable[ContainerAgent]) -> None:
+        for agent in agents:
+            if not agent.is_running and not agent.admission:
+                self._remove(agent)
 
-    def _forget_all(self, ended: Iterable[Lodger]) -> None:
-        for lodger in ended:
-            if not lodger.is_running and not lodger.is_applying:
-                self._forget(lodger)
-
-    def _forget(self, lodger: Lodger) -> None:
-        self._lodgers.remove(lodger)
-        lodger.close()
-        self._records.remove(lodger.allocation)
+    def _remove(self, agent: ContainerAgent) -> None:
+        self._agents.remove(agent)
+        agent.close()
+        self._state.remove(agent.allocation)
         if self._cdi:
-            self._cdi.remove(lodger.allocation)
-        self._tidy_kits()
+            cdi_spec_path(self._cdi, agent.allocation).unlink(missing_ok=True)
+        self._prune_bundles()
 
-    def _tidy_kits(self) -> None:
-        self._kits.keep_only({lodger.allocation.kit for lodger in self._lodgers})
-
-
-def _number(lodger: Lodger) -> int:
-    return lodger.allocation.number
+    def _prune_bundles(self) -> None:
+        self._state.prune_bundles({agent.allocation.bundle for agent in self._agents})
 
 
-def _units_of(lodgers: Iterable[Lodger]) -> set[str]:
-    return {unit for lodger in lodgers for unit in lodger.units}
+def _units_of(agents: Iterable[ContainerAgent]) -> set[str]:
+    return {unit for agent in agents for unit in agent.units}
 
 
-def _precedence(lodger: Lodger) -> tuple[bool, bool, int]:
-    return lodger.is_running and lodger.is_seated, lodger.is_running, _number(lodger)
+def _precedence(agent: ContainerAgent) -> tuple[bool, bool, int]:
+    is_tenant = agent.is_admitted or agent.admission is not None
+    return agent.is_running and is_tenant, agent.is_running, agent.number
 
 
-def _precedes(lodger: Lodger, number: int) -> bool:
-    """Whether it may be an init container of the pod that was given one of its units again.
+def _may_be_init_of(agent: ContainerAgent, number: int) -> bool:
+    """Return whether `agent` may be for an init container of the pod with allocation `number`.
 
     The kubelet admits one pod at a time, so the numbers of a pod's allocations are in a row.
     """
-    return lodger.allocation.container is None and number - _number(lodger) <= _MOST_INIT_CONTAINERS
+    return agent.allocation.container is None and number - agent.number <= _MOST_INIT_CONTAINERS
 
 
-def _holders(lodgers: Sequence[Lodger]) -> set[Lodger]:
-    """Whose units the kubelet holds. An init container has its own for as long as its pod lives."""
-    holders: set[Lodger] = set()
+def _holders(agents: Sequence[ContainerAgent]) -> set[ContainerAgent]:
+    """Return those whose units the kubelet holds, as it does an init container's for its pod."""
+    holders: set[ContainerAgent] = set()
     next_holder: dict[str, int] = {}
-    for lodger in reversed(lodgers):
-        later = (next_holder[unit] for unit in lodger.units if unit in next_holder)
-        if lodger.is_running or lodger.is_expected or any(_precedes(lodger, n) for n in later):
-            holders.add(lodger)
-            next_holder |= dict.fromkeys(lodger.units, _number(lodger))
+    for agent in reversed(agents):
+        later = (next_holder[unit] for unit in agent.units if unit in next_holder)
+        if agent.is_running or agent.is_expected or any(_may_be_init_of(agent, n) for n in later):
+            holders.add(agent)
+            next_holder |= dict.fromkeys(agent.units, agent.number)
     return holders
 
 
-def _succeeded(lodgers: Sequence[Lodger]) -> set[Lodger]:
-    """Whose pods have certainly ended, since their units went on to another.
+def _superseded(agents: Sequence[ContainerAgent]) -> set[ContainerAgent]:
+    """Return those whose pods have certainly ended, since their units went on to another pod.
 
     Whoever had the units before one of those was of the same pod, or of an earlier one.
     """
-    ended: set[Lodger] = set()
+    ended: set[ContainerAgent] = set()
     last_holder: dict[str, int] = {}
-    of_the_ended: set[str] = set()
-    for lodger in reversed(lodgers):
-        last = max(last_holder.setdefault(unit, _number(lodger)) for unit in lodger.units)
-        is_listed = lodger.is_expected and lodger.allocation.container is not None
-        is_passed = last > _number(lodger) and not _precedes(lodger, last)
-        if not is_listed and (is_passed or lodger.units & of_the_ended):
-            ended.add(lodger)
-            of_the_ended |= lodger.units
+    units_of_ended: set[str] = set()
+    for agent in reversed(agents):
+        last = max(last_holder.setdefault(unit, agent.number) for unit in agent.units)
+        is_listed = agent.is_expected and agent.allocation.container is not None
+        is_passed_on = last > agent.number and not _may_be_init_of(agent, last)
+        if not is_listed and (is_passed_on or agent.units & units_of_ended):
+            ended.add(agent)
+            units_of_ended |= agent.units
     return ended

@@ -1,25 +1,21 @@
-"""Setting the device plugin up, and running its parts."""
-
-from __future__ import annotations
+"""This module sets the device plugin up, and runs its parts."""
 
 import asyncio
-import fcntl
+import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-from overspill._base.errors import ArgumentError, OverspillError, UnsupportedError
-from overspill.daemon.devices import Device
-from overspill.daemon.kubernetes import kubelet, labels, units
-from overspill.daemon.kubernetes.bundle import Kits
-from overspill.daemon.kubernetes.container_spec import AGENT, CdiSpecs
-from overspill.daemon.kubernetes.files import publish
-from overspill.daemon.kubernetes.node import ID_DIGITS, Node
-from overspill.daemon.kubernetes.records import Records
-from overspill.daemon.requests import REJOINING_SECONDS
-from overspill.daemon.service import Service
+from overspill._base.errors import ArgumentError, UnsupportedError
+from overspill.daemon.devices import NVML_TIMEOUT_SECONDS, ServedDevice
+from overspill.daemon.kubernetes import labels, units
+from overspill.daemon.kubernetes.container_spec import AGENT_SOCKET
+from overspill.daemon.kubernetes.kubelet import PLUGIN_SOCKET, KubeletLink
+from overspill.daemon.kubernetes.node import ID_DIGITS, NodeAllocator
+from overspill.daemon.kubernetes.state_folder import TENANTS, StateFolder, lock_for_life, publish
+from overspill.daemon.requests import REJOIN_SECONDS
+from overspill.daemon.service import DaemonService
 from overspill.launcher import injection
 from overspill.machine import live
 from overspill.machine.live import xids
@@ -27,111 +23,85 @@ from overspill.machine.live.deadline import Deadline
 from overspill.quota.client import LONGEST_PATH
 from overspill.quota.protocol import CPU
 
-_TICK = 0.1
-_NVML_PATIENCE = 20.0
-_TENANTS = "tenants"
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Folders:
-    kubelet: Path
-    state: Path
-    """Containers mount parts of it, so its path must be the host's."""
-    cdi: Path | None
-    features: Path | None
-
-
-class Plugin:
+class DevicePlugin:
     def __init__(
-        self, devices: Sequence[Device], folders: Folders, note: Callable[[str], None]
+        self,
+        devices: Sequence[ServedDevice],
+        kubelet: Path,
+        state: Path,
+        cdi: Path | None,
+        features: Path | None,
     ) -> None:
-        """All that is slow happens here, before an earlier daemon's tenants are waited for."""
-        self._folders, self._note = folders, note
-        counts = {
-            device.hardware.id: len(units.units_of(device.hardware.id, device.pool))
-            for device in devices
-            if device.hardware.id != CPU
-        }
-        _check_paths(folders)
-        driver = injection.find_driver(os.environ) if counts else None
-        if driver is None:
+        """Do all that is slow, before the wait for an earlier daemon's tenants begins.
+
+        Containers mount parts of `state`, so its path must be the host's.
+        """
+        self._kubelet, self._cdi = kubelet, cdi
+        counts = {d.id: len(units.units_of(d.id, d.pool)) for d in devices if d.id != CPU}
+        _check_socket_paths(kubelet, state)
+        if not counts or (driver := injection.find_driver(os.environ)) is None:
             raise UnsupportedError(
                 "--kubernetes needs a GPU to serve, and its driver's libcuda.so.1. Keep the daemon "
                 "to nodes that have one, and start its container with NVIDIA's runtime."
             )
-        if not any(counts.values()):
+        if not (largest := max(counts.values())):
             raise ArgumentError("No GPU's pool holds 1 GiB, the least that a pod asks. Raise it.")
-        facts = live.read_machine(Deadline(_NVML_PATIENCE))
-        self._troubles = {gpu: xids.trouble_of(facts.gpu_with(gpu)) for gpu in counts}
+        facts = live.read_machine(Deadline(NVML_TIMEOUT_SECONDS))
+        self._faults = {gpu: xids.trouble_of(facts.gpu_with(gpu)) for gpu in counts}
         try:
-            _lock(folders.state)
-            self._records = Records(folders.state / _TENANTS)
-            self._kits = Kits(folders.state / "kits", driver)
-            self._cdi = CdiSpecs(folders.cdi) if folders.cdi else None
-            if folders.features:
-                features = labels.feature_file(facts, max(counts.values()))
-                publish(folders.features / "overspill", features)
+            lock_for_life(state)
+            self._state = StateFolder(state, driver)
+            if cdi:
+                cdi.mkdir(parents=True, exist_ok=True)
+            if features:
+                publish(features / "overspill", labels.feature_file(facts, largest))
         except OSError as error:
             raise ArgumentError(
                 f"Cannot write {error.filename}: {error.strerror}. --state-dir, --cdi-dir and "
                 "--feature-dir each take a folder that this user can write to."
             ) from None
         if advice := labels.overreporting(facts):
-            note(advice)
+            _log.warning(advice)
 
-    async def run(self, service: Service) -> None:
-        node = Node(service, self._records, self._kits, self._cdi, self._note)
-        for gpu, trouble in self._troubles.items():
-            if trouble:
-                node.condemn(gpu, trouble)
+    async def run(self, service: DaemonService) -> None:
+        node = NodeAllocator(service, self._state, self._cdi)
+
+        def watch(gpu: str) -> None:
+            try:
+                fault = xids.wait_for_fatal(gpu)
+                service.loop.call_soon_threadsafe(node.mark_unhealthy, gpu, fault)
+            except UnsupportedError as error:
+                _log.warning("%s It is taken to be healthy.", error)
+
+        for gpu, fault in self._faults.items():
+            if fault:
+                node.mark_unhealthy(gpu, fault)
             else:
-                arguments = (gpu, node, service.loop)
-                threading.Thread(target=self._watch_gpu, args=arguments, daemon=True).start()
-        await asyncio.sleep(REJOINING_SECONDS / 2)  # for processes to call, and say what they hold
-        link = kubelet.Kubelet(self._folders.kubelet, node, self._note)
+                threading.Thread(target=watch, args=(gpu,), daemon=True).start()
+        await asyncio.sleep(REJOIN_SECONDS / 2)  # Processes reconnect, and report what they hold.
+        link = KubeletLink(self._kubelet, node)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(_keep_settled(node))
+                tasks.create_task(node.keep_reconciled())
                 tasks.create_task(link.follow_pods())
-                await asyncio.sleep(REJOINING_SECONDS)
+                await asyncio.sleep(REJOIN_SECONDS)
                 tasks.create_task(link.stay_registered())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    def _watch_gpu(self, gpu: str, node: Node, loop: asyncio.AbstractEventLoop) -> None:
-        try:
-            loop.call_soon_threadsafe(node.condemn, gpu, xids.wait_for_fatal(gpu))
-        except UnsupportedError as error:
-            self._note(f"{error} It is taken to be healthy.")
 
-
-async def _keep_settled(node: Node) -> None:
-    while True:
-        node.settle()
-        await asyncio.sleep(_TICK)
-
-
-def _check_paths(folders: Folders) -> None:
-    if not (folders.kubelet / kubelet.SOCKET).parent.is_dir():
+def _check_socket_paths(kubelet: Path, state: Path) -> None:
+    plugin, agent = kubelet / PLUGIN_SOCKET, state / TENANTS / ("0" * ID_DIGITS) / AGENT_SOCKET
+    if not plugin.parent.is_dir():
         raise ArgumentError(
-            f"There is no {(folders.kubelet / kubelet.SOCKET).parent}. Run this on a Kubernetes "
-            "node, or name the kubelet's folder with --kubelet-dir."
+            f"There is no {plugin.parent}. Run this on a Kubernetes node, or name the kubelet's "
+            "folder with --kubelet-dir."
         )
-    sockets = {
-        "--kubelet-dir": folders.kubelet / kubelet.SOCKET,
-        "--state-dir": folders.state / _TENANTS / ("0" * ID_DIGITS) / AGENT,
-    }
-    for option, path in sockets.items():
+    for option, path in (("--kubelet-dir", plugin), ("--state-dir", agent)):
         if (excess := len(bytes(path)) - LONGEST_PATH) > 0:
             raise ArgumentError(
                 f"{option} is {excess} bytes too long for the sockets in it. Choose a shorter path."
             )
-
-
-def _lock(folder: Path) -> None:
-    """For the life of the process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise OverspillError(f"Another daemon has its pods in {folder}. Stop it first.") from None

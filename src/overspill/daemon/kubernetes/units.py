@@ -1,9 +1,9 @@
-"""The kubelet counts devices, so each GiB that a GPU can guarantee is one. There is no I/O here."""
+"""The kubelet counts devices, so each GiB that a GPU can guarantee is offered as one: a unit."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from overspill._base.sizes import GIB
-from overspill.policy.quotas.pool import Pool
+from overspill.policy.quotas.pool import QuotaPool
 
 DOMAIN = "overspill.dev"
 RESOURCE = f"{DOMAIN}/gpu-memory"
@@ -12,11 +12,9 @@ UNIT = GIB
 _CARD_PER_CONTEXT = 8 * GIB
 
 
-def units_of(gpu: str, pool: Pool) -> list[str]:
-    """They leave room for the pods' contexts, and do not depend on what is in use."""
-    size = pool.size
-    if card := pool.card:
-        size = min(size, card.usable - (1 + card.total // _CARD_PER_CONTEXT) * card.context)
+def units_of(gpu: str, pool: QuotaPool) -> list[str]:
+    """Return a GPU's units. They leave room for pods' contexts, and ignore what is in use."""
+    size = min(pool.size, pool.usable - (1 + pool.card // _CARD_PER_CONTEXT) * pool.context)
     return [f"{gpu}_{number:04}" for number in range(size // UNIT)]
 
 
@@ -32,7 +30,7 @@ def by_gpu(units: Iterable[str]) -> dict[str, list[str]]:
 
 
 def prefer(available: Iterable[str], required: Collection[str], size: int) -> list[str]:
-    """On the fullest GPU where it fits, which keeps the others for large requests; else nothing."""
+    """Return units of the fullest GPU that has enough, to keep the others for large requests."""
     groups = by_gpu({*available, *required}).values()
     fitting = [group for group in groups if len(group) >= size and set(required) <= set(group)]
     best = min(fitting, key=len, default=[])
@@ -40,6 +38,6 @@ def prefer(available: Iterable[str], required: Collection[str], size: int) -> li
 
 
 def emptiest(free: Mapping[str, Sequence[str]], arriving: Iterable[str]) -> str:
-    """Units of a pod that is `arriving` count as free, so that its containers get one GPU."""
+    """Return the emptiest GPU. An `arriving` pod's units count as free, to keep it on one GPU."""
     taken = by_gpu(arriving)
     return max(free, key=lambda gpu: len(free[gpu]) + len(taken.get(gpu, ())))

@@ -1,0 +1,1 @@
+"""This package decides how GPU memory is divided among tenants. It has no clock and no I/O."""

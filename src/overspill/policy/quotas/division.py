@@ -1,152 +1,126 @@
-"""The three ways to divide a pool. Each gives the budgets to aim at, the most deserved first."""
+"""This module holds the three policies that divide a pool: `lend`, `strict` and `lru`."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from overspill.policy.quotas.grants import fair_shares
+from overspill.policy.quotas.grants import raise_fairly
 from overspill.policy.quotas.tenant import Tenant
-from overspill.policy.quotas.time_slices import Need, Speeds, Turns
+from overspill.policy.quotas.time_slices import SliceDemand, Speeds, TimeSlicer
 
 Targets = dict[Tenant, int]
 
-_LRU_ROUND = 0.25  # seconds
+_LRU_ROUND_SECONDS = 0.25
 
 
-class Policy(ABC):
-    def __init__(self, speeds: Speeds) -> None:
-        self._speeds = speeds
-
-    @abstractmethod
-    def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets: ...
-
-    def guarantee(self, tenant: Tenant) -> int:
-        return tenant.reserved - self.pledge(tenant)
-
-    def pledge(self, tenant: Tenant) -> int:
-        return 0
+class SharingPolicy(Protocol):
+    def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
+        """Return the budget to aim at for each tenant, in the order in which to fund them."""
 
 
-class Strict(Policy):
-    """Each has its quota and no more, so it evicts only its own pages."""
+class StrictPolicy:
+    """Each tenant has its quota and no more, so it evicts only its own pages."""
 
     def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
         return {tenant: tenant.reserved for tenant in tenants}
 
 
-class Lru(Policy):
-    """One order for all, as under a pager that learns of use from faults alone.
+class GlobalLruPolicy:
+    """The tenant that missed last takes from the others, as under a pager that sees only faults."""
 
-    Whoever last touched memory that it lacked is first, and takes what it wants from the last.
-    """
-
-    _round_began = -_LRU_ROUND
-
-    def guarantee(self, tenant: Tenant) -> int:
-        return tenant.secured if tenant.has_gate else tenant.reserved
+    _round_began = -_LRU_ROUND_SECONDS
 
     def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
-        missing = [t for t in tenants if t.usage.active and t.grant.budget < t.most]
-        if missing and now - self._round_began >= _LRU_ROUND:
+        missing = [t for t in tenants if t.usage.active and t.ledger.budget < t.ceiling]
+        if missing and now - self._round_began >= _LRU_ROUND_SECONDS:
             self._round_began = now
             min(missing, key=lambda tenant: tenant.missed_at).missed_at = now
+        for tenant in tenants:
+            tenant.is_protected = not tenant.has_gate
         order = sorted(tenants, key=lambda tenant: -tenant.missed_at)
-        division = _Division(capacity, {tenant: self.guarantee(tenant) for tenant in order})
-        division.in_order(order, lambda tenant: tenant.most)
-        return division.targets
+        targets = {tenant: tenant.guaranteed for tenant in order}
+        _raise_in_order(targets, capacity, {tenant: tenant.ceiling for tenant in order})
+        return targets
 
 
-class Lend(Policy):
-    """Each has what it uses of its quota. The rest of the pool is lent, to the busy first."""
+class LendPolicy:
+    """Each tenant has what it uses of its quota. The rest is lent, to busy tenants first."""
 
     def __init__(self, speeds: Speeds) -> None:
-        super().__init__(speeds)
-        self._turns = Turns(speeds)
-        self._pledges: Targets = {}
-
-    def pledge(self, tenant: Tenant) -> int:
-        return self._pledges.get(tenant, 0)
+        self._speeds, self._slicer = speeds, TimeSlicer(speeds)
 
     def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
-        # Who lacks some of its own is funded first.
-        tenants = sorted(tenants, key=lambda tenant: tenant.grant.charge >= tenant.own)
+        # A tenant that lacks some of its own quota is funded first.
+        tenants = sorted(tenants, key=lambda tenant: tenant.ledger.charge >= tenant.own)
         busy = [tenant for tenant in tenants if tenant.is_busy(self._speeds, now)]
-        kept_by_stuck = {t: max(0, t.grant.charge - t.own) for t in tenants if t.grant.is_stuck}
+        kept_by_stuck = {t: max(0, t.ledger.charge - t.own) for t in tenants if t.ledger.is_stuck}
         spare = capacity - sum(tenant.own for tenant in tenants) - sum(kept_by_stuck.values())
-        waiting = self._take_turns(tenants, busy, max(0, spare), now)
+        waiting = self._schedule_slices(tenants, busy, max(0, spare), now)
         running = [tenant for tenant in busy if not tenant.place.is_waiting]
-        # Those without work keep one order, or who is leaving in mid-move would be offered room.
-        eager = [tenant for tenant in waiting if tenant.usage.active]
-        quiet = sorted(set(tenants) - {*running, *eager}, key=lambda t: (-t.worked_at, t.name))
+        runnable = [tenant for tenant in waiting if tenant.usage.active]
+        # Idle tenants keep a stable order, or one that is half evicted would be offered room.
+        idle = sorted(set(tenants) - {*running, *runnable}, key=lambda t: (-t.worked_at, t.name))
 
         def lend(kept: Targets) -> Targets:
-            least = {t: t.own - self.pledge(t) + kept.get(t, 0) for t in tenants}
-            division = _Division(capacity, least)
-            division.evenly(running, _working)
-            division.in_order(running, _resident)
-            division.evenly(running, lambda tenant: tenant.most)
-            for group in (eager, quiet):
-                division.in_order(group, _resident)
-                division.in_order(group, lambda tenant: tenant.most)
-            division.in_order(tenants, lambda tenant: tenant.reserved)
-            return division.targets
+            targets = {t: t.own - t.yielded + kept.get(t, 0) for t in tenants}
+            _raise_evenly(targets, capacity, {t: _working_set(t) for t in running})
+            for group in (running, runnable, idle):
+                resident = {t: min(t.ceiling, t.usage.resident) for t in group}
+                _raise_in_order(targets, capacity, resident)
+                raise_rest = _raise_evenly if group is running else _raise_in_order
+                raise_rest(targets, capacity, {t: t.ceiling for t in group})
+            _raise_in_order(targets, capacity, {t: t.reserved for t in tenants})
+            return targets
 
-        # The stuck are asked for what they would be anyway, and the others plan without it.
+        # A stuck tenant is asked to return its loan as usual, but the others do not count on it.
         targets = lend({})
         if kept_by_stuck:
             asked = {t: min(targets[t], t.own + kept) for t, kept in kept_by_stuck.items()}
             targets = lend(kept_by_stuck) | asked
         return targets
 
-    def _take_turns(
+    def _schedule_slices(
         self, tenants: Sequence[Tenant], busy: Sequence[Tenant], spare: int, now: float
     ) -> list[Tenant]:
-        """Return those who wait, the next first."""
-        needy = {tenant.place: tenant for tenant in busy if _working(tenant) > tenant.own}
-        for tenant in tenants:
-            tenant.place.is_waiting &= tenant.place in needy
-        needs = {place: _need(tenant, now) for place, tenant in needy.items()}
-        # Who falls idle while it takes turns goes on pledging, as if it waited.
-        resting = {
-            tenant: min(self._pledges[tenant], tenant.pledgeable(now))
-            for tenant in set(tenants).difference(busy).intersection(self._pledges)
-            if needy and tenant.usage.demand > tenant.reserved and not tenant.grant.is_stuck
+        """Set what each tenant yields, and return those that wait for a time slice, in order."""
+        borrowers = {tenant.place: tenant for tenant in busy if _working_set(tenant) > tenant.own}
+        # A tenant that falls idle during time slicing goes on yielding, as if it waited.
+        yields = {
+            tenant: min(tenant.yielded, tenant.yieldable(now))
+            for tenant in set(tenants).difference(busy)
+            if borrowers and tenant.usage.demand > tenant.reserved and not tenant.ledger.is_stuck
         }
-        queue = self._turns.decide(needs, spare + sum(resting.values()), now)
-        self._pledges = resting | {needy[place]: pledge for place, pledge in queue.items()}
-        return [needy[place] for place in queue if place.is_waiting]
-
-
-POLICIES: dict[str, type[Policy]] = {"lend": Lend, "strict": Strict, "lru": Lru}
-
-
-def _working(tenant: Tenant) -> int:
-    return min(tenant.most, max(tenant.own, tenant.usage.working))
-
-
-def _need(tenant: Tenant, now: float) -> Need:
-    sizes = _working(tenant), tenant.most, tenant.own, tenant.pledgeable(now)
-    return Need(*sizes, is_active=bool(tenant.usage.active), is_filling=bool(tenant.usage.filling))
-
-
-def _resident(tenant: Tenant) -> int:
-    return min(tenant.most, tenant.usage.resident)
-
-
-class _Division:
-    """Raising targets toward goals, for as long as the pool lasts."""
-
-    def __init__(self, capacity: int, least: Targets) -> None:
-        self.targets = least
-        self._left = max(0, capacity - sum(least.values()))
-
-    def evenly(self, tenants: Sequence[Tenant], goal: Callable[[Tenant], int]) -> None:
-        wishes = [max(0, goal(tenant) - self.targets[tenant]) for tenant in tenants]
-        for tenant, share in zip(tenants, fair_shares(self._left, wishes), strict=True):
-            self.targets[tenant] += share
-            self._left -= share
-
-    def in_order(self, tenants: Iterable[Tenant], goal: Callable[[Tenant], int]) -> None:
+        demands = {place: _slice_demand(tenant, now) for place, tenant in borrowers.items()}
+        queue = self._slicer.decide(demands, spare + sum(yields.values()), now)
         for tenant in tenants:
-            share = min(self._left, max(0, goal(tenant) - self.targets[tenant]))
-            self.targets[tenant] += share
-            self._left -= share
+            tenant.place.is_waiting &= tenant.place in borrowers
+            tenant.yielded = queue.get(tenant.place, yields.get(tenant, 0))
+        return [borrowers[place] for place in queue if place.is_waiting]
+
+
+POLICIES: dict[str, Callable[[Speeds], SharingPolicy]] = {
+    "lend": LendPolicy,
+    "strict": lambda _: StrictPolicy(),
+    "lru": lambda _: GlobalLruPolicy(),
+}
+
+
+def _working_set(tenant: Tenant) -> int:
+    return min(tenant.ceiling, max(tenant.own, tenant.usage.working))
+
+
+def _slice_demand(tenant: Tenant, now: float) -> SliceDemand:
+    sizes = _working_set(tenant), tenant.ceiling, tenant.own, tenant.yieldable(now)
+    return SliceDemand(*sizes, bool(tenant.usage.active), bool(tenant.usage.filling))
+
+
+def _raise_evenly(targets: Targets, capacity: int, goals: Targets) -> None:
+    shares, left = [targets[tenant] for tenant in goals], capacity - sum(targets.values())
+    targets.update(zip(goals, raise_fairly(shares, list(goals.values()), left), strict=True))
+
+
+def _raise_in_order(targets: Targets, capacity: int, goals: Targets) -> None:
+    left = capacity - sum(targets.values())
+    for tenant, goal in goals.items():
+        share = max(0, min(left, goal - targets[tenant]))
+        targets[tenant] += share
+        left -= share

@@ -1,7 +1,7 @@
-"""What a holder of fast memory says of its use, and the terms that it is answered with.
+"""This module defines the usage that a process or tenant reports, and the grant that it receives.
 
-They pass between a process and its tenant's agent, and between the agent and the daemon.
-`native/interposer/run.h` mirrors both. Every field is a whole number, and sizes are in bytes.
+Both pass between a process and its tenant's agent, and between the agent and the daemon.
+`native/interposer/run.h` mirrors them. Every field is a whole number, and sizes are in bytes.
 A new field goes last, since a running pod keeps its interposer when its agent is upgraded.
 """
 
@@ -11,51 +11,37 @@ UNLIMITED = (1 << 63) - 1
 
 
 class Usage(NamedTuple):
-    serial: int = 0
-    """Of the latest terms that it has taken in."""
-    asks: int = 0
-    """How often it has asked for an answer."""
-    active: int = 0
-    """Whether it has work at this moment, or waits to start some."""
-    filling: int = 0
-    """Whether it stands still until its pages are back."""
-    holding: int = 0
-    """The most that it may have resident before it takes in other terms."""
+    serial: int = 0  # This acknowledges the latest grant that the sender has received.
+    asks: int = 0  # The sender has asked for an answer this many times.
+    active: int = 0  # The sender has work at this moment, or waits to start some.
+    filling: int = 0  # The sender is paused until its pages are resident again.
+    holding: int = 0  # The sender may have this much resident until it receives another grant.
     resident: int = 0
-    demand: int = 0
-    """What it would have resident if all fitted."""
-    working: int = 0
-    """Of that, what it has used lately."""
-    fixed: int = 0
-    """Of that, what cannot spill."""
-    repayable: int = 0
-    """The host pages that it holds, filled or not."""
+    demand: int = 0  # This much would be resident if everything fitted.
+    working: int = 0  # The working set is the part of the demand that was used lately.
+    fixed: int = 0  # This part of the demand cannot spill.
+    repayable: int = 0  # The sender holds this much in host pages, filled or not.
     spilled: int = 0
-    pinned: int = 0
-    """What counts against its host limit."""
-    spillable: int = 0
-    """The most that it could have spilled, by its host limit and the free RAM."""
-    traffic: int = 0
-    """Moved and staged so far."""
+    pinned: int = 0  # This much counts against the host limit.
+    spillable: int = 0  # The host limit and the free RAM allow this much to be spilled in all.
+    traffic: int = 0  # This much has been moved or staged so far.
     stall_ns: int = 0
     moving_ns: int = 0
 
 
-class Terms(NamedTuple):
+class Grant(NamedTuple):
     serial: int = 0
-    answered: int = 0
-    """The asks that these take into account."""
+    answered: int = 0  # The grant takes this many asks into account.
     budget: int = 0
-    promised: int = 0
-    """What the budget will be, once others have given back what they were told to."""
-    guaranteed: int = 0
-    """Only what is resident beyond this is ever given up."""
+    promised: int = 0  # The budget will be this once others have returned what they owe.
+    guaranteed: int = 0  # Only what is resident beyond this is ever evicted.
     host_limit: int = UNLIMITED
-    held: int = 0
-    """Whether it must start no work."""
-    contested: int = 0
-    """Whether memory is short, so that its working set is worth measuring."""
-    pinned_by_others: int = 0
-    """For a process: what its tenant's other processes have pinned."""
-    pledged: int = 0
-    """Its own beyond the guarantee, but lent while it waits. Memory beyond both is a loan."""
+    held: int = 0  # The receiver must start no work.
+    contested: int = 0  # Memory is short, so the working set is worth measuring.
+    pinned_by_others: int = 0  # The other processes of the same tenant have pinned this much.
+    yielded: int = 0  # This much more is its own, but is lent during others' time slices.
+
+    @property
+    def is_pending(self) -> bool:
+        """Return whether the receiver waits for a later grant, to run or to get more memory."""
+        return bool(self.held) or self.promised > self.budget

@@ -1,96 +1,93 @@
-"""Dividing one tenant's terms among its processes, which are equals."""
+"""This module sums the usage of a tenant's processes, and splits its grant fairly among them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from overspill.policy.quotas.grants import Grant, fair_shares, fund
-from overspill.policy.quotas.lease import UNLIMITED, Terms, Usage
-from overspill.policy.quotas.tenant import PATIENCE
+from overspill.policy.quotas.grants import GrantLedger, fund, raise_fairly
+from overspill.policy.quotas.lease import UNLIMITED, Grant, Usage
+from overspill.policy.quotas.tenant import STUCK_SECONDS
 
 _COUNTERS = ("traffic", "stall_ns", "moving_ns")
 
 
 @dataclass(slots=True, eq=False)
-class Member:
-    heard_at: float
+class GroupMember:
+    pid: int = 0
+    heard_at: float = 0.0
     usage: Usage = field(default_factory=Usage)
-    grant: Grant = field(default_factory=Grant)
+    ledger: GrantLedger = field(default_factory=GrantLedger)
+    sent: Grant | None = None
     answered: int = 0
-    awaits: int = 0
-    """The tenant's ask that stands for its own latest one."""
+    awaited_ask: int = 0  # This ask of the tenant stands for the process's latest one.
 
 
-class Household:
+class ProcessGroup:
     def __init__(self) -> None:
-        self.members: list[Member] = []
-        self.terms = Terms()
+        self.members: list[GroupMember] = []
+        self.grant = Grant()
         self.asks = 0
-        self._departed = Usage()
+        self._exited = Usage()  # This keeps the counters of processes that have exited.
 
-    def hear(self, member: Member, usage: Usage, now: float) -> None:
+    def record(self, member: GroupMember, usage: Usage, now: float) -> None:
+        """Record a report. A process joins with its first, so that no grant ignores its memory."""
+        if member not in self.members:
+            self.members.append(member)
         if usage.asks != member.usage.asks:
-            member.awaits = self.asks = self.asks + 1
+            member.awaited_ask = self.asks = self.asks + 1
         member.usage, member.heard_at = usage, now
-        member.grant.hear(usage.serial, usage.holding)
+        member.ledger.acknowledge(usage.serial, usage.holding)
 
-    def remove(self, member: Member) -> None:
-        self.members.remove(member)
-        counts = {n: getattr(self._departed, n) + getattr(member.usage, n) for n in _COUNTERS}
-        self._departed = Usage(**counts)
+    def discard(self, member: GroupMember) -> None:
+        self.members = [other for other in self.members if other is not member]
+        counts = {n: getattr(self._exited, n) + getattr(member.usage, n) for n in _COUNTERS}
+        self._exited = Usage(**counts)
 
     def usage(self) -> Usage:
-        usages = (self._departed, *(member.usage for member in self.members))
+        usages = (self._exited, *(member.usage for member in self.members))
         total = Usage(*map(sum, zip(*usages, strict=True)))
-        charges = sum(member.grant.charge for member in self.members)
+        # Each process can spill into its own host pages. The room for more is common to all.
+        own = [max(usage.spilled, min(usage.pinned, usage.spillable)) for usage in usages]
+        common = max(usage.spillable - pages for usage, pages in zip(usages, own, strict=True))
         return total._replace(
-            serial=self.terms.serial,
+            serial=self.grant.serial,
             asks=self.asks,
             active=min(1, total.active),
             filling=min(1, total.filling),
-            spillable=sum(map(_provided, usages)) + max(u.spillable - _provided(u) for u in usages),
-            holding=max(self.terms.budget, charges),
+            spillable=sum(own) + common,
+            holding=max(self.grant.budget, sum(member.ledger.charge for member in self.members)),
         )
 
-    def divide(self, now: float) -> dict[Member, Terms]:
-        members, terms = self.members, self.terms
+    def split(self, now: float) -> dict[GroupMember, Grant]:
+        members, grant = self.members, self.grant
         for member in members:
-            member.grant.is_stuck = now - member.heard_at > PATIENCE
-            if terms.answered >= member.awaits:
+            member.ledger.is_stuck = now - member.heard_at > STUCK_SECONDS
+            if grant.answered >= member.awaited_ask:
                 member.answered = member.usage.asks
-        targets = dict(
-            zip((m.grant for m in members), _shares(members, terms.promised), strict=True)
-        )
-        fund(terms.budget, targets)
-        coming, pinned = terms.promised - terms.budget, sum(m.usage.pinned for m in members)
-        guarantees = _shares(members, terms.guaranteed)
-        quotas = _shares(members, terms.guaranteed + terms.pledged) if terms.pledged else guarantees
-        result = {}
-        for member, guaranteed, quota in zip(members, guarantees, quotas, strict=True):
-            grant, by_others = member.grant, min(UNLIMITED, pinned - member.usage.pinned)
-            result[member] = terms._replace(
-                serial=grant.serial,
+        targets = _shares(members, grant.promised)
+        fund(grant.budget, {m.ledger: target for m, target in zip(members, targets, strict=True)})
+        pinned = sum(member.usage.pinned for member in members)
+        guarantees = _shares(members, grant.guaranteed)
+        quotas = _shares(members, grant.guaranteed + grant.yielded) if grant.yielded else guarantees
+        grants = {}
+        for member, target, least, quota in zip(members, targets, guarantees, quotas, strict=True):
+            by_others = min(UNLIMITED, pinned - member.usage.pinned)
+            grants[member] = grant._replace(
+                serial=member.ledger.serial,
                 answered=member.answered,
-                budget=grant.budget,
-                promised=min(targets[grant], grant.promised + coming),
-                guaranteed=guaranteed,
-                pledged=max(0, quota - guaranteed),
-                host_limit=max(0, terms.host_limit - by_others),
+                budget=member.ledger.budget,
+                promised=min(target, member.ledger.promised + grant.promised - grant.budget),
+                guaranteed=least,
+                yielded=max(0, quota - least),
+                host_limit=max(0, grant.host_limit - by_others),
                 pinned_by_others=by_others,
             )
-        return result
+        return grants
 
 
-def _provided(usage: Usage) -> int:
-    """What a process can spill into its own host pages. The room for more is common to all."""
-    return max(usage.spilled, min(usage.pinned, usage.spillable))
-
-
-def _shares(members: Sequence[Member], room: int) -> list[int]:
-    """What cannot spill comes first, then working sets, then the rest. Spare room is split."""
+def _shares(members: Sequence[GroupMember], room: int) -> list[int]:
+    """Give `room` to what cannot spill, then to working sets, then to demand, then evenly."""
     shares = [0] * len(members)
     goals = [(m.usage.fixed, m.usage.working, m.usage.demand, room) for m in members]
     for stage in zip(*goals, strict=True):
-        wishes = [max(0, goal - share) for goal, share in zip(stage, shares, strict=True)]
-        more = fair_shares(room - sum(shares), wishes)
-        shares = [share + extra for share, extra in zip(shares, more, strict=True)]
+        shares = raise_fairly(shares, stage, room - sum(shares))
     return shares

@@ -1,38 +1,31 @@
-"""One device's pool: what it can guarantee, and each tenant's terms. It has no clock of its own."""
+"""This module accounts for one device's pool: what it can guarantee, and each tenant's grant."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from overspill.policy.quotas.division import POLICIES
 from overspill.policy.quotas.grants import fund
-from overspill.policy.quotas.lease import UNLIMITED, Terms
+from overspill.policy.quotas.lease import UNLIMITED, Grant
 from overspill.policy.quotas.tenant import Tenant
 from overspill.policy.quotas.time_slices import Speeds
 
-_CARD_PER_HEADROOM = 128  # as the interposer leaves free
+_CARD_PER_HEADROOM = 128  # The interposer leaves as much free for the driver.
 
 
-@dataclass(frozen=True, slots=True)
-class Card:
-    total: int
-    context: int
-    """What is set aside for a tenant that has yet to make its context."""
+class QuotaPool:
+    """A QuotaPool is `size` bytes of a card of `card` bytes. The CPU has no card to limit it.
 
-    @property
-    def usable(self) -> int:
-        return self.total - self.total // _CARD_PER_HEADROOM
+    `context` bytes of the card are set aside for each tenant that has yet to start CUDA.
+    """
 
-
-class Pool:
-    def __init__(self, size: int, policy: str, speeds: Speeds, card: Card | None = None) -> None:
-        self.size = size
-        self.speeds = speeds
-        self.card = card
+    def __init__(
+        self, size: int, policy: str, speeds: Speeds, card: int = UNLIMITED, context: int = 0
+    ) -> None:
+        self.size, self.speeds, self.card, self.context = size, speeds, card, context
+        self.usable = card - card // _CARD_PER_HEADROOM
+        self.largest_quota = min(size, self.usable - context)
         self.tenants: list[Tenant] = []
-        self.others = 0
-        """What is in use on the card besides tenants' pages: contexts, and other programs."""
-        self.booked = 0
-        """What is guaranteed to tenants that are yet to come. It is lent meanwhile."""
+        self.others = 0  # Contexts and other programs use this much of the card.
+        self.booked = 0  # This much is guaranteed to future tenants, and is lent meanwhile.
         self._policy = POLICIES[policy](speeds)
         self._sampled: dict[Tenant, tuple[int, int]] = {}
         self._last_bound = 0
@@ -41,54 +34,48 @@ class Pool:
     def reserved(self) -> int:
         return self.booked + sum(tenant.committed for tenant in self.tenants)
 
-    @property
-    def most(self) -> int:
-        """What one tenant could be guaranteed on an empty card."""
-        return min(self.size, self.card.usable - self.card.context) if self.card else self.size
-
     def room_if_empty(self) -> int:
-        """If every tenant ended. Their contexts' size is a guess."""
-        if self.card is None:
-            return self.size
-        contexts = self.card.context * sum(tenant.has_started for tenant in self.tenants)
+        """Return the room if every tenant ended. The size of their contexts is an estimate."""
+        contexts = self.context * sum(tenant.has_started for tenant in self.tenants)
         outside = max(0, self.others - contexts)
-        return max(0, min(self.size, self.card.usable - self.card.context - outside))
+        return max(0, min(self.size, self.usable - self.context - outside))
 
     def capacity(self, newcomers: int = 0) -> int:
-        """What tenants' pages may take now. It is negative if not even the contexts fit."""
-        if self.card is None:
-            return self.size
+        """Return what tenants' pages may take now. It is negative if the contexts do not fit."""
         unstarted = newcomers + sum(not tenant.has_started for tenant in self.tenants)
-        return min(self.size, self.card.usable - self.others - unstarted * self.card.context)
+        return min(self.size, self.usable - self.others - unstarted * self.context)
 
     def room(self, newcomers: int = 0) -> int:
-        """What could still be guaranteed."""
+        """Return what could still be guaranteed."""
         return self.capacity(newcomers) - self.reserved
 
-    def note_used(self, used: int) -> None:
-        """Reports lag behind the card, so a sample gives only bounds. A rise must show twice."""
+    def record_used(self, used: int) -> None:
+        """Update `others` from a sample of the card's memory in use.
+
+        Tenants' reports lag behind the card, so a sample gives only bounds. A rise must show twice.
+        """
         before = self._sampled
         self._sampled = {t: (t.usage.resident, t.usage.moving_ns) for t in self.tenants}
         least = sum(min(t.usage.resident, before.get(t, (0,))[0]) for t in self.tenants)
         most = sum(resident for resident, _ in before.values())
         for tenant in self.tenants:
             if (then := before.get(tenant, (0,))) != self._sampled[tenant]:
-                most += max(0, tenant.grant.charge - then[0])
+                most += max(0, tenant.ledger.charge - then[0])
         risen, self._last_bound = min(self._last_bound, used - most), used - most
         self.others = max(0, min(max(self.others, risen), used - least))
 
     def decide(
-        self, now: float, left_of_cap: Callable[[Tenant], int] = lambda _: UNLIMITED
-    ) -> dict[Tenant, Terms]:
+        self, now: float, left_of_cap: Callable[[int], int] = lambda _: UNLIMITED
+    ) -> dict[Tenant, Grant]:
+        """Return each tenant's grant. `left_of_cap` says how much more a user may be guaranteed."""
         for tenant in self.tenants:
-            tenant.judge(now)
+            tenant.check_progress(now)
             tenant.secured = min(tenant.usage.fixed, tenant.reserved)
             if (more := tenant.usage.fixed - tenant.secured) > 0:
-                tenant.secured += max(0, min(more, self.room(), left_of_cap(tenant)))
+                tenant.secured += max(0, min(more, self.room(), left_of_cap(tenant.user)))
         capacity = max(0, self.capacity())
         targets = self._policy.divide(self.tenants, capacity, now)
-        fund(capacity, {tenant.grant: target for tenant, target in targets.items()})
-        contested = sum(tenant.most for tenant in self.tenants) > capacity
-        taken = any(tenant.is_filling(now) for tenant in self.tenants)
-        guarantee, pledge = self._policy.guarantee, self._policy.pledge
-        return {t: t.terms(guarantee(t), pledge(t), contested, taken) for t in self.tenants}
+        fund(capacity, {tenant.ledger: target for tenant, target in targets.items()})
+        is_contested = sum(tenant.ceiling for tenant in self.tenants) > capacity
+        is_link_busy = any(tenant.is_filling(now) for tenant in self.tenants)
+        return {tenant: tenant.grant(is_contested, is_link_busy) for tenant in self.tenants}

@@ -1,15 +1,14 @@
-"""What is known of one tenant of a pool, and what follows from that."""
+"""This module holds what a pool knows of one tenant, and the sizes that follow from that."""
 
 from dataclasses import dataclass, field
 
-from overspill.policy.quotas.grants import Grant
-from overspill.policy.quotas.lease import UNLIMITED, Terms, Usage
-from overspill.policy.quotas.time_slices import Place, Speeds
+from overspill.policy.quotas.grants import GrantLedger
+from overspill.policy.quotas.lease import UNLIMITED, Grant, Usage
+from overspill.policy.quotas.time_slices import QueuePlace, Speeds
 
-PATIENCE = 1.0
-"""Seconds of silence, or of owing memory and returning none, until it counts as stuck."""
-_END_OF_GROWTH = 0.25
-_DISTRUST = 5.0
+STUCK_SECONDS = 1.0  # A holder is stuck once it is silent, or repays nothing, for this long.
+_GROWTH_SECONDS = 0.25
+_DISTRUST_SECONDS = 5.0
 
 
 @dataclass(slots=True, eq=False)
@@ -17,22 +16,20 @@ class Tenant:
     name: str
     user: int
     quota: int
-    has_gate: bool
-    """Whether its pages can be moved at any moment."""
+    has_gate: bool  # Its work can be held, so that its pages can move, at any moment.
     heard_at: float
     host_limit: int = UNLIMITED
     is_suspended: bool = False
-    has_started: bool = False
-    """Whether a process of it has a context."""
+    has_started: bool = False  # One of its processes has a CUDA context.
+    is_protected: bool = True  # Its quota is safe from eviction. Only `lru` clears this.
     usage: Usage = field(default_factory=Usage)
-    grant: Grant = field(default_factory=Grant)
-    secured: int = 0
-    """As much of what it cannot spill as has been guaranteed."""
+    ledger: GrantLedger = field(default_factory=GrantLedger)
+    secured: int = 0  # This much of what it cannot spill is guaranteed.
+    yielded: int = 0  # It lends this much of its quota during others' time slices.
     worked_at: float = -1e9
-    missed_at: float = -1e9
-    """When it last touched memory that it lacked. Only `lru` keeps this."""
-    place: Place = field(default_factory=lambda: Place(0.0))
-    _paid_at: float = 0.0
+    missed_at: float = -1e9  # It last touched memory that it lacked then. Only `lru` sets this.
+    place: QueuePlace = field(default_factory=QueuePlace)
+    _repaid_at: float = 0.0
     _stuck_at: float = -1e9
     _filled_at: float = 0.0
     _grew_at: float = 0.0
@@ -40,55 +37,51 @@ class Tenant:
 
     @property
     def reserved(self) -> int:
-        """What it is guaranteed."""
         return max(self.secured, 0 if self.is_suspended else self.quota)
 
     @property
-    def committed(self) -> int:
-        """What no other tenant can be guaranteed: that, or what it has and cannot give up now."""
-        usage = self.usage
-        unbacked = usage.resident - max(0, usage.spillable - usage.spilled)
-        return max(self.reserved, unbacked if self.has_gate else self.grant.charge)
+    def guaranteed(self) -> int:
+        return self.reserved - self.yielded if self.is_protected else self.secured
 
-    def pledgeable(self, now: float) -> int:
-        """How much of its own it has host room for, unless it has lately failed to pay."""
-        if now - self._stuck_at < _DISTRUST:
-            return 0
-        return max(
-            0, min(self.own - self.secured, self.usage.spillable - self.usage.demand + self.own)
-        )
+    @property
+    def committed(self) -> int:
+        """Return what no other tenant can be guaranteed: its reservation, or what cannot leave."""
+        unbacked = self.usage.resident - max(0, self.usage.spillable - self.usage.spilled)
+        return max(self.reserved, unbacked if self.has_gate else self.ledger.charge)
 
     @property
     def own(self) -> int:
-        """What it uses of its guarantee, or soon will if it goes on growing. The rest is idle."""
-        if not self.has_gate:
-            return self.reserved
-        return min(self.reserved, self.usage.demand + self._growth)
+        """Return what it uses of its reservation, or soon will if it goes on growing."""
+        wanted = self.usage.demand + self._growth
+        return min(self.reserved, wanted) if self.has_gate else self.reserved
 
     @property
-    def most(self) -> int:
-        """With every loan that it could use, and repay."""
+    def ceiling(self) -> int:
+        """Return its budget with the largest loan that it could both use and repay."""
         if self.is_suspended or not self.has_gate:
             return self.own
         return max(self.own, min(self.usage.demand, self.reserved + self.usage.repayable))
 
-    @property
-    def borrowed(self) -> int:
-        return max(0, self.usage.resident - max(self.quota, self.secured))
+    def yieldable(self, now: float) -> int:
+        """Return how much of `own` it has host room for, or 0 if it lately failed to repay."""
+        if now - self._stuck_at < _DISTRUST_SECONDS:
+            return 0
+        host_room = self.usage.spillable - self.usage.demand + self.own
+        return max(0, min(self.own - self.secured, host_room))
 
     def is_busy(self, speeds: Speeds, now: float) -> bool:
-        if self.is_suspended or self.grant.is_stuck:
+        if self.is_suspended or self.ledger.is_stuck:
             return False
-        grace = speeds.grace_seconds(self.most - self.own)
+        grace = speeds.grace_seconds(self.ceiling - self.own)
         return bool(self.usage.active) or now - self.worked_at < grace
 
     def is_filling(self, now: float) -> bool:
-        return bool(self.usage.filling) and now - self._filled_at < PATIENCE / 2
+        return bool(self.usage.filling) and now - self._filled_at < STUCK_SECONDS / 2
 
-    def hear(self, usage: Usage, speeds: Speeds, now: float, *, is_silent: bool = False) -> None:
-        """`is_silent` is about one of its processes."""
+    def record(self, usage: Usage, speeds: Speeds, now: float, *, is_silent: bool = False) -> None:
+        """Record a report. `is_silent` says that one of the tenant's processes has gone silent."""
         if usage.active and not self.usage.active and not self.is_busy(speeds, now):
-            self.place = Place(now)
+            self.place = QueuePlace(now)
         if usage.active or self.usage.active:
             self.worked_at = now
         if usage.demand != self.usage.demand:
@@ -97,34 +90,33 @@ class Tenant:
         if usage.resident > self.usage.resident or usage.filling > self.usage.filling:
             self._filled_at = now
         if usage.holding < self.usage.holding:
-            self._paid_at = now
+            self._repaid_at = now
         self.usage = usage
-        self.heard_at = min(self.heard_at, now - 2 * PATIENCE) if is_silent else now
-        self.grant.hear(usage.serial, usage.holding)
+        self.heard_at = min(self.heard_at, now - 2 * STUCK_SECONDS) if is_silent else now
+        self.ledger.acknowledge(usage.serial, usage.holding)
 
-    def judge(self, now: float) -> None:
-        """Call it before the budget changes, so that a new debt has its full time."""
-        if now - self._grew_at > _END_OF_GROWTH:
+    def check_progress(self, now: float) -> None:
+        """Decide if it is stuck. Call this before its budget changes, to give a new debt time."""
+        if now - self._grew_at > _GROWTH_SECONDS:
             self._growth = 0
-        if self.grant.charge <= self.grant.budget:
-            self._paid_at = now
-        self.grant.is_stuck = now - min(self.heard_at, self._paid_at) > PATIENCE
-        if now - self._paid_at > PATIENCE:
+        if self.ledger.charge <= self.ledger.budget:
+            self._repaid_at = now
+        self.ledger.is_stuck = now - min(self.heard_at, self._repaid_at) > STUCK_SECONDS
+        if now - self._repaid_at > STUCK_SECONDS:
             self._stuck_at = now
 
-    def terms(self, guaranteed: int, pledged: int, contested: bool, link_is_taken: bool) -> Terms:
-        """An unmapping takes 50 ms, and not 1, while any kernel reads in place at full speed."""
-        grant, spills = self.grant, self.usage.demand > self.grant.promised
-        gives_way = link_is_taken and spills and not self.usage.filling
-        held = self.is_suspended or self.place.is_waiting or gives_way
-        return Terms(
-            serial=grant.serial,
+    def grant(self, is_contested: bool, is_link_busy: bool) -> Grant:
+        # An unmapping takes 50 ms instead of 1 while any kernel reads zero-copy at full speed.
+        spills = self.usage.demand > self.ledger.promised
+        gives_way = is_link_busy and spills and not self.usage.filling
+        return Grant(
+            serial=self.ledger.serial,
             answered=self.usage.asks,
-            budget=grant.budget,
-            promised=grant.promised,
-            guaranteed=guaranteed,
-            pledged=pledged,
+            budget=self.ledger.budget,
+            promised=self.ledger.promised,
+            guaranteed=self.guaranteed,
+            yielded=self.yielded,
             host_limit=self.host_limit,
-            held=int(held),
-            contested=int(contested and self.most > self.own),
+            held=int(self.is_suspended or self.place.is_waiting or gives_way),
+            contested=int(is_contested and self.ceiling > self.own),
         )

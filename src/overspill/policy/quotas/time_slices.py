@@ -1,58 +1,47 @@
-"""Turns, for busy tenants whose working sets cannot be resident together."""
+"""This module time-slices a GPU among busy tenants whose working sets do not fit together."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from overspill.policy.quotas.grants import fair_shares
-from overspill.policy.weights.cost import Machine
 
-_SWITCHES_IN_A_TURN = 20
-_SHORTEST_TURN = 0.5
-_SHORTEST_GRACE = 0.2
+_SWITCHES_PER_SLICE = 20
+_SHORTEST_SLICE_SECONDS = 0.5
+_SHORTEST_GRACE_SECONDS = 0.2
 _GAIN_TO_BEGIN = 1.1
 
 
-@dataclass(frozen=True, slots=True)
-class Speeds:
-    """In bytes a second."""
+class Speeds(NamedTuple):
+    """These are the bandwidths of fast memory and of the link one way, in bytes a second."""
 
     fast: float
     link: float
-    """One way."""
-
-    @classmethod
-    def of(cls, machine: Machine) -> "Speeds":
-        return cls(machine.fast_bytes_per_second, machine.link_bytes_per_second)
 
     def switch_seconds(self, nbytes: int) -> float:
-        """For so many bytes to leave while as many come. Remapping costs what overlap gains."""
+        """Return the time to swap `nbytes` out and in. Remapping costs what overlap gains."""
         return 2 * nbytes / self.link
 
     def grace_seconds(self, loan: int) -> float:
-        """How long a pause lasts before it counts as idleness: until it has cost a switch."""
-        return max(_SHORTEST_GRACE, self.switch_seconds(loan))
+        """Return how long a pause lasts before it counts as idleness: as long as a switch."""
+        return max(_SHORTEST_GRACE_SECONDS, self.switch_seconds(loan))
 
 
 @dataclass(slots=True, eq=False)
-class Place:
-    """One tenant's, in the queue."""
+class QueuePlace:
+    """A QueuePlace is one tenant's entry in the run queue."""
 
-    queued_at: float
-    served: float = 0.0
-    """Seconds of its present turn, which others may have interrupted."""
+    queued_at: float = 0.0
+    served: float = 0.0  # It has run for this many seconds of its present time slice.
     is_waiting: bool = False
-    is_interactive: bool = True
-    """It has woken from idleness, and has neither used up a turn since nor been interrupted."""
+    is_interactive: bool = True  # Since it woke, it has neither used up a slice nor been preempted.
 
 
-class Need(NamedTuple):
+class SliceDemand(NamedTuple):
     working: int
     whole: int
-    own: int
-    """What its quota holds."""
-    movable: int
-    """What could spill of its own."""
+    own: int  # Its quota holds this much.
+    yieldable: int  # This much of `own` could spill.
     is_active: bool
     is_filling: bool
 
@@ -61,94 +50,92 @@ class Need(NamedTuple):
         return self.working - self.own
 
 
-class Turns:
+class TimeSlicer:
     def __init__(self, speeds: Speeds) -> None:
         self._speeds = speeds
-        self._are_taken = False
+        self._is_slicing = False
         self._decided_at = 0.0
 
-    def decide(self, needs: Mapping[Place, Need], spare: int, now: float) -> dict[Place, int]:
-        """Return the queue, having marked who waits. It is empty if all should run at once.
+    def decide(
+        self, demands: Mapping[QueuePlace, SliceDemand], spare: int, now: float
+    ) -> dict[QueuePlace, int]:
+        """Mark who waits, and return the run queue with how much of its quota each one yields.
 
-        With each comes its pledge: how much of its own quota it lends while it waits.
+        The queue is empty if all should run at once.
         """
         passed, self._decided_at = now - self._decided_at, now
-        for place, need in needs.items():
-            if not (place.is_waiting or need.is_filling):
+        for place, demand in demands.items():
+            if not (place.is_waiting or demand.is_filling):
                 place.served += min(passed, now - place.queued_at)
-        asked = list(needs.values())
-        pledged = self._pledges(asked, spare)
-        self._are_taken = self._pay(asked, pledged, spare)
-        if not self._are_taken:
-            for place in needs:
+        asked = list(demands.values())
+        yields = self._yields(asked, spare)
+        self._is_slicing = self._is_faster_sliced(asked, yields, spare)
+        if not self._is_slicing:
+            for place in demands:
                 place.is_waiting = False
             return {}
-        # A working set is only an estimate, so each brings all that it has if that can be.
-        whole = [need._replace(working=need.whole) for need in asked]
-        if _all_fit(whole, more := self._pledges(whole, spare), spare):
-            asked, pledged = whole, more
-        pledges, room = dict(zip(needs, pledged, strict=True)), spare + sum(pledged)
-        loans = {p: need.loan + pledges[p] for p, need in zip(needs, asked, strict=True)}
-        switched = min(sum(loans.values()) - room, max(loans.values()), room)
-        turn = max(_SHORTEST_TURN, _SWITCHES_IN_A_TURN * self._speeds.switch_seconds(switched))
-        starving_since = now - (len(needs) + 1) * turn
-        queue = sorted(needs, key=lambda place: _rank(place, needs[place], turn, starving_since))
+        # A working set is only an estimate, so each tenant gets all its memory if that fits.
+        whole = [demand._replace(working=demand.whole) for demand in asked]
+        if not _spilled(whole, more := self._yields(whole, spare), spare):
+            asked, yields = whole, more
+        yielded, room = dict(zip(demands, yields, strict=True)), spare + sum(yields)
+        loans = {p: demand.loan + yielded[p] for p, demand in zip(demands, asked, strict=True)}
+        swapped = min(sum(loans.values()) - room, max(loans.values()), room)
+        switch = self._speeds.switch_seconds(swapped)
+        quantum = max(_SHORTEST_SLICE_SECONDS, _SWITCHES_PER_SLICE * switch)
+
+        def priority(place: QueuePlace) -> tuple[int, bool, float]:
+            if place.served >= quantum:
+                rank = 3
+            elif place.queued_at < now - (len(demands) + 1) * quantum:  # It is starving.
+                rank = 0
+            else:
+                rank = 1 if place.is_interactive and demands[place].is_active else 2
+            return rank, place.is_waiting, place.queued_at
+
+        queue = sorted(demands, key=priority)
         for place in queue:
             waits = place is not queue[0] and loans[place] > room
             room -= 0 if waits else loans[place]
-            if place.served >= turn:
+            if place.served >= quantum:
                 place.queued_at, place.served, place.is_interactive = now, 0.0, False
-            elif waits and not place.is_waiting and place.served > _SHORTEST_GRACE:
+            elif waits and not place.is_waiting and place.served > _SHORTEST_GRACE_SECONDS:
                 place.is_interactive = False
             place.is_waiting = waits
-        return {place: pledges[place] for place in queue}
+        return {place: yielded[place] for place in queue}
 
-    def _pledges(self, needs: Sequence[Need], spare: int) -> list[int]:
-        """None are made unless each can then run fully resident, and each who pledges gains."""
-        nothing, count = [0] * len(needs), len(needs)
-        lacks = sorted((max(0, need.loan - spare) for need in needs), reverse=True)
+    def _yields(self, demands: Sequence[SliceDemand], spare: int) -> list[int]:
+        """Return what each yields: nothing, unless all then run resident and all yielders gain."""
+        nothing, count = [0] * len(demands), len(demands)
+        lacks = sorted((max(0, demand.loan - spare) for demand in demands), reverse=True)
         if count < 2 or not lacks[0]:
             return nothing
-        # Each pledges an equal part of the most that another lacks.
-        others_lack = (lacks[1] if need.loan - spare == lacks[0] else lacks[0] for need in needs)
-        pledges = [
-            min(need.movable, -(-lack // (count - 1)))
-            for need, lack in zip(needs, others_lack, strict=True)
-        ]
-        shares = fair_shares(spare, [need.loan for need in needs])
-        for need, pledge, share in zip(needs, pledges, shares, strict=True):
-            resident = need.working / self._speeds.fast
-            gains = resident + (need.loan - share) / self._speeds.link > 2 * count * resident
-            if pledge and not gains:
+        yields, shares = [], fair_shares(spare, [demand.loan for demand in demands])
+        for demand, share in zip(demands, shares, strict=True):
+            # Each tenant yields an equal part of the most that another one lacks.
+            others_lack = lacks[1] if demand.loan - spare == lacks[0] else lacks[0]
+            yields.append(min(demand.yieldable, -(-others_lack // (count - 1))))
+            resident = demand.working / self._speeds.fast
+            unsliced = resident + (demand.loan - share) / self._speeds.link
+            if yields[-1] and unsliced <= 2 * count * resident:
                 return nothing
-        return pledges if _all_fit(needs, pledges, spare) else nothing
+        return nothing if _spilled(demands, yields, spare) else yields
 
-    def _pay(self, needs: Sequence[Need], pledges: Sequence[int], spare: int) -> bool:
-        """Compare the times for every working set to be read once."""
-        lacking = sum(need.loan for need in needs) - spare
-        if len(needs) < 2 or lacking <= 0:
+    def _is_faster_sliced(
+        self, demands: Sequence[SliceDemand], yields: Sequence[int], spare: int
+    ) -> bool:
+        """Compare the times to read every working set once, with and without time slices."""
+        lacking = sum(demand.loan for demand in demands) - spare
+        if len(demands) < 2 or lacking <= 0:
             return False
-        resident, link = sum(need.working for need in needs) / self._speeds.fast, self._speeds.link
-        in_turns = resident + sum(_lacks(needs, pledges, spare)) / link
-        in_turns *= 1 + 1 / _SWITCHES_IN_A_TURN
-        return resident + lacking / link > in_turns * (1 if self._are_taken else _GAIN_TO_BEGIN)
+        fast, link = self._speeds
+        resident = sum(demand.working for demand in demands) / fast
+        sliced = resident + _spilled(demands, yields, spare) / link
+        sliced *= 1 + 1 / _SWITCHES_PER_SLICE
+        return resident + lacking / link > sliced * (1 if self._is_slicing else _GAIN_TO_BEGIN)
 
 
-def _lacks(needs: Sequence[Need], pledges: Sequence[int], spare: int) -> list[int]:
-    """What each would have spilled in its turn."""
-    room = spare + sum(pledges)
-    return [max(0, need.loan + each - room) for need, each in zip(needs, pledges, strict=True)]
-
-
-def _all_fit(needs: Sequence[Need], pledges: Sequence[int], spare: int) -> bool:
-    return not any(_lacks(needs, pledges, spare))
-
-
-def _rank(place: Place, need: Need, turn: float, starving_since: float) -> tuple[int, bool, float]:
-    if place.served >= turn:
-        rank = 3
-    elif place.queued_at < starving_since:
-        rank = 0
-    else:
-        rank = 1 if place.is_interactive and need.is_active else 2
-    return rank, place.is_waiting, place.queued_at
+def _spilled(demands: Sequence[SliceDemand], yields: Sequence[int], spare: int) -> int:
+    """Return the sum of what the tenants would have spilled during their own time slices."""
+    room = spare + sum(yields)
+    return sum(max(0, each.loan + part - room) for each, part in zip(demands, yields, strict=True))
