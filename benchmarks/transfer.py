@@ -26,7 +26,7 @@ from shared import judge, llama_config, set_up
 import overspill
 from overspill.memory.hashing import PAGE
 from overspill.state.job.device_io import DeviceIO
-from overspill.state.job.job import Job
+from overspill.state.job.job import JobState
 
 ROUNDS, CHECKED_TOKENS, MAX_PAUSE = 5, 8, 0.25
 State = dict[str, Any]
@@ -67,7 +67,7 @@ def change_a_hundredth(weights: Iterable[torch.Tensor]) -> None:
 
 def find_dirty(state: State, weights: list[torch.Tensor]) -> None:
     def find() -> None:
-        pages = io.scan(Job(state).capture().items)
+        pages = io.scan(JobState(state).capture().items)
         found.append((sum(run.size for run in pages.dirty_since(found[-1][1])), pages))
 
     times = []
@@ -76,10 +76,10 @@ def find_dirty(state: State, weights: list[torch.Tensor]) -> None:
         for _ in range(1 + ROUNDS):
             times.append(seconds_of(find))
             change_a_hundredth(weights)
-        items = Job(state).capture().items
+        items = JobState(state).capture().items
         listing, hashing = (
             statistics.median(seconds_of(part) for _ in range(ROUNDS))
-            for part in (lambda: Job(state).capture(), lambda: io.scan(items))
+            for part in (lambda: JobState(state).capture(), lambda: io.scan(items))
         )
     size, seconds = found[1][0], statistics.median(times[1:])
     print(f"{size / 1e9:.2f} GB, {found[-1][0] / size:.2%} found dirty in {seconds * 1e3:.1f} ms")

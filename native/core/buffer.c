@@ -109,7 +109,7 @@ static ovs_status free_buffer(ovs_buffer **handle, bool drain) {
 
 ovs_status ovs_free(ovs_buffer **handle) { return free_buffer(handle, true); }
 
-ovs_status ovs_discard(ovs_buffer **handle) { return free_buffer(handle, false); }
+ovs_status ovs_free_without_drain(ovs_buffer **handle) { return free_buffer(handle, false); }
 
 uint64_t ovs_address(const ovs_buffer *buffer) { return buffer->address; }
 

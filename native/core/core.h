@@ -58,7 +58,7 @@ struct transfer {
 /* Each back end's slot begins with this. */
 struct ovs_slot {
     ovs_space *space;
-    uint64_t home, size, spilled_bytes;
+    uint64_t source, size, spilled_bytes;
     ovs_buffer *buffer; /* NULL if it was fetched by address */
     size_t offset;
 };
@@ -102,7 +102,7 @@ struct copier {
 };
 
 struct ring_backend {
-    ovs_status (*open)(ovs_space *, size_t capacity, uint64_t *arena);
+    ovs_status (*open)(ovs_space *, size_t capacity, uint64_t *base);
     void (*close)(ovs_space *);
     ovs_status (*begin)(ovs_space *, void *stream, bool every_stream);
     ovs_status (*fetch)(const ovs_slot *range, ovs_slot **out);

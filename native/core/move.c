@@ -32,7 +32,7 @@ ovs_status page_remap(struct page *page) {
                         "not be used until a move of it succeeds", (void *)page->address);
 }
 
-static void trace_page(struct batch *batch, ovs_happening what, const struct page *page) {
+static void trace_page(struct batch *batch, ovs_event_kind what, const struct page *page) {
     if (!ovs_is_tracing()) return;
     uint64_t now = now_ns(), start = batch->traced_ns ? batch->traced_ns : now;
     TRACE(batch->space, what, page->address, page->frame.size, page_state(page), start,
@@ -187,8 +187,8 @@ ovs_status ovs_await_moves(ovs_space *space) {
     return space_leave(space, OVS_OK);
 }
 
-ovs_status ovs_move_among(ovs_space *space, const ovs_change *changes, size_t count, bool may_queue,
-                          const ovs_threads *threads) {
+ovs_status ovs_move_quiesced(ovs_space *space, const ovs_change *changes, size_t count,
+                             bool may_queue, const ovs_threads *threads) {
     if (!count) return OVS_OK;
     TRY(space_enter(space));
     ovs_range_push("overspill: move");
@@ -202,5 +202,5 @@ ovs_status ovs_move_among(ovs_space *space, const ovs_change *changes, size_t co
 }
 
 ovs_status ovs_move(ovs_space *space, const ovs_change *changes, size_t count) {
-    return ovs_move_among(space, changes, count, false, NULL);
+    return ovs_move_quiesced(space, changes, count, false, NULL);
 }

@@ -134,14 +134,14 @@ OVS_API ovs_status ovs_move(ovs_space *space, const ovs_change *changes, size_t 
  * `may_queue`, pages promoted from a persistent copy window may still be in flight when this
  * returns. All later work in the space's context waits for them, and ovs_await_moves makes the host
  * wait. */
-OVS_API ovs_status ovs_move_among(ovs_space *space, const ovs_change *changes, size_t count,
+OVS_API ovs_status ovs_move_quiesced(ovs_space *space, const ovs_change *changes, size_t count,
                                   bool may_queue, const ovs_threads *threads);
 OVS_API ovs_status ovs_await_moves(ovs_space *space);
 
 /* Make CUDA buffers created from now on reserve this many more addresses on each side. */
 OVS_API void ovs_set_margin(ovs_space *space, uint64_t bytes);
 /* Map a fully populated buffer a second time, at an address in its margin. */
-OVS_API ovs_status ovs_repeat(ovs_buffer *buffer, uint64_t address);
+OVS_API ovs_status ovs_map_in_margin(ovs_buffer *buffer, uint64_t address);
 /* Turn the staged copies in `slots` into aliases of the `backing` buffer. This writes the pieces
  * back, frees the pages of `slots`, and maps the backing pages of each piece in its copy's place
  * until either buffer is freed. A copy must lie at its offset modulo OVS_GRANULE, with room for one
@@ -162,7 +162,7 @@ OVS_API uint64_t ovs_pool_count(ovs_space *space, uint64_t page_size);
 OVS_API ovs_status ovs_pool_trim(ovs_space *space, uint64_t kept);
 /* Make each new host page keep its copy window, the mapping that evictions copy to. Mapping a host
  * page costs as much as filling it, so this halves the cost of repeated evictions. */
-OVS_API void ovs_keep_windows(ovs_space *space);
+OVS_API void ovs_keep_copy_windows(ovs_space *space);
 
 /* Have every move call `watcher` as each page starts and ends, with the fast bytes less those that
  * are yet to be filled. The space's lock is held, so the watcher must not call back. */
@@ -176,9 +176,9 @@ OVS_API ovs_status ovs_trim(ovs_buffer *buffer);
 
 /* --- The ring: fetch ahead, acquire for a stream, release after use. One user at a time. --- */
 
-/* Zero closes the ring. `arena` receives where slots lie, twice `capacity` long; or 0 on a back
- * end whose slots are the homes themselves. */
-OVS_API ovs_status ovs_ring_resize(ovs_space *space, uint64_t capacity, uint64_t *arena);
+/* Zero closes the ring. `base` receives its address, where it is mapped twice in a row, or 0 on a
+ * back end whose slots are the backing buffers themselves. */
+OVS_API ovs_status ovs_ring_resize(ovs_space *space, uint64_t capacity, uint64_t *base);
 /* Later fetches see what is now queued on `stream`, or on `every_stream`. */
 OVS_API ovs_status ovs_ring_begin(ovs_space *space, void *stream, bool every_stream);
 /* Starts fetching a range. `out` is NULL if unreleased slots leave too little room. */
@@ -228,7 +228,7 @@ typedef enum {
     OVS_STALLED, /* Work waited for a slot. */
     OVS_NAMED,
     OVS_USED, /* A range was used. `memory/tracing.py` defines the flags in `value`. */
-} ovs_happening;
+} ovs_event_kind;
 
 #define OVS_USE_IS_GUESSED 1
 
@@ -257,19 +257,19 @@ OVS_API void ovs_range_pop(void);
 
 /* Load the driver for interposed spaces. Call this once and early, because it takes the dynamic
  * loader's lock, under which a library's constructor may later allocate GPU memory. */
-OVS_API ovs_status ovs_load_guest_driver(const char *driver);
+OVS_API ovs_status ovs_load_interposed_driver(const char *driver);
 /* Open a CUDA space that has no context. It can move and stage only while attached to one. */
-OVS_API ovs_status ovs_open_guest(int ordinal, uint64_t budget, ovs_space **out);
+OVS_API ovs_status ovs_open_interposed(int ordinal, uint64_t budget, ovs_space **out);
 /* Detach from the present context, which must still exist, and attach to `context` if any. */
-OVS_API ovs_status ovs_lodge(ovs_space *space, void *context);
+OVS_API ovs_status ovs_attach_context(ovs_space *space, void *context);
 /* Count unpaged GPU memory against the budget. A negative size refunds it. */
 OVS_API ovs_status ovs_charge(ovs_space *space, int64_t bytes);
 /* Set the host limit, which must be no lower than what the space pins now. */
 OVS_API void ovs_set_host_limit(ovs_space *space, uint64_t bytes);
 /* Free a buffer without draining. The caller knows that no work can touch it. */
-OVS_API ovs_status ovs_discard(ovs_buffer **handle);
+OVS_API ovs_status ovs_free_without_drain(ovs_buffer **handle);
 /* Let another GPU read and write every buffer of the space, now and later. */
-OVS_API ovs_status ovs_admit_peer(ovs_space *space, int device);
+OVS_API ovs_status ovs_enable_peer_access(ovs_space *space, int device);
 /* Map a buffer a second time, with no access rights, at addresses that the caller has reserved.
  * This view follows every move. The caller itself sets the view's access and unmaps it, and then
  * tells the core with the next two calls. */
@@ -284,8 +284,8 @@ OVS_API ovs_status ovs_ring_settle(ovs_space *space);
 
 /* --- This pluggable allocator hands a framework the one address that was set beforehand. --- */
 
-OVS_API void ovs_lend_next(uint64_t address);
-OVS_API void *ovs_lend(size_t size, int device, void *stream);
-OVS_API void ovs_unlend(void *address, size_t size, int device, void *stream);
+OVS_API void ovs_allocator_set_next(uint64_t address);
+OVS_API void *ovs_allocator_malloc(size_t size, int device, void *stream);
+OVS_API void ovs_allocator_free(void *address, size_t size, int device, void *stream);
 
 #endif

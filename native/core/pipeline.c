@@ -9,23 +9,23 @@ void ring_close(ovs_space *space) {
     space->counters.ring_bytes = 0;
 }
 
-static ovs_status resize(ovs_space *space, size_t capacity, uint64_t *arena) {
+static ovs_status resize(ovs_space *space, size_t capacity, uint64_t *base) {
     if (space->slots) return fail(OVS_BUSY, "the ring has unreleased slots");
     if (space->counters.ring_bytes) TRY(space->backend->drain(space));
     ring_close(space);
-    *arena = 0;
+    *base = 0;
     if (!capacity) return OVS_OK;
     TRY(charge(space, OVS_FAST, capacity));
-    ovs_status status = space->backend->ring->open(space, capacity, arena);
+    ovs_status status = space->backend->ring->open(space, capacity, base);
     if (status) refund(space, OVS_FAST, capacity);
     else space->counters.ring_bytes = capacity;
     return status;
 }
 
-ovs_status ovs_ring_resize(ovs_space *space, uint64_t capacity, uint64_t *arena) {
+ovs_status ovs_ring_resize(ovs_space *space, uint64_t capacity, uint64_t *base) {
     if (capacity % OVS_GRANULE) return fail(OVS_INVALID, "the ring must be a multiple of 2 MiB");
     TRY(space_enter(space));
-    return space_leave(space, resize(space, capacity, arena));
+    return space_leave(space, resize(space, capacity, base));
 }
 
 ovs_status ovs_ring_begin(ovs_space *space, void *stream, bool every_stream) {

@@ -5,15 +5,15 @@
 
 static _Thread_local uint64_t next;
 
-void ovs_lend_next(uint64_t address) { next = address; }
+void ovs_allocator_set_next(uint64_t address) { next = address; }
 
-void *ovs_lend(size_t size, int device, void *stream) {
+void *ovs_allocator_malloc(size_t size, int device, void *stream) {
     (void)size, (void)device, (void)stream;
     void *address = (void *)next;
     next = 0;
     return address;
 }
 
-void ovs_unlend(void *address, size_t size, int device, void *stream) {
+void ovs_allocator_free(void *address, size_t size, int device, void *stream) {
     (void)address, (void)size, (void)device, (void)stream;
 }

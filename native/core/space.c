@@ -100,7 +100,7 @@ void ovs_set_stray_limit(ovs_space *space, uint64_t bytes) {
     set(space, &space->stray_limit, bytes);
 }
 
-void ovs_keep_windows(ovs_space *space) { set(space, &space->keeps_windows, true); }
+void ovs_keep_copy_windows(ovs_space *space) { set(space, &space->keeps_windows, true); }
 
 void ovs_set_margin(ovs_space *space, uint64_t bytes) { set(space, &space->margin, bytes); }
 

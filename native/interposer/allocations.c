@@ -47,7 +47,7 @@ void allocation_destroy(struct allocation *alloc) {
     allocation_tally(alloc, -1);
     range_remove(alloc->address);
     allocation_await_prefetches(alloc);
-    ovs_discard(&alloc->buffer);
+    ovs_free_without_drain(&alloc->buffer);
     device_changed(alloc->device);
     free(alloc);
 }
@@ -111,7 +111,7 @@ static struct allocation *create(struct device *device, uint64_t size) {
         return alloc;
     }
     if (!is_paused()) explain_refusal(device, size, status);
-    if (alloc) ovs_discard(&alloc->buffer);
+    if (alloc) ovs_free_without_drain(&alloc->buffer);
     free(alloc);
     return NULL;
 }

@@ -159,7 +159,7 @@ HANDLE(create, cuGLCtxCreate_v2);
 static bool detach_space(struct context *context) {
     struct device *device = context->ordinal < OVS_MOST_DEVICES ? devices[context->ordinal] : NULL;
     if (!device || device->attached_context != context) return true;
-    if (ovs_lodge(device->space, NULL)) return false;
+    if (ovs_attach_context(device->space, NULL)) return false;
     device->attached_context = NULL;
     return true;
 }

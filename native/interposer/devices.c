@@ -35,7 +35,7 @@ static const char *open_device(int ordinal) {
 
     struct device *device = calloc(1, sizeof *device);
     if (!device) return "malloc failed";
-    if (ovs_open_guest(ordinal, budget, &device->space)) {
+    if (ovs_open_interposed(ordinal, budget, &device->space)) {
         free(device);
         return ovs_error();
     }
@@ -70,7 +70,7 @@ struct device *device_open(int ordinal) {
 }
 
 bool device_enable_peer(struct device *device, int ordinal) {
-    if (ordinal >= OVS_MOST_DEVICES || ovs_admit_peer(device->space, ordinal)) return false;
+    if (ordinal >= OVS_MOST_DEVICES || ovs_enable_peer_access(device->space, ordinal)) return false;
     device->peers |= (uint64_t)1 << ordinal;
     return true;
 }
@@ -80,7 +80,8 @@ bool device_enable_peer(struct device *device, int ordinal) {
 bool device_attach(struct device *device) {
     if (device->attached_context) return true;
     struct context *context = any_context_on(device->ordinal);
-    if (context && !ovs_lodge(device->space, context->handle)) device->attached_context = context;
+    if (context && !ovs_attach_context(device->space, context->handle))
+        device->attached_context = context;
     return device->attached_context;
 }
 

@@ -21,7 +21,7 @@ void resolve_entries(void) {
     FOR_EACH_ENTRY(entry) *(*entry)->real = find(driver, (*entry)->name);
 #define FIND(symbol, parameters) *(void **)&real.symbol = find(driver, #symbol);
     OWN_CALLS(FIND)
-    ovs_load_guest_driver(REAL_DRIVER);
+    ovs_load_interposed_driver(REAL_DRIVER);
     dlerror(); /* Clear our error, so that the program does not find it. */
 }
 

@@ -309,7 +309,7 @@ void lease_open(struct device *device) {
     }
     leased = device;
     user_budget = device->stats->budget_bytes;
-    ovs_keep_windows(device->space);
+    ovs_keep_copy_windows(device->space);
     ovs_watch_moves(device->space, report_progress);
     apply_grant(grant);
     pause_enable();

@@ -37,7 +37,7 @@ static struct device *find(int ordinal) {
     return device;
 }
 
-const struct device_stats *ovs_run_account(int ordinal) {
+const struct device_stats *ovs_run_device_stats(int ordinal) {
     struct device *device = find(ordinal);
     return device ? device->stats : NULL;
 }
@@ -93,7 +93,7 @@ static int64_t growth(const struct move *moves, size_t count) {
 }
 
 static ovs_status rearrange(struct device *device, const struct move *moves, size_t count,
-                            uint64_t ring_bytes, uint64_t *arena) {
+                            uint64_t ring_bytes, uint64_t *base) {
     if (any_capture() || !device_attach(device)) return OVS_BUSY;
     /* The program's releases must not destroy the context that prefetches use. */
     if (!device->has_planner) {
@@ -102,7 +102,7 @@ static ovs_status rearrange(struct device *device, const struct move *moves, siz
     }
     bool resizes = ring_bytes != device_counters(device).ring_bytes;
     ovs_set_drain_timeout(device->space, PLANNER_DRAIN_MS);
-    ovs_status status = resizes ? ovs_ring_resize(device->space, 0, arena) : OVS_OK;
+    ovs_status status = resizes ? ovs_ring_resize(device->space, 0, base) : OVS_OK;
     if (status) return status;
     int64_t more = growth(moves, count);
     if (more > 0) evict_to_fit(device, (uint64_t)more, false);
@@ -111,17 +111,17 @@ static ovs_status rearrange(struct device *device, const struct move *moves, siz
     ring_bytes = lease_request_unpaged(device, ring_bytes) / OVS_GRANULE * OVS_GRANULE;
     evict_to_fit(device, ring_bytes, false);
     uint64_t room = gpu_available(device, true) / OVS_GRANULE * OVS_GRANULE;
-    ovs_status opened = ovs_ring_resize(device->space, min_u64(ring_bytes, room), arena);
+    ovs_status opened = ovs_ring_resize(device->space, min_u64(ring_bytes, room), base);
     device_changed(device);
     return status ? status : opened;
 }
 
 ovs_status ovs_run_rearrange(int ordinal, const struct move *moves, size_t count,
-                             uint64_t ring_bytes, uint64_t *arena) {
+                             uint64_t ring_bytes, uint64_t *base) {
     struct device *device = find(ordinal);
     if (!device) return OVS_BUSY;
     enter();
-    return leave_with(rearrange(device, moves, count, ring_bytes, arena));
+    return leave_with(rearrange(device, moves, count, ring_bytes, base));
 }
 
 ovs_status ovs_run_ring_begin(int ordinal, void *stream, bool every_stream) {

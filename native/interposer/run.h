@@ -92,7 +92,7 @@ struct grant {
 OVS_API bool ovs_run_spills(void);
 OVS_API void ovs_run_wait_for_spill(void);
 /* Return a GPU's statistics, or NULL if the process has no pages on it. */
-OVS_API const struct device_stats *ovs_run_account(int device);
+OVS_API const struct device_stats *ovs_run_device_stats(int device);
 /* Return the GPU memory that the process has or could take. */
 OVS_API uint64_t ovs_run_capacity(int device);
 /* Describe the page at an address. `size` stays 0 if there is none. */
@@ -100,7 +100,7 @@ OVS_API void ovs_run_page(uint64_t address, struct page_report *out);
 OVS_API void ovs_run_claim(uint64_t address, bool claimed);
 /* Move pages, and resize the staging memory. Unclaimed pages are evicted if room is lacking. */
 OVS_API ovs_status ovs_run_rearrange(int device, const struct move *moves, size_t count,
-                                     uint64_t ring_bytes, uint64_t *arena);
+                                     uint64_t ring_bytes, uint64_t *base);
 /* Return the core's space, for its counters and for acquiring and releasing slots. */
 OVS_API ovs_space *ovs_run_space(int device);
 /* Waiting for `every_stream` would invalidate a capture, so during one it gives OVS_BUSY. */

@@ -156,10 +156,10 @@ def enable(
         OverspillError: If it is too late, with the remedy.
     """
     from overspill.launcher.enable import enable_here
-    from overspill.launcher.settings import Settings
-    from overspill.quota.tenancy import Application
+    from overspill.launcher.settings import LaunchSettings
+    from overspill.quota.tenancy import TenantOptions
 
-    enable_here(Settings.of(budget, host_limit, staging, pack), Application(quota, name))
+    enable_here(LaunchSettings.of(budget, host_limit, staging, pack), TenantOptions(quota, name))
 
 
 def stats(model: object = None) -> Stats:
@@ -228,9 +228,9 @@ def checkpoint(
         OverspillError: With the cause and the remedy. Earlier checkpoints are then as they were.
     """
     from overspill.state.checkpoint.saving import save
-    from overspill.state.job.job import Job
+    from overspill.state.job.job import JobState
 
-    return save(path, Job(state), keep, full=full)
+    return save(path, JobState(state), keep, full=full)
 
 
 def restore(
@@ -252,9 +252,9 @@ def restore(
             not kept, or if it is unlike what was.
     """
     from overspill.state.checkpoint.restoring import restore_job
-    from overspill.state.job.job import Job
+    from overspill.state.job.job import JobState
 
-    return restore_job(path, Job({} if state is None else state), number)
+    return restore_job(path, JobState({} if state is None else state), number)
 
 
 def receive(
@@ -277,11 +277,13 @@ def receive(
         MigrationError: The source goes on. What `state` holds is partly overwritten.
         HandoverError: All arrived, but the source may not have let go.
     """
-    from overspill.state.job.job import Job
+    from overspill.state.job.job import JobState
     from overspill.state.migration.destination import receive_job
-    from overspill.state.migration.transport import Endpoint
+    from overspill.state.migration.transport import MigrationEndpoint
 
-    return receive_job(Endpoint(address, secret, timeout), Job({} if state is None else state))
+    return receive_job(
+        MigrationEndpoint(address, secret, timeout), JobState({} if state is None else state)
+    )
 
 
 def kv_cache_class() -> type:

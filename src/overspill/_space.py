@@ -16,12 +16,12 @@ from overspill.arrays import access
 from overspill.arrays.array import Array
 from overspill.arrays.dtypes import dtype_of
 from overspill.arrays.layout import Layout, shape_of
-from overspill.arrays.pager import ArrayPager, Paged
+from overspill.arrays.pager import ArrayPager, PagedMemory
 from overspill.arrays.region import AccessWindow
 from overspill.memory import tracing
 from overspill.memory.stats import Stats
 from overspill.policy.paging.prefetch import LARGEST_PAGE
-from overspill.quota.tenancy import Application
+from overspill.quota.tenancy import TenantOptions
 from overspill.state.results import CheckpointInfo
 
 _LARGEST_ARRAY = 1 << 46
@@ -54,10 +54,12 @@ class Space:
         name: str | None = None,
         debug: bool = False,
     ) -> None:
-        application = Application(quota, name)
+        tenant_options = TenantOptions(quota, name)
         if not isinstance(debug, bool):
             raise ArgumentError(f"debug= takes True or False, not {debug!r:.80}.")
-        pager = self._pager = ArrayPager(budget, device, host_limit, spill_dir, application, debug)
+        pager = self._pager = ArrayPager(
+            budget, device, host_limit, spill_dir, tenant_options, debug
+        )
         self._named: dict[str, Array] = {}
         self._close = weakref.finalize(self, pager.defer, pager.close)
         self._close.atexit = False
@@ -95,7 +97,7 @@ class Space:
         with pager:
             self._check_name(name)
             region = pager.allocate(layout.nbytes, page, label)
-            memory = Paged(pager, region)
+            memory = PagedMemory(pager, region)
             tracing.name(memory.address, region.buffer.size, name or f"array{layout.shape}")
             if gpu := pager.device.gpu:
                 gpu.zero_runs(memory.address, region.runs(0, region.buffer.size), 0)
@@ -135,9 +137,9 @@ class Space:
     ) -> CheckpointInfo:
         """Add a checkpoint of the named arrays to a folder, as `overspill.checkpoint` does."""
         from overspill.state.checkpoint.saving import save
-        from overspill.state.job.job import Job
+        from overspill.state.job.job import JobState
 
-        return save(path, Job({"space": self}, with_random=False), keep, full=full)
+        return save(path, JobState({"space": self}, with_random=False), keep, full=full)
 
     @classmethod
     def restore(
@@ -204,7 +206,7 @@ class Space:
 
     def _rename(self, array: Array, name: str) -> None:
         self._named[name], array._name = array, name
-        if isinstance(memory := array._memory, Paged):
+        if isinstance(memory := array._memory, PagedMemory):
             memory.region.label = f"the array {name!r}"
 
     def _require_open(self) -> None:
@@ -231,7 +233,7 @@ class Space:
                     f"use() takes this space's arrays or slices of them, not a "
                     f"{type(array).__name__}. Name the array that it is a view of."
                 )
-            if not isinstance(memory := array._memory, Paged):
+            if not isinstance(memory := array._memory, PagedMemory):
                 continue  # A chunk, or imported memory, is on the device already.
             if memory.pager is not self._pager:
                 raise ArgumentError(f"{array!r} belongs to another space. Declare it there.")

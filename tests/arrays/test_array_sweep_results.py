@@ -12,7 +12,7 @@ import pytest
 import overspill
 from overspill import OverspillError
 from overspill.arrays import exports
-from overspill.memory.native import Piece
+from overspill.memory.native import AliasedChunk
 from overspill.memory.space import Buffer
 from tests.support.array_rigs import PAGE, rig_on
 from tests.support.backends import FakeBackend
@@ -424,7 +424,9 @@ def test_a_failure_while_a_pointer_leaves_in_mid_sweep_loses_nothing(fake_gpu):
                 slots = array._memory.region.slot_owners[0]._stager.slots
                 try:
                     with fake.failing(call):
-                        slots.alias(array._memory, [Piece(address, offset, size, size)], True)
+                        slots.alias(
+                            array._memory, [AliasedChunk(address, offset, size, size)], True
+                        )
                 except OverspillError:
                     failures += 1
                     fake_gpu.add_at(address, 1, 1)

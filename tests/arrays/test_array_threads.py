@@ -12,7 +12,7 @@ import pytest
 from overspill import OverspillError, OverspillWarning
 from overspill.memory import threads
 from overspill.policy.quotas.lease import Grant
-from overspill.quota.lease import Lease
+from overspill.quota.lease import QuotaLease
 from tests.support.array_rigs import PAGE, moved, pages, resident
 from tests.support.backends import CC
 
@@ -116,15 +116,15 @@ def test_a_busy_thread_puts_moves_off_and_nothing_is_lost(fake_gpu, calls, monke
 def test_a_lease_pays_later_what_a_busy_thread_put_off(fake_gpu, calls, monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: None)
     for name in ("_run", "_ask"):
-        monkeypatch.setattr(Lease, name, lambda *_: None)
+        monkeypatch.setattr(QuotaLease, name, lambda *_: None)
     with fake_gpu.space(2) as space:
         fake_gpu.add(array := pages(space, 2), 1)
-        (lease := Lease("", has_gate=False)).attach(space._pager.space)
+        (lease := QuotaLease("", has_gate=False)).attach(space._pager.space)
         lease._most, lease._grant = 2 * PAGE, Grant(budget=PAGE)
         with inside_call(calls, lambda: calls.spin(None)):
-            lease.settle(lambda: True, lambda: None)
+            lease.follow_grant(lambda: True, lambda: None)
         assert resident(array) == [0, 1]
-        lease.settle(lambda: True, lambda: None)
+        lease.follow_grant(lambda: True, lambda: None)
         assert resident(array) == [0]
     lease._connection.close()
 

@@ -9,7 +9,7 @@ import tokenizers
 import transformers
 
 from overspill import cli
-from overspill.cli.terminal import inert
+from overspill.cli.terminal import escape_controls
 from tests.support import zoo
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -108,7 +108,7 @@ def test_control_characters_stay_text(run, tmp_path):
     status, _, errors = run("generate", folder, "hello")
     assert status == 1
     assert "a\\x1b[2J has no config.json" in errors
-    assert inert("a\tb\n\r\x9b\x07") == "a\tb\n\\x0d\\x9b\\x07"
+    assert escape_controls("a\tb\n\r\x9b\x07") == "a\tb\n\\x0d\\x9b\\x07"
 
 
 def test_a_real_model_under_a_budget_smaller_than_itself():

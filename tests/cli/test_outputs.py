@@ -24,7 +24,7 @@ def refused(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("warnings.showwarning", None)
     monkeypatch.setattr("overspill.launcher.run.launch", None)
-    monkeypatch.setattr("overspill.launcher.child.Child", None)
+    monkeypatch.setattr("overspill.launcher.child.ChildProcess", None)
     (tmp_path / "in.py").write_text("mine")
     (tmp_path / "link").symlink_to("in.py")
     return run

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from overspill.policy.quotas.lease import Usage
+from overspill.policy.quotas.lease import QuotaUsage
 from overspill.quota import messages
 from overspill.quota.messages import (
     AdmittedReply,
@@ -186,7 +186,7 @@ def test_garbage_gets_an_error_and_harms_nobody(on_cpu):
         b'{"version":1,"type":"join","name":"\\ud800"}\n': "not text",
         b'{"version":1,"type":"join","name":"job"}\n': "is taken",
         b'{"version":1,"type":"join","quota":"8"}\n': "with its unit",
-        messages.encode(messages.UsageReport(Usage(), [], True, False)): "carries reports",
+        messages.encode(messages.UsageReport(QuotaUsage(), [], True, False)): "carries reports",
     }.items():
         peer = Peer(on_cpu)
         peer.connection.sendall(garbage)
@@ -198,7 +198,7 @@ JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: (
         st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(Usage._fields), inner, max_size=2)
+        | st.dictionaries(st.sampled_from(QuotaUsage._fields), inner, max_size=2)
     ),
 )
 KEYS = st.sampled_from(["name", "quota", "usage", "devices", "pids", "waits", "has_started"])

@@ -11,7 +11,7 @@ import torch
 import overspill
 from overspill.memory.space import OwnedSpace
 from overspill.quota.messages import ResizeRequest, ResumeRequest, SuspendRequest
-from overspill.quota.tenancy import Application
+from overspill.quota.tenancy import TenantOptions
 from tests.support.daemon_on_the_fake import uuid_of
 from tests.support.driver_api import eventually
 from tests.support.training_loops import stack, train
@@ -105,7 +105,7 @@ def test_on_the_cpu_a_model_that_gets_no_memory_starts_spilled(on_cpu, monkeypat
 def test_a_lease_does_not_call_the_driver_behind_its_owners_back(on_fake, fake_driver, monkeypatch):
     """A driver call from the lease's thread would spoil a stream capture."""
     monkeypatch.setenv("OVERSPILL_SOCKET", str(on_fake.start().socket))
-    lease = Application("16MiB", "space").lease_or_share(uuid_of(0))
+    lease = TenantOptions("16MiB", "space").open_lease(uuid_of(0))
     with OwnedSpace.on_gpu(0, lease.begin(1 << 30, 0), 1 << 30, str(fake_driver)) as space:
         space.resize_ring(4 * MIB)
         calls = ctypes.c_long.in_dll(ctypes.CDLL(str(fake_driver)), "fake_calls")

@@ -8,7 +8,7 @@ from ctypes import byref, c_long, c_uint64
 
 import pytest
 
-from overspill.launcher.settings import Settings
+from overspill.launcher.settings import LaunchSettings
 from tests.support.backends import CC
 from tests.support.driver_api import INVALID_VALUE, MIB, NOT_SUPPORTED, OUT_OF_MEMORY, eventually
 from tests.support.running import script_of
@@ -332,7 +332,7 @@ def test_ram_that_others_take_meanwhile_is_not_pinned(run_on_fake, tmp_path, sca
         cuda.allocate(12 * MIB)
         assert cuda.attempt("cuMemAlloc_v2", byref(c_uint64()), 14 * MIB) == OUT_OF_MEMORY
 
-    settings = [f"{k}={v}" for k, v in Settings(budget=0).environment(tmp_path).items()]
+    settings = [f"{k}={v}" for k, v in LaunchSettings(budget=0).environment(tmp_path).items()]
     assert "host_full" in run_on_fake(["env", *settings, *script_of(program), scarce]).remarks
 
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from overspill.machine import live, pcie, wiring
-from overspill.machine.facts import Facts, Gpu, merge
+from overspill.machine import coherency, live, pcie
+from overspill.machine.facts import Facts, GpuFacts, merge
 from overspill.machine.live import xids
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.live.linux import read_kernel_log
@@ -62,14 +62,17 @@ def superchip(tmp_path):
 
 def test_cdmm_is_seen_beside_cxl_memory(superchip):
     facts = read(superchip)
-    assert (wiring.mode_in_force(facts).mode, wiring.gpu_bytes_in_ram(facts)) == ("cdmm", 0)
+    assert (coherency.mode_in_force(facts).mode, coherency.gpu_bytes_in_ram(facts)) == ("cdmm", 0)
     assert "64 GiB" in findings(facts)["nodes.cxl"].message
 
 
 def test_numa_mode_and_its_share_of_memtotal(superchip):
     status = {f"{FOLDER}/numa_status": "Node: 1\nStatus: online\nAddress: 400\nSize: 1800000000\n"}
     facts = read(write(superchip, status | node(1, 96)))
-    assert (wiring.mode_in_force(facts).mode, wiring.gpu_bytes_in_ram(facts)) == ("numa", 96 * GIB)
+    assert (coherency.mode_in_force(facts).mode, coherency.gpu_bytes_in_ram(facts)) == (
+        "numa",
+        96 * GIB,
+    )
     assert problems(facts) == {"memory_mode.numa": "warning"}
 
 
@@ -84,7 +87,7 @@ def test_memory_that_did_not_come_online(superchip):
 
 def test_a_status_that_cannot_be_read_still_means_numa(superchip):
     (superchip / FOLDER / "numa_status").mkdir()
-    assert wiring.mode_in_force(read(superchip)).mode == "numa"
+    assert coherency.mode_in_force(read(superchip)).mode == "numa"
 
 
 @pytest.mark.parametrize(
@@ -211,7 +214,7 @@ def test_what_each_link_should_carry(monkeypatch):
     card = {"MaxPcieLinkGeneration": 4, "CurrPcieLinkGeneration": 1, "CurrPcieLinkWidth": 8}
     Nvml(monkeypatch, nvml_gpu(**card), nvml_gpu(bus="09", mode=2, **chip))
     facts = live.read_gpus(Deadline(60))
-    links = [pcie.link_of(gpu, facts) for gpu in (*facts.gpus, Gpu())]
+    links = [pcie.link_of(gpu, facts) for gpu in (*facts.gpus, GpuFacts())]
     assert links == [
         ("PCIe generation 4 x8", pytest.approx(15.754e9, rel=1e-4)),
         ("NVLink-C2C", 1e12),

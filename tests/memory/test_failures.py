@@ -29,7 +29,7 @@ class Ledger:
         self.stream = fake.new_stream()
         self.space = fake.open(16 * MIB, 24 * MIB)
         if keeps_windows:
-            self.space.keep_windows()
+            self.space.keep_copy_windows()
         self.result = self.space.allocate(PAGE, PAGE)
         self.pipeline = Pipeline(self.space)
         self.stamps = {}

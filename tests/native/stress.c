@@ -145,7 +145,7 @@ static void stage(CUstream stream) {
     ovs_slot *slot = NULL;
     unsigned char seen = array.value;
     FIND(ovs_run_claim)(array.address, true);
-    FIND(ovs_run_rearrange)(0, &(struct move){array.address, OVS_SLOW}, 1, OVS_GRANULE, &arena);
+    FIND(ovs_run_rearrange)(0, &(struct move){array.address, OVS_SLOW}, 1, OVS_GRANULE, &base);
     FIND(ovs_run_watch)(array.address, CHECKED);
     ovs_status began = FIND(ovs_run_ring_begin)(0, stream, true);
     OK(began == OVS_BUSY ? FIND(ovs_run_ring_begin)(0, stream, false) : began);
@@ -162,7 +162,7 @@ static void stage(CUstream stream) {
 
 /* The statistics are read without a lock, as the launcher reads them. */
 __attribute__((no_sanitize("thread"))) static uint64_t moved_pages(void) {
-    return FIND(ovs_run_account)(0)->moved_pages;
+    return FIND(ovs_run_device_stats)(0)->moved_pages;
 }
 
 int main(void) {

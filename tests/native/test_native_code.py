@@ -13,7 +13,7 @@ import pytest
 
 from overspill.launcher import server, stats
 from overspill.memory import interposer, native
-from overspill.policy.quotas.lease import Grant, Usage
+from overspill.policy.quotas.lease import Grant, QuotaUsage
 from tests.support.backends import CC, ROOT, build_fake
 from tests.support.daemons import Machine
 from tests.support.running import Runner
@@ -94,13 +94,13 @@ def test_python_and_c_agree_on_the_shared_structures(tmp_path):
         "sizeof(struct migration_commands)": server.COMMANDS.size,
         "sizeof(struct move)": server.MOVE.size,
     }
-    for name, mirror in {"usage": Usage, "grant": Grant}.items():
+    for name, mirror in {"usage": QuotaUsage, "grant": Grant}.items():
         fields = mirror._fields
         facts[f"sizeof(struct {name})"] = 8 * len(fields)
         facts |= {f"offsetof(struct {name}, {f})": 8 * at for at, f in enumerate(fields)}
     facts |= {f"DIAGNOSTIC_{kind.upper()}": number for number, kind in enumerate(stats.DIAGNOSTICS)}
     for name, mirror in {
-        "device_stats": interposer.Account,
+        "device_stats": interposer.DeviceStats,
         "page_report": interposer.PageReport,
     }.items():
         facts |= {

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from overspill.policy.quotas.lease import Grant, Usage
+from overspill.policy.quotas.lease import Grant, QuotaUsage
 from overspill.quota.lease import GRANT, USAGE
 from overspill.quota.tenancy import gpu_environment
 from tests.support.daemons import HERE, Tenant
@@ -27,7 +27,7 @@ class Agent:
     def reports(self):
         deadline = time.monotonic() + 30
         while time.monotonic() < deadline:
-            yield Usage._make(USAGE.unpack(self._connection.recv(USAGE.size)))
+            yield QuotaUsage._make(USAGE.unpack(self._connection.recv(USAGE.size)))
         pytest.fail("The awaited report did not come.")
 
     def report_with(self, **figures):

@@ -17,7 +17,7 @@ NVML = {
 }
 
 
-@pytest.mark.parametrize("helper", ["SpawnedHelper", "Forked"])
+@pytest.mark.parametrize("helper", ["SpawnedHelper", "ForkedHelper"])
 @pytest.mark.parametrize("nvml", NVML)
 def test_the_gpus_are_listed_or_not_whatever_nvml_does(tmp_path, helper, nvml):
     (tmp_path / "pynvml.py").write_text(
@@ -36,7 +36,7 @@ print(helpers.gpu_uuids(helpers.{helper}), "pynvml" in sys.modules)
     assert (done.stdout, done.stderr) == (f"{listed} False\n", "")
 
 
-@pytest.mark.parametrize("helper", ["SpawnedHelper", "Forked"])
+@pytest.mark.parametrize("helper", ["SpawnedHelper", "ForkedHelper"])
 def test_a_hung_helper_ends_though_its_parent_was_killed(tmp_path, helper):
     os.mkfifo(fifo := tmp_path / "alive")
     (tmp_path / "pynvml.py").write_text(

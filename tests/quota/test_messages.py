@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from overspill.policy.quotas.lease import Grant, Usage
+from overspill.policy.quotas.lease import Grant, QuotaUsage
 from overspill.quota import messages
 
 RELEASED = Path(__file__).with_name("messages-0.1.0.jsonl").read_bytes().splitlines(keepends=True)
-USAGE, GRANT = Usage(*range(1, 17)), Grant(*range(1, 11))
+USAGE, GRANT = QuotaUsage(*range(1, 17)), Grant(*range(1, 11))
 MESSAGES = [
     messages.JoinRequest(),
     messages.JoinRequest("é\n", "\udcff.py", "8GiB", ["0", "cpu"], False, True, 5),
@@ -48,7 +48,7 @@ def test_every_kind_of_message_has_a_released_line():
 
 def test_another_release_may_add_or_lack_a_figure():
     assert report_with({"resident": 4, "later": "anything"}).usage._asdict() == (
-        Usage(resident=4)._asdict()
+        QuotaUsage(resident=4)._asdict()
     )
 
 
@@ -60,5 +60,5 @@ def test_a_usage_must_be_an_object_of_whole_numbers_in_range(usage):
 
 def test_what_a_paged_program_imports_needs_no_msgspec():
     script = "import sys; sys.modules['msgspec'] = None; import overspill.quota.tenancy as tenancy"
-    script += "; assert tenancy.Application().lease_or_share('cpu') is None"
+    script += "; assert tenancy.TenantOptions().open_lease('cpu') is None"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from overspill import cli
 from overspill.daemon import devices
-from overspill.policy.quotas.time_slices import Speeds
+from overspill.policy.quotas.time_slices import Bandwidths
 
 CARD = 1 << 36
 
@@ -22,7 +22,7 @@ def read_used():
 
 
 if __name__ == "__main__":
-    speeds = Speeds(2e12, 4e10)
+    speeds = Bandwidths(2e12, 4e10)
     devices.find_gpus = lambda: [
         devices.ServedDevice(uuid_of(n), n, "Fake", CARD, speeds, None if n else read_used)
         for n in range(2)

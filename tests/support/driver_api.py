@@ -81,7 +81,7 @@ class Cuda:
     def account(self, device=0):
         from overspill.memory.interposer import interposer
 
-        return interposer().ovs_run_account(device).contents
+        return interposer().ovs_run_device_stats(device).contents
 
     def is_spilled(self, address):
         from overspill.memory.interposer import PageReport, interposer

@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 from overspill.memory.space import OwnedSpace
-from overspill.quota.lease import Lease
+from overspill.quota.lease import QuotaLease
 from tests.support.driver_api import MIB, Cuda
 
 ARRAY, STAMPED = 4 * MIB, 64
@@ -97,7 +97,7 @@ class OnTheDriver(Worker):
 class OnTheCpu(Worker):
     def __init__(self):
         super().__init__()
-        self.lease = Lease.inherited()
+        self.lease = QuotaLease.inherited()
 
     def hold(self, mebibytes):
         self.space = OwnedSpace.on_cpu(Path.cwd(), self.lease.begin(1 << 40, mebibytes * MIB))
@@ -116,7 +116,7 @@ class OnTheCpu(Worker):
         ctypes.memset(address, ctypes.string_at(address, 1)[0] + 1, STAMPED)
 
     def wait(self):
-        self.lease.settle(lambda: True, self.replan)
+        self.lease.follow_grant(lambda: True, self.replan)
 
     def replan(self):
         self.space.move_pages(dict.fromkeys(self.space.buffers, ARRAY), lambda: True)

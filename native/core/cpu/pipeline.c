@@ -1,5 +1,6 @@
-/* The CPU ring. A slot is the home itself: threads populate it ahead of its use, and its release
- * drops it again. The capacity bounds the granules that slots hold in RAM. */
+/* On the CPU a staging slot is the backing buffer itself. Threads populate it ahead of its use, and
+ * its release drops it again.
+ * The capacity bounds the granules that slots hold in RAM. */
 #include <stdlib.h>
 
 #include "backend.h"
@@ -55,7 +56,7 @@ static void *read_ahead(void *argument) {
         slot->read_ns += now - (ring->timed_until > start ? ring->timed_until : start);
         ring->timed_until = now;
         if (slot->unread == slot->end && !slot->reading)
-            TRACE(space, OVS_FETCHED, slot->base.home, slot->base.size, slot->base.spilled_bytes,
+            TRACE(space, OVS_FETCHED, slot->base.source, slot->base.size, slot->base.spilled_bytes,
                   now - slot->read_ns, slot->read_ns);
         pthread_cond_broadcast(&ring->progress);
     }
@@ -86,8 +87,8 @@ static void close_ring(ovs_space *space) {
     cpu_of(space)->ring = NULL;
 }
 
-static ovs_status open_ring(ovs_space *space, size_t capacity, uint64_t *arena) {
-    (void)arena;
+static ovs_status open_ring(ovs_space *space, size_t capacity, uint64_t *base) {
+    (void)base;
     struct cpu_ring *ring = cpu_of(space)->ring = calloc(1, sizeof *ring);
     if (!ring) return out_of_heap();
     ring->free_granules = capacity / OVS_GRANULE;
@@ -155,7 +156,7 @@ static ovs_status acquire(ovs_slot *base, void *stream, uint64_t *address) {
     wait_for_readers(space, slot);
     uint64_t waited = now_ns() - start;
     space->counters.stall_ns += waited;
-    if (waits) TRACE(space, OVS_STALLED, base->home, base->size, 0, start, waited);
+    if (waits) TRACE(space, OVS_STALLED, base->source, base->size, 0, start, waited);
     *address = base->buffer->address + base->offset;
     return OVS_OK;
 }

@@ -20,8 +20,8 @@ struct cuda_space {
     bool holds_primary;
     uint64_t writers;          /* This has a bit for the device, and one for each peer. */
     CUmemLocation location[2]; /* This is indexed by tier. */
-    CUstream copies;           /* This is the copy stream, for moves and prefetches. */
-    CUevent everything;        /* This event stands for all work queued in the context. */
+    CUstream copy_stream;           /* This is the copy stream, for moves and prefetches. */
+    CUevent context_event;        /* This event stands for all work queued in the context. */
     struct cuda_ring *ring;
     ovs_hasher hasher;
 };
@@ -59,7 +59,7 @@ ovs_status cuda_unmap(const struct page *page);
 void cuda_remove_aliases(ovs_buffer *buffer);
 
 /* drain.c */
-ovs_status cuda_mark_everything(struct cuda_space *cuda);
+ovs_status cuda_record_context_event(struct cuda_space *cuda);
 ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t context);
 ovs_status cuda_drain(ovs_space *space);
 ovs_status cuda_quiesce(ovs_space *space, const ovs_threads *threads);

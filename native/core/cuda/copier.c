@@ -19,26 +19,27 @@ static ovs_status start(struct transfer *transfer) {
     uint64_t window = transfer->window ? transfer->window : transfer->destination.window;
     uint64_t to = transfer->swaps_first ? page->address : window;
     uint64_t from = transfer->swaps_first ? window : page->address;
-    TRY(CU(cuda, cuMemcpyAsync, to, from, page->frame.size, cuda->copies));
-    return transfer->may_queue ? OVS_OK : CU(cuda, cuEventRecord, transfer->copied, cuda->copies);
+    TRY(CU(cuda, cuMemcpyAsync, to, from, page->frame.size, cuda->copy_stream));
+    if (transfer->may_queue) return OVS_OK;
+    return CU(cuda, cuEventRecord, transfer->copied, cuda->copy_stream);
 }
 
 static ovs_status finish(struct transfer *transfer) {
     struct cuda_space *cuda = owner(transfer->page);
-    if (transfer->may_queue) return CU(cuda, cuStreamSynchronize, cuda->copies);
+    if (transfer->may_queue) return CU(cuda, cuStreamSynchronize, cuda->copy_stream);
     return CU(cuda, cuEventSynchronize, transfer->copied);
 }
 
 static bool fence(struct transfer *transfer) {
     struct cuda_space *cuda = owner(transfer->page);
     return cuda->driver.cuCtxWaitEvent &&
-           !cuda->driver.cuEventRecord(transfer->copied, cuda->copies) &&
+           !cuda->driver.cuEventRecord(transfer->copied, cuda->copy_stream) &&
            !cuda->driver.cuCtxWaitEvent(cuda->context, transfer->copied);
 }
 
 static void settle(ovs_space *space) {
     struct cuda_space *cuda = cuda_of(space);
-    CU_UNDO(cuda, cuStreamSynchronize, cuda->copies);
+    CU_UNDO(cuda, cuStreamSynchronize, cuda->copy_stream);
 }
 
 /* Free a transfer's resources, even if it is only partly prepared. */

@@ -21,7 +21,7 @@ uint64_t *cuda_digest(const struct page *page) {
         for (size_t i = 0; i < count; i++)
             spans[i] = (ovs_span){page->address + i * OVS_HASH_SPAN, OVS_HASH_SPAN};
         void *parameters[] = {&hasher->key, &hasher->spans, &hasher->digests};
-        CUstream stream = cuda->copies;
+        CUstream stream = cuda->copy_stream;
         size_t spans_size = count * sizeof *spans;
         failed = driver->cuMemcpyAsync(hasher->spans, (CUdeviceptr)spans, spans_size, stream) ||
                  driver->cuMemsetD8Async(hasher->digests, 0, size, stream) ||

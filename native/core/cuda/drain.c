@@ -25,20 +25,20 @@
 
 /* Record an event that completes when all work queued so far, on any stream, is done. A driver
  * older than CUDA 12.5 can only wait for that work here, without a time limit. */
-static ovs_status mark(struct cuda_space *cuda, CUcontext context, CUevent everything) {
-    if (cuda->driver.cuCtxRecordEvent) return CU(cuda, cuCtxRecordEvent, context, everything);
+static ovs_status mark(struct cuda_space *cuda, CUcontext context, CUevent context_event) {
+    if (cuda->driver.cuCtxRecordEvent) return CU(cuda, cuCtxRecordEvent, context, context_event);
     return cuda_check(cuda, "cuCtxSynchronize", cuda->driver.cuCtxSynchronize());
 }
 
-ovs_status cuda_mark_everything(struct cuda_space *cuda) {
-    return mark(cuda, cuda->context, cuda->everything);
+ovs_status cuda_record_context_event(struct cuda_space *cuda) {
+    return mark(cuda, cuda->context, cuda->context_event);
 }
 
-static ovs_status drain_with(ovs_space *space, CUcontext context, CUevent everything) {
+static ovs_status drain_with(ovs_space *space, CUcontext context, CUevent context_event) {
     struct cuda_space *cuda = cuda_of(space);
-    TRY(mark(cuda, context, everything));
+    TRY(mark(cuda, context, context_event));
     for (uint64_t start = now_ns();;) {
-        CUresult result = cuda->driver.cuEventQuery(everything);
+        CUresult result = cuda->driver.cuEventQuery(context_event);
         if (result != CUDA_ERROR_NOT_READY) return cuda_check(cuda, "cuEventQuery", result);
         uint64_t waited = now_ns() - start;
         if (waited / 1000000 >= space->drain_timeout_ms)
@@ -49,17 +49,17 @@ static ovs_status drain_with(ovs_space *space, CUcontext context, CUevent everyt
 }
 
 ovs_status cuda_drain(ovs_space *space) {
-    return drain_with(space, cuda_of(space)->context, cuda_of(space)->everything);
+    return drain_with(space, cuda_of(space)->context, cuda_of(space)->context_event);
 }
 
 ovs_status cuda_drain_context(struct cuda_space *cuda, uint64_t handle) {
     CUcontext context = (CUcontext)handle;
-    CUevent everything;
+    CUevent context_event;
     TRY(CU(cuda, cuCtxPushCurrent_v2, context));
-    ovs_status status = CU(cuda, cuEventCreate, &everything, CU_EVENT_DISABLE_TIMING);
+    ovs_status status = CU(cuda, cuEventCreate, &context_event, CU_EVENT_DISABLE_TIMING);
     if (!status) {
-        status = drain_with(&cuda->base, context, everything);
-        CU_UNDO(cuda, cuEventDestroy_v2, everything);
+        status = drain_with(&cuda->base, context, context_event);
+        CU_UNDO(cuda, cuEventDestroy_v2, context_event);
     }
     CU_UNDO(cuda, cuCtxPopCurrent_v2, &context);
     return status;

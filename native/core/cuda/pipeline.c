@@ -30,7 +30,7 @@ struct cuda_slot {
 
 struct cuda_ring {
     struct frame frame;
-    CUdeviceptr arena;
+    CUdeviceptr base;
     int mappings;
     uint64_t head;                     /* where the next slot starts */
     struct cuda_slot *oldest, *newest; /* not yet retired, in the order of their copies */
@@ -69,7 +69,7 @@ static ovs_status ensure_spare(struct cuda_space *cuda) {
 static ovs_status append(struct cuda_space *cuda, const ovs_slot *range, uint64_t start) {
     struct cuda_ring *ring = cuda->ring;
     struct cuda_slot *slot = ring->spare;
-    TRY(CU(cuda, cuEventRecord, slot->ready, cuda->copies));
+    TRY(CU(cuda, cuEventRecord, slot->ready, cuda->copy_stream));
     ring->spare = slot->next;
     slot->base = *range;
     slot->next = NULL;
@@ -96,10 +96,11 @@ static void trace_slot(struct cuda_space *cuda, const struct cuda_slot *slot) {
     uint64_t ready = ring->epoch_ns + elapsed_ns(cuda, ring->epoch, slot->ready);
     uint64_t took = ready - min_u64(ready, slot->queued_ns);
     if (ring->retired) took = min_u64(took, elapsed_ns(cuda, ring->retired->ready, slot->ready));
-    TRACE(&cuda->base, OVS_FETCHED, range->home, range->size, range->spilled_bytes, ready - took,
-          took);
+    TRACE(&cuda->base, OVS_FETCHED, range->source, range->size, range->spilled_bytes,
+          ready - took, took);
     uint64_t waited = slot->acquired ? elapsed_ns(cuda, slot->wanted, slot->ready) : 0;
-    if (waited) TRACE(&cuda->base, OVS_STALLED, range->home, range->size, 0, ready - waited, waited);
+    if (waited)
+        TRACE(&cuda->base, OVS_STALLED, range->source, range->size, 0, ready - waited, waited);
 }
 
 /* Counts the oldest slot's times and recycles it, if the GPU is through with it. */
@@ -141,38 +142,38 @@ static void close_ring(ovs_space *space) {
     destroy_slots(cuda, ring->spare);
     if (ring->epoch) CU_UNDO(cuda, cuEventDestroy_v2, ring->epoch);
     for (int i = 0; i < ring->mappings; i++)
-        CU_UNDO(cuda, cuMemUnmap, ring->arena + i * capacity, capacity);
-    if (ring->arena) CU_UNDO(cuda, cuMemAddressFree, ring->arena, 2 * capacity);
+        CU_UNDO(cuda, cuMemUnmap, ring->base + i * capacity, capacity);
+    if (ring->base) CU_UNDO(cuda, cuMemAddressFree, ring->base, 2 * capacity);
     if (ring->frame.handle) cuda_destroy(space, &ring->frame);
     free(ring);
     cuda->ring = NULL;
 }
 
-static ovs_status map_arena(struct cuda_space *cuda, struct cuda_ring *ring) {
+static ovs_status map_ring(struct cuda_space *cuda, struct cuda_ring *ring) {
     size_t capacity = ring->frame.size;
     TRY(cuda_create(&cuda->base, &ring->frame));
-    TRY(CU(cuda, cuMemAddressReserve, &ring->arena, 2 * capacity, 0, 0, 0));
+    TRY(CU(cuda, cuMemAddressReserve, &ring->base, 2 * capacity, 0, 0, 0));
     for (; ring->mappings < 2; ring->mappings++)
-        TRY(cuda_map_at(cuda, ring->arena + ring->mappings * capacity, &ring->frame));
+        TRY(cuda_map_at(cuda, ring->base + ring->mappings * capacity, &ring->frame));
     return OVS_OK;
 }
 
 static ovs_status mark_epoch(struct cuda_space *cuda, struct cuda_ring *ring) {
     TRY(CU(cuda, cuEventCreate, &ring->epoch, CU_EVENT_DEFAULT));
-    TRY(CU(cuda, cuEventRecord, ring->epoch, cuda->copies));
+    TRY(CU(cuda, cuEventRecord, ring->epoch, cuda->copy_stream));
     TRY(CU(cuda, cuEventSynchronize, ring->epoch));
     ring->epoch_ns = now_ns();
     return OVS_OK;
 }
 
-static ovs_status open_ring(ovs_space *space, size_t capacity, uint64_t *arena) {
+static ovs_status open_ring(ovs_space *space, size_t capacity, uint64_t *base) {
     struct cuda_space *cuda = cuda_of(space);
     if (!(cuda->ring = calloc(1, sizeof *cuda->ring))) return out_of_heap();
     cuda->ring->frame = (struct frame){.size = capacity, .tier = OVS_FAST};
-    ovs_status status = map_arena(cuda, cuda->ring);
+    ovs_status status = map_ring(cuda, cuda->ring);
     if (!status && ovs_is_tracing()) status = mark_epoch(cuda, cuda->ring);
     if (status) close_ring(space);
-    else *arena = cuda->ring->arena;
+    else *base = cuda->ring->base;
     return status;
 }
 
@@ -180,15 +181,15 @@ static ovs_status begin(ovs_space *space, void *stream, bool every_stream) {
     struct cuda_space *cuda = cuda_of(space);
     retire_oldest(cuda);
     TRY(ensure_spare(cuda));
-    CUevent queued = every_stream ? cuda->everything : cuda->ring->spare->done;
-    TRY(every_stream ? cuda_mark_everything(cuda) : CU(cuda, cuEventRecord, queued, stream));
-    TRY(CU(cuda, cuStreamWaitEvent, cuda->copies, queued, 0));
+    CUevent queued = every_stream ? cuda->context_event : cuda->ring->spare->done;
+    TRY(every_stream ? cuda_record_context_event(cuda) : CU(cuda, cuEventRecord, queued, stream));
+    TRY(CU(cuda, cuStreamWaitEvent, cuda->copy_stream, queued, 0));
     uint64_t capacity = cuda->ring->frame.size, head = cuda->ring->head;
     return append(cuda, &(ovs_slot){0}, (head + capacity - 1) / capacity * capacity);
 }
 
 static uint64_t address_of(const struct cuda_ring *ring, uint64_t position) {
-    return ring->arena + position % ring->frame.size;
+    return ring->base + position % ring->frame.size;
 }
 
 /* Whether a slot that ends at `end` would overwrite this one. */
@@ -199,8 +200,8 @@ static bool in_the_way(const struct cuda_ring *ring, const struct cuda_slot *slo
 static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
     struct cuda_space *cuda = cuda_of(range->space);
     struct cuda_ring *ring = cuda->ring;
-    uint64_t home = range->home;
-    uint64_t start = ring->head + (home - ring->head) % OVS_ALIGNMENT, end = start + range->size;
+    uint64_t source = range->source;
+    uint64_t start = ring->head + (source - ring->head) % OVS_ALIGNMENT, end = start + range->size;
     if (range->size > ring->frame.size) return OVS_OK;
     for (struct cuda_slot *slot = ring->occupying; in_the_way(ring, slot, end); slot = slot->next)
         if (!slot->released) return OVS_OK;
@@ -214,12 +215,12 @@ static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
         uint64_t free_until = blocked ? slot->start + ring->frame.size : end;
         if (blocked && !slot->acquired) free_until = at;
         if (free_until > at) {
-            TRY(CU(cuda, cuMemcpyAsync, address_of(ring, at), home + (at - start), free_until - at,
-                   cuda->copies));
+            TRY(CU(cuda, cuMemcpyAsync, address_of(ring, at), source + (at - start), free_until - at,
+                   cuda->copy_stream));
             at = free_until;
         }
         if (!blocked) continue;
-        if (slot->acquired) TRY(CU(cuda, cuStreamWaitEvent, cuda->copies, slot->done, 0));
+        if (slot->acquired) TRY(CU(cuda, cuStreamWaitEvent, cuda->copy_stream, slot->done, 0));
         ring->occupying = slot->next;
     }
     TRY(append(cuda, range, start));

@@ -26,10 +26,10 @@ static void leave(ovs_space *space) {
 }
 
 static void destroy_copy_stream(struct cuda_space *cuda) {
-    if (cuda->everything) CU_UNDO(cuda, cuEventDestroy_v2, cuda->everything);
-    if (cuda->copies) CU_UNDO(cuda, cuStreamDestroy_v2, cuda->copies);
-    cuda->everything = NULL;
-    cuda->copies = NULL;
+    if (cuda->context_event) CU_UNDO(cuda, cuEventDestroy_v2, cuda->context_event);
+    if (cuda->copy_stream) CU_UNDO(cuda, cuStreamDestroy_v2, cuda->copy_stream);
+    cuda->context_event = NULL;
+    cuda->copy_stream = NULL;
     cuda->context = NULL;
 }
 
@@ -112,8 +112,8 @@ static ovs_status find_host_pages(struct cuda_space *cuda) {
 
 static ovs_status create_copy_stream(struct cuda_space *cuda) {
     TRY(enter(&cuda->base));
-    ovs_status status = CU(cuda, cuStreamCreate, &cuda->copies, CU_STREAM_NON_BLOCKING);
-    if (!status) status = CU(cuda, cuEventCreate, &cuda->everything, CU_EVENT_DISABLE_TIMING);
+    ovs_status status = CU(cuda, cuStreamCreate, &cuda->copy_stream, CU_STREAM_NON_BLOCKING);
+    if (!status) status = CU(cuda, cuEventCreate, &cuda->context_event, CU_EVENT_DISABLE_TIMING);
     leave(&cuda->base);
     return status;
 }
@@ -128,7 +128,7 @@ static ovs_status attach(struct cuda_space *cuda, CUcontext context) {
     return status;
 }
 
-ovs_status ovs_lodge(ovs_space *space, void *context) {
+ovs_status ovs_attach_context(ovs_space *space, void *context) {
     pthread_mutex_lock(&space->lock);
     ovs_status status = attach(cuda_of(space), context);
     pthread_mutex_unlock(&space->lock);
@@ -178,14 +178,14 @@ ovs_status ovs_open_cuda(const char *driver, int ordinal, uint64_t budget, uint6
 
 static struct driver interposed_driver;
 
-ovs_status ovs_load_guest_driver(const char *driver) {
+ovs_status ovs_load_interposed_driver(const char *driver) {
     struct driver loaded;
     TRY(load_driver(&loaded, driver));
     interposed_driver = loaded;
     return OVS_OK;
 }
 
-ovs_status ovs_open_guest(int ordinal, uint64_t budget, ovs_space **out) {
+ovs_status ovs_open_interposed(int ordinal, uint64_t budget, ovs_space **out) {
     if (!interposed_driver.cuInit) return fail(OVS_UNSUPPORTED, "the CUDA driver lacks a call");
     return new_space(&interposed_driver, ordinal, budget, UINT64_MAX, true, out);
 }

@@ -135,7 +135,7 @@ static bool has_room(const ovs_buffer *slots, ovs_piece piece, uint64_t around) 
            !((piece.address - slots->address - piece.offset) % OVS_GRANULE);
 }
 
-ovs_status ovs_repeat(ovs_buffer *buffer, uint64_t address) {
+ovs_status ovs_map_in_margin(ovs_buffer *buffer, uint64_t address) {
     ovs_piece whole = {address, .size = buffer->size};
     if (!has_room(buffer, whole, 0)) return fail(OVS_INVALID, "that is not in the buffer's margin");
     TRY(space_enter(buffer->space));
@@ -150,9 +150,10 @@ static ovs_status write_back(ovs_buffer *backing, ovs_piece piece) {
     uint64_t start = piece.address - piece.offset, end = piece.offset + piece.owned;
     for (uint64_t offset = piece.offset, size; offset < end; offset += size) {
         size = min_u64(end - offset, backing->page_size - offset % backing->page_size);
-        TRY(CU(cuda, cuMemcpyAsync, backing->address + offset, start + offset, size, cuda->copies));
+        TRY(CU(cuda, cuMemcpyAsync, backing->address + offset, start + offset, size,
+               cuda->copy_stream));
     }
-    return CU(cuda, cuStreamSynchronize, cuda->copies);
+    return CU(cuda, cuStreamSynchronize, cuda->copy_stream);
 }
 
 static ovs_status replace_pages(ovs_buffer *slots, ovs_buffer *backing, const ovs_piece *pieces,
@@ -228,7 +229,7 @@ static ovs_status grant_peer_access(struct cuda_space *cuda, int device) {
     return OVS_OK;
 }
 
-ovs_status ovs_admit_peer(ovs_space *space, int device) {
+ovs_status ovs_enable_peer_access(ovs_space *space, int device) {
     TRY(space_enter(space));
     return space_leave(space, grant_peer_access(cuda_of(space), device));
 }

@@ -10,20 +10,20 @@ from overspill.arrays.pager import ArrayPager
 from overspill.arrays.region import AccessKind, AccessWindow, ArrayPage, ArrayRegion, OpenAccess
 from overspill.memory import tracing
 from overspill.memory.native import BOTH, SLOW
-from overspill.memory.tracing import Use
+from overspill.memory.tracing import UseFlags
 from overspill.policy.paging.prefetch import BUDGETS_PER_LOOKAHEAD, StrideHistory
 
 Windows = Sequence[AccessWindow]
 
 
 class use:  # noqa: N801 - It is called like a function.
-    """This context declares work on the device. Unless it `brings`, pages stay where they are.
+    """This context declares work on the device. Unless it `promotes`, pages stay where they are.
 
     It may come before every launch, so it must cost little for pages that are resident.
     """
 
-    def __init__(self, pager: ArrayPager, windows: Windows, *, brings: bool = True) -> None:
-        self._pager, self._windows, self._promotes = pager, windows, brings
+    def __init__(self, pager: ArrayPager, windows: Windows, *, promotes: bool = True) -> None:
+        self._pager, self._windows, self._promotes = pager, windows, promotes
         self._blocks: list[tuple[list[OpenAccess], contextlib.ExitStack | None]] = []
 
     def __enter__(self) -> None:
@@ -39,7 +39,7 @@ class use:  # noqa: N801 - It is called like a function.
                     _page_in(pager, windows)
             if ranges is not None:
                 for window in windows:
-                    ranges.enter_context(_traced(window, Use.READ))
+                    ranges.enter_context(_traced(window, UseFlags.READ))
         except BaseException:
             self.__exit__()
             raise
@@ -82,7 +82,7 @@ def finish(pager: ArrayPager, windows: Windows) -> None:
 def view_on_cpu(pager: ArrayPager, window: AccessWindow) -> tuple[int, OpenAccess]:
     """Return where the region starts for the CPU, and the access that keeps that true."""
     region, pages, gpu = window.region, window.pages, pager.device.gpu
-    with _traced(window, Use.BY_CPU if gpu else Use.READ), pager:
+    with _traced(window, UseFlags.BY_CPU if gpu else UseFlags.READ), pager:
         if gpu:
             start, access = _view_on_host(pager, window)
         else:
@@ -221,11 +221,11 @@ def _conflicts_with_cpu(window: AccessWindow) -> bool:
     )
 
 
-def _traced(window: AccessWindow, how: Use) -> contextlib.AbstractContextManager[None]:
+def _traced(window: AccessWindow, how: UseFlags) -> contextlib.AbstractContextManager[None]:
     if not tracing.is_on():
         return contextlib.nullcontext()
     region, layout, pages, writes, _ = window
-    address, how = region.buffer.address, Use(how | Use.WRITTEN * writes)
+    address, how = region.buffer.address, UseFlags(how | UseFlags.WRITTEN * writes)
     if isinstance(pages, range) or not pages:
         return tracing.using(address + layout.offset, layout.span, how, region.label)
     first, *rest = ((address + n * region.page_size, region.pages[n].size) for n in pages)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from overspill._base.errors import ArgumentError, UnsupportedError
-from overspill.arrays.devices import Card, ordinal_of
+from overspill.arrays.devices import ArrayDevice, ordinal_of
 from overspill.arrays.pager import ArrayPager
 from overspill.arrays.region import AccessWindow
 from overspill.memory.gpu import Gpu
@@ -12,7 +12,7 @@ from overspill.memory.native import FAST
 DEVICE, HOST = "device", "host"
 
 
-def is_device(where: object, device: Card) -> bool:
+def is_device(where: object, device: ArrayDevice) -> bool:
     """Return whether the user named the array's device, and not the host."""
     if isinstance(place := _place_of(where, device), int):
         raise ArgumentError(
@@ -35,7 +35,7 @@ def advise(
     peers = [_peer(device, place) for place in places if isinstance(place, int)]
     with pager:
         for peer in peers:
-            pager.space.admit_peer(peer.ordinal)
+            pager.space.enable_peer_access(peer.ordinal)
             device.peers[peer.ordinal] = peer
         if HOST in places and device.gpu:
             _pin_ahead(pager, window)
@@ -52,7 +52,7 @@ def advise(
             _mark(region.prefers_host, pages, on_device is False)
 
 
-def _place_of(where: object, device: Card) -> str | int:
+def _place_of(where: object, device: ArrayDevice) -> str | int:
     """Return `DEVICE`, `HOST`, or the ordinal of another GPU."""
     if (word := str(where).strip().lower()) in (DEVICE, HOST):
         return word
@@ -65,7 +65,7 @@ def _place_of(where: object, device: Card) -> str | int:
     return DEVICE if ordinal == device.ordinal else HOST if ordinal is None else ordinal
 
 
-def _peer(device: Card, ordinal: int) -> Gpu:
+def _peer(device: ArrayDevice, ordinal: int) -> Gpu:
     if gpu := device.gpu:
         peer = device.peers.get(ordinal) or Gpu(gpu.driver, ordinal)
         if gpu.driver.ask("cuDeviceCanAccessPeer", peer.handle, gpu.handle):

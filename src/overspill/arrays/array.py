@@ -12,7 +12,7 @@ from overspill._base.errors import ArgumentError, UnsupportedError
 from overspill.arrays import access, advice, exports
 from overspill.arrays.dtypes import DType, dtype_of
 from overspill.arrays.layout import Layout, SweepPlan
-from overspill.arrays.pager import Memory, Paged
+from overspill.arrays.pager import ArrayMemory, PagedMemory
 from overspill.arrays.streams import stream_of
 from overspill.arrays.sweep import sweep
 
@@ -28,8 +28,8 @@ class Array:
 
     __slots__ = ("__weakref__", "_export", "_layout", "_memory", "_name")
 
-    def __init__(self, memory: Memory, layout: Layout, name: str | None = None) -> None:
-        if not isinstance(memory, Memory):
+    def __init__(self, memory: ArrayMemory, layout: Layout, name: str | None = None) -> None:
+        if not isinstance(memory, ArrayMemory):
             raise ArgumentError("An array is made by a space: Space().array(shape, dtype).")
         self._memory, self._layout, self._name = memory, layout, name
 
@@ -124,7 +124,7 @@ class Array:
             writable: If False, read-mostly pages keep their copies on the GPU too.
         """
         memory, layout = self._memory, self._layout
-        if not isinstance(memory, Paged) and not memory.device.gpu:
+        if not isinstance(memory, PagedMemory) and not memory.device.gpu:
             owner = memory.export(layout)
             return exports.as_numpy(memory.address, layout, owner, writable=writable)
         memory = self._paged("numpy()")
@@ -213,8 +213,8 @@ class Array:
         owner = memory.export(self._layout)
         return exports.as_capsule(memory.address, self._layout, owner, device, max_version)
 
-    def _paged(self, purpose: str) -> Paged:
-        if not isinstance(self._memory, Paged):
+    def _paged(self, purpose: str) -> PagedMemory:
+        if not isinstance(self._memory, PagedMemory):
             raise UnsupportedError(
                 f"{purpose} is for a space's arrays. A chunk, and imported memory, stay on the "
                 "device: reach them with a kernel, or with overspill.copy()."
@@ -227,7 +227,7 @@ class Chunk(Array):
 
     __slots__ = ("start", "stop")
 
-    def __init__(self, memory: Memory, rows: range, whole: Layout) -> None:
+    def __init__(self, memory: ArrayMemory, rows: range, whole: Layout) -> None:
         super().__init__(memory, Layout.packed((len(rows), *whole.shape[1:]), whole.dtype))
         self.start, self.stop = rows.start, rows.stop
 
@@ -235,7 +235,7 @@ class Chunk(Array):
 class Chunks(Iterator[Chunk]):
     """This is a sweep. It ends when it is exhausted, closed or dropped, or at the end of `with`."""
 
-    def __init__(self, memory: Paged, plan: SweepPlan) -> None:
+    def __init__(self, memory: PagedMemory, plan: SweepPlan) -> None:
         self._sweep, self._layout = sweep(memory, plan), plan.layout
 
     def __next__(self) -> Chunk:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from overspill._base.errors import OverspillError
 from overspill._base.sizes import MIB
-from overspill.arrays.devices import Card
+from overspill.arrays.devices import ArrayDevice
 from overspill.arrays.region import ArrayPage, ArrayRegion
 from overspill.memory.space import OwnedSpace
 
@@ -14,7 +14,7 @@ _READ_BYTES = 16 * MIB
 
 
 class WriteAudit:
-    def __init__(self, space: OwnedSpace, device: Card, *, is_on: bool) -> None:
+    def __init__(self, space: OwnedSpace, device: ArrayDevice, *, is_on: bool) -> None:
         self._space, self._device, self.is_on = space, device, is_on
         self.digests: dict[ArrayRegion, dict[int, bytes]] = {}
 

@@ -17,7 +17,7 @@ from overspill.arrays.array import Array
 from overspill.arrays.devices import driver
 from overspill.arrays.dtypes import DType
 from overspill.arrays.layout import Layout
-from overspill.arrays.pager import Memory, Paged
+from overspill.arrays.pager import ArrayMemory, PagedMemory
 from overspill.arrays.streams import current_streams, stream_of
 from overspill.memory.budget import ClientCounters
 from overspill.memory.copy_streams import TwoWayPipeline
@@ -31,13 +31,13 @@ class _CopyEnd(NamedTuple):
     address: int
     layout: Layout
     ordinal: int | None = None  # It is None for the host's memory.
-    memory: Memory | None = None
+    memory: ArrayMemory | None = None
     producer: int | None = None  # `__cuda_array_interface__` says to follow this stream.
 
     def cuts(self) -> set[int]:
         """Return the offsets at which its tier changes, since no copy may cross those."""
         start, size = self.layout.offset, self.layout.nbytes
-        runs = self.memory.region.runs(start, size) if isinstance(self.memory, Paged) else []
+        runs = self.memory.region.runs(start, size) if isinstance(self.memory, PagedMemory) else []
         return {0, size, *(offset - start for offset, _, _ in runs)}
 
 
@@ -105,9 +105,9 @@ def copy(dst: Any, src: Any, stream: Any) -> None:
         return
     with contextlib.ExitStack() as declared:
         for end in (source, to):
-            if isinstance(end.memory, Paged):
+            if isinstance(end.memory, PagedMemory):
                 window = end.memory.window(end.layout, writes=end is to)
-                declared.enter_context(access.use(end.memory.pager, [window], brings=False))
+                declared.enter_context(access.use(end.memory.pager, [window], promotes=False))
         if ordinals := [end.ordinal for end in (source, to) if end.ordinal is not None]:
             with (pair := copier(ordinals[0], ordinals[-1])).lock:
                 pair.copy(to, source, stream)

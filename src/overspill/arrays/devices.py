@@ -11,7 +11,7 @@ from ctypes import byref, c_int, c_uint64
 from overspill._base.errors import ArgumentError, OverspillError, UnsupportedError, warn
 from overspill._base.ram import read_ram
 from overspill.arrays.streams import current_streams
-from overspill.machine.selection.default import default_choice
+from overspill.machine.selection.default import default_gpu_selection
 from overspill.memory.driver import INTEGRATED, NO_DEVICE, Driver
 from overspill.memory.gpu import Gpu
 from overspill.memory.space import UNLIMITED
@@ -25,7 +25,7 @@ def driver() -> Driver:
     return Driver()
 
 
-class Card:
+class ArrayDevice:
     """This is the GPU that arrays are on. For the CPU, `ordinal` and `gpu` are None."""
 
     def __init__(self, ordinal: int | None) -> None:
@@ -119,6 +119,6 @@ def _default_ordinal() -> int:
         if driver().current_context():
             return driver().ask("cuCtxGetDevice")
     uuids = driver().uuids()
-    if len(uuids) < 2 or not (choice := default_choice(os.environ, sys.executable)):
+    if len(uuids) < 2 or not (choice := default_gpu_selection(os.environ, sys.executable)):
         return 0
-    return next((n for n, uuid in enumerate(uuids) if choice.gpus[0].own_uuid(uuid)), 0)
+    return next((n for n, uuid in enumerate(uuids) if choice.gpus[0].matching_uuid(uuid)), 0)

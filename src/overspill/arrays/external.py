@@ -11,9 +11,9 @@ import numpy as np
 from overspill._base.errors import ArgumentError, OverspillError
 from overspill._base.sizes import Size, parse_size
 from overspill.arrays.array import Array
-from overspill.arrays.devices import Card, ordinal_of
+from overspill.arrays.devices import ArrayDevice, ordinal_of
 from overspill.arrays.layout import Layout
-from overspill.arrays.pager import Memory
+from overspill.arrays.pager import ArrayMemory
 
 _OPAQUE_FD = 1
 _FLAGS_AND_RESERVED = (("flags", c_uint), ("reserved", c_uint * 16))
@@ -41,7 +41,7 @@ class BufferDescription(ctypes.Structure):
 def import_memory(fd: Any, size: Size, device: Any, dedicated: bool) -> Array:
     if (nbytes := parse_size(size, name="size")) <= 0:
         raise ArgumentError(f"Cannot import {size!r}. Give Vulkan's allocationSize.")
-    if not (gpu := (found := Card(ordinal_of(device))).gpu):
+    if not (gpu := (found := ArrayDevice(ordinal_of(device))).gpu):
         raise ArgumentError("Exported memory belongs to a GPU. Name the one that Vulkan used.")
     own = _duplicate(fd)  # CUDA takes it over, if the import succeeds.
     handle = HandleDescription(type=_OPAQUE_FD, fd=own, size=nbytes, flags=bool(dedicated))
@@ -57,7 +57,7 @@ def import_memory(fd: Any, size: Size, device: Any, dedicated: bool) -> Array:
         ) from None
     buffer = byref(BufferDescription(size=nbytes))
     address = gpu.own("cuExternalMemoryGetMappedBuffer", "cuMemFree_v2", memory, buffer)
-    return Array(Memory(found, address), Layout.packed((nbytes,), np.dtype(np.uint8)))
+    return Array(ArrayMemory(found, address), Layout.packed((nbytes,), np.dtype(np.uint8)))
 
 
 def _duplicate(fd: Any) -> int:

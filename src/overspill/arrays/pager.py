@@ -14,7 +14,7 @@ from overspill._base.errors import BudgetError, NoRoomError, OverspillError, war
 from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill._base.sizes import GRANULE, Size, format_enough, format_size, parse_size
 from overspill.arrays.audit import WriteAudit
-from overspill.arrays.devices import Card, ordinal_of
+from overspill.arrays.devices import ArrayDevice, ordinal_of
 from overspill.arrays.layout import Layout
 from overspill.arrays.region import AccessWindow, ArrayRegion, ExportedView
 from overspill.arrays.residency import Residency
@@ -22,7 +22,7 @@ from overspill.memory import spill
 from overspill.memory.space import OwnedSpace
 from overspill.policy.paging.prefetch import spread
 from overspill.quota.protocol import CPU
-from overspill.quota.tenancy import Application
+from overspill.quota.tenancy import TenantOptions
 
 _DEFAULT_SHARE_OF_FREE = 0.75
 _STRAY_PAGES = 2
@@ -41,7 +41,7 @@ class ArrayPager:
         device_name: object,
         host_limit: Size | None,
         spill_dir: str | os.PathLike[str] | None,
-        application: Application,
+        tenant_options: TenantOptions,
         debug: bool,
     ) -> None:
         ram = read_ram()
@@ -50,7 +50,7 @@ class ArrayPager:
             pinned = parse_size(host_limit, name="host limit", whole=ram.total)
         if budget is not None:  # A mistake is reported before CUDA starts, which is slow.
             parse_size(budget, name="budget")
-        self.device = device = Card(ordinal_of(device_name))
+        self.device = device = ArrayDevice(ordinal_of(device_name))
         self.most_budget = most = _budget_on(device, budget)  # A lease may grant less.
         self.idle_slots: list[Any] = []  # Sweeps reuse these. They go first when room is short.
         self.ring_users: dict[Callable[[], object], int] = {}
@@ -59,7 +59,7 @@ class ArrayPager:
         self._process = os.getpid()
         self._deferred: deque[Callable[[], None]] = deque()
         self._folder = None if (gpu := device.gpu) else spill.choose_folder(spill_dir)
-        lease = application.lease_or_share(gpu.driver.uuids()[gpu.ordinal] if gpu else CPU)
+        lease = tenant_options.open_lease(gpu.driver.uuids()[gpu.ordinal] if gpu else CPU)
         try:
             granted = lease.begin(most, 0) if lease else most
             if self._folder is not None:
@@ -68,7 +68,7 @@ class ArrayPager:
             elif gpu:
                 pinned = min(pinned, lease.host_limit) if lease else pinned
                 space = OwnedSpace.on_gpu(gpu.ordinal, granted, pinned, gpu.driver.path)
-                space.keep_windows()
+                space.keep_copy_windows()
             self.space, self._lease = space, lease
             self._unlocked = threading.Condition(space.lock)
             self.audit = WriteAudit(space, device, is_on=debug)
@@ -85,7 +85,7 @@ class ArrayPager:
         if os.getpid() != self._process:
             raise OverspillError("A space cannot be used after a fork. Make one in this process.")
         if self._lease:
-            self._lease.settle(lambda: not self.device.is_capturing(), lambda: None)
+            self._lease.follow_grant(lambda: not self.device.is_capturing(), lambda: None)
         self.space.lock.acquire()
         try:
             self._run_deferred()
@@ -197,7 +197,7 @@ class ArrayPager:
             )
 
 
-def _budget_on(device: Card, budget: Size | None) -> int:
+def _budget_on(device: ArrayDevice, budget: Size | None) -> int:
     free, total = device.free_and_total()
     most = int(free * _DEFAULT_SHARE_OF_FREE)
     if budget is not None and (most := parse_size(budget, name="budget", whole=total)) < GRANULE:
@@ -209,10 +209,10 @@ def _budget_on(device: Card, budget: Size | None) -> int:
     return 0 if device.is_integrated else most
 
 
-class Memory:
+class ArrayMemory:
     """These are the bytes behind arrays. The program gets their address only after `export`."""
 
-    def __init__(self, device: Card, address: int) -> None:
+    def __init__(self, device: ArrayDevice, address: int) -> None:
         self.device, self.address = device, address
 
     def use_on(self, stream: int | None) -> None:
@@ -226,13 +226,13 @@ class Memory:
         return self
 
 
-class Paged(Memory):
+class PagedMemory(ArrayMemory):
     """This is the memory of a space's array. Its region is freed when it is collected."""
 
     def __init__(self, pager: ArrayPager, region: ArrayRegion) -> None:
         super().__init__(pager.device, region.buffer.address)
         self.pager, self.region = pager, region
-        self.aliased: Paged | None = None  # These addresses may show that memory's pages.
+        self.aliased: PagedMemory | None = None  # These addresses may show that memory's pages.
         weakref.finalize(self, pager.defer, lambda: pager.free(region)).atexit = False
 
     def export(self, layout: Layout | None) -> object:

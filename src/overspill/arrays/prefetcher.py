@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from overspill._base.errors import OverspillError
 from overspill._base.sizes import GRANULE, round_up
 from overspill.arrays.layout import SweepPlan
-from overspill.arrays.pager import Paged
+from overspill.arrays.pager import PagedMemory
 from overspill.arrays.region import AccessKind, ExportedView
 from overspill.arrays.slots import take_slots
 from overspill.arrays.staging import ChunkStager, StagedChunk
@@ -25,7 +25,7 @@ _CHUNKS_IN_RAM = 3
 class CpuSweepPrefetcher:
     """On the CPU a chunk is used in place, while the pipeline reads the next ones from the disk."""
 
-    def __init__(self, memory: Paged, plan: SweepPlan) -> None:
+    def __init__(self, memory: PagedMemory, plan: SweepPlan) -> None:
         self._plan, self._buffer, pager = plan, memory.region.buffer, memory.pager
         self._pager, self._pipeline = pager, Pipeline(pager.space)
         self.address = 0  # This is the current chunk's.
@@ -66,7 +66,7 @@ class GpuSweepPrefetcher:
     for as long as a framework's view of a slot does.
     """
 
-    def __init__(self, memory: Paged, gpu: Gpu, plan: SweepPlan) -> None:
+    def __init__(self, memory: PagedMemory, gpu: Gpu, plan: SweepPlan) -> None:
         self._memory, self._plan = memory, plan
         self.window = window = memory.window(plan.layout)
         self._pager, self._region = pager, region = memory.pager, memory.region
@@ -74,7 +74,7 @@ class GpuSweepPrefetcher:
         self.address = self._index = 0  # These are the current chunk's.
         self._staged: StagedChunk | None = None  # This is the current chunk, if it has a slot.
         self._stager: ChunkStager | None = None
-        self._alias: Paged | None = None  # These slots' addresses show the array's own pages.
+        self._alias: PagedMemory | None = None  # These slots' addresses show the array's own pages.
         self._views: weakref.WeakKeyDictionary[ExportedView, int] = weakref.WeakKeyDictionary()
         """This maps each live view of a chunk to the chunk's index."""
         self._earlier_views = weakref.WeakSet(region.chunk_exports)
@@ -171,7 +171,9 @@ class GpuSweepPrefetcher:
             chunks = []
             for each in self._reachable():
                 owned = 0 if stager.missed_write and not each.is_dirty else each.owned
-                chunks.append(native.Piece(each.base + each.offset, each.offset, each.size, owned))
+                chunks.append(
+                    native.AliasedChunk(each.base + each.offset, each.offset, each.size, owned)
+                )
             try:
                 if chunks:
                     stager.slots.alias(self._memory, chunks, is_required)

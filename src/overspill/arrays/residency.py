@@ -9,9 +9,9 @@ from ctypes import byref, c_int
 from overspill._base.errors import NoRoomError, OverspillError
 from overspill._base.sizes import format_enough, format_size
 from overspill.arrays.audit import WriteAudit
-from overspill.arrays.devices import Card
+from overspill.arrays.devices import ArrayDevice
 from overspill.arrays.region import AccessKind, ArrayPage, ArrayRegion
-from overspill.memory.hashing import Hasher, Kernel
+from overspill.memory.hashing import GpuPageHasher, Hasher
 from overspill.memory.native import BOTH, FAST, SLOW, ThreadBusyError
 from overspill.memory.space import OwnedSpace, PageMove
 from overspill.policy.paging.eviction import Reuse
@@ -23,7 +23,7 @@ _FREE_MEMORY = "Free memory, or raise host_limit."
 
 class Residency:
     def __init__(
-        self, space: OwnedSpace, device: Card, audit: WriteAudit, trim: Callable[[], None]
+        self, space: OwnedSpace, device: ArrayDevice, audit: WriteAudit, trim: Callable[[], None]
     ) -> None:
         """`trim` frees the memory that is only cached, before anything is evicted."""
         self._space, self._device, self._audit, self._trim = space, device, audit, trim
@@ -43,7 +43,7 @@ class Residency:
         for page in region.pages:
             self.eviction.forget(page)
 
-    def hash_kernel(self) -> Kernel | None:
+    def hash_kernel(self) -> GpuPageHasher | None:
         """Load the hash kernel. If the GPU refuses, no page can be proved to be clean."""
         if self._device.gpu:
             with contextlib.suppress(OverspillError):

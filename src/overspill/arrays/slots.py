@@ -12,7 +12,7 @@ from typing import NamedTuple
 from overspill._base.errors import NoRoomError
 from overspill._base.sizes import GRANULE, format_enough, format_size
 from overspill.arrays.layout import SweepPlan
-from overspill.arrays.pager import ArrayPager, Paged
+from overspill.arrays.pager import ArrayPager, PagedMemory
 from overspill.arrays.region import ArrayRegion
 from overspill.memory import hashing, native, tracing
 from overspill.memory.copy_streams import TwoWayPipeline
@@ -29,7 +29,9 @@ _log = logging.getLogger(__name__)
 class WriteDetector:
     """It hashes a range before and after its use. The kernel reads its spans from pinned memory."""
 
-    def __init__(self, kernel: hashing.Kernel, stream: int, spans: int, on_gpu: int, on_host: int):
+    def __init__(
+        self, kernel: hashing.GpuPageHasher, stream: int, spans: int, on_gpu: int, on_host: int
+    ):
         self._kernel, self._stream, self._spans = kernel, stream, spans
         self._on_gpu, self._on_host, self._count = on_gpu, on_host, 0
 
@@ -78,14 +80,14 @@ class SweepSlots:
             region = pager.allocate(size, min(size, LARGEST_PAGE), _NAME)
         finally:
             pager.space.set_margin(0)
-        self.memory = Paged(pager, region)
-        tracing.name(region.buffer.address, size, _NAME, tracing.Kind.SCRATCH)
+        self.memory = PagedMemory(pager, region)
+        tracing.name(region.buffer.address, size, _NAME, tracing.NameKind.SCRATCH)
         self.buffer, region.buffer.is_private = region.buffer, False
         self._gpu = gpu = Gpu(gpu.driver, gpu.ordinal)
         self.pipeline = TwoWayPipeline(gpu, gpu, MOST_SLOTS, pager.space.budget.counters)
         self.mappings = [self.buffer.address + slot * spacing for slot in range(MOST_SLOTS)]
         for start in self.mappings[1:]:
-            self.buffer.repeat(start)
+            self.buffer.map_in_margin(start)
         self.count = 0  # The current sweep divides the room into so many slots.
         self.detectors: list[SlotDetectors] = []
         _log.info("A sweep takes %s of the budget for its slots.", format_size(size))
@@ -105,7 +107,9 @@ class SweepSlots:
                     self.detectors.append(SlotDetectors(chunk, head, tail))
         return bool(self.detectors)
 
-    def alias(self, backing: Paged, chunks: list[native.Piece], is_required: bool) -> None:
+    def alias(
+        self, backing: PagedMemory, chunks: list[native.AliasedChunk], is_required: bool
+    ) -> None:
         """Map the array's own pages at the addresses of those chunks, and free all the room."""
         try:
             self.buffer.alias(backing.region.buffer, chunks, is_required)

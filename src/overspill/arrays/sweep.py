@@ -9,11 +9,11 @@ from collections.abc import Generator
 from overspill._base.errors import OverspillError
 from overspill.arrays import access
 from overspill.arrays.layout import Layout, SweepPlan
-from overspill.arrays.pager import Memory, Paged
+from overspill.arrays.pager import ArrayMemory, PagedMemory
 from overspill.arrays.prefetcher import CpuSweepPrefetcher, GpuSweepPrefetcher
 from overspill.arrays.region import AccessKind, AccessWindow, OpenAccess
 from overspill.memory import tracing
-from overspill.memory.tracing import Use
+from overspill.memory.tracing import UseFlags
 from overspill.policy.paging.prefetch import spread
 
 _Prefetcher = CpuSweepPrefetcher | GpuSweepPrefetcher
@@ -22,7 +22,7 @@ _on_last_chunk: dict[_Sweep, tuple[int, int]] = {}
 """These sweeps are in the order in which they got there, with their threads and chunk counts."""
 
 
-def sweep(memory: Paged, plan: SweepPlan) -> Generator[tuple[Memory, range], None, None]:
+def sweep(memory: PagedMemory, plan: SweepPlan) -> Generator[tuple[ArrayMemory, range], None, None]:
     """Yield each chunk's memory and rows."""
     state = _Sweep(memory, plan)
     try:
@@ -42,12 +42,12 @@ def sweep(memory: Paged, plan: SweepPlan) -> Generator[tuple[Memory, range], Non
         memory.pager.defer(state.end, waits=True)
 
 
-class _ChunkMemory(Memory):
+class _ChunkMemory(ArrayMemory):
     """These are a chunk's bytes until the sweep goes on. A loop's variable then keeps nothing."""
 
-    def __init__(self, memory: Paged, prefetcher: _Prefetcher) -> None:
+    def __init__(self, memory: PagedMemory, prefetcher: _Prefetcher) -> None:
         self.device, self._lock = memory.device, memory.pager.space.lock
-        self.current: tuple[Paged, _Prefetcher] | None = memory, prefetcher
+        self.current: tuple[PagedMemory, _Prefetcher] | None = memory, prefetcher
 
     @property
     def address(self) -> int:  # type: ignore[override]
@@ -63,7 +63,7 @@ class _ChunkMemory(Memory):
             memory, prefetcher = self._require_current()
             return prefetcher.export() if isinstance(prefetcher, GpuSweepPrefetcher) else memory
 
-    def _require_current(self) -> tuple[Paged, _Prefetcher]:
+    def _require_current(self) -> tuple[PagedMemory, _Prefetcher]:
         if self.current is None:
             raise OverspillError(
                 "This chunk is over: its sweep has gone on, and another may be in its place. Use "
@@ -73,7 +73,7 @@ class _ChunkMemory(Memory):
 
 
 class _Sweep:
-    def __init__(self, memory: Paged, plan: SweepPlan) -> None:
+    def __init__(self, memory: PagedMemory, plan: SweepPlan) -> None:
         self._memory, self._plan = memory, plan
         self.pager, self._region = memory.pager, memory.region
         self._window = memory.window(plan.layout, writes=plan.writes)
@@ -99,7 +99,7 @@ class _Sweep:
         if gpu and not pager.device.is_integrated:
             access.warn_of_views(region, region.written_in_place().intersection(window.pages))
 
-    def advance(self, index: int) -> Memory:
+    def advance(self, index: int) -> ArrayMemory:
         if (prefetcher := self._prefetcher) is None:
             raise OverspillError(
                 f"The sweep of {self._region.label} was ended by another access to the same "
@@ -112,7 +112,7 @@ class _Sweep:
             self._chunk_access = region.open(region.pages_in(offset, size), AccessKind.KERNEL)
         if tracing.is_on():
             is_staged = not (is_in_place and self.pager.device.gpu)
-            how = Use(Use.WRITTEN * plan.writes | Use.STAGED * is_staged)
+            how = UseFlags(UseFlags.WRITTEN * plan.writes | UseFlags.STAGED * is_staged)
             tracing.use(region.buffer.address + offset, size, how)
         if self.pager.audit.is_on and not plan.writes:
             self._digest = (address, size, self.pager.audit.digest(address, size))

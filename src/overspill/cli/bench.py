@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from overspill._base.sizes import parse_size
-from overspill.cli.machine import DRIVER_SECONDS, Json, show
+from overspill.cli.common import DRIVER_SECONDS, Json, show
 from overspill.cli.terminal import stream
 from overspill.machine import live, pcie
-from overspill.machine.facts import Gpu
+from overspill.machine.facts import GpuFacts
 from overspill.machine.live.deadline import Deadline
 from overspill.memory.link_bench import measure_link
 
@@ -33,7 +33,7 @@ def link(
     """Measure copies each way and both at once, and zero-copy reads, beside the link's rate."""
     ordinal, uuid, nbytes, speeds = measure_link(gpu, parse_size(size, name="size"))
     facts = live.read_gpus(Deadline(DRIVER_SECONDS))  # The link has not slowed down to idle yet.
-    card = facts.gpu_with(uuid) or Gpu(uuid=uuid)
+    card = facts.gpu_with(uuid) or GpuFacts(uuid=uuid)
     name, rate = pcie.link_of(card, facts) or (None, None)
     if as_json:
         result = {"name": card.name, "uuid": card.uuid, "link": name, "size_bytes": nbytes}

@@ -11,9 +11,9 @@ import typer
 
 from overspill._base.errors import CheckpointError
 from overspill._base.sizes import counted, format_size
-from overspill.cli.machine import Json
+from overspill.cli.common import Json
 from overspill.cli.paths import expanded
-from overspill.cli.terminal import inert, say, stream
+from overspill.cli.terminal import escape_controls, say, stream
 
 if TYPE_CHECKING:
     from overspill.state.checkpoint.folder import CheckpointFolder
@@ -136,4 +136,4 @@ def _rendered(described: dict[str, Any]) -> str:
             lines.append(f"  {key!r}: {entry['kind']}, {counted(len(items), 'tensor')}, {size}")
         else:
             lines.append(f"  {key!r}: {entry['value']!r:.60}" if "value" in entry else f"  {key!r}")
-    return inert("\n".join(lines)) + "\n"
+    return escape_controls("\n".join(lines)) + "\n"

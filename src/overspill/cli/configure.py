@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from overspill._base.errors import ArgumentError
-from overspill.cli.machine import DRIVER_SECONDS, From, MoreFiles, Root, saved_files, show
+from overspill.cli.common import DRIVER_SECONDS, From, MoreFiles, Root, saved_files, show
 from overspill.cli.terminal import stream
 from overspill.diagnostics.host.configure import Purpose, plan_for, plan_undo
 from overspill.diagnostics.host.edits import write_all

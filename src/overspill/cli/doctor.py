@@ -8,15 +8,15 @@ from typing import Annotated
 import typer
 
 from overspill._base.sizes import counted, format_size
-from overspill.cli.machine import From, Json, MoreFiles, saved_files, show
+from overspill.cli.common import From, Json, MoreFiles, saved_files, show
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say, stream
 from overspill.diagnostics.host.checks import DoctorFinding
 from overspill.diagnostics.host.checks.memory_mode import NAMES
 from overspill.diagnostics.host.doctor import json_report, read_live, run_checks
 from overspill.diagnostics.host.saved import bundle, read_saved
-from overspill.machine import wiring
-from overspill.machine.facts import Facts, Gpu
+from overspill.machine import coherency
+from overspill.machine.facts import Facts, GpuFacts
 from overspill.machine.live.deadline import Deadline
 
 _MARGIN = 13
@@ -46,7 +46,7 @@ def doctor(
     raise typer.Exit(any(finding.severity == "error" for finding in findings))
 
 
-def describe(gpu: Gpu) -> str:
+def describe(gpu: GpuFacts) -> str:
     addressing = {"ats": "ATS", "hmm": "HMM"}.get(gpu.addressing or "", gpu.addressing or "unknown")
     size = format_size(gpu.memory_bytes) if gpu.memory_bytes else None
     parts = (gpu.name or "name unknown", gpu.address, size, f"addressing mode {addressing}")
@@ -61,14 +61,14 @@ def _show_machine(facts: Facts) -> None:
         show(facts.driver + modules[facts.has_open_modules], "Driver", _MARGIN)
     if facts.kernel or facts.processor:
         show(" on ".join(filter(None, (facts.kernel, facts.processor))), "Linux", _MARGIN)
-    requested, active = wiring.requested_mode(facts), wiring.mode_in_force(facts)
+    requested, active = coherency.requested_mode(facts), coherency.mode_in_force(facts)
     show(f"{NAMES[active.mode]} ({active.reason})", "Memory mode", _MARGIN)
     if active.mode != "not_applicable":
         show(f"{NAMES[requested.mode]} ({requested.reason})", "Asked for", _MARGIN)
     if facts.ram_bytes:
-        share = wiring.gpu_bytes_in_ram(facts)
+        share = coherency.gpu_bytes_in_ram(facts)
         part = "an unknown part" if share is None else format_size(share) if share else "none"
-        if share and wiring.some_nodes_are_missing(facts):
+        if share and coherency.some_nodes_are_missing(facts):
             part = f"at least {part}"
         show(f"{format_size(facts.ram_bytes)}, of which {part} is GPU memory", "MemTotal", _MARGIN)
 

@@ -14,7 +14,7 @@ import typer
 from overspill._api import require
 from overspill._base.sizes import format_size, parse_size
 from overspill.cli.terminal import say, stream
-from overspill.cli.tracing import TraceOption, Tracer
+from overspill.cli.tracing import TraceOption, TraceWriter
 
 if TYPE_CHECKING:
     from overspill.generation.greedy import Generation
@@ -93,11 +93,11 @@ def generate(
 
 def _trace(arguments: list[str], path: Path) -> NoReturn:
     """In a child, so that the trace is written even if that is killed for lack of memory."""
-    from overspill.launcher.child import Child, exit_like, original_environment
+    from overspill.launcher.child import ChildProcess, exit_like, original_environment
 
-    with Tracer(path) as tracer:
+    with TraceWriter(path) as tracer:
         command = [sys.executable, "-P", "-m", "overspill", *arguments]
-        exit_code = Child(command, original_environment() | tracer.environment).wait()
+        exit_code = ChildProcess(command, original_environment() | tracer.environment).wait()
         line = tracer.finish(["overspill", *arguments])
     with contextlib.suppress(OSError):
         say(f"overspill: {line}")

@@ -17,7 +17,7 @@ _SEPARATORS = re.compile(r"""[\s=,:;@<>|&()\[\]{}'"`]+""")
 _HEAD_BYTES = 16 * MIB  # The stats file starts with the whole command line.
 
 
-def named_by(command: Sequence[str]) -> Iterator[Path]:
+def files_named_by(command: Sequence[str]) -> Iterator[Path]:
     """Yield the files that a command may read, as in `--config=F`, `-cF` or `sh -c "cat F"`."""
     yield Path("/proc/self/fd/0")
     for word in command:
@@ -26,7 +26,7 @@ def named_by(command: Sequence[str]) -> Iterator[Path]:
         yield from map(Path, filter(None, names))
 
 
-class Output:
+class OutputFile:
     """An OutputFile is opened before the work, so that a wrong path fails early, and written last.
 
     If another program has written the file by then, it is left alone, and `path` becomes a new one.
@@ -64,7 +64,7 @@ class Output:
             return self._replaces and os.path.samestat(os.fstat(self._fd), expanded(path).stat())
         return False
 
-    def spare(self, inputs: Iterable[Path], option: str, earlier: bytes) -> None:
+    def refuse_to_overwrite(self, inputs: Iterable[Path], option: str, earlier: bytes) -> None:
         """Refuse to overwrite `inputs`, or a file whose start does not match the pattern `earlier`.
 
         A program's other inputs cannot be detected, since Python only stats a cached module.

@@ -7,7 +7,7 @@ import typer
 
 from overspill._api import require
 from overspill._base.sizes import parse_size
-from overspill.cli.machine import Json, show
+from overspill.cli.common import Json, show
 from overspill.cli.terminal import stream
 from overspill.diagnostics.formatting import format_table
 from overspill.policy.platforms import PLATFORMS, THIS_MACHINE, find_platform, platform_key

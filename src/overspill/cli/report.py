@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from overspill._base.errors import ArgumentError
-from overspill.cli.output import Output
+from overspill.cli.output import OutputFile
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say
 
@@ -30,18 +30,18 @@ def report(
     ] = None,
 ) -> None:
     """Write a page that explains a trace: what cost most, and what to do about it."""
-    from overspill.diagnostics.trace.file import many_objects, read
+    from overspill.diagnostics.trace.file import gc_paused, read
     from overspill.diagnostics.trace.report.page import render
 
-    with many_objects():
+    with gc_paused():
         page = render(read(expanded(trace)))
     if output is None and not expanded(trace).is_file():
         raise ArgumentError(f"{trace} is no file for the page to go beside. Name a page with -o.")
     path = output or trace.with_suffix(".html")
-    with Output(path, "the page") as page_file:
+    with OutputFile(path, "the page") as page_file:
         if page_file.replaces(trace):
             raise ArgumentError(f"The page would replace the trace {trace}. Name another with -o.")
-        page_file.spare([], "-o", _EARLIER_PAGE)
+        page_file.refuse_to_overwrite([], "-o", _EARLIER_PAGE)
         with page_file.writing() as file:
             file.write(page)
     say(f"overspill: the report is in {path}")

@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 from overspill._base.errors import ArgumentError
-from overspill.cli.output import Output, named_by
+from overspill.cli.output import OutputFile, files_named_by
 from overspill.cli.paths import Socket
 from overspill.cli.terminal import say
-from overspill.cli.tracing import TraceOption, Tracer
+from overspill.cli.tracing import TraceOption, TraceWriter
 
 _NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # These are a shell's exit statuses.
 _EARLIER_STATS = rb'\{\s*"command": \[.*"exit_code": -?\d+,\s*"driver_found":'
@@ -80,26 +80,30 @@ def run(
     """Run an unmodified CUDA program, which then slows down instead of running out of memory."""
     from overspill.launcher.child import StartError, exit_like
     from overspill.launcher.run import launch
-    from overspill.launcher.settings import Settings
-    from overspill.quota.helpers import Forked
-    from overspill.quota.tenancy import Application
+    from overspill.launcher.settings import LaunchSettings
+    from overspill.quota.helpers import ForkedHelper
+    from overspill.quota.tenancy import TenantOptions
 
-    settings = Settings.of(budget, host_limit, staging, pack)
-    application = Application(
-        quota, name, gpu, wait, socket, lambda note: say(f"overspill: {note}"), Forked
+    settings = LaunchSettings.of(budget, host_limit, staging, pack)
+    tenant_options = TenantOptions(
+        quota, name, gpu, wait, socket, lambda note: say(f"overspill: {note}"), ForkedHelper
     )
-    if not daemon and application.needs_daemon:
+    if not daemon and tenant_options.needs_daemon:
         raise ArgumentError("A tenant's options need the daemon. Drop them, or --no-daemon.")
     with contextlib.ExitStack() as stack:
-        stats_file = None if stats is None else stack.enter_context(Output(stats, "the stats"))
+        stats_file = None if stats is None else stack.enter_context(OutputFile(stats, "the stats"))
         if stats_file:
-            stats_file.spare(named_by(command), "--stats", _EARLIER_STATS)
-        tracer = None if trace is None else stack.enter_context(Tracer(trace, named_by(command)))
+            stats_file.refuse_to_overwrite(files_named_by(command), "--stats", _EARLIER_STATS)
+        tracer = (
+            None
+            if trace is None
+            else stack.enter_context(TraceWriter(trace, files_named_by(command)))
+        )
         if stats_file and tracer and stats_file.replaces(tracer.path):
             raise ArgumentError("--stats and --trace name the same file. Give each its own.")
         try:
             tracing = tracer.environment if tracer else {}
-            report = launch(command, settings, application if daemon else None, tracing)
+            report = launch(command, settings, tenant_options if daemon else None, tracing)
         except StartError as error:
             say(f"overspill: cannot run {command[0]!r}: {error.strerror}. Check its path and mode.")
             status = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_EXECUTE

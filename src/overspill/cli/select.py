@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from overspill._base.errors import ArgumentError
+from overspill.cli.common import DRIVER_SECONDS, From, MoreFiles, Root, saved_files, show
 from overspill.cli.doctor import describe
-from overspill.cli.machine import DRIVER_SECONDS, From, MoreFiles, Root, saved_files, show
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say, stream
 from overspill.diagnostics.host import saved

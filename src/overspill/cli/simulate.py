@@ -9,9 +9,9 @@ import typer
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import is_percentage, parse_size
-from overspill.cli.machine import Json, show
+from overspill.cli.common import Json, show
 from overspill.cli.paths import expanded
-from overspill.cli.terminal import inert, stream
+from overspill.cli.terminal import escape_controls, stream
 from overspill.diagnostics.formatting import format_table
 from overspill.diagnostics.simulate.scenario import (
     FAULTS_IN_FLIGHT,
@@ -105,7 +105,9 @@ def simulate(
     rows = [_TENANT_HEADINGS]
     for each in result.tenants:
         counts = each.quota_frames, each.pages, each.requests, each.misses, each.global_lru_misses
-        rows.append([*(f"{count:,}" for count in counts), " ".join(inert(each.trace).split())])
+        rows.append(
+            [*(f"{count:,}" for count in counts), " ".join(escape_controls(each.trace).split())]
+        )
     if result.tenants:
         stream("\n" + format_table(rows, text_column=_TENANT_HEADINGS.index("Trace")))
 

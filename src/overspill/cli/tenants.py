@@ -16,7 +16,7 @@ from rich.text import Text
 from overspill._base.errors import OverspillError
 from overspill._base.sizes import format_size, parse_size
 from overspill.cli.paths import Socket
-from overspill.cli.terminal import inert, stream
+from overspill.cli.terminal import escape_controls, stream
 from overspill.quota import messages
 from overspill.quota.client import DaemonClient
 
@@ -57,7 +57,7 @@ def top(
             try:
                 screen.update(_render(_status(socket), is_live=True))
             except OverspillError as error:  # the daemon may come back
-                screen.update(Text(inert(str(error))))
+                screen.update(Text(escape_controls(str(error))))
 
 
 def suspend(name: Name, socket: Socket = None) -> None:
@@ -87,7 +87,7 @@ def _status(socket: Path | None) -> dict[str, Any]:
 
 def _change(request: messages.ChangeRequest, socket: Path | None) -> None:
     with DaemonClient(socket) as client:
-        stream(inert(client.ask(request, messages.DoneReply).message) + "\n")
+        stream(escape_controls(client.ask(request, messages.DoneReply).message) + "\n")
 
 
 def _console() -> Console:

@@ -6,19 +6,19 @@ import sys
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Return `text` with its control characters escaped, except for tabs and newlines."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def say(message: str) -> None:
-    print(inert(message), file=sys.stderr)
+    print(escape_controls(message), file=sys.stderr)
 
 
 def stream(text: str) -> None:
     """Write to standard output and flush. Control characters are escaped only on a terminal."""
     if sys.stdout is None:  # It was closed.
         return
-    text = inert(text) if sys.stdout.isatty() else text
+    text = escape_controls(text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from overspill.cli.output import Output
+from overspill.cli.output import OutputFile
 
 _EARLIER_TRACE = rb'\{"traceEvents":\[\s*\{"ph":"M","name":"overspill_trace"'
 
@@ -21,15 +21,15 @@ TraceOption = Annotated[
 ]
 
 
-class Tracer(contextlib.AbstractContextManager["Tracer"]):
+class TraceWriter(contextlib.AbstractContextManager["TraceWriter"]):
     """A Tracer records a child process's journal, and turns it into a trace file."""
 
     def __init__(self, path: Path, inputs: Iterable[Path] = ()) -> None:
         from overspill.diagnostics.trace.recording import Recording
 
         with contextlib.ExitStack() as stack:
-            self._output = stack.enter_context(Output(path, "the trace"))
-            self._output.spare(inputs, "--trace", _EARLIER_TRACE)
+            self._output = stack.enter_context(OutputFile(path, "the trace"))
+            self._output.refuse_to_overwrite(inputs, "--trace", _EARLIER_TRACE)
             self._recording = stack.enter_context(contextlib.closing(Recording()))
             self._stack = stack.pop_all()
         self.environment = self._recording.environment()
@@ -43,10 +43,10 @@ class Tracer(contextlib.AbstractContextManager["Tracer"]):
 
     def finish(self, command: Sequence[str]) -> str:
         """Write the file, and return a line about it. A failure leaves the exit status alone."""
-        from overspill.diagnostics.trace.file import dump, many_objects
+        from overspill.diagnostics.trace.file import dump, gc_paused
 
         try:
-            with many_objects():
+            with gc_paused():
                 trace = self._recording.trace(command)
                 with self._output.writing() as file:
                     dump(trace, file)

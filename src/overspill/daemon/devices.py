@@ -12,11 +12,11 @@ from overspill._base.errors import ArgumentError
 from overspill._base.ram import read_ram
 from overspill._base.sizes import format_size, parse_size
 from overspill.daemon.config import DaemonConfig
-from overspill.machine import live, wiring
+from overspill.machine import coherency, live
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.pcie import link_of
 from overspill.policy.quotas.pool import QuotaPool
-from overspill.policy.quotas.time_slices import Speeds
+from overspill.policy.quotas.time_slices import Bandwidths
 from overspill.policy.weights.cost import Machine
 from overspill.quota.protocol import CPU
 
@@ -35,7 +35,7 @@ class ServedDevice:
     index: int | None
     name: str
     total: int
-    speeds: Speeds
+    speeds: Bandwidths
     read_used: Callable[[], int | None] | None = None
     pool: QuotaPool = field(init=False)
     left_at: float = -1e9  # A tenant last ended on this GPU then.
@@ -66,7 +66,7 @@ class ServedDevice:
 def find_gpus() -> list[ServedDevice]:
     facts, found = live.read_gpus(Deadline(NVML_TIMEOUT_SECONDS)), []
     for gpu in facts.gpus:
-        if gpu.has_mig or wiring.is_integrated(gpu) or not (gpu.uuid and gpu.memory_bytes):
+        if gpu.has_mig or coherency.is_integrated(gpu) or not (gpu.uuid and gpu.memory_bytes):
             reason = "it is in MIG mode" if gpu.has_mig else "NVML gives no memory of its own"
             _log.warning("%s is not served: %s", gpu.label, reason)
             continue
@@ -119,8 +119,8 @@ def _pool_size(device: ServedDevice, config: DaemonConfig) -> int:
     return size
 
 
-def _speeds(machine: Machine) -> Speeds:
-    return Speeds(machine.fast_bytes_per_second, machine.link_bytes_per_second)
+def _speeds(machine: Machine) -> Bandwidths:
+    return Bandwidths(machine.fast_bytes_per_second, machine.link_bytes_per_second)
 
 
 def _used_bytes(handle: Any) -> int | None:

@@ -7,7 +7,7 @@ from overspill._base.errors import NoRoomError
 from overspill._base.sizes import format_size
 from overspill.daemon.admission import AdmissionControl, AdmissionError, Caller, user_name
 from overspill.daemon.devices import ServedDevice
-from overspill.policy.quotas.lease import UNLIMITED, Grant, Usage
+from overspill.policy.quotas.lease import UNLIMITED, Grant, QuotaUsage
 from overspill.policy.quotas.tenant import Tenant
 from overspill.quota.messages import DoneReply, ErrorReply, GrantReply, QueuedReply
 
@@ -24,7 +24,7 @@ class TenantRow:
         self.full_quota = tenant.quota  # This is more if the quota was cut when it rejoined.
         self._sent: GrantReply | None = None
         self._sent_at = 0.0
-        self._samples: deque[tuple[float, Usage]] = deque(maxlen=_SAMPLES)
+        self._samples: deque[tuple[float, QuotaUsage]] = deque(maxlen=_SAMPLES)
 
     def send_grant(self, grant: Grant, now: float) -> None:
         """Send a grant that has changed, and repeat one that is pending. Sample the usage too."""

@@ -28,7 +28,7 @@ class StartError(OSError):
     """The program itself could not be started."""
 
 
-class Child:
+class ChildProcess:
     """A Child is the running program. Create it before any thread, which must inherit its mask."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:

@@ -7,23 +7,23 @@ from contextlib import ExitStack
 
 from overspill._base.errors import OverspillError, warn
 from overspill.launcher import autostart, injection
-from overspill.launcher.server import Placer, listen
-from overspill.launcher.settings import Settings
+from overspill.launcher.server import PlacementServer, listen
+from overspill.launcher.settings import LaunchSettings
 from overspill.memory.space import DRIVER
-from overspill.quota.tenancy import Application
+from overspill.quota.tenancy import TenantOptions
 
 _FRAMEWORKS = ("torch", "cupy", "jax", "numba", "triton", "tensorflow")
-_enabled: tuple[Settings, Application] | None = None
+_enabled: tuple[LaunchSettings, TenantOptions] | None = None
 _for_life = ExitStack()  # This keeps a tenancy open until the process ends.
 
 
-def enable_here(settings: Settings, application: Application) -> None:
+def enable_here(settings: LaunchSettings, tenant_options: TenantOptions) -> None:
     global _enabled
-    if (asked := (settings, application)) == _enabled or _is_paged_already():
+    if (asked := (settings, tenant_options)) == _enabled or _is_paged_already():
         return
     driver, tenancy = injection.find_driver(os.environ), None
-    if application.needs_daemon:
-        tenancy = application.submit(sys.argv[0], settings, os.environ, driver is not None)
+    if tenant_options.needs_daemon:
+        tenancy = tenant_options.join(sys.argv[0], settings, os.environ, driver is not None)
     if driver is None and tenancy is None:
         warn("There is no NVIDIA driver here, so overspill.enable has nothing to page.")
         return
@@ -33,7 +33,7 @@ def enable_here(settings: Settings, application: Application) -> None:
             listener, name = listen()
             paged = injection.inject(os.environ | leased, settings, driver, name, sys.executable)
             os.environ.update(paged | leased)
-            Placer(listener).start()
+            PlacementServer(listener).start()
             ctypes.CDLL(f"{paged[injection.LINKS_FOLDER]}/{DRIVER}", os.RTLD_NOW | os.RTLD_GLOBAL)
             if settings.staging:
                 autostart.watch_for_pytorch()
@@ -53,7 +53,7 @@ def _is_paged_already() -> bool:
         driver = ctypes.CDLL(DRIVER, os.RTLD_NOW | os.RTLD_NOLOAD)
     except OSError:
         return False
-    if hasattr(driver, "ovs_run_account"):
+    if hasattr(driver, "ovs_run_device_stats"):
         warn(
             "This process is paged already, by overspill run or by its parent. Those settings "
             "stay, and overspill.enable does nothing."

@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import overspill
+from overspill._base import package
 from overspill._base.errors import UnsupportedError
-from overspill.launcher.settings import POD_ROOT, PREFIX, Settings
-from overspill.machine.selection.default import default_choice
+from overspill.launcher.settings import POD_ROOT, PREFIX, LaunchSettings
+from overspill.machine.selection.default import default_gpu_selection
 from overspill.memory import native, spill
 from overspill.memory.native import library_path
 from overspill.memory.space import DRIVER
@@ -80,10 +80,14 @@ def _make_links(driver: Path) -> Path:
 
 
 def inject(
-    environment: Mapping[str, str], settings: Settings, driver: Path, launcher: str, program: str
+    environment: Mapping[str, str],
+    settings: LaunchSettings,
+    driver: Path,
+    launcher: str,
+    program: str,
 ) -> dict[str, str]:
     """Return the environment that pages a program. `launcher` names the placement socket."""
-    if choice := default_choice(environment, program):
+    if choice := default_gpu_selection(environment, program):
         environment = {**environment, **choice.environment}
     links = _make_links(driver)
     result = _without_injection(environment) | settings.environment()
@@ -93,7 +97,7 @@ def inject(
     result["ASAN_OPTIONS"] = _joined("verify_asan_link_order=0", result.get("ASAN_OPTIONS"))
     if settings.staging:
         result["PYTHONPATH"] = _joined(str(links), result.get("PYTHONPATH"))
-        result[PREFIX + "PACKAGE"] = "\n".join([overspill.__file__, *overspill.__path__])
+        result[PREFIX + "PACKAGE"] = "\n".join([str(package.__file__), *package.__path__])
     return GROW_AS_NEEDED | result if settings.has_budget else result
 
 

@@ -31,7 +31,7 @@ def listen() -> tuple[socket.socket, str]:
     return socket.create_server("\0" + name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN), name
 
 
-class Placer:
+class PlacementServer:
     """A placement server answers each process's access reports with migration commands."""
 
     def __init__(

@@ -19,7 +19,7 @@ def ram_reserve(total: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class LaunchSettings:
     budget: int | None = None
     budget_ppm: int | None = None  # This is a share of each card, in millionths.
     host_limit: int | None = None

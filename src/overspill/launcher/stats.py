@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from overspill._base.sizes import format_size
-from overspill.memory.interposer import MAX_DEVICES, Account
+from overspill.memory.interposer import MAX_DEVICES, DeviceStats
 
 # These are the kinds of `enum diagnostic` in run.h, in order, each with its text in the summary.
 DIAGNOSTICS = {
@@ -26,13 +26,13 @@ DIAGNOSTICS = {
     "outside PyTorch could have written to them",
 }
 _CURRENT_VALUES = ("allocated_bytes", "spilled_bytes", "unpaged_bytes", "claimed_bytes")
-_GPU_KEYS = [field[0] for field in Account._fields_ if field[0] not in _CURRENT_VALUES]
+_GPU_KEYS = [field[0] for field in DeviceStats._fields_ if field[0] not in _CURRENT_VALUES]
 
 
 class SharedStats(ctypes.Structure):
     _fields_ = (
         ("diagnostics", ctypes.c_uint64 * 2 * len(DIAGNOSTICS)),
-        ("devices", Account * MAX_DEVICES),
+        ("devices", DeviceStats * MAX_DEVICES),
     )
 
 

@@ -33,7 +33,7 @@ def parse_version(version: str | None) -> tuple[int, ...] | None:
 
 
 @dataclass(slots=True)
-class Gpu:
+class GpuFacts:
     name: str | None = None
     uuid: str | None = None
     address: str | None = None
@@ -78,7 +78,7 @@ class Gpu:
     def all_uuids(self) -> list[str]:
         return [uuid for uuid in (self.uuid, *self.mig_uuids) if uuid]
 
-    def own_uuid(self, cuda_uuid: str) -> str | None:
+    def matching_uuid(self, cuda_uuid: str) -> str | None:
         """Return the GPU's or MIG instance's UUID with the same digits. CUDA gives only those."""
         return next((uuid for uuid in self.all_uuids if uuid[4:].lower() == cuda_uuid[4:]), None)
 
@@ -139,7 +139,7 @@ class ProfileChoice:
 
 @dataclass(slots=True)
 class Facts:
-    gpus: list[Gpu] = field(default_factory=list)
+    gpus: list[GpuFacts] = field(default_factory=list)
     pci: list[PciDevice] = field(default_factory=list)
     nodes: list[NumaNode] = field(default_factory=list)
     node_count: int | None = None
@@ -184,8 +184,8 @@ class Facts:
         """Return whether the driver is known to be older than `version`."""
         return (parse_version(self.driver) or version) < version
 
-    def gpu_with(self, uuid: str) -> Gpu | None:
-        return next((gpu for gpu in self.gpus if gpu.own_uuid(uuid)), None)
+    def gpu_with(self, uuid: str) -> GpuFacts | None:
+        return next((gpu for gpu in self.gpus if gpu.matching_uuid(uuid)), None)
 
     def device(self, address: str | None) -> PciDevice | None:
         return next((device for device in self.pci if device.address == address), None)
@@ -249,7 +249,7 @@ def _identifiers_known(facts: Facts) -> int:
     return sum(any(getattr(gpu, key) is not None for gpu in facts.gpus) for key in _GPU_IDENTIFIERS)
 
 
-def _merge_gpus(merged: list[Gpu], gpus: list[Gpu]) -> None:
+def _merge_gpus(merged: list[GpuFacts], gpus: list[GpuFacts]) -> None:
     """Match by identifier, or else by position: both lists are in bus order, but one may be cut."""
     unmatched = dict(enumerate(merged))
     for position, gpu in enumerate(gpus):
@@ -262,6 +262,6 @@ def _merge_gpus(merged: list[Gpu], gpus: list[Gpu]) -> None:
             merged.append(gpu)
 
 
-def _is_same(one: Gpu, other: Gpu) -> bool | None:
+def _is_same(one: GpuFacts, other: GpuFacts) -> bool | None:
     pairs = ((getattr(one, name), getattr(other, name)) for name in _GPU_IDENTIFIERS)
     return next((pair[0] == pair[1] for pair in pairs if None not in pair), None)

@@ -10,7 +10,15 @@ from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from overspill._base.sizes import MIB
-from overspill.machine.facts import ADDRESS, UUID, Addressing, Facts, Gpu, Slowdown, pci_address
+from overspill.machine.facts import (
+    ADDRESS,
+    UUID,
+    Addressing,
+    Facts,
+    GpuFacts,
+    Slowdown,
+    pci_address,
+)
 
 SmiRow = dict[str, str]
 
@@ -136,16 +144,16 @@ def facts_from_rows(rows: list[SmiRow], driver: str | None) -> Facts:
     return Facts(gpus=deduplicate(map(_gpu_from, rows)), driver=version[0] if version else None)
 
 
-def deduplicate(gpus: Iterable[Gpu]) -> list[Gpu]:
+def deduplicate(gpus: Iterable[GpuFacts]) -> list[GpuFacts]:
     """Keep the first entry for each GPU, since a paste may hold several runs of one command."""
-    found: dict[object, Gpu] = {}
+    found: dict[object, GpuFacts] = {}
     for position, gpu in enumerate(gpus):
         identifier = gpu.address or gpu.uuid or (position if gpu.index is None else gpu.label)
         found.setdefault(identifier, gpu)
     return list(found.values())
 
 
-def _gpu_from(row: SmiRow) -> Gpu:
+def _gpu_from(row: SmiRow) -> GpuFacts:
     def text(name: str, pattern: str = r"(?!N/A|Unknown Error).{1,100}") -> str | None:
         return row[name] if re.fullmatch(pattern, row.get(name, "")) else None
 
@@ -159,7 +167,7 @@ def _gpu_from(row: SmiRow) -> Gpu:
     address = text("pci.bus_id", ADDRESS + r"(?<=\.[0-7])")
     mebibytes = number("memory.total", " MiB")
     pending = [switch(f"{kind}.pending") for kind in _REPAIRS]
-    gpu = Gpu(
+    gpu = GpuFacts(
         name=text("name"),
         uuid=text("uuid", UUID.pattern),
         address=pci_address(address) if address else None,

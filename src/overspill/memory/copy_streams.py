@@ -13,7 +13,7 @@ from overspill.memory import tracing
 from overspill.memory.budget import ClientCounters
 from overspill.memory.gpu import Gpu, Run
 from overspill.memory.native import Event
-from overspill.memory.tracing import Happening
+from overspill.memory.tracing import RecordType
 
 
 class TwoWayPipeline:
@@ -32,14 +32,14 @@ class TwoWayPipeline:
 
     def fetch(self, slot: int, to: int, source: int, runs: Sequence[Run]) -> None:
         """Queue the copies of those runs into a slot."""
-        with self._timed(self.fetch_stream, Happening.FETCHED, source, runs):
+        with self._timed(self.fetch_stream, RecordType.FETCHED, source, runs):
             self._fetcher.copy_runs(to, source, runs, self.fetch_stream)
         self._fetcher.record(self.filled[slot], self.fetch_stream)
         self._counters.chunk_bytes += _link_bytes(runs)
 
     def acquire(self, slot: int, stream: int, address: int = 0, size: int = 0) -> None:
         """Make a stream wait until the slot is filled. A trace shows the stall at that address."""
-        with self._timed(stream, Happening.STALLED, address, [(0, size, True)]):
+        with self._timed(stream, RecordType.STALLED, address, [(0, size, True)]):
             self._gpu.wait(stream, self.filled[slot])
 
     def release(self, slot: int, users: Collection[int | None]) -> None:
@@ -48,7 +48,7 @@ class TwoWayPipeline:
 
     def write_back(self, slot: int, to: int, source: int, runs: Sequence[Run]) -> None:
         """Queue the copies of those runs, if any, out of a slot."""
-        with self._timed(self.write_stream, Happening.SENT, to, runs):
+        with self._timed(self.write_stream, RecordType.SENT, to, runs):
             self._gpu.copy_runs(to, source, runs, self.write_stream)
         self._gpu.record(self.emptied[slot], self.write_stream)
         self._counters.sent_bytes += _link_bytes(runs)
@@ -58,7 +58,7 @@ class TwoWayPipeline:
         self._fetcher.wait(self.fetch_stream, self.emptied[slot])
 
     def _timed(
-        self, stream: int, kind: Happening, start: int, runs: Sequence[Run]
+        self, stream: int, kind: RecordType, start: int, runs: Sequence[Run]
     ) -> contextlib.AbstractContextManager[None]:
         if not (self.timer and runs):
             return contextlib.nullcontext()

@@ -56,7 +56,7 @@ class Hasher:
     def __init__(self, seed: bytes | None = None) -> None:
         self.seed = seed or os.urandom(SEED_BYTES)
         self._key = np.frombuffer(hashlib.shake_128(self.seed).digest(_KEY_BYTES), np.uint32)
-        self._kernels: dict[int, Kernel] = {}
+        self._kernels: dict[int, GpuPageHasher] = {}
 
     def digests(self, spans: Spans, gpu: Gpu | None = None) -> Digests:
         """Hash the pages. On a GPU, whatever writes to them must have finished."""
@@ -71,9 +71,9 @@ class Hasher:
                 (self._on_cpu if gpu is None else self.kernel(gpu).run)(*part)
         return digests
 
-    def kernel(self, gpu: Gpu) -> Kernel:
+    def kernel(self, gpu: Gpu) -> GpuPageHasher:
         if gpu.ordinal not in self._kernels:
-            self._kernels[gpu.ordinal] = Kernel(Gpu(gpu.driver, gpu.ordinal), self._key)
+            self._kernels[gpu.ordinal] = GpuPageHasher(Gpu(gpu.driver, gpu.ordinal), self._key)
         return self._kernels[gpu.ordinal]
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ class Hasher:
         core().ovs_hash(self._key.ctypes.data, spans.ctypes.data, len(spans), digests.ctypes.data)
 
 
-class Kernel:
+class GpuPageHasher:
     """This is the hashing kernel, loaded on one GPU with its key and its scratch memory."""
 
     def __init__(self, gpu: Gpu, key: NDArray[np.uint32]) -> None:

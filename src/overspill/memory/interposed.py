@@ -13,7 +13,7 @@ from overspill._base.errors import NoRoomError, OverspillError
 from overspill.memory import native
 from overspill.memory.address_space import Fetch, Resident
 from overspill.memory.driver import USES_HOST_PAGE_TABLES, Driver
-from overspill.memory.interposer import Account, Move, PageReport, interposer
+from overspill.memory.interposer import DeviceStats, InterposedMove, PageReport, interposer
 from overspill.memory.native import FAST, SLOW
 
 
@@ -55,7 +55,7 @@ class Span:
 class InterposedSpace:
     """It caches each page's tier. An entry that is out of date only costs time."""
 
-    def __init__(self, ordinal: int, account: Account) -> None:
+    def __init__(self, ordinal: int, account: DeviceStats) -> None:
         self.ordinal = ordinal
         self.account = account
         self.ring_bytes = self.ring_address = 0
@@ -65,7 +65,7 @@ class InterposedSpace:
 
     @classmethod
     def on(cls, ordinal: int) -> InterposedSpace | None:
-        account = interposer().ovs_run_account(ordinal)
+        account = interposer().ovs_run_device_stats(ordinal)
         return cls(ordinal, account.contents) if account else None
 
     def capacity(self) -> int:
@@ -116,7 +116,7 @@ class InterposedSpace:
     ) -> bool:
         """The interposer holds other threads' launches back, so they need not be idle."""
         moves = [
-            Move(page.address, FAST if page.spilled else SLOW)
+            InterposedMove(page.address, FAST if page.spilled else SLOW)
             for span, fast in resident.items()
             if isinstance(fast, int) and fast != span.size - span.slow_bytes
             for page, end in zip(span.pages, accumulate(span.pages.values()), strict=True)
@@ -124,7 +124,7 @@ class InterposedSpace:
         ]
         address, counters = c_uint64(self.ring_address), native.Counters()
         try:
-            array = (Move * len(moves))(*moves)
+            array = (InterposedMove * len(moves))(*moves)
             interposer().ovs_run_rearrange(self.ordinal, array, len(moves), ring_bytes, address)
         except OverspillError:  # the interposer reports it at the end of the run
             return False

@@ -11,7 +11,7 @@ from overspill.memory.space import DRIVER
 MAX_DEVICES = 64
 
 
-class Account(ctypes.Structure):
+class DeviceStats(ctypes.Structure):
     _fields_ = tuple(
         (name, c_uint64)
         for name in (
@@ -42,17 +42,24 @@ class PageReport(ctypes.Structure):
     )
 
 
-class Move(ctypes.Structure):
+class InterposedMove(ctypes.Structure):
     _fields_ = (("address", c_uint64), ("tier", c_uint64))
 
 
 _SIGNATURES = {
     "ovs_run_spills": (c_bool,),
-    "ovs_run_account": (POINTER(Account), c_int),
+    "ovs_run_device_stats": (POINTER(DeviceStats), c_int),
     "ovs_run_capacity": (c_uint64, c_int),
     "ovs_run_page": (None, c_uint64, POINTER(PageReport)),
     "ovs_run_claim": (None, c_uint64, c_bool),
-    "ovs_run_rearrange": (STATUS, c_int, POINTER(Move), c_size_t, c_uint64, POINTER(c_uint64)),
+    "ovs_run_rearrange": (
+        STATUS,
+        c_int,
+        POINTER(InterposedMove),
+        c_size_t,
+        c_uint64,
+        POINTER(c_uint64),
+    ),
     "ovs_run_space": (c_void_p, c_int),
     "ovs_run_watch": (None, c_uint64, c_uint64),
     "ovs_run_unwatch": (None, c_uint64),

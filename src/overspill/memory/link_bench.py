@@ -10,7 +10,7 @@ from typing import Any
 from overspill._base.errors import ArgumentError, NoRoomError, OverspillError, UnsupportedError
 from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill._base.sizes import GRANULE, format_size
-from overspill.machine.selection.default import default_choice
+from overspill.machine.selection.default import default_gpu_selection
 from overspill.memory.driver import Driver
 from overspill.memory.space import OwnedSpace
 
@@ -71,7 +71,7 @@ def measure_link(gpu: str, size: int) -> tuple[int, str, int, dict[str, float]]:
         raise ArgumentError(
             f"Twice the size is pinned, and RAM allows {format_size(most)}. Give a smaller --size."
         )
-    if gpu.isdigit() and (selection := default_choice(os.environ, "overspill")):
+    if gpu.isdigit() and (selection := default_gpu_selection(os.environ, "overspill")):
         os.environ.update(selection.environment)
     try:
         driver = Driver()

@@ -6,7 +6,7 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-import overspill
+from overspill._base import package
 from overspill._base.errors import NoRoomError, OverspillError, UnsupportedError
 
 FAST, SLOW, BOTH = 0, 1, 2
@@ -47,7 +47,7 @@ class Change(ctypes.Structure):
     _fields_ = (("buffer", c_void_p), ("page", c_uint64), ("tier", c_int32))
 
 
-class Piece(ctypes.Structure):
+class AliasedChunk(ctypes.Structure):
     _fields_ = tuple((name, c_uint64) for name in ("address", "offset", "size", "owned"))
 
 
@@ -82,8 +82,8 @@ _HANDLE, _OUT, _THREADS = c_void_p, POINTER(c_void_p), POINTER(Threads)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_error": (c_char_p,),
     "ovs_open_cuda": (STATUS, c_char_p, c_int, c_uint64, c_uint64, _OUT),
-    "ovs_load_guest_driver": (STATUS, c_char_p),
-    "ovs_open_guest": (STATUS, c_int, c_uint64, _OUT),
+    "ovs_load_interposed_driver": (STATUS, c_char_p),
+    "ovs_open_interposed": (STATUS, c_int, c_uint64, _OUT),
     "ovs_open_cpu": (STATUS, c_int, c_uint64, _OUT),
     "ovs_close": (STATUS, _OUT),
     "ovs_read_counters": (None, _HANDLE, POINTER(Counters)),
@@ -99,16 +99,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_free": (STATUS, _OUT),
     "ovs_address": (c_uint64, _HANDLE),
     "ovs_page_tier": (c_int32, _HANDLE, c_uint64),
-    "ovs_move_among": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t, c_bool, _THREADS),
+    "ovs_move_quiesced": (STATUS, _HANDLE, POINTER(Change), ctypes.c_size_t, c_bool, _THREADS),
     "ovs_await_moves": (STATUS, _HANDLE),
     "ovs_set_margin": (None, _HANDLE, c_uint64),
-    "ovs_repeat": (STATUS, _HANDLE, c_uint64),
-    "ovs_alias": (STATUS, _HANDLE, _HANDLE, POINTER(Piece), ctypes.c_size_t, _THREADS),
+    "ovs_map_in_margin": (STATUS, _HANDLE, c_uint64),
+    "ovs_alias": (STATUS, _HANDLE, _HANDLE, POINTER(AliasedChunk), ctypes.c_size_t, _THREADS),
     "ovs_pool_add": (STATUS, _HANDLE, c_uint64),
     "ovs_pool_trim": (STATUS, _HANDLE, c_uint64),
-    "ovs_keep_windows": (None, _HANDLE),
+    "ovs_keep_copy_windows": (None, _HANDLE),
     "ovs_expose": (STATUS, _HANDLE, c_uint64, c_bool, POINTER(c_uint64)),
-    "ovs_admit_peer": (STATUS, _HANDLE, c_int),
+    "ovs_enable_peer_access": (STATUS, _HANDLE, c_int),
     "ovs_trace_open": (STATUS, c_char_p, c_char_p),
     "ovs_is_tracing": (c_bool,),
     "ovs_trace": (None, _HANDLE, Event, c_char_p),
@@ -124,7 +124,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_ring_release": (c_int, _OUT),
     "ovs_hash": (None, c_void_p, c_void_p, ctypes.c_size_t, c_void_p),
     "ovs_set_hasher": (None, _HANDLE, HashKernel),
-    "ovs_lend_next": (None, c_uint64),
+    "ovs_allocator_set_next": (None, c_uint64),
 }
 
 
@@ -139,16 +139,17 @@ def exclusive_core() -> ctypes.CDLL:
     return bind(ctypes.PyDLL(library_path(CORE)), _SIGNATURES)
 
 
-def lending_allocator() -> tuple[int, int]:
-    """Return the addresses of a malloc and a free, of which the first gives `ovs_lend_next`'s."""
-    allocate, free = (ctypes.cast(f, c_void_p).value for f in (core().ovs_lend, core().ovs_unlend))
+def allocator_functions() -> tuple[int, int]:
+    """Return the addresses of a malloc and a free, which hand out the address that was set."""
+    functions = core().ovs_allocator_malloc, core().ovs_allocator_free
+    allocate, free = (ctypes.cast(function, c_void_p).value for function in functions)
     assert allocate is not None
     assert free is not None
     return allocate, free
 
 
 def library_path(name: str) -> str:
-    for folder in overspill.__path__:  # an editable install has two
+    for folder in package.__path__:
         if (path := Path(folder, name)).exists():
             return str(path)
     raise UnsupportedError("Overspill's C core is not built. Run `pip install .` in the checkout.")

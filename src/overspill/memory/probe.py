@@ -51,8 +51,8 @@ def _describe(driver: Driver, ordinal: int) -> dict[str, object]:
     addressing = ("ats" if uses_ats else "hmm") if is_pageable else "none"
     problem = None
     try:
-        core().ovs_load_guest_driver(os.fsencode(driver.path))
-        core().ovs_open_guest(ordinal, 0, c_void_p())  # It maps one host page, and frees it.
+        core().ovs_load_interposed_driver(os.fsencode(driver.path))
+        core().ovs_open_interposed(ordinal, 0, c_void_p())  # It maps one host page, and frees it.
     except OverspillError as error:
         problem = str(error)
     return {"addressing": addressing, "integrated": is_integrated, "problem": problem}

@@ -19,7 +19,7 @@ from overspill.memory import native, spill
 from overspill.memory.address_space import Fetch, Resident
 from overspill.memory.budget import Budget
 from overspill.memory.native import BOTH, FAST, SLOW, FastTierFullError, ThreadBusyError, core
-from overspill.memory.threads import Gate
+from overspill.memory.threads import ThreadGate
 
 DRIVER = "libcuda.so.1"
 UNLIMITED = (1 << 64) - 1
@@ -71,7 +71,7 @@ class OwnedSpace:
         self.lock = threading.RLock()
         """It guards the buffers and their tiers, which a lease's thread changes too."""
         self.on_close: Callable[[], None] = lambda: None
-        self.gate = Gate()
+        self.gate = ThreadGate()
         _open_spaces.add(self)
 
     @classmethod
@@ -166,8 +166,8 @@ class OwnedSpace:
     def clear_pool(self, kept: int = 0) -> None:
         core().ovs_pool_trim(self.handle, kept)
 
-    def keep_windows(self) -> None:
-        core().ovs_keep_windows(self.handle)
+    def keep_copy_windows(self) -> None:
+        core().ovs_keep_copy_windows(self.handle)
 
     def set_margin(self, nbytes: int) -> None:
         """Buffers that are made from now on keep so many addresses free on each side."""
@@ -177,8 +177,8 @@ class OwnedSpace:
         """Give the core the means to prove that a page's copy on the host is current."""
         core().ovs_set_hasher(self.handle, kernel)
 
-    def admit_peer(self, ordinal: int) -> None:
-        core().ovs_admit_peer(self.handle, ordinal)
+    def enable_peer_access(self, ordinal: int) -> None:
+        core().ovs_enable_peer_access(self.handle, ordinal)
 
     def drain(self) -> None:
         for context in self.gate.other_contexts():
@@ -246,7 +246,7 @@ class OwnedSpace:
         with self.lock:
             batch = [native.Change(buffer.handle, page, tier) for buffer, page, tier in changes]
             arguments = (self.handle, (native.Change * len(batch))(*batch), len(batch), not waits)
-            move = functools.partial(native.exclusive_core().ovs_move_among, *arguments)
+            move = functools.partial(native.exclusive_core().ovs_move_quiesced, *arguments)
             try:
                 if all(change.buffer.is_private for change in changes):
                     move(None)
@@ -377,11 +377,13 @@ class Buffer:
             core().ovs_expose(self.handle, page, in_mirror, start)
         return start.value
 
-    def repeat(self, address: int) -> None:
+    def map_in_margin(self, address: int) -> None:
         """Map it once more, at an address in its margin."""
-        core().ovs_repeat(self.handle, address)
+        core().ovs_map_in_margin(self.handle, address)
 
-    def alias(self, backing: Buffer, pieces: Sequence[native.Piece], is_required: bool) -> None:
+    def alias(
+        self, backing: Buffer, pieces: Sequence[native.AliasedChunk], is_required: bool
+    ) -> None:
         """Write these copies back to `backing`, and map its pages in their places.
 
         This buffer is left with no pages of its own.
@@ -390,7 +392,7 @@ class Buffer:
         arguments = (
             self.handle,
             backing.handle,
-            (native.Piece * len(pieces))(*pieces),
+            (native.AliasedChunk * len(pieces))(*pieces),
             len(pieces),
         )
         with self.space.lock:

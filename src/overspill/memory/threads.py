@@ -15,7 +15,7 @@ _RETRY_MS = 2
 _BACKOFF_SECONDS, _REQUIRED_SECONDS = 2.0, 60.0
 
 
-class Gate:
+class ThreadGate:
     def __init__(self) -> None:
         self.other_contexts: Callable[[], Sequence[int]] = tuple
         """It gives the contexts, besides the primary one, whose work can reach the pages."""

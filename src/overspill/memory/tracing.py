@@ -11,11 +11,11 @@ from overspill.memory.native import Event, core
 JOURNAL, NVTX = "_OVERSPILL_TRACE", "_OVERSPILL_NVTX"  # They are environment variables.
 LONGEST_NAME = 200  # It is in bytes, and equals the C core's limit.
 PACKED_SUFFIX = " (packed)"
-WHAT_IS_SPILLED = (1 << 64) - 1
+ALL_SPILLED_BYTES = (1 << 64) - 1
 """This stands for the bytes of a copy that crossed the link, if the caller does not know them."""
 
 
-class Happening(IntEnum):
+class RecordType(IntEnum):
     """These are the types of journal record. `native/core/overspill.h` says what each means."""
 
     OPENED = 0
@@ -34,7 +34,7 @@ class Happening(IntEnum):
     USED = 13
 
 
-class Use(IntFlag):
+class UseFlags(IntFlag):
     """These flags say how a range was used. The trace file stores their names."""
 
     READ = 0
@@ -44,7 +44,7 @@ class Use(IntFlag):
     BY_CPU = 8  # The CPU used an array that belongs to a GPU.
 
 
-class Kind(IntEnum):
+class NameKind(IntEnum):
     """A name's kind decides the advice about it. The trace file stores the members' names."""
 
     ARRAY = 0
@@ -64,14 +64,14 @@ def record(event: Event, name: str = "") -> None:
     core().ovs_trace(None, event, _encoded(name))
 
 
-def name(address: int, size: int, text: str, kind: Kind = Kind.ARRAY) -> None:
+def name(address: int, size: int, text: str, kind: NameKind = NameKind.ARRAY) -> None:
     """Name a range of addresses, or remove its name if `text` is empty."""
     if is_on():
-        record(Event(Happening.NAMED, address, size, kind), text)
+        record(Event(RecordType.NAMED, address, size, kind), text)
 
 
-def use(address: int, size: int, how: Use, start_ns: int = 0, duration_ns: int = 0) -> None:
-    record(Event(Happening.USED, address, size, how, start_ns, duration_ns))
+def use(address: int, size: int, how: UseFlags, start_ns: int = 0, duration_ns: int = 0) -> None:
+    record(Event(RecordType.USED, address, size, how, start_ns, duration_ns))
 
 
 def enter_use(label: str) -> None:
@@ -84,7 +84,7 @@ def leave_use() -> None:
 
 
 @contextmanager
-def using(address: int, size: int, how: Use, label: str) -> Iterator[None]:
+def using(address: int, size: int, how: UseFlags, label: str) -> Iterator[None]:
     """Record a use that lasts as long as the block, and open an NVTX range around it."""
     start = time.monotonic_ns()
     enter_use(label)

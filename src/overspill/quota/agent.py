@@ -11,7 +11,7 @@ import struct
 import time
 from functools import partial
 
-from overspill.policy.quotas.lease import Usage
+from overspill.policy.quotas.lease import QuotaUsage
 from overspill.policy.quotas.per_process import GroupMember, ProcessGroup
 from overspill.policy.quotas.tenant import STUCK_SECONDS
 from overspill.quota import messages
@@ -90,7 +90,9 @@ class LeaseServer:
     def _read(self, connection: socket.socket) -> None:
         try:
             while member := self.processes.get(connection):
-                usage = Usage._make(USAGE.unpack(connection.recv(USAGE.size, socket.MSG_DONTWAIT)))
+                usage = QuotaUsage._make(
+                    USAGE.unpack(connection.recv(USAGE.size, socket.MSG_DONTWAIT))
+                )
                 self.group.record(member, usage, time.monotonic())
         except BlockingIOError:
             pass

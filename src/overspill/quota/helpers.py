@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 from subprocess import DEVNULL
 
-import overspill
+from overspill._base import package
 
 _NVML_TIMEOUT_SECONDS = 10.0
 _BOOTSTRAP = (
@@ -29,7 +29,10 @@ class SpawnedHelper(subprocess.Popen[bytes]):
     """A SpawnedHelper is a new Python with our import path and without the interposer."""
 
     def __init__(self, function: str, fds: list[int], *arguments: object) -> None:
-        path = [*(entry for entry in sys.path if entry), str(Path(overspill.__file__).parents[1])]
+        path = [
+            *(entry for entry in sys.path if entry),
+            str(Path(str(package.__file__)).parents[1]),
+        ]
         call = json.dumps([path, function, [fds, *arguments]], default=str)
         super().__init__(
             [sys.executable, "-P", "-c", _BOOTSTRAP, call],
@@ -42,7 +45,7 @@ class SpawnedHelper(subprocess.Popen[bytes]):
         )
 
 
-class Forked:
+class ForkedHelper:
     """A forked helper saves Python's start-up, but the parent must have no threads.
 
     It has the parent's command line, so it blocks the signals that `pkill -f` means for that.
@@ -70,7 +73,7 @@ class Forked:
             os.waitpid(self._pid, 0)
 
 
-Helper = type[SpawnedHelper] | type[Forked]
+Helper = type[SpawnedHelper] | type[ForkedHelper]
 
 
 def gpu_uuids(helper: Helper) -> list[str]:

@@ -1,8 +1,8 @@
 """This module keeps one address space within its tenant's grant, for `offload` and `Space`.
 
 `native/interposer/lease.c` does the same for a whole process. On the CPU a page can move at any
-moment, so a thread follows the grant. A GPU's pages move only when the owner calls `settle`, and a
-move that another thread's work defers is made at the next call.
+moment, so a thread follows the grant. A GPU's pages move only when the owner calls
+`follow_grant`, and a move that another thread's work defers is made at the next call.
 """
 
 import contextlib
@@ -19,10 +19,10 @@ from overspill._base.errors import OverspillError, warn
 from overspill._base.sizes import MIB
 from overspill.memory.native import FAST, SLOW, ThreadBusyError
 from overspill.memory.space import OwnedSpace, PageMove
-from overspill.policy.quotas.lease import Grant, Usage
+from overspill.policy.quotas.lease import Grant, QuotaUsage
 from overspill.quota.protocol import HEARTBEAT_SECONDS
 
-USAGE, GRANT = (struct.Struct(f"{len(kind._fields)}Q") for kind in (Usage, Grant))
+USAGE, GRANT = (struct.Struct(f"{len(kind._fields)}Q") for kind in (QuotaUsage, Grant))
 CPU_AGENT = "_OVERSPILL_CPU_AGENT"
 NONBLOCKING = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
@@ -43,7 +43,7 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-class Lease:
+class QuotaLease:
     def __init__(self, agent: str, *, has_gate: bool) -> None:
         """Connect to the abstract socket named `agent`, or raise `OSError` if none listens."""
         self._connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -64,12 +64,12 @@ class Lease:
         self._asks = self._asked_for = self._most = self._wanted = self._budget = self._planned = 0
         self._waiters = self._stall_ns = self._moving_ns = 0
         self._is_active, self._is_open, self._was_deferred = False, True, False
-        self._sent, self._sent_at = Usage(), 0.0
+        self._sent, self._sent_at = QuotaUsage(), 0.0
         _connections.add(self._connection)
         threading.Thread(target=self._run, name="overspill", daemon=True).start()
 
     @classmethod
-    def inherited(cls) -> "Lease | None":
+    def inherited(cls) -> "QuotaLease | None":
         """Return a lease under the CPU tenant that this process belongs to, if there is one."""
         with contextlib.suppress(KeyError, OSError):
             return cls(os.environ[CPU_AGENT], has_gate=True)
@@ -108,7 +108,7 @@ class Lease:
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
-    def settle(self, may_move: Callable[[], bool], replan: Callable[[], None]) -> None:
+    def follow_grant(self, may_move: Callable[[], bool], replan: Callable[[], None]) -> None:
         """Wait while held, and follow a new budget. The owner calls this before it starts work."""
         space = self._space
         if space is None or os.getpid() != self._process:
@@ -193,11 +193,11 @@ class Lease:
     def _allowed(self) -> int:
         return max(0, min(self._most, self._grant.budget - self.aside))
 
-    def _measure(self, space: OwnedSpace) -> Usage:
+    def _measure(self, space: OwnedSpace) -> QuotaUsage:
         counters, held = space.peek(), space.budget.unpaged.total
         staged = counters.staged_bytes + space.budget.counters.chunk_bytes
         spilled = counters.slow_bytes - counters.pool_bytes
-        return Usage(
+        return QuotaUsage(
             resident=counters.fast_bytes + held + self.aside,
             demand=counters.fast_bytes - counters.ring_bytes + spilled + held,
             spilled=spilled,
@@ -210,7 +210,7 @@ class Lease:
 
     def _report(self) -> None:
         with self._space.lock if self._space else contextlib.nullcontext():
-            usage = self._measure(self._space) if self._space else Usage(demand=self._wanted)
+            usage = self._measure(self._space) if self._space else QuotaUsage(demand=self._wanted)
             with self._updated:
                 demand = min(self._most, max(usage.demand, usage.resident))
                 self._asked_for = min(self._asked_for, demand)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 import msgspec
 
 from overspill._base.errors import ArgumentError, NoRoomError, OverspillError, UnsupportedError
-from overspill.policy.quotas.lease import UNLIMITED, Grant, Usage
+from overspill.policy.quotas.lease import UNLIMITED, Grant, QuotaUsage
 
 VERSION = 1
 
@@ -38,11 +38,11 @@ class RejoinRequest(msgspec.Struct, tag="rejoin"):
     has_gate: bool
     host_limit: Count
     is_suspended: bool
-    usage: Usage
+    usage: QuotaUsage
 
 
 class UsageReport(msgspec.Struct, tag="report"):
-    usage: Usage
+    usage: QuotaUsage
     pids: list[Count]
     has_started: bool
     is_silent: bool
@@ -120,7 +120,10 @@ _ERRORS: dict[str, type[OverspillError]] = {
 # msgspec takes a named tuple for an array, but on the wire these two are objects.
 _TUPLE_SCHEMAS = {
     key: msgspec.defstruct(key, [(n, Count, v) for n, v in empty._asdict().items()], rename=names)
-    for key, empty, names in (("usage", Usage(), {}), ("terms", Grant(), {"yielded": "pledged"}))
+    for key, empty, names in (
+        ("usage", QuotaUsage(), {}),
+        ("terms", Grant(), {"yielded": "pledged"}),
+    )
 }
 
 

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any, Self
 from overspill._base.errors import ArgumentError, OverspillError, UnsupportedError, warn
 from overspill._base.sizes import Size, parse_size
 from overspill.machine.quick_facts import ROOT, VISIBLE, is_container
-from overspill.policy.quotas.lease import UNLIMITED, Usage
+from overspill.policy.quotas.lease import UNLIMITED, QuotaUsage
 from overspill.quota.helpers import Helper, SpawnedHelper, gpu_uuids
-from overspill.quota.lease import CPU_AGENT, Lease
+from overspill.quota.lease import CPU_AGENT, QuotaLease
 from overspill.quota.protocol import CPU, LONGEST_NAME, check_name
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def gpu_environment(gpu: str, agent: str, pool: int, quota: int) -> dict[str, st
 
 
 @dataclass(frozen=True, slots=True)
-class Application:
+class TenantOptions:
     """These options say what the user asked of the daemon."""
 
     quota: Size | None = None
@@ -64,7 +64,7 @@ class Application:
     def needs_daemon(self) -> bool:
         return self.waits or (self.quota, self.name, self.gpu, self.socket) != (None,) * 4
 
-    def submit(
+    def join(
         self, program: str, settings: Any, environment: Mapping[str, str], has_driver: bool
     ) -> "Tenancy | None":
         """Make a whole program a tenant. One that asked nothing of the daemon can do without it."""
@@ -91,14 +91,14 @@ class Application:
             self.note("The daemon serves no GPU, so the quota is of RAM, and binds no GPU memory.")
         return tenancy
 
-    def lease_or_share(self, device: str) -> Lease | None:
+    def open_lease(self, device: str) -> QuotaLease | None:
         """Return the lease for one address space, under a new tenant if one was asked for.
 
         Otherwise the space shares its process's tenant. On a GPU the interposer sees to that.
         """
         is_cpu = device == CPU
         if not self.needs_daemon:
-            return Lease.inherited() if is_cpu else None
+            return QuotaLease.inherited() if is_cpu else None
         if (CPU_AGENT if is_cpu else _GPU_AGENT) in os.environ:
             raise ArgumentError(
                 "This process is a tenant already, and its quota covers this too. Drop quota= and "
@@ -109,7 +109,7 @@ class Application:
         with DaemonClient(self.socket) as client:
             tenancy = Tenancy(client, self, sys.argv[0], [device], has_gate=is_cpu)
         with tenancy:
-            return Lease(tenancy.agent, has_gate=is_cpu)
+            return QuotaLease(tenancy.agent, has_gate=is_cpu)
 
     def _devices(self, environment: Mapping[str, str], has_driver: bool) -> list[str] | None:
         """Return the acceptable devices, by UUID if possible since a container renumbers GPUs."""
@@ -133,7 +133,7 @@ class Tenancy:
     def __init__(
         self,
         client: "DaemonClient",
-        options: Application,
+        options: TenantOptions,
         program: str,
         devices: list[str] | None,
         host_limit: int | None = None,
@@ -149,7 +149,9 @@ class Tenancy:
         self.name, self.device = reply.name, reply.device
         self._pool, self._quota = reply.pool, reply.quota
         self.agent = f"overspill-{secrets.token_hex(12)}"
-        rejoin = RejoinRequest(self.name, self.device, reply.quota, has_gate, limit, False, Usage())
+        rejoin = RejoinRequest(
+            self.name, self.device, reply.quota, has_gate, limit, False, QuotaUsage()
+        )
         self._lifeline, far_end = socket.socketpair()
         with far_end, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             listener.bind("\0" + self.agent)

@@ -18,7 +18,7 @@ from torch import nn
 
 from overspill._base.errors import warn
 from overspill._base.sizes import GRANULE
-from overspill.quota.lease import Lease
+from overspill.quota.lease import QuotaLease
 from overspill.torch import compat
 from overspill.torch.kv_cache.pool import Tapes
 from overspill.torch.loading import groups
@@ -40,7 +40,7 @@ class _House:
     """What all the doors of one budget lead to."""
 
     def __init__(
-        self, pager: WeightPager, models: Sequence[nn.Module], lease: Lease | None
+        self, pager: WeightPager, models: Sequence[nn.Module], lease: QuotaLease | None
     ) -> None:
         self.lease = lease
         self.depth = 0
@@ -92,7 +92,7 @@ class _House:
         """Between calls: wait for a tenant's turn, and follow its budget."""
         is_between = not self.depth and compat.backward_pass() < 0
         if self.lease and is_between and self.annex.is_usable():
-            self.lease.settle(self.annex.pager.may_move, self.training.follow_budget)
+            self.lease.follow_grant(self.annex.pager.may_move, self.training.follow_budget)
 
     def close(self) -> None:
         if self.annex.is_usable():
@@ -173,7 +173,7 @@ def _forward(
             prefetcher.end_pass()
 
 
-def install(model: nn.Module, pager: WeightPager, lease: Lease | None) -> None:
+def install(model: nn.Module, pager: WeightPager, lease: QuotaLease | None) -> None:
     if not compat.can_page_training():
         warn(
             f"With PyTorch {torch.__version__}, only weights are paged. Caches, activations, "

@@ -65,7 +65,7 @@ class Annex:
             self.warn_full(what, error)
             return None
         if self.is_traced:
-            tracing.name(address, nbytes, what, tracing.Kind.TRAINING)
+            tracing.name(address, nbytes, what, tracing.NameKind.TRAINING)
         lease = Lease(self)
         weakref.finalize(lease, heap.give_back, address, nbytes).atexit = False
         self.fence.enter()
@@ -80,13 +80,13 @@ class Annex:
     def fetch(self, pairs: Pairs) -> Transfer:
         self.space.budget.counters.returned_bytes += sum(source.nbytes for _, source in pairs)
         if self.is_traced:
-            trace_events.copied([home for _, home in pairs], tracing.Happening.FETCHED)
+            trace_events.copied([home for _, home in pairs], tracing.RecordType.FETCHED)
         return self._inward.copy(pairs, self.backend.stream())
 
     def send(self, pairs: Pairs, stream: int | None = None) -> Transfer:
         self.space.budget.counters.sent_bytes += sum(source.nbytes for _, source in pairs)
         if self.is_traced:
-            trace_events.copied([home for home, _ in pairs], tracing.Happening.SENT)
+            trace_events.copied([home for home, _ in pairs], tracing.RecordType.SENT)
         return self._outward.copy(pairs, self.backend.stream() if stream is None else stream)
 
     def move(self, resident: Mapping[Buffer, int]) -> bool:

@@ -14,12 +14,12 @@ from overspill.daemon.kubernetes import labels, units
 from overspill.daemon.kubernetes.state_folder import ContainerAllocation, StateFolder
 from overspill.daemon.requests import RequestHandler
 from overspill.launcher import injection
-from overspill.machine.facts import Gpu
-from overspill.machine.live.xids import trouble_of
+from overspill.machine.facts import GpuFacts
+from overspill.machine.live.xids import unhealthy_reason
 from overspill.memory import native
-from overspill.policy.quotas.lease import UNLIMITED, Usage
+from overspill.policy.quotas.lease import UNLIMITED, QuotaUsage
 from overspill.policy.quotas.pool import QuotaPool
-from overspill.policy.quotas.time_slices import Speeds
+from overspill.policy.quotas.time_slices import Bandwidths
 from overspill.quota.messages import RejoinRequest, ResizeRequest
 from tests.support.backends import ROOT
 from tests.support.machines import CHIP, GIB, SUPERCHIP, facts_of, numactl, query, section, station
@@ -64,7 +64,7 @@ def test_numa_mode_comes_with_the_reservation_that_corrects_it(mode, on_the_gpu)
 @pytest.mark.parametrize("gibibytes", [15, 24, 80, 140])
 def test_pods_of_8_gib_can_take_all_that_is_advertised_and_have_their_contexts(gibibytes):
     total = gibibytes * GIB
-    pool = QuotaPool(total, "lend", Speeds(1, 1), card=total, context=640 << 20)
+    pool = QuotaPool(total, "lend", Bandwidths(1, 1), card=total, context=640 << 20)
     count = len(units.units_of(CHIP, pool))
     assert 0.85 * total < count * GIB <= pool.usable - -(-count // 8) * pool.context
 
@@ -83,7 +83,7 @@ def test_the_emptiest_gpu_stays_so_while_a_pod_arrives():
 
 
 def test_a_quota_that_was_cut_grows_back_unless_it_was_resized():
-    speeds = Speeds(1e12, 1e10)
+    speeds = Bandwidths(1e12, 1e10)
     device = ServedDevice(CHIP, 0, "Fake", 8 * GIB, speeds)
     device.pool = QuotaPool(8 * GIB, "lend", speeds)
     handler = RequestHandler([device], DaemonConfig(), 0.0)
@@ -98,7 +98,11 @@ def test_a_quota_that_was_cut_grows_back_unless_it_was_resized():
 
     quotas_with(booked=7)
     for name in ("resized", "cut"):
-        ask(RejoinRequest(name, CHIP, 3 * GIB, True, UNLIMITED, is_suspended=False, usage=Usage()))
+        ask(
+            RejoinRequest(
+                name, CHIP, 3 * GIB, True, UNLIMITED, is_suspended=False, usage=QuotaUsage()
+            )
+        )
     assert quotas_with(booked=7) == [1, 0]
     ask(ResizeRequest("resized", "1GiB"))
     assert quotas_with(booked=5) == [1, 2]
@@ -106,8 +110,8 @@ def test_a_quota_that_was_cut_grows_back_unless_it_was_resized():
 
 
 def test_an_earlier_fault_is_seen_at_the_start():
-    assert trouble_of(Gpu(recovery_action="None", repair_failed=False)) is None
-    assert "Reset" in trouble_of(Gpu(recovery_action="Reset"))
+    assert unhealthy_reason(GpuFacts(recovery_action="None", repair_failed=False)) is None
+    assert "Reset" in unhealthy_reason(GpuFacts(recovery_action="Reset"))
 
 
 def test_a_damaged_record_is_named_and_the_others_are_kept(tmp_path, caplog):

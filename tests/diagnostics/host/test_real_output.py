@@ -7,7 +7,7 @@ import pytest
 
 from overspill._base.sizes import MIB
 from overspill.diagnostics.host.saved import read_saved
-from overspill.machine import wiring
+from overspill.machine import coherency
 from overspill.machine.facts import NO_NODE
 from tests.support.backends import ROOT
 from tests.support.machines import facts_of, findings, problems
@@ -55,12 +55,12 @@ def read(*patterns):
 def test_conclusions(files, addressing, mode, expected):
     facts = read(*files.split())
     assert [gpu.addressing for gpu in facts.gpus] == addressing
-    assert wiring.mode_in_force(facts).mode == mode
+    assert coherency.mode_in_force(facts).mode == mode
     assert problems(facts) == expected
 
 
 def test_details():
-    assert wiring.gpu_bytes_in_ram(read("*-gb200-numa")) == 753664 * MIB
+    assert coherency.gpu_bytes_in_ram(read("*-gb200-numa")) == 753664 * MIB
     assert read("meminfo").huge_page_bytes == 512 * MIB
     assert [(f.address, f.count) for f in read("dmesg").faults] == [
         ("0000:07:00.0", 4),

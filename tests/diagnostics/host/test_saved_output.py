@@ -15,7 +15,7 @@ from overspill import ArgumentError
 from overspill._base.sizes import MIB
 from overspill.diagnostics.host.doctor import run_checks
 from overspill.diagnostics.host.saved.bundle import to_bundle
-from overspill.machine import wiring
+from overspill.machine import coherency
 from tests.support.machines import (
     CARD,
     CHIP,
@@ -209,7 +209,7 @@ def parameter(mode):
 )
 def test_the_memory_mode(texts, asked, in_force):
     facts = facts_of(*texts)
-    assert (wiring.requested_mode(facts).mode, wiring.mode_in_force(facts).mode) == (
+    assert (coherency.requested_mode(facts).mode, coherency.mode_in_force(facts).mode) == (
         asked,
         in_force,
     )

@@ -15,7 +15,7 @@ from overspill import ArgumentError
 from overspill.diagnostics.host.explain import DeviceOrder
 from overspill.diagnostics.host.workbench import update_project
 from overspill.machine.selection.choice import choose
-from overspill.machine.selection.default import default_choice
+from overspill.machine.selection.default import default_gpu_selection
 from tests.support.machines import (
     CARD,
     CHIP,
@@ -208,12 +208,14 @@ def test_what_is_no_workbench_spec_is_refused(tmp_path, text):
 
 def test_run_and_offload_choose_only_where_nobody_has(tmp_path, monkeypatch):
     Nvml(monkeypatch, *NVML_STATION)
-    assert default_choice({}, "app", tmp_path).environment == {"CUDA_VISIBLE_DEVICES": BOTH}
+    assert default_gpu_selection({}, "app", tmp_path).environment == {"CUDA_VISIBLE_DEVICES": BOTH}
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MODALITY"):
-        assert default_choice({name: ""}, "app", tmp_path) is None
-    assert default_choice({}, "app", write(tmp_path / "a", {SERVICE: ""})) is None
+        assert default_gpu_selection({name: ""}, "app", tmp_path) is None
+    assert default_gpu_selection({}, "app", write(tmp_path / "a", {SERVICE: ""})) is None
     assert (
-        default_choice({}, "app", write(tmp_path / "b", {f"etc/nvidia/{RC}": rule("app", 2)}))
+        default_gpu_selection(
+            {}, "app", write(tmp_path / "b", {f"etc/nvidia/{RC}": rule("app", 2)})
+        )
         is None
     )
     for second, chooses in (("GB300", False), ("RTX PRO 6000", True)):
@@ -222,16 +224,16 @@ def test_run_and_offload_choose_only_where_nobody_has(tmp_path, monkeypatch):
             f"proc/driver/nvidia/gpus/{address}/information": f"Model: \t\t {model}\nBus: {address}"
             for address, model in gpus.items()
         }
-        assert bool(default_choice({}, "app", write(tmp_path / second, files))) == chooses
+        assert bool(default_gpu_selection({}, "app", write(tmp_path / second, files))) == chooses
     Nvml(monkeypatch, nvml_gpu(), nvml_gpu("NVIDIA L4", CHIP, "09"))
-    assert default_choice({}, "app", tmp_path) is None
+    assert default_gpu_selection({}, "app", tmp_path) is None
 
 
 def test_the_default_selection_is_logged(tmp_path, monkeypatch, caplog):
     Nvml(monkeypatch, *NVML_STATION)
     with caplog.at_level("INFO", logger="overspill"):
-        default_choice({}, "app", tmp_path)
-        default_choice({}, "app", write(tmp_path, {f"etc/nvidia/{RC}": rule("app", 2)}))
+        default_gpu_selection({}, "app", tmp_path)
+        default_gpu_selection({}, "app", write(tmp_path, {f"etc/nvidia/{RC}": rule("app", 2)}))
     chosen, deferred = caplog.messages
     assert f"['{CHIP}', '{CARD}']" in chosen
     assert f"{RC} chooses for app" in deferred

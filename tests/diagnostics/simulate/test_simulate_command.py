@@ -15,7 +15,7 @@ from overspill import cli
 from overspill._base.sizes import KIB, MIB
 from overspill.diagnostics.simulate import workload
 from overspill.diagnostics.trace.model import SpaceTrace, Trace, TracedBuffer, TraceEvent
-from overspill.memory.tracing import Use
+from overspill.memory.tracing import UseFlags
 from tests.support.backends import ROOT
 from tests.support.traces import write
 
@@ -198,7 +198,7 @@ def test_a_recorded_use_asks_for_each_page_that_it_touches(simulate, page, reque
         TraceEvent(0, 0, 2 * MIB),
         TraceEvent(0, 2 * MIB - 1, 2),
         TraceEvent(0, 5, 0),
-        TraceEvent(0, 0, 1, how=Use.BY_CPU),
+        TraceEvent(0, 0, 1, how=UseFlags.BY_CPU),
     ]
     write(Trace([space([buffer(8 * MIB)], uses)]), "run.json")
     found = figures(simulate(f"run.json --pager faults --page-size {page} --budget 1GiB --json"))
@@ -218,7 +218,7 @@ def test_a_freed_buffer_leaves_room_and_no_pages_to_the_next_at_its_address(simu
 
 def test_each_used_space_is_a_tenant_and_doubts_are_noted(simulate):
     spaces = [
-        space([buffer(MIB)], [TraceEvent(0, 0, MIB, how=Use.GUESSED)], process)
+        space([buffer(MIB)], [TraceEvent(0, 0, MIB, how=UseFlags.GUESSED)], process)
         for process in (1, 2)
     ]
     write(Trace([*spaces, space([], [], 3)], truncated=True), "run.json")

@@ -13,7 +13,7 @@ from overspill._base.sizes import MIB
 from overspill.diagnostics.trace import file
 from overspill.diagnostics.trace.file import TraceError, is_trace, read
 from overspill.diagnostics.trace.model import SpaceTrace, Trace, TracedBuffer, TraceEvent, TraceTier
-from overspill.memory.tracing import Kind, Use
+from overspill.memory.tracing import NameKind, UseFlags
 from tests.support.traces import write
 
 STORED = Path(__file__).parent / "fixtures/trace-1.json"  # Version 0.1.0 wrote it.
@@ -29,11 +29,11 @@ def everything():
     buffer = TracedBuffer(NAME, (1 << 63) + 1, 2 * PAGE, PAGE, 1, 9001)
     space = SpaceTrace(7, "cuda:1", 4 * MIB, [buffer])
     kinds = ("array", "weight", "adopted", "packed", "scratch", "cache", "training")
-    space.names = {NAME: (Kind.ARRAY, 2 * PAGE)}
-    space.names |= {name: (Kind(number), number) for number, name in enumerate(kinds)}
+    space.names = {NAME: (NameKind.ARRAY, 2 * PAGE)}
+    space.names |= {name: (NameKind(number), number) for number, name in enumerate(kinds)}
     space.budgets = [(0, None), (5, 4 * MIB)]
     space.births = [event(0, 1, 0, tier=TraceTier.FAST), event(PAGE, 2, 0, tier=TraceTier.SLOW)]
-    space.uses = [event(8, 100 + how, 50, how=Use(how), spilled=8) for how in range(16)]
+    space.uses = [event(8, 100 + how, 50, how=UseFlags(how), spilled=8) for how in range(16)]
     space.moves = [event(PAGE, 3001, 999, tier=TraceTier.BOTH, copied=True)]
     space.pauses = [TraceEvent(time_ns=3000, duration_ns=1001, name="pages move")]
     space.fetches = [event(0, 60, 30, crossed=5)]

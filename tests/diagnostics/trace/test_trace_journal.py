@@ -13,7 +13,7 @@ from overspill.diagnostics.trace.range_map import RangeMap
 from overspill.diagnostics.trace.recording import Recording
 from overspill.memory import tracing
 from overspill.memory.native import core
-from overspill.memory.tracing import JOURNAL, Happening, Kind, Use
+from overspill.memory.tracing import JOURNAL, NameKind, RecordType, UseFlags
 from tests.support.backends import ROOT
 
 PAGE, BASE, ELSEWHERE = 2 * MIB, 1 << 40, 1 << 41
@@ -29,12 +29,12 @@ class Journal:
         self.data += journal.HEAD.pack(*head) + name.encode()
 
     def open(self, space):
-        self.add(Happening.OPENED, size=1, space=space)
+        self.add(RecordType.OPENED, size=1, space=space)
 
     def buffer(self, address, tiers, space=1):
-        self.add(Happening.BUFFER, address, len(tiers) * PAGE, PAGE, space)
+        self.add(RecordType.BUFFER, address, len(tiers) * PAGE, PAGE, space)
         for index, tier in enumerate(tiers):
-            self.add(Happening.BORN, address + index * PAGE, PAGE, tier, space)
+            self.add(RecordType.BORN, address + index * PAGE, PAGE, tier, space)
 
     def spaces(self):
         spaces, is_whole = convert(self.data, 0)
@@ -61,8 +61,8 @@ def kept():
 
 def test_python_and_c_number_the_happenings_alike():
     header = (ROOT / "native/core/overspill.h").read_text()
-    body = header[: header.index("} ovs_happening")].rpartition("{")[2]
-    assert re.findall(r"OVS_(\w+),", body) == [each.name for each in sorted(Happening)]
+    body = header[: header.index("} ovs_event_kind")].rpartition("{")[2]
+    assert re.findall(r"OVS_(\w+),", body) == [each.name for each in sorted(RecordType)]
 
 
 def test_ranges_agree_with_a_list():
@@ -80,18 +80,18 @@ def test_ranges_agree_with_a_list():
 def test_a_use_knows_what_was_spilled_at_the_time(log):
     log.buffer(BASE, [SLOW, FAST, SLOW])
     for _ in range(2):
-        log.add(Happening.USED, BASE + PAGE - 3, PAGE + 10)
-        log.add(Happening.MOVED, BASE, PAGE, FAST)
+        log.add(RecordType.USED, BASE + PAGE - 3, PAGE + 10)
+        log.add(RecordType.MOVED, BASE, PAGE, FAST)
     assert [use.spilled for use in log.spaces()[0].uses] == [10, 7]
 
 
 def test_an_address_that_is_used_again_is_another_buffer(log):
     for name in ("old", "new"):
         log.buffer(BASE, [FAST])
-        log.add(Happening.NAMED, BASE, PAGE, name=name)
-        log.add(Happening.USED, BASE, 8)
-        log.add(Happening.FREED, BASE)
-        log.add(Happening.FETCHED, BASE, 8, 8)  # a GPU's times arrive late
+        log.add(RecordType.NAMED, BASE, PAGE, name=name)
+        log.add(RecordType.USED, BASE, 8)
+        log.add(RecordType.FREED, BASE)
+        log.add(RecordType.FETCHED, BASE, 8, 8)  # a GPU's times arrive late
     (space,) = log.spaces()
     for events in (space.uses, space.fetches):
         assert [(event.buffer, event.name) for event in events] == [(0, "old"), (1, "new")]
@@ -99,10 +99,10 @@ def test_an_address_that_is_used_again_is_another_buffer(log):
 
 def test_weights_that_share_a_buffer_keep_their_names(log):
     log.buffer(BASE, [FAST])
-    log.add(Happening.NAMED, BASE, 100, Kind.WEIGHT, name="bias")
-    log.add(Happening.NAMED, BASE + 256, 900, Kind.WEIGHT, name="weight")
-    log.add(Happening.USED, BASE, 100)
-    log.add(Happening.USED, BASE + 300, 8)
+    log.add(RecordType.NAMED, BASE, 100, NameKind.WEIGHT, name="bias")
+    log.add(RecordType.NAMED, BASE + 256, 900, NameKind.WEIGHT, name="weight")
+    log.add(RecordType.USED, BASE, 100)
+    log.add(RecordType.USED, BASE + 300, 8)
     (space,) = log.spaces()
     assert [use.name for use in space.uses] == ["bias", "weight"]
     assert (space.buffers[0].name, space.names["weight"][1]) == ("weight and 1 more", 900)
@@ -114,7 +114,7 @@ def test_processes_have_addresses_of_their_own(log):
     log.open(1)
     log.buffer(BASE, [FAST])
     for log.process in (1, 2):
-        log.add(Happening.USED, BASE, 8)
+        log.add(RecordType.USED, BASE, 8)
     assert [(space.process, space.uses[0].spilled) for space in log.spaces()] == [(1, 8), (2, 0)]
 
 
@@ -123,25 +123,25 @@ def test_a_guess_beneath_our_own_space_counts_only_if_it_spilled_there(log, tier
     log.open(2)
     log.buffer(BASE, [FAST], space=2)
     log.buffer(ELSEWHERE, [tier])
-    log.add(Happening.VIEW, BASE, PAGE, ELSEWHERE)
-    log.add(Happening.USED, BASE, 8, Use.GUESSED)
-    log.add(Happening.USED, BASE, 8, Use.WRITTEN)
+    log.add(RecordType.VIEW, BASE, PAGE, ELSEWHERE)
+    log.add(RecordType.USED, BASE, 8, UseFlags.GUESSED)
+    log.add(RecordType.USED, BASE, 8, UseFlags.WRITTEN)
     *beneath, ours = log.spaces()
     assert [use.spilled for space in beneath for use in space.uses] == guesses
-    assert [use.how for use in ours.uses] == [Use.WRITTEN]
+    assert [use.how for use in ours.uses] == [UseFlags.WRITTEN]
 
 
 def test_a_space_is_kept_for_a_name_but_not_for_a_probe(log):
     log.buffer(BASE, [SLOW])
     assert log.spaces() == []
-    log.add(Happening.NAMED, BASE, PAGE, name="undeclared")
+    log.add(RecordType.NAMED, BASE, PAGE, name="undeclared")
     assert [space.title for space in log.spaces()] == ["arrays on cuda:0 in process 1"]
 
 
 def test_a_torn_journal_is_read_up_to_the_tear(log):
     log.buffer(BASE, [FAST])
-    log.add(Happening.USED, BASE, 8)
-    log.add(Happening.USED, BASE, 8)
+    log.add(RecordType.USED, BASE, 8)
+    log.add(RecordType.USED, BASE, 8)
     (space,), is_whole = convert(log.data[:-1], 0)
     assert (len(space.uses), is_whole) == (1, False)
 
@@ -158,11 +158,11 @@ def test_recording_stops_with_its_journal_and_says_so(kept, size, monkeypatch):
     recording, path = kept
     if size:
         os.truncate(path, size)
-        tracing.use(BASE, 8, Use.READ)
+        tracing.use(BASE, 8, UseFlags.READ)
         assert tracing.is_on()
         monkeypatch.setattr(journal, "records", lambda _: ())  # a million empty ones
     else:
         os.unlink(path)  # noqa: PTH108
-    tracing.use(BASE, 8, Use.READ)
+    tracing.use(BASE, 8, UseFlags.READ)
     assert not tracing.is_on()
     assert recording.trace([]).truncated

@@ -21,7 +21,7 @@ from overspill.diagnostics.trace.recording import Recording
 from overspill.diagnostics.trace.report.costs import SpaceCosts
 from overspill.diagnostics.trace.report.page import render
 from overspill.memory.native import core
-from overspill.memory.tracing import JOURNAL, Kind, Use
+from overspill.memory.tracing import JOURNAL, NameKind, UseFlags
 from overspill.torch.weights import operators
 from tests.support import zoo
 from tests.support.running import OVERSPILL
@@ -63,7 +63,7 @@ def test_each_gemm_is_one_use_and_no_bit_changes(finish, device):
     assert {use.size for use in space.uses} == {MIB}
     last = space.uses[-32:]
     assert sum(use.spilled for use in last) == stats.slow_bytes > 0
-    assert all(Use.STAGED in use.how for use in last if use.spilled)
+    assert all(UseFlags.STAGED in use.how for use in last if use.spilled)
     crossed = sum(fetch.crossed for fetch in space.fetches)
     assert 0 < crossed == pytest.approx(stats.staged_bytes, abs=stats.slot_bytes)
 
@@ -121,7 +121,7 @@ def test_training_is_named(finish, device):
         optimizer.zero_grad()
     costs = SpaceCosts(finish(model)).by_name
     for name in ("gradients", "optimizer's state"):
-        assert (costs[name].kind, costs[name].staged > 0) == (Kind.TRAINING, True)
+        assert (costs[name].kind, costs[name].staged > 0) == (NameKind.TRAINING, True)
 
 
 def test_generate_hands_each_option_to_its_child(monkeypatch):
@@ -163,7 +163,10 @@ def test_a_loaded_model_and_its_cache_are_named(finish, device, tmp_path):
     model.generate(torch.ones(1, 160, dtype=torch.long, device=device), max_new_tokens=2)
     space = finish(model)
     kinds = {use.name: space.names[use.name][0] for use in space.uses}
-    assert (kinds["lm_head.weight"], kinds["KV cache, layer 1"]) == (Kind.WEIGHT, Kind.CACHE)
+    assert (kinds["lm_head.weight"], kinds["KV cache, layer 1"]) == (
+        NameKind.WEIGHT,
+        NameKind.CACHE,
+    )
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from overspill.diagnostics.trace.report.advice import Advisor, Remedy
 from overspill.diagnostics.trace.report.charts import Timeline
 from overspill.diagnostics.trace.report.costs import SpaceCosts
 from overspill.diagnostics.trace.report.page import render
-from overspill.memory.tracing import Kind, Use
+from overspill.memory.tracing import NameKind, UseFlags
 from tests.support.traces import write
 
 MS = 1_000_000
@@ -25,7 +25,7 @@ class TraceBuilder:
     def __init__(self, budget=16):
         self.space, self._now = SpaceTrace(1, "cuda:0", budget * MIB), 0
 
-    def add(self, name, kind=Kind.ARRAY, size=8, tier=TraceTier.SLOW):
+    def add(self, name, kind=NameKind.ARRAY, size=8, tier=TraceTier.SLOW):
         space, size = self.space, size * MIB
         space.births.append(TraceEvent(len(space.buffers), 0, size, self._now, 0, name, tier=tier))
         space.buffers.append(TracedBuffer(name, 0, size, size))
@@ -47,7 +47,9 @@ class TraceBuilder:
             if letter in "fs":
                 space.fetches.append(TraceEvent(*at, *when, name, crossed=spilled))
                 space.stalls += [TraceEvent(*at, *when, name)] * (letter == "s")
-            how = {"r": Use.READ, "w": Use.WRITTEN, "c": Use.BY_CPU}.get(letter, Use.STAGED)
+            how = {"r": UseFlags.READ, "w": UseFlags.WRITTEN, "c": UseFlags.BY_CPU}.get(
+                letter, UseFlags.STAGED
+            )
             space.uses.append(TraceEvent(*at, *when, name, how, spilled))
         return self
 
@@ -79,18 +81,18 @@ class Page(HTMLParser):
 @pytest.mark.parametrize(
     ("kind", "size", "letters", "remedy"),
     [
-        (Kind.ARRAY, 8, "mrmc" * 4, Remedy.READ_MOSTLY),
-        (Kind.ARRAY, 8, "mwmc" * 4, Remedy.LEAVE_ON_HOST),
-        (Kind.ARRAY, 32, "rr", Remedy.CHUNKS),
-        (Kind.ARRAY, 8, "mrm" * 3, Remedy.EVICTED),
-        (Kind.ARRAY, 8, "rr", Remedy.PREFETCH),
-        (Kind.ARRAY, 8, "mrr", Remedy.PLACED),
-        (Kind.ARRAY, 32, "ss", Remedy.STAGED),
-        (Kind.ARRAY, 32, "ff", Remedy.HIDDEN),
-        (Kind.WEIGHT, 8, "rss", Remedy.STAGED),
-        (Kind.WEIGHT, 8, "rff", Remedy.HIDDEN),
-        (Kind.WEIGHT, 8, "rfrf", Remedy.ZERO_COPY),
-        (Kind.CACHE, 8, "ff", Remedy.UNTIMED),
+        (NameKind.ARRAY, 8, "mrmc" * 4, Remedy.READ_MOSTLY),
+        (NameKind.ARRAY, 8, "mwmc" * 4, Remedy.LEAVE_ON_HOST),
+        (NameKind.ARRAY, 32, "rr", Remedy.CHUNKS),
+        (NameKind.ARRAY, 8, "mrm" * 3, Remedy.EVICTED),
+        (NameKind.ARRAY, 8, "rr", Remedy.PREFETCH),
+        (NameKind.ARRAY, 8, "mrr", Remedy.PLACED),
+        (NameKind.ARRAY, 32, "ss", Remedy.STAGED),
+        (NameKind.ARRAY, 32, "ff", Remedy.HIDDEN),
+        (NameKind.WEIGHT, 8, "rss", Remedy.STAGED),
+        (NameKind.WEIGHT, 8, "rff", Remedy.HIDDEN),
+        (NameKind.WEIGHT, 8, "rfrf", Remedy.ZERO_COPY),
+        (NameKind.CACHE, 8, "ff", Remedy.UNTIMED),
         (None, 8, "rr", Remedy.ZERO_COPY),
         (None, 8, "rmr", Remedy.SETTLED),
         (None, 8, "mrm" * 3, Remedy.THRASHING),
@@ -103,24 +105,24 @@ def test_the_remedy_follows_the_evidence(kind, size, letters, remedy):
 
 @pytest.mark.parametrize(("reads", "remedy"), [("r", Remedy.KEEP), ("rrrr", Remedy.ZERO_COPY)])
 def test_keep_is_advised_only_if_something_colder_is_resident(reads, remedy):
-    builder = TraceBuilder().add("other", Kind.WEIGHT, tier=TraceTier.FAST).events(reads)
-    (finding,) = builder.add("head", Kind.WEIGHT).events("rrrr").findings()
+    builder = TraceBuilder().add("other", NameKind.WEIGHT, tier=TraceTier.FAST).events(reads)
+    (finding,) = builder.add("head", NameKind.WEIGHT).events("rrrr").findings()
     assert finding.remedy is remedy
     assert ('keep=["head"]' in finding.action) == (remedy is Remedy.KEEP)
 
 
 def test_a_packed_copy_is_not_counted_in_the_budget_that_would_hold_all():
-    builder = TraceBuilder(budget=4).add("w", Kind.WEIGHT).events("r")
-    builder.add("w (packed)", Kind.PACKED, 6).events("ss")
+    builder = TraceBuilder(budget=4).add("w", NameKind.WEIGHT).events("r")
+    builder.add("w (packed)", NameKind.PACKED, 6).events("ss")
     remedies = {finding.title: finding.remedy for finding in builder.findings()}
     assert remedies == {"w": Remedy.PACKED, "w (packed)": Remedy.STAGED}
     assert "A budget of 8MiB," in Page(builder.space).verdict
 
 
 def test_layers_count_as_one_and_the_costliest_comes_first():
-    builder = TraceBuilder().add("head", Kind.WEIGHT).events("sss")
+    builder = TraceBuilder().add("head", NameKind.WEIGHT).events("sss")
     for layer in range(2):
-        builder.add(f"layers.{layer}.w2", Kind.WEIGHT).events("ss")
+        builder.add(f"layers.{layer}.w2", NameKind.WEIGHT).events("ss")
     costs = [(finding.title, finding.cost.lost_ns) for finding in builder.findings()]
     assert costs == [("layers.*.w2", 4 * MS), ("head", 3 * MS)]
 
@@ -157,8 +159,8 @@ def test_charts_lose_neither_a_brief_peak_nor_a_byte():
 )
 def test_names_stay_text(name, shown):
     def page(name):
-        builder = TraceBuilder().add("cold", Kind.WEIGHT, tier=TraceTier.FAST).events("r")
-        builder.add(name, Kind.WEIGHT).events("rrrr").space.device = name
+        builder = TraceBuilder().add("cold", NameKind.WEIGHT, tier=TraceTier.FAST).events("r")
+        builder.add(name, NameKind.WEIGHT).events("rrrr").space.device = name
         return Page(builder.space, command=[name])
 
     hostile, plain = page(name), page("plain")

@@ -17,7 +17,7 @@ from overspill.diagnostics.trace.model import TraceTier
 from overspill.diagnostics.trace.recording import nvtx_library
 from overspill.diagnostics.trace.report.advice import Advisor, Remedy
 from overspill.diagnostics.trace.report.costs import SpaceCosts
-from overspill.memory.tracing import Kind, Use
+from overspill.memory.tracing import NameKind, UseFlags
 from tests.support.backends import CC
 from tests.support.driver_api import MIB, Cuda, eventually
 from tests.support.running import HERE, OVERSPILL, script_of
@@ -68,7 +68,9 @@ def test_an_unmodified_program_that_is_killed_leaves_its_uses_and_moves(on_cuda)
     (space,) = trace.spaces
     (gpu,) = json.loads((on_cuda.folder / "s.json").read_text())["processes"][0]["gpus"]
     assert (space.device, space.budget, trace.truncated) == ("cuda:0", 8 * MIB, False)
-    assert {(use.buffer, use.size, use.how) for use in space.uses} == {(1, 4 * MIB, Use.GUESSED)}
+    assert {(use.buffer, use.size, use.how) for use in space.uses} == {
+        (1, 4 * MIB, UseFlags.GUESSED)
+    }
     assert space.uses[0].spilled == 4 * MIB
     promoted = [move for move in space.moves if move.tier is TraceTier.FAST]
     assert {move.buffer for move in promoted} == {1}
@@ -133,7 +135,7 @@ def test_arrays_on_the_cpu(here, listener):
 
 def test_arrays_on_a_gpu(on_cuda, listener):
     space, _ = check_arrays(on_cuda, "cuda:0", listener)
-    assert space.names["a sweep's slots"][0] is Kind.SCRATCH
+    assert space.names["a sweep's slots"][0] is NameKind.SCRATCH
     assert sum(send.crossed for send in space.sends) == sum(f.crossed for f in space.fetches) > 0
 
 
@@ -194,7 +196,7 @@ def test_pytorch_s_weights_are_named_and_their_fetches_timed(here):
     assert done.returncode == 0, done.stderr
     space = max(trace.spaces, key=lambda space: len(space.uses))
     assert {f"{layer}.weight" for layer in range(12)} <= {use.name for use in space.uses}
-    assert any(Use.GUESSED in use.how for use in space.uses)
+    assert any(UseFlags.GUESSED in use.how for use in space.uses)
     assert 1e9 < SpaceCosts(space).link_speed < 1e12
     assert SpaceCosts(space).is_speed_measured
     assert Remedy.STAGED in {finding.remedy for finding in Advisor(SpaceCosts(space)).findings(10)}

@@ -10,14 +10,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from overspill.policy.quotas.division import POLICIES
 from overspill.policy.quotas.grants import fair_shares
-from overspill.policy.quotas.lease import Grant, Usage
+from overspill.policy.quotas.lease import Grant, QuotaUsage
 from overspill.policy.quotas.per_process import GroupMember, ProcessGroup
 from overspill.policy.quotas.pool import QuotaPool
 from overspill.policy.quotas.tenant import Tenant
-from overspill.policy.quotas.time_slices import Speeds
+from overspill.policy.quotas.time_slices import Bandwidths
 
 SIZE = 100
-SPEEDS = Speeds(fast=40_000, link=1000)
+SPEEDS = Bandwidths(fast=40_000, link=1000)
 
 
 class Process:
@@ -53,7 +53,7 @@ class Process:
                 self.spare_host += 1
 
     def usage(self):
-        return Usage(
+        return QuotaUsage(
             serial=self.grant.serial,
             active=int(self.is_active),
             holding=max(self.grant.budget, len(self.fast)),
@@ -284,7 +284,7 @@ def test_a_process_is_told_how_much_of_its_quota_is_yielded():
 @pytest.mark.parametrize(("spilled", "pinned"), [(0, 0), (0, 12), (5, 12), (12, 12)])
 def test_the_host_pages_that_its_processes_pin_leave_a_tenant_as_much_to_spill(spilled, pinned):
     group, room = ProcessGroup(), 28 - 2 * pinned
-    usage = Usage(spilled=spilled, pinned=pinned, spillable=pinned + room)
+    usage = QuotaUsage(spilled=spilled, pinned=pinned, spillable=pinned + room)
     group.members += [GroupMember(usage=usage), GroupMember(usage=usage)]
     assert group.usage().spillable == 28
 
@@ -377,7 +377,7 @@ def test_a_lender_takes_from_a_live_borrower_what_a_stopped_one_keeps():
 def test_zero_copy_readers_pause_for_a_refill_but_not_for_long():
     pool = QuotaPool(SIZE, "strict", SPEEDS)
     pool.tenants += [Tenant(name, 0, 30, True, 0) for name in ("fits", "spills", "fills")]
-    usages = Usage(demand=30), Usage(demand=90), Usage(demand=30, filling=1)
+    usages = QuotaUsage(demand=30), QuotaUsage(demand=90), QuotaUsage(demand=30, filling=1)
     for tenant, usage in zip(pool.tenants, usages, strict=True):
         tenant.record(usage, SPEEDS, 10)
     assert [grant.held for grant in pool.decide(10.1).values()] == [0, 1, 0]
@@ -398,7 +398,7 @@ def test_contexts_and_other_programs_are_counted_but_not_a_report_that_is_late()
         (950, 500, 450),
         (550, 500, 50),
     ]:
-        tenant.record(Usage(holding=500, resident=resident), SPEEDS, 0)
+        tenant.record(QuotaUsage(holding=500, resident=resident), SPEEDS, 0)
         pool.record_used(used)
         assert pool.others == others
 

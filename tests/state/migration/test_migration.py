@@ -27,7 +27,7 @@ from overspill.state.job import page_table
 from overspill.state.job.adapters import ObjectAdapter
 from overspill.state.migration import sender, source
 from overspill.state.migration.protocol import MessageChannel
-from overspill.state.migration.transport import Endpoint
+from overspill.state.migration.transport import MigrationEndpoint
 
 SECRET = "correct horse battery"
 
@@ -171,7 +171,9 @@ def test_a_tiny_first_round_is_no_reason_to_refuse(path, receive, monkeypatch):
 @pytest.mark.parametrize("failing", ["connect", "send"])
 def test_any_error_in_the_sending_thread_reaches_the_job(path, monkeypatch, failing):
     monkeypatch.setattr(
-        {"connect": Endpoint, "send": MessageChannel}[failing], failing, lambda *_, **__: 1 / 0
+        {"connect": MigrationEndpoint, "send": MessageChannel}[failing],
+        failing,
+        lambda *_, **__: 1 / 0,
     )
     listener = socket.create_server(path, family=socket.AF_UNIX)
     with listener, pytest.raises(MigrationError, match=r"ZeroDivisionError.*The job stays here"):

@@ -13,7 +13,7 @@ from pathlib import Path
 from overspill.daemon.kubernetes.container_spec import AGENT_SOCKET, PLACEMENT_SOCKET
 from overspill.daemon.kubernetes.state_folder import ContainerAllocation
 from overspill.daemon.service import DaemonService
-from overspill.launcher.server import Placer
+from overspill.launcher.server import PlacementServer
 from overspill.policy.quotas.lease import UNLIMITED, Grant
 from overspill.quota import messages
 from overspill.quota.agent import LeaseServer
@@ -36,7 +36,7 @@ class ContainerAgent:
         folder.mkdir(exist_ok=True)
         folder.chmod(0o755)
         self._server = LeaseServer(_listen(folder / AGENT_SOCKET, socket.SOCK_SEQPACKET), None)
-        self._placer = Placer(_listen(folder / PLACEMENT_SOCKET, socket.SOCK_STREAM))
+        self._placer = PlacementServer(_listen(folder / PLACEMENT_SOCKET, socket.SOCK_STREAM))
         self._placer.start()
         service.loop.add_reader(self._server.selector, self._on_readable)
 

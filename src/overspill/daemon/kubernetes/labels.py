@@ -2,19 +2,19 @@
 
 from overspill._base.sizes import MIB, format_size
 from overspill.daemon.kubernetes.units import DOMAIN
-from overspill.machine import wiring
+from overspill.machine import coherency
 from overspill.machine.facts import Facts
 from overspill.machine.pcie import link_of
 
 
 def feature_file(facts: Facts, largest_request: int) -> str:
     """Return the labels. Numbers are whole, so an affinity can compare them with Gt and Lt."""
-    mode = wiring.mode_in_force(facts).mode
-    kinds_are_known = None not in {wiring.is_coherent(gpu, facts) for gpu in facts.gpus}
+    mode = coherency.mode_in_force(facts).mode
+    kinds_are_known = None not in {coherency.is_coherent(gpu, facts) for gpu in facts.gpus}
     labels = {
         "addressing-mode": _addressing(facts),
         "memory-mode": mode if mode in ("cdmm", "numa") else None,
-        "mixed-coherency": str(wiring.is_mixed(facts)).lower() if kinds_are_known else None,
+        "mixed-coherency": str(coherency.is_mixed(facts)).lower() if kinds_are_known else None,
         "link-gb-per-second": _slowest_link(facts),
         "memory-overreported-mib": _overreported_mib(facts),
         "largest-request-gib": largest_request,
@@ -24,7 +24,7 @@ def feature_file(facts: Facts, largest_request: int) -> str:
 
 def overreporting(facts: Facts) -> str | None:
     """Return advice if the node's capacity counts GPU memory as RAM."""
-    if wiring.mode_in_force(facts).mode != "numa" or (mib := _overreported_mib(facts)) == 0:
+    if coherency.mode_in_force(facts).mode != "numa" or (mib := _overreported_mib(facts)) == 0:
         return None
     switch = "switch to CDMM with overspill configure"
     if mib is None:
@@ -49,5 +49,5 @@ def _slowest_link(facts: Facts) -> int | None:
 
 
 def _overreported_mib(facts: Facts) -> int | None:
-    nbytes = wiring.gpu_bytes_in_ram(facts)
+    nbytes = coherency.gpu_bytes_in_ram(facts)
     return None if nbytes is None else -(-nbytes // MIB)

@@ -50,7 +50,7 @@ class DevicePlugin:
         if not (largest := max(counts.values())):
             raise ArgumentError("No GPU's pool holds 1 GiB, the least that a pod asks. Raise it.")
         facts = live.read_machine(Deadline(NVML_TIMEOUT_SECONDS))
-        self._faults = {gpu: xids.trouble_of(facts.gpu_with(gpu)) for gpu in counts}
+        self._faults = {gpu: xids.unhealthy_reason(facts.gpu_with(gpu)) for gpu in counts}
         try:
             lock_for_life(state)
             self._state = StateFolder(state, driver)

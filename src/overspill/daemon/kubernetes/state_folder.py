@@ -17,7 +17,7 @@ from typing import Annotated
 
 import msgspec
 
-import overspill
+from overspill._base import package
 from overspill._base.errors import OverspillError
 from overspill.daemon.kubernetes.units import UNIT, gpu_of
 from overspill.launcher import injection
@@ -110,7 +110,7 @@ class StateFolder:
         """Copy this release unless it is there, and return its name, which is a hash of it."""
         files = {
             path.relative_to(folder): path
-            for folder in overspill.__path__  # An editable install has two.
+            for folder in package.__path__
             for path in Path(folder).rglob("*")
             if path.is_file() and "__pycache__" not in path.parts
         }

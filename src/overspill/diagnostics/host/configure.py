@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from overspill._base.errors import ArgumentError, UnsupportedError
 from overspill.diagnostics.host.edits import FileEdit, read_text
-from overspill.machine import wiring
+from overspill.machine import coherency
 from overspill.machine.facts import Facts
 
 _BACKUP = ".overspill-backup"
@@ -71,7 +71,7 @@ class ConfigurePlan(NamedTuple):
 
 
 def plan_for(purpose: Purpose, facts: Facts, root: Path) -> ConfigurePlan:
-    coherent = wiring.any_coherent(facts)
+    coherent = coherency.any_coherent(facts)
     blocks = {} if purpose is Purpose.KUBERNETES else {_SYSCTL: _BALANCING}
     if coherent is False:
         if purpose is not Purpose.TRAINING:
@@ -93,7 +93,7 @@ def plan_undo(root: Path) -> ConfigurePlan:
 
 
 def _cdmm_block(facts: Facts, advice: list[str]) -> str:
-    if facts.driver_predates(wiring.FIRST_WITH_CDMM):
+    if facts.driver_predates(coherency.FIRST_WITH_CDMM):
         raise UnsupportedError(
             f"CDMM suits this, but driver {facts.driver} does not have it. Upgrade to 580.65.06 or "
             "newer, and run this again."
@@ -108,7 +108,7 @@ def _cdmm_block(facts: Facts, advice: list[str]) -> str:
 
 
 def _numa_blocks(facts: Facts, root: Path, advice: list[str]) -> dict[str, str]:
-    options = [] if facts.driver_predates(wiring.FIRST_WITH_CDMM) else [f"{_MODE}=numa"]
+    options = [] if facts.driver_predates(coherency.FIRST_WITH_CDMM) else [f"{_MODE}=numa"]
     if any(f"{_OLD_SWITCH}=0" in line for _, line in _foreign_options(root)):
         options.append(f"{_OLD_SWITCH}=1")
     has_drop_ins = (root / _GRUB_DROP_IN).parent.is_dir()

@@ -5,7 +5,7 @@ from typing import get_args
 
 from overspill.diagnostics.host.checks import DoctorFinding, bus, memory_mode, system
 from overspill.diagnostics.host.checks.gpu import HEALTH_CHECKS, SETUP_CHECKS
-from overspill.machine import live, wiring
+from overspill.machine import coherency, live
 from overspill.machine.facts import Facts
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.live.xids import Severity
@@ -34,8 +34,8 @@ def json_report(facts: Facts, findings: list[DoctorFinding]) -> dict[str, object
             "uuid": gpu.uuid,
             "pci_address": gpu.address,
             "addressing_mode": gpu.addressing,
-            "coherent": wiring.is_coherent(gpu, facts),
-            "integrated": wiring.is_integrated(gpu) or (False if gpu.has_own_memory else None),
+            "coherent": coherency.is_coherent(gpu, facts),
+            "integrated": coherency.is_integrated(gpu) or (False if gpu.has_own_memory else None),
             "memory_bytes": gpu.memory_bytes,
             "mig_uuids": gpu.mig_uuids,
             "can_page": gpu.can_page,
@@ -46,9 +46,9 @@ def json_report(facts: Facts, findings: list[DoctorFinding]) -> dict[str, object
         "gpus": gpus,
         "driver": facts.driver,
         "open_modules": facts.has_open_modules,
-        "memory_mode": wiring.mode_in_force(facts).mode,
-        "requested_memory_mode": wiring.requested_mode(facts).mode,
+        "memory_mode": coherency.mode_in_force(facts).mode,
+        "requested_memory_mode": coherency.requested_mode(facts).mode,
         "mem_total_bytes": facts.ram_bytes,
-        "gpu_bytes_in_mem_total": wiring.gpu_bytes_in_ram(facts),
+        "gpu_bytes_in_mem_total": coherency.gpu_bytes_in_ram(facts),
         "findings": [asdict(finding) for finding in findings],
     }

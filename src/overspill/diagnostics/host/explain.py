@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from overspill.machine import quick_facts, wiring
-from overspill.machine.facts import Facts, Gpu
+from overspill.machine import coherency, quick_facts
+from overspill.machine.facts import Facts, GpuFacts
 from overspill.machine.quick_facts import MODALITY, STATION_ENVIRONMENT, STATION_SERVICE, VISIBLE
 from overspill.machine.selection.choice import is_ats
 from overspill.machine.selection.profiles import read_profiles
@@ -15,7 +15,7 @@ _ORDER, _CONTAINER = "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES"
 
 
 class VisibleDevice(NamedTuple):
-    gpu: Gpu
+    gpu: GpuFacts
     uuid: str | None  # This is the GPU's UUID, or a MIG instance's.
 
 
@@ -37,8 +37,8 @@ class DeviceOrder:
 
     def overrule(self, uuids: list[str]) -> None:
         """Replace the result with CUDA's own answer."""
-        gpus = [(self._facts.gpu_with(uuid) or Gpu(), uuid) for uuid in uuids]
-        self.devices = [VisibleDevice(gpu, gpu.own_uuid(uuid) or uuid) for gpu, uuid in gpus]
+        gpus = [(self._facts.gpu_with(uuid) or GpuFacts(), uuid) for uuid in uuids]
+        self.devices = [VisibleDevice(gpu, gpu.matching_uuid(uuid) or uuid) for gpu, uuid in gpus]
         self.is_certain = True
 
     @property
@@ -88,7 +88,7 @@ class DeviceOrder:
         self.reasons.append((VISIBLE, meaning))
 
     def _keep_kind(self, value: str | None, program: str) -> None:
-        facts, is_mixed = self._facts, wiring.is_mixed(self._facts)
+        facts, is_mixed = self._facts, coherency.is_mixed(self._facts)
         wants_ats = {"ATS": True, "NONATS": False}.get(value or "")
         meaning = (
             f"{value}: only that kind" if is_mixed else f"{value}, but the kinds are not mixed"
@@ -102,7 +102,7 @@ class DeviceOrder:
             is_mixed
             and wants_ats is None
             and lists_all
-            and facts.driver_predates(wiring.FIRST_TO_MIX)
+            and facts.driver_predates(coherency.FIRST_TO_MIX)
         ):
             wants_ats = True
             self.reasons.append(("Driver", f"{facts.driver} shows only the ATS kind by default"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from overspill._base.errors import UnsupportedError
 from overspill.diagnostics.host.explain import DeviceOrder, station_environment
-from overspill.machine import quick_facts, wiring
+from overspill.machine import coherency, quick_facts
 from overspill.machine.facts import Facts
 from overspill.machine.quick_facts import STATION_ENVIRONMENT, STATION_SERVICE, VISIBLE
 from overspill.machine.selection import profiles
@@ -90,7 +90,7 @@ def _station_selection(facts: Facts, root: Path) -> GpuSelection | None:
     gpus = [replace(gpu, uuid=uuid, mig_uuids=[]) for gpu, uuid in order.devices]
     if not (VISIBLE in given and order.is_certain and gpus and all(gpu.uuid for gpu in gpus)):
         return None
-    is_one_kind = wiring.is_mixed(facts) and not order.warnings
+    is_one_kind = coherency.is_mixed(facts) and not order.warnings
     notes = [f"This is the order that {STATION_SERVICE} chose.", *order.warnings]
     return GpuSelection(gpus, is_ats(gpus[0], facts), is_one_kind, notes)
 

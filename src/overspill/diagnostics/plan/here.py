@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from overspill._base.errors import OverspillError, UnsupportedError
 from overspill._base.ram import read_ram
 from overspill._base.sizes import MIB
-from overspill.machine import live, pcie, wiring
-from overspill.machine.facts import Facts, Gpu
+from overspill.machine import coherency, live, pcie
+from overspill.machine.facts import Facts, GpuFacts
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.quick_facts import VISIBLE
 from overspill.machine.selection.choice import is_ats
@@ -50,7 +50,7 @@ class LocalMachine:
                 f"may be off by a factor of two or more. {_GIVE_A_PLATFORM}, to plan for a GPU."
             )
             return _cpu(CpuBackend(spill.choose_folder(None)), getattr(torch, dtype))
-        if wiring.is_integrated(self.gpu):
+        if coherency.is_integrated(self.gpu):
             raise UnsupportedError(
                 f"The {self.gpu.name} shares the CPU's memory, so there is nothing to page to, "
                 f"and a model runs if it fits the RAM. {_GIVE_A_PLATFORM}, to plan for another."
@@ -68,10 +68,10 @@ class LocalMachine:
         self.notes.append(f"{why}, so its arithmetic and memory speed are those of {like}.")
         return rated
 
-    def _find_gpu(self) -> Gpu | None:
+    def _find_gpu(self) -> GpuFacts | None:
         if (device := self._settings.device).type == "cuda":
             seen = torch.cuda.get_device_properties(device)
-            gpu = self._facts.gpu_with(f"GPU-{seen.uuid}") or Gpu(name=seen.name)
+            gpu = self._facts.gpu_with(f"GPU-{seen.uuid}") or GpuFacts(name=seen.name)
             return replace(gpu, memory_bytes=seen.total_memory)  # It may be a MIG instance's.
         if os.environ.get(VISIBLE) in ("", "-1"):
             return None
@@ -79,9 +79,9 @@ class LocalMachine:
         return min(gpus, key=lambda gpu: (not is_ats(gpu, self._facts), gpu.place), default=None)
 
 
-def _from_datasheets(gpu: Gpu, facts: Facts) -> tuple[Platform, str]:
+def _from_datasheets(gpu: GpuFacts, facts: Facts) -> tuple[Platform, str]:
     """Return the nearest known platform, with NVML's figures in place of its own, and its name."""
-    is_coherent, name = bool(wiring.is_coherent(gpu, facts)), gpu.name or "GPU"
+    is_coherent, name = bool(coherency.is_coherent(gpu, facts)), gpu.name or "GPU"
     nearest = "gh200" if is_coherent else "pcie5" if (gpu.max_generation or 5) > 4 else "pcie4"
     like = PLATFORMS[next((key for key in PLATFORMS if key in name.lower()), nearest)]
     link = pcie.link_of(gpu, facts)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from overspill._base.sizes import MIB
 from overspill.diagnostics.simulate.scenario import EvictionName, PagerName, Scenario
 from overspill.diagnostics.simulate.workload import Workload
-from overspill.policy.paging.eviction import Belady, Clock, Eviction, Fifo, Lru, Reuse
+from overspill.policy.paging.eviction import Belady, Clock, EvictionPolicy, Fifo, Lru, Reuse
 
 # These are the times to map a page, give access to it and unmap it, measured on an H100.
 _GPU_REMAP_SECONDS = 52e-6
@@ -18,7 +18,12 @@ _BATCH_SECONDS = 45e-6  # It is UVMSmart's for a batch of faults, and assumed fo
 _ACCESS_BYTES = 128  # It is an assumption.
 # These are the defaults in the driver's uvm_gpu_access_counters.c.
 _REGION_BYTES, _ACCESSES_TO_MIGRATE, _NOTIFICATIONS_IN_A_BATCH = 2 * MIB, 256, 256
-_ONLINE: dict[str, type[Eviction[int]]] = {"reuse": Reuse, "lru": Lru, "clock": Clock, "fifo": Fifo}
+_ONLINE: dict[str, type[EvictionPolicy[int]]] = {
+    "reuse": Reuse,
+    "lru": Lru,
+    "clock": Clock,
+    "fifo": Fifo,
+}
 
 
 class PagingCounts(Struct):

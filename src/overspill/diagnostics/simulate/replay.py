@@ -12,9 +12,9 @@ from overspill.diagnostics.simulate.scenario import EvictionName, Scenario
 from overspill.diagnostics.simulate.workload import Workload
 from overspill.policy.quotas.division import POLICIES
 from overspill.policy.quotas.grants import fair_shares
-from overspill.policy.quotas.lease import Usage
+from overspill.policy.quotas.lease import QuotaUsage
 from overspill.policy.quotas.tenant import Tenant
-from overspill.policy.quotas.time_slices import Speeds
+from overspill.policy.quotas.time_slices import Bandwidths
 
 _DIVISIONS = 100  # The pool is divided anew about this often.
 
@@ -69,7 +69,7 @@ class _SimulatedTenant:
         self.workload, self.position, size = workload, 0, len(workload.pages)
         self.pool = FramePool(0, policy, workload.requests)
         self.tenant = Tenant(workload.name, user=0, quota=quota, has_gate=True, heard_at=0.0)
-        self.tenant.usage = Usage(
+        self.tenant.usage = QuotaUsage(
             active=1, demand=size, working=size, repayable=size, spillable=size
         )
 
@@ -84,7 +84,9 @@ def _under_quotas(
 ) -> list[PagingCounts]:
     """Let each tenant evict its own pages, within the frames that the daemon's policy grants."""
     speeds = scenario.platform.fast_bytes_per_second, scenario.platform.link_bytes_per_second
-    policy = POLICIES[scenario.sharing](Speeds(*(speed / scenario.page_bytes for speed in speeds)))
+    policy = POLICIES[scenario.sharing](
+        Bandwidths(*(speed / scenario.page_bytes for speed in speeds))
+    )
     shares = zip(workloads, quotas, strict=True)
     jobs = [_SimulatedTenant(workload, quota, scenario.policy) for workload, quota in shares]
     steps_per_division = sum(len(workload.steps) for workload in workloads) // _DIVISIONS

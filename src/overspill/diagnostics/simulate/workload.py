@@ -10,9 +10,9 @@ from overspill._base.errors import ArgumentError
 from overspill._base.sizes import GRANULE, MIB, format_size, round_up
 from overspill._base.text import decode
 from overspill.diagnostics.simulate.scenario import Scenario
-from overspill.diagnostics.trace.file import is_trace, many_objects, read
+from overspill.diagnostics.trace.file import gc_paused, is_trace, read
 from overspill.diagnostics.trace.model import SpaceTrace, Trace, TraceEvent, flags_with
-from overspill.memory.tracing import Use
+from overspill.memory.tracing import UseFlags
 
 MOST_REQUESTS = 10_000_000  # The limit is for all the tenants of a simulation together.
 LARGEST_FILE = 256 * MIB
@@ -21,7 +21,7 @@ _MOST_DIGITS = 20  # That holds any 64-bit number.
 _PADDING = " \t\xa0\u200b\ufeff"
 _SHOWN = 40
 _SHORTEN = "Replay a part of it, such as what `head` gives."
-_BY_CPU = flags_with(Use.BY_CPU)
+_BY_CPU = flags_with(UseFlags.BY_CPU)
 
 
 class Workload:
@@ -38,7 +38,7 @@ class Workload:
         self.pages = set(self.requests)
 
 
-@many_objects()
+@gc_paused()
 def read_tenants(paths: Sequence[Path], copies: int, scenario: Scenario) -> list[Workload]:
     scenario.check_tenants(len(paths) * copies)
     tenants: list[Workload] = []

@@ -29,7 +29,7 @@ from overspill.diagnostics.trace.model import (
     TracedBuffer,
     TraceEvent,
 )
-from overspill.memory.tracing import Kind
+from overspill.memory.tracing import NameKind
 
 VERSION = 1
 LARGEST_FILE = 512 * MIB
@@ -81,7 +81,7 @@ class TraceError(ArgumentError):
 
 
 @contextmanager
-def many_objects() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause the garbage collector, which would walk a million events again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -210,7 +210,7 @@ class _TraceReader:
         elif name == "overspill_name":
             fields = args["name"], args["kind"], args["size"]
             text, kind, size = convert(fields, tuple[str, str, Count])
-            self.spaces[pid].names[text] = Kind[kind.upper()], size
+            self.spaces[pid].names[text] = NameKind[kind.upper()], size
         elif name == "overspill_buffer":
             stored = convert(args, _BufferArgs)
             added = TracedBuffer(

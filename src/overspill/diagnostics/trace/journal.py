@@ -9,21 +9,21 @@ from typing import NamedTuple
 from overspill._base.sizes import MIB
 from overspill.diagnostics.trace.model import SpaceTrace, TracedBuffer, TraceEvent, TraceTier
 from overspill.diagnostics.trace.range_map import RangeMap
-from overspill.memory.tracing import LONGEST_NAME, WHAT_IS_SPILLED, Happening, Kind, Use
+from overspill.memory.tracing import ALL_SPILLED_BYTES, LONGEST_NAME, NameKind, RecordType, UseFlags
 
 LARGEST = 64 * MIB
 HEAD = struct.Struct("=7Q2IQ")  # This is the core's `ovs_record`, which a name follows.
 _TIERS = list(TraceTier)  # The core numbers them in this order.
 _NO_LIMIT = 1 << 62
 _RANGE_TRACKS: dict[int, str] = {
-    Happening.USED: "uses",
-    Happening.MOVED: "moves",
-    Happening.FLIPPED: "moves",
-    Happening.FETCHED: "fetches",
-    Happening.SENT: "sends",
-    Happening.STALLED: "stalls",
+    RecordType.USED: "uses",
+    RecordType.MOVED: "moves",
+    RecordType.FLIPPED: "moves",
+    RecordType.FETCHED: "fetches",
+    RecordType.SENT: "sends",
+    RecordType.STALLED: "stalls",
 }
-_use_flags = cache(Use)
+_use_flags = cache(UseFlags)
 
 
 class JournalRecord(NamedTuple):
@@ -40,7 +40,7 @@ class JournalRecord(NamedTuple):
 
 def records(data: bytes) -> Iterator[JournalRecord]:
     """Yield the records. Raise EOFError at one of which a full disk took only a part."""
-    at, types = 0, len(Happening)
+    at, types = 0, len(RecordType)
     while at + HEAD.size <= len(data):
         head = HEAD.unpack_from(data, at)
         start, length = at + HEAD.size, head[-1]
@@ -140,13 +140,13 @@ class _ProcessReplay:
         what, space = record.what, self._open.get(record.space)
         if track := _RANGE_TRACKS.get(what):
             self._add_events(track, record, time)
-        elif what == Happening.OPENED:
+        elif what == RecordType.OPENED:
             device = f"cuda:{record.size - 1}" if record.size else "cpu"
             self._open[record.space] = SpaceTrace(record.process, device, None)
             self._spaces.append(self._open[record.space])
-        elif space and what == Happening.PAUSED:
+        elif space and what == RecordType.PAUSED:
             space.pauses.append(TraceEvent(0, 0, 0, time, record.duration_ns, "pages move"))
-        elif space and what == Happening.BUDGET:
+        elif space and what == RecordType.BUDGET:
             size = record.size if record.size < _NO_LIMIT else None
             if not space.budgets or space.budgets[-1][1] != size:
                 space.budgets.append((time, size))
@@ -166,7 +166,9 @@ class _ProcessReplay:
 
     def _add_events(self, track: str, record: JournalRecord, time: int) -> None:
         """Add an event for each buffer in the record's range, with a share of its duration."""
-        ranges = self._resolve(record, track == "uses" and _use_flags(record.value) is Use.GUESSED)
+        ranges = self._resolve(
+            record, track == "uses" and _use_flags(record.value) is UseFlags.GUESSED
+        )
         for replay, offset, size, name, is_beneath in ranges:
             duration = record.duration_ns * size // record.size
             event = TraceEvent(replay.index, offset, size, time, duration, name)
@@ -175,10 +177,10 @@ class _ProcessReplay:
                 if replay.buffer.freed_ns is not None or (is_beneath and not event.spilled):
                     continue
             elif track == "moves":
-                event.tier, event.copied = _TIERS[record.value], record.what == Happening.MOVED
+                event.tier, event.copied = _TIERS[record.value], record.what == RecordType.MOVED
                 replay.is_slow[offset // replay.buffer.page_size] = event.tier is TraceTier.SLOW
             elif track != "stalls":
-                is_known = record.value != WHAT_IS_SPILLED and len(ranges) == 1
+                is_known = record.value != ALL_SPILLED_BYTES and len(ranges) == 1
                 event.crossed = record.value if is_known else replay.spilled(offset, size)
             getattr(replay.space, track).append(event)
             time += duration
@@ -186,24 +188,27 @@ class _ProcessReplay:
     def _update_mappings(self, record: JournalRecord, space: SpaceTrace | None, time: int) -> None:
         start, end = record.address, record.address + record.size
         match record.what:
-            case Happening.BUFFER if space:
+            case RecordType.BUFFER if space:
                 added = _BufferReplay(space, TracedBuffer("", start, 0, record.value, time))
                 self._buffers.append(added)
                 self._owners.set(start, end, (added, start))
                 self._views.set(start, end, None)
-            case Happening.VIEW if owner := self._owner(record.value):
+            case RecordType.VIEW if owner := self._owner(record.value):
                 self._views.set(start, end, (owner, start))
-            case Happening.FREED if owner := self._owner(start):
+            case RecordType.FREED if owner := self._owner(start):
                 owner.buffer.freed_ns = time
-            case Happening.BORN if owner := self._owner(start):
+            case RecordType.BORN if owner := self._owner(start):
                 owner.add_page(record.size, _TIERS[record.value], time)
-            case Happening.NAMED:
+            case RecordType.NAMED:
                 for first, last, (replay, base) in self._mappings(record, is_guess=False):
                     replay.names.set(first - base, last - base, record.name or None)
                     if record.name:
                         replay.past_names.set(first - base, last - base, record.name)
                         _, size = replay.space.names.get(record.name, (None, 0))
-                        replay.space.names[record.name] = Kind(record.value), max(size, record.size)
+                        replay.space.names[record.name] = (
+                            NameKind(record.value),
+                            max(size, record.size),
+                        )
 
     def _owner(self, address: int) -> _BufferReplay | None:
         return next((owner for _, _, (owner, _) in self._owners.within(address, address + 1)), None)

@@ -8,13 +8,13 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from overspill.memory.tracing import Kind, Use
+from overspill.memory.tracing import NameKind, UseFlags
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-ALL_FLAGS = frozenset(map(Use, range(sum(Use) + 1)))
+ALL_FLAGS = frozenset(map(UseFlags, range(sum(UseFlags) + 1)))
 
 
-def flags_with(wanted: Use) -> frozenset[Use]:
+def flags_with(wanted: UseFlags) -> frozenset[UseFlags]:
     """Return every combination with any of `wanted`. A lookup is far faster than `&` on flags."""
     return frozenset(flags for flags in ALL_FLAGS if flags & wanted)
 
@@ -47,7 +47,7 @@ class TraceEvent(Struct, gc=False):
     time_ns: Count = 0
     duration_ns: Count = 0
     name: str = ""
-    how: Use = Use.READ
+    how: UseFlags = UseFlags.READ
     spilled: Count = 0
     crossed: Count = 0
     tier: TraceTier = TraceTier.FAST
@@ -71,22 +71,24 @@ class SpaceTrace(Struct):
     births: list[TraceEvent] = field(default_factory=list)
     budgets: list[tuple[int, int | None]] = field(default_factory=list)
     """Each change of the budget is a time and a size."""
-    names: dict[str, tuple[Kind, int]] = field(default_factory=dict)
+    names: dict[str, tuple[NameKind, int]] = field(default_factory=dict)
     """Each name that was given has a kind, and the size of the largest range that bore it."""
 
     @property
-    def kinds(self) -> set[Kind]:
+    def kinds(self) -> set[NameKind]:
         return {kind for kind, _ in self.names.values()}
 
     @property
     def has_guesses(self) -> bool:
-        return not flags_with(Use.GUESSED).isdisjoint(use.how for use in self.uses)
+        return not flags_with(UseFlags.GUESSED).isdisjoint(use.how for use in self.uses)
 
     @property
     def title(self) -> str:
         """Return a heading that tells a model's or an array's space from the program's own."""
         kinds = self.kinds
-        what = "a model on " if Kind.WEIGHT in kinds else "arrays on " * (Kind.ARRAY in kinds)
+        what = (
+            "a model on " if NameKind.WEIGHT in kinds else "arrays on " * (NameKind.ARRAY in kinds)
+        )
         return f"{what}{self.device} in process {self.process}"
 
     def sort(self) -> None:

@@ -9,7 +9,16 @@ from pathlib import Path
 
 from overspill._base import ram
 from overspill.machine import procfs
-from overspill.machine.facts import ADDRESS, UUID, AmdGpu, Facts, Gpu, NumaNode, PciDevice, merge
+from overspill.machine.facts import (
+    ADDRESS,
+    UUID,
+    AmdGpu,
+    Facts,
+    GpuFacts,
+    NumaNode,
+    PciDevice,
+    merge,
+)
 from overspill.machine.kernel_log import parse_kernel_log
 from overspill.machine.live.deadline import BackgroundCommand, Deadline
 from overspill.machine.quick_facts import has_station_service
@@ -115,11 +124,11 @@ def _read_driver(files: _SysfsReader) -> list[Facts | None]:
     return [facts, procfs.parse_driver_version(version), procfs.parse_driver_parameters(parameters)]
 
 
-def _read_gpu(files: _SysfsReader, address: str) -> Gpu:
+def _read_gpu(files: _SysfsReader, address: str) -> GpuFacts:
     folder = _DRIVER / "gpus" / address
     information = files.text(folder / "information") or ""
     name, uuid = procfs.value_of("Model", r"(\S[^\n]*)", information), UUID.search(information)
-    gpu = Gpu(name, uuid[0] if uuid else None, address, node_status="absent" if name else None)
+    gpu = GpuFacts(name, uuid[0] if uuid else None, address, node_status="absent" if name else None)
     if files.allows(folder / "numa_status"):
         status = files.text(folder / "numa_status") or ""  # It cannot be read under MIG.
         gpu.node_status = procfs.value_of("Status", r"(\w+)", status) or "present"
@@ -191,7 +200,7 @@ def _read_devices(files: _SysfsReader) -> Facts:
         facts.pci.append(PciDevice(address, driver=driver))
         if vendor == _NVIDIA_VENDOR and kind == _DISPLAY_CLASS:
             node, cpus = files.number(folder / "numa_node"), files.text(folder / "local_cpulist")
-            facts.gpus.append(Gpu(address=address, near_node=node, near_cpus=cpus))
+            facts.gpus.append(GpuFacts(address=address, near_node=node, near_cpus=cpus))
             on_gpu_paths.update(_pci_path(files, address))
         elif vendor == _AMD_VENDOR and kind in (_DISPLAY_CLASS, _ACCELERATOR_CLASS):
             facts.amd_gpus.append(AmdGpu(address, files.number(folder / "mem_info_vram_total")))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from overspill.machine.facts import UUID, Addressing, Facts, Gpu, Slowdown, merge, pci_address
+from overspill.machine.facts import UUID, Addressing, Facts, GpuFacts, Slowdown, merge, pci_address
 from overspill.machine.live.deadline import BackgroundCommand, Deadline
 
 _ADDRESSING: dict[int, Addressing] = {0: "none", 1: "hmm", 2: "ats"}
@@ -61,7 +61,7 @@ class NvmlQuery:
 
     def _read_gpus(self, nvml: Any, facts: Facts) -> None:
         facts.driver = nvml.nvmlSystemGetDriverVersion()
-        facts.gpus = [Gpu(index=index) for index in range(nvml.nvmlDeviceGetCount())]
+        facts.gpus = [GpuFacts(index=index) for index in range(nvml.nvmlDeviceGetCount())]
         if not facts.gpus:
             facts.unread["gpus"] = "NVML lists none"
         threads = [_start_thread(_NvmlGpuReader(nvml, gpu).read) for gpu in facts.gpus]
@@ -85,7 +85,7 @@ def _start_thread(target: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def _record(nvml: Any, target: Facts | Gpu, **queries: Callable[[], object]) -> None:
+def _record(nvml: Any, target: Facts | GpuFacts, **queries: Callable[[], object]) -> None:
     """Set each field of `target` to its query's answer, or note why there is none."""
     for fact, query in queries.items():
         try:
@@ -96,7 +96,7 @@ def _record(nvml: Any, target: Facts | Gpu, **queries: Callable[[], object]) -> 
                 continue
             target.unread = target.unread | {fact: f"NVML says {str(error)!r}"}
             is_lost = error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED)
-            if is_lost and isinstance(target, Gpu):
+            if is_lost and isinstance(target, GpuFacts):
                 target.trouble = target.unread[fact]
         except AttributeError:
             target.unread = target.unread | {fact: "the package nvidia-ml-py is too old to ask"}
@@ -105,7 +105,7 @@ def _record(nvml: Any, target: Facts | Gpu, **queries: Callable[[], object]) -> 
 @dataclass
 class _NvmlGpuReader:
     nvml: Any
-    gpu: Gpu
+    gpu: GpuFacts
     handle: object = None
 
     def read(self) -> None:

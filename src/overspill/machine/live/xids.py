@@ -3,7 +3,7 @@
 from typing import Literal
 
 from overspill._base.errors import UnsupportedError
-from overspill.machine.facts import Gpu
+from overspill.machine.facts import GpuFacts
 
 Severity = Literal["error", "warning", "info"]
 
@@ -43,7 +43,7 @@ XIDS: dict[int | None, tuple[Severity, str, str]] = {
 _WAIT_MS = 5000
 
 
-def trouble_of(gpu: Gpu | None) -> str | None:
+def unhealthy_reason(gpu: GpuFacts | None) -> str | None:
     """Return why an earlier fault has left the GPU unhealthy, or None."""
     if gpu and gpu.repair_failed:
         return "its memory is beyond repair"

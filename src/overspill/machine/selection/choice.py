@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from overspill._base.errors import UnsupportedError
-from overspill.machine import live, wiring
-from overspill.machine.facts import Facts, Gpu
+from overspill.machine import coherency, live
+from overspill.machine.facts import Facts, GpuFacts
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.quick_facts import MODALITY, VISIBLE
 from overspill.machine.selection.profiles import read_profiles
@@ -18,7 +18,7 @@ _NVML_SECONDS = 10.0  # NVML is slow to start without the persistence daemon.
 
 @dataclass(frozen=True, slots=True)
 class GpuSelection:
-    gpus: list[Gpu]
+    gpus: list[GpuFacts]
     prefers_ats: bool
     leaves_out_a_kind: bool
     notes: list[str]
@@ -34,8 +34,8 @@ class GpuSelection:
         return {VISIBLE: ",".join(self.uuids)} | (modality if self.leaves_out_a_kind else {})
 
 
-def is_ats(gpu: Gpu, facts: Facts) -> bool:
-    return gpu.addressing == "ats" or bool(wiring.is_coherent(gpu, facts))
+def is_ats(gpu: GpuFacts, facts: Facts) -> bool:
+    return gpu.addressing == "ats" or bool(coherency.is_coherent(gpu, facts))
 
 
 def choose(facts: Facts, prefers_ats: bool = True, only: bool = False) -> GpuSelection:
@@ -62,7 +62,7 @@ def choose(facts: Facts, prefers_ats: bool = True, only: bool = False) -> GpuSel
     if preferred and others:
         if only:
             return GpuSelection(preferred, prefers_ats, True, notes)
-        if facts.driver_predates(wiring.FIRST_TO_MIX):
+        if facts.driver_predates(coherency.FIRST_TO_MIX):
             notes.append(
                 f"Only the preferred kind is listed: with driver {facts.driver}, a process must "
                 "not see both ATS and non-ATS GPUs."
@@ -80,7 +80,7 @@ def choose_if_mixed(
 ) -> GpuSelection | None:
     """Return a selection if the kinds are mixed, unless an application profile chooses."""
     facts = live.read_gpus(Deadline(_NVML_SECONDS))
-    if not wiring.is_mixed(facts) or not all(gpu.uuid for gpu in facts.gpus):
+    if not coherency.is_mixed(facts) or not all(gpu.uuid for gpu in facts.gpus):
         return None
     rules, _ = read_profiles(root, environment, facts.driver)
     if rule := next((rule for rule in rules if rule.matches(program)), None):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from overspill.machine.selection.choice import GpuSelection
 
 
-def default_choice(
+def default_gpu_selection(
     environment: Mapping[str, str], program: str, root: Path = ROOT
 ) -> "GpuSelection | None":
     """Return a selection if coherent and PCIe GPUs are mixed, and nothing else has chosen."""

@@ -12,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 Page = TypeVar("Page", bound=Hashable)
 
 
-class Eviction(Protocol[Page]):
+class EvictionPolicy(Protocol[Page]):
     """An eviction policy is told of each use of a resident page, and ranks those pages."""
 
     def admit(self, page: Page, displaced: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from overspill.policy.quotas.grants import raise_fairly
 from overspill.policy.quotas.tenant import Tenant
-from overspill.policy.quotas.time_slices import SliceDemand, Speeds, TimeSlicer
+from overspill.policy.quotas.time_slices import Bandwidths, SliceDemand, TimeSlicer
 
 Targets = dict[Tenant, int]
 
@@ -45,7 +45,7 @@ class GlobalLruPolicy:
 class LendPolicy:
     """Each tenant has what it uses of its quota. The rest is lent, to busy tenants first."""
 
-    def __init__(self, speeds: Speeds) -> None:
+    def __init__(self, speeds: Bandwidths) -> None:
         self._speeds, self._slicer = speeds, TimeSlicer(speeds)
 
     def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
@@ -97,7 +97,7 @@ class LendPolicy:
         return [borrowers[place] for place in queue if place.is_waiting]
 
 
-POLICIES: dict[str, Callable[[Speeds], SharingPolicy]] = {
+POLICIES: dict[str, Callable[[Bandwidths], SharingPolicy]] = {
     "lend": LendPolicy,
     "strict": lambda _: StrictPolicy(),
     "lru": lambda _: GlobalLruPolicy(),

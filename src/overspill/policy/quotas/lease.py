@@ -10,7 +10,7 @@ from typing import NamedTuple
 UNLIMITED = (1 << 63) - 1
 
 
-class Usage(NamedTuple):
+class QuotaUsage(NamedTuple):
     serial: int = 0  # This acknowledges the latest grant that the sender has received.
     asks: int = 0  # The sender has asked for an answer this many times.
     active: int = 0  # The sender has work at this moment, or waits to start some.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from overspill.policy.quotas.grants import GrantLedger, fund, raise_fairly
-from overspill.policy.quotas.lease import UNLIMITED, Grant, Usage
+from overspill.policy.quotas.lease import UNLIMITED, Grant, QuotaUsage
 from overspill.policy.quotas.tenant import STUCK_SECONDS
 
 _COUNTERS = ("traffic", "stall_ns", "moving_ns")
@@ -14,7 +14,7 @@ _COUNTERS = ("traffic", "stall_ns", "moving_ns")
 class GroupMember:
     pid: int = 0
     heard_at: float = 0.0
-    usage: Usage = field(default_factory=Usage)
+    usage: QuotaUsage = field(default_factory=QuotaUsage)
     ledger: GrantLedger = field(default_factory=GrantLedger)
     sent: Grant | None = None
     answered: int = 0
@@ -26,9 +26,9 @@ class ProcessGroup:
         self.members: list[GroupMember] = []
         self.grant = Grant()
         self.asks = 0
-        self._exited = Usage()  # This keeps the counters of processes that have exited.
+        self._exited = QuotaUsage()  # This keeps the counters of processes that have exited.
 
-    def record(self, member: GroupMember, usage: Usage, now: float) -> None:
+    def record(self, member: GroupMember, usage: QuotaUsage, now: float) -> None:
         """Record a report. A process joins with its first, so that no grant ignores its memory."""
         if member not in self.members:
             self.members.append(member)
@@ -40,11 +40,11 @@ class ProcessGroup:
     def discard(self, member: GroupMember) -> None:
         self.members = [other for other in self.members if other is not member]
         counts = {n: getattr(self._exited, n) + getattr(member.usage, n) for n in _COUNTERS}
-        self._exited = Usage(**counts)
+        self._exited = QuotaUsage(**counts)
 
-    def usage(self) -> Usage:
+    def usage(self) -> QuotaUsage:
         usages = (self._exited, *(member.usage for member in self.members))
-        total = Usage(*map(sum, zip(*usages, strict=True)))
+        total = QuotaUsage(*map(sum, zip(*usages, strict=True)))
         # Each process can spill into its own host pages. The room for more is common to all.
         own = [max(usage.spilled, min(usage.pinned, usage.spillable)) for usage in usages]
         common = max(usage.spillable - pages for usage, pages in zip(usages, own, strict=True))

@@ -6,7 +6,7 @@ from overspill.policy.quotas.division import POLICIES
 from overspill.policy.quotas.grants import fund
 from overspill.policy.quotas.lease import UNLIMITED, Grant
 from overspill.policy.quotas.tenant import Tenant
-from overspill.policy.quotas.time_slices import Speeds
+from overspill.policy.quotas.time_slices import Bandwidths
 
 _CARD_PER_HEADROOM = 128  # The interposer leaves as much free for the driver.
 
@@ -18,7 +18,7 @@ class QuotaPool:
     """
 
     def __init__(
-        self, size: int, policy: str, speeds: Speeds, card: int = UNLIMITED, context: int = 0
+        self, size: int, policy: str, speeds: Bandwidths, card: int = UNLIMITED, context: int = 0
     ) -> None:
         self.size, self.speeds, self.card, self.context = size, speeds, card, context
         self.usable = card - card // _CARD_PER_HEADROOM

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from overspill.policy.quotas.grants import GrantLedger
-from overspill.policy.quotas.lease import UNLIMITED, Grant, Usage
-from overspill.policy.quotas.time_slices import QueuePlace, Speeds
+from overspill.policy.quotas.lease import UNLIMITED, Grant, QuotaUsage
+from overspill.policy.quotas.time_slices import Bandwidths, QueuePlace
 
 STUCK_SECONDS = 1.0  # A holder is stuck once it is silent, or repays nothing, for this long.
 _GROWTH_SECONDS = 0.25
@@ -22,7 +22,7 @@ class Tenant:
     is_suspended: bool = False
     has_started: bool = False  # One of its processes has a CUDA context.
     is_protected: bool = True  # Its quota is safe from eviction. Only `lru` clears this.
-    usage: Usage = field(default_factory=Usage)
+    usage: QuotaUsage = field(default_factory=QuotaUsage)
     ledger: GrantLedger = field(default_factory=GrantLedger)
     secured: int = 0  # This much of what it cannot spill is guaranteed.
     yielded: int = 0  # It lends this much of its quota during others' time slices.
@@ -69,7 +69,7 @@ class Tenant:
         host_room = self.usage.spillable - self.usage.demand + self.own
         return max(0, min(self.own - self.secured, host_room))
 
-    def is_busy(self, speeds: Speeds, now: float) -> bool:
+    def is_busy(self, speeds: Bandwidths, now: float) -> bool:
         if self.is_suspended or self.ledger.is_stuck:
             return False
         grace = speeds.grace_seconds(self.ceiling - self.own)
@@ -78,7 +78,9 @@ class Tenant:
     def is_filling(self, now: float) -> bool:
         return bool(self.usage.filling) and now - self._filled_at < STUCK_SECONDS / 2
 
-    def record(self, usage: Usage, speeds: Speeds, now: float, *, is_silent: bool = False) -> None:
+    def record(
+        self, usage: QuotaUsage, speeds: Bandwidths, now: float, *, is_silent: bool = False
+    ) -> None:
         """Record a report. `is_silent` says that one of the tenant's processes has gone silent."""
         if usage.active and not self.usage.active and not self.is_busy(speeds, now):
             self.place = QueuePlace(now)

@@ -12,7 +12,7 @@ _SHORTEST_GRACE_SECONDS = 0.2
 _GAIN_TO_BEGIN = 1.1
 
 
-class Speeds(NamedTuple):
+class Bandwidths(NamedTuple):
     """These are the bandwidths of fast memory and of the link one way, in bytes a second."""
 
     fast: float
@@ -51,7 +51,7 @@ class SliceDemand(NamedTuple):
 
 
 class TimeSlicer:
-    def __init__(self, speeds: Speeds) -> None:
+    def __init__(self, speeds: Bandwidths) -> None:
         self._speeds = speeds
         self._is_slicing = False
         self._decided_at = 0.0

@@ -9,13 +9,13 @@ from overspill.state.checkpoint.folder import CheckpointFolder
 from overspill.state.checkpoint.manifest import ALIGNMENT, DIGEST, Manifest
 from overspill.state.checkpoint.reader import PageReader
 from overspill.state.job.device_io import DeviceIO
-from overspill.state.job.job import Job
+from overspill.state.job.job import JobState
 from overspill.state.job.page_table import batches
 from overspill.state.job.restore_target import RestoreTarget
 from overspill.state.job.schema import Schema, specs_in
 
 
-def restore_job(path: Any, job: Job, number: int | None) -> dict[str, Any]:
+def restore_job(path: Any, job: JobState, number: int | None) -> dict[str, Any]:
     """Load a checkpoint. It is read twice, to find damage before anything is overwritten."""
     folder, target = CheckpointFolder(path), RestoreTarget(job, may_skip=True)
     reader = PageReader(folder, manifest := folder.open(number))
@@ -37,7 +37,7 @@ def restore_space(path: Any, space: Any, number: int | None) -> None:
             f"Checkpoint {manifest.number} of {folder.path} holds {len(spaces)} spaces, and not "
             "one. Use overspill.restore."
         )
-    target = RestoreTarget(Job(dict.fromkeys(spaces, space), with_random=False), may_skip=True)
+    target = RestoreTarget(JobState(dict.fromkeys(spaces, space), with_random=False), may_skip=True)
     with folder.reporting_damage(manifest.number):
         target.check(spaces)
     _load(folder, manifest, target, spaces)

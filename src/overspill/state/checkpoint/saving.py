@@ -19,7 +19,7 @@ from overspill.state.checkpoint.folder import DAMAGED, MANIFEST, PAGES, UNFINISH
 from overspill.state.checkpoint.manifest import ALIGNMENT, DIGEST, FILE, OFFSET, SIZE, Manifest
 from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.items import Items
-from overspill.state.job.job import Job, StateCapture
+from overspill.state.job.job import JobState, StateCapture
 from overspill.state.job.page_table import PageTable, batches
 from overspill.state.results import CheckpointInfo
 
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 _HEALED = "{} is damaged, so this checkpoint is a full one. Earlier ones may not restore."
 
 
-def save(path: Any, job: Job, keep: int | None, *, full: bool = False) -> CheckpointInfo:
+def save(path: Any, job: JobState, keep: int | None, *, full: bool = False) -> CheckpointInfo:
     folder, capture, notes = CheckpointFolder(path), job.capture(), list[str]()
     if keep is not None:
         pruning.check_keep(keep)

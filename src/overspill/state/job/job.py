@@ -25,7 +25,7 @@ class StateCapture(NamedTuple):
     items: Items  # They are in the schema's order.
 
 
-class Job:
+class JobState:
     """This holds an adapter for each key of a state. It imports PyTorch only if that is needed."""
 
     def __init__(self, state: Any, *, with_random: bool = True) -> None:

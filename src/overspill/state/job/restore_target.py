@@ -13,7 +13,7 @@ from overspill.state.job.adapters import StateAdapter
 from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.footprints import Footprint, NamedFootprint, overlapping_groups
 from overspill.state.job.items import Buffer, Items, NumpyItem, StateItem
-from overspill.state.job.job import Job, adapter_for, capture_part, is_array, torch_module
+from overspill.state.job.job import JobState, adapter_for, capture_part, is_array, torch_module
 from overspill.state.job.schema import GRADIENT, PLAIN, RANDOM, ItemSpec, Schema, StatePart
 
 
@@ -24,7 +24,7 @@ class RestoreTarget:
     repeats these steps as the source's state changes.
     """
 
-    def __init__(self, job: Job, *, may_skip: bool) -> None:
+    def __init__(self, job: JobState, *, may_skip: bool) -> None:
         """With `may_skip`, a saved model or the like that the job lacks is not an error."""
         self.items: Items = {}  # They are in the schema's order.
         self._job, self._may_skip = job, may_skip

@@ -11,9 +11,9 @@ import numpy as np
 from overspill._base.errors import ArgumentError
 from overspill.arrays import access
 from overspill.arrays.array import Array
-from overspill.arrays.devices import Card
+from overspill.arrays.devices import ArrayDevice
 from overspill.arrays.layout import Layout
-from overspill.arrays.pager import Memory, Paged
+from overspill.arrays.pager import ArrayMemory, PagedMemory
 from overspill.memory.hashing import ALIGNMENT, PAGE
 from overspill.state.job.adapters import StateAdapter
 from overspill.state.job.device_io import DeviceIO
@@ -31,18 +31,18 @@ class ArrayItem(StateItem):
         if not array._layout.is_contiguous or array._address % ALIGNMENT:
             raise ArgumentError(f"Cannot save the slice {name!r}. Give the whole array.")
         self.value, memory = array, array._memory
-        self.ordinal = memory.device.ordinal if isinstance(memory.device, Card) else None
+        self.ordinal = memory.device.ordinal if isinstance(memory.device, ArrayDevice) else None
         elements = encode_dtype(array.dtype), array.dtype.itemsize, array.shape
         self.spec = ItemSpec(name, "array", *elements, on_gpu=self.ordinal is not None)
-        self.spec.page_size = memory.region.page_size if isinstance(memory, Paged) else 0
+        self.spec.page_size = memory.region.page_size if isinstance(memory, PagedMemory) else 0
         self.spec.strides = row_major(array.shape, array.dtype.itemsize)
 
     @contextlib.contextmanager
     def opened(self, part: ByteRange | None, *, writes: bool) -> Iterator[int]:
         with contextlib.ExitStack() as declared:
-            if isinstance(memory := self.value._memory, Paged):
+            if isinstance(memory := self.value._memory, PagedMemory):
                 window = memory.window(self.value._layout, writes=writes)
-                declared.enter_context(access.use(memory.pager, [window], brings=False))
+                declared.enter_context(access.use(memory.pager, [window], promotes=False))
             yield self.value._address
 
     def footprint(self) -> Footprint:
@@ -115,7 +115,7 @@ class SpaceAdapter(StateAdapter):
                 if any(address <= start < address + size for start in starts):
                     continue
                 layout = Layout.packed((size,), np.dtype("uint8"))
-                array = ArrayItem(Array(Memory(pager.device, address), layout), "array")
+                array = ArrayItem(Array(ArrayMemory(pager.device, address), layout), "array")
                 zeros = NumpyItem(np.zeros(PAGE, np.uint8), "zeros")
                 with contextlib.closing(DeviceIO()) as io:
                     digests = io.scan({"array": array, "zeros": zeros})

@@ -8,16 +8,16 @@ import numpy as np
 from overspill._base.errors import HandoverError, MigrationError, OverspillError
 from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.items import Buffer
-from overspill.state.job.job import Job
+from overspill.state.job.job import JobState
 from overspill.state.job.page_table import PageRun
 from overspill.state.job.restore_target import RestoreTarget
 from overspill.state.job.schema import MalformedError, Schema, expect, validated
 from overspill.state.migration import protocol
 from overspill.state.migration.protocol import NO_PAYLOAD, VERSION, MessageChannel, PeerError
-from overspill.state.migration.transport import Endpoint
+from overspill.state.migration.transport import MigrationEndpoint
 
 
-def receive_job(endpoint: Endpoint, job: Job) -> dict[str, Any]:
+def receive_job(endpoint: MigrationEndpoint, job: JobState) -> dict[str, Any]:
     target, loaded = RestoreTarget(job, may_skip=False), None
     with contextlib.ExitStack() as stack:
         stack.callback((channel := MessageChannel(endpoint.accept(), "source")).close)

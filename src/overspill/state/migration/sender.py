@@ -10,7 +10,7 @@ from overspill._base.errors import MigrationError
 from overspill.state.job.items import Buffer
 from overspill.state.job.schema import MalformedError, expect
 from overspill.state.migration.protocol import NO_PAYLOAD, VERSION, MessageChannel
-from overspill.state.migration.transport import Endpoint
+from overspill.state.migration.transport import MigrationEndpoint
 
 _KEEPALIVE_SECONDS, _FAREWELL_SECONDS = 1.0, 0.5
 _STAYS = "The job stays here."
@@ -35,7 +35,7 @@ class _SendRequest(NamedTuple):
 class MigrationSender:
     """This sends requests in order. Once one has failed, every later one fails in the same way."""
 
-    def __init__(self, endpoint: Endpoint, seed: bytes) -> None:
+    def __init__(self, endpoint: MigrationEndpoint, seed: bytes) -> None:
         self.round_trip, self.sent_bytes, self._sending_seconds = 0.0, 0, 0.0
         self.failure: MigrationError | None = None
         self._endpoint = endpoint

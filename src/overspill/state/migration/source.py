@@ -14,12 +14,12 @@ from overspill._base.sizes import format_size
 from overspill.policy.paging.precopy import STEPS_SAMPLED, PrecopyDecision, PrecopyPolicy
 from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.items import Items
-from overspill.state.job.job import Job, StateCapture
+from overspill.state.job.job import JobState, StateCapture
 from overspill.state.job.page_table import PageTable
 from overspill.state.migration.page_producer import PageProducer
 from overspill.state.migration.protocol import checksums
 from overspill.state.migration.sender import MigrationSender, Reply, arrives_by
-from overspill.state.migration.transport import Endpoint, seconds
+from overspill.state.migration.transport import MigrationEndpoint, seconds
 from overspill.state.results import MigrationProgress
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Migration:
         secret: str | bytes | None = None,
         timeout: float = 60.0,
     ) -> None:
-        endpoint = Endpoint(address, secret, timeout)
+        endpoint = MigrationEndpoint(address, secret, timeout)
         self._policy = PrecopyPolicy(seconds("max_pause", max_pause))
         self._io = DeviceIO()
         self._sender = MigrationSender(endpoint, self._io.hasher.seed)
@@ -81,7 +81,7 @@ class Migration:
             MigrationError: The job stays here, unharmed.
             HandoverError: The destination may be running.
         """
-        began, job = time.monotonic(), Job(state)
+        began, job = time.monotonic(), JobState(state)
         with self._guarded():
             if self._pause is None:
                 self._advance(job, began)
@@ -90,7 +90,7 @@ class Migration:
 
     def stop_and_copy(self, state: Mapping[str, Any]) -> None:
         """Move the rest now, however long that takes. It raises as `step` does."""
-        began, job = time.monotonic(), Job(state)
+        began, job = time.monotonic(), JobState(state)
         if isinstance(self._error, PauseError) and self._end.alive:
             self._error = None
         with self._guarded():
@@ -129,7 +129,7 @@ class Migration:
             self.close()
             raise
 
-    def _advance(self, job: Job, began: float) -> None:
+    def _advance(self, job: JobState, began: float) -> None:
         policy, producer, items = self._policy, self._producer, None
         if self._sender.failure:
             raise self._sender.failure
@@ -152,7 +152,7 @@ class Migration:
             items = items or job.capture(checks_spaces=False).items
             producer.produce(items, waits_until=waits_until, ends_at=began + policy.max_pause / 2)
 
-    def _scan(self, job: Job) -> tuple[StateCapture, PageTable]:
+    def _scan(self, job: JobState) -> tuple[StateCapture, PageTable]:
         """Hash the state. The first few scans also measure how much one step changes."""
         pages = self._io.scan((capture := job.capture()).items)
         if self._sample is not None:
@@ -160,7 +160,7 @@ class Migration:
         self._sample = pages if len(self._policy.steps) < STEPS_SAMPLED else None
         return capture, pages
 
-    def _send_schema(self, job: Job) -> Items:
+    def _send_schema(self, job: JobState) -> Items:
         """Scan the state and send its schema. The first time, ask what the destination holds."""
         (capture, pages), is_first = self._scan(job), self._schema_reply is None
         self._schema_reply = self._producer.send_schema(capture.schema, pages)
@@ -168,7 +168,7 @@ class Migration:
             self._producer.refresh()
         return capture.items
 
-    def _end_round(self, job: Job, began: float) -> Items:
+    def _end_round(self, job: JobState, began: float) -> Items:
         """Find the next round's pages, and decide whether to stop the job and send them now."""
         policy, sender, preparing = self._policy, self._sender, self._sender.round_trip
         if self._overrun:

@@ -32,7 +32,7 @@ def seconds(name: str, given: Any, most: float = math.inf) -> float:
     return float(given)
 
 
-class Endpoint:
+class MigrationEndpoint:
     """This is a checked address, at which the destination listens and the source connects."""
 
     def __init__(self, address: Any, secret: Any, timeout: Any) -> None:

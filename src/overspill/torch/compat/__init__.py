@@ -345,7 +345,7 @@ class AddressAllocator:
     """
 
     def __init__(self) -> None:
-        self._allocator = _private._cuda_customAllocator(*native.lending_allocator())
+        self._allocator = _private._cuda_customAllocator(*native.allocator_functions())
         # PyTorch keeps a bare pointer to it until some later `empty_cache`.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._allocator))
 
@@ -353,7 +353,7 @@ class AddressAllocator:
         with torch.cuda.device(device):
             pool = torch.cuda.MemPool(self._allocator)
             with torch.cuda.use_mem_pool(pool):
-                native.core().ovs_lend_next(address)
+                native.core().ovs_allocator_set_next(address)
                 tensor = torch.empty(nbytes, dtype=torch.uint8, device=device)
         if tensor.data_ptr() != address:
             raise RuntimeError("the memory pool did not use our allocator")

@@ -93,7 +93,7 @@ class Tape(Region):
         self.forget_addresses()
         self.end = rows.stop
         if self.tapes.annex.is_traced:
-            self._note_use(rows, tracing.Use.WRITTEN)
+            self._note_use(rows, tracing.UseFlags.WRITTEN)
         return self.views(rows)
 
     def write(self, start: int, pair: Pair) -> None:
@@ -124,7 +124,7 @@ class Tape(Region):
             at_home = rows[: len(rows) - len(fetched.rows)]
             pieces = [(pieces[0][0], at_home), (fetched.contents, range(len(fetched.rows)))]
         if self.tapes.annex.is_traced:
-            self._note_use(pieces[0][1], tracing.Use.READ)
+            self._note_use(pieces[0][1], tracing.UseFlags.READ)
         whole = []
         for field, tensor in zip(self._fields, new, strict=True):
             batch, heads, count, width = tensor.shape
@@ -137,7 +137,7 @@ class Tape(Region):
             result.narrow(2, done, count).copy_(tensor)
         return whole[0], whole[1]
 
-    def _note_use(self, rows: range, how: tracing.Use) -> None:
+    def _note_use(self, rows: range, how: tracing.UseFlags) -> None:
         tracing.use(self.buffer.address + rows.start * self._row, len(rows) * self._row, how)
 
     def _strides(self, field: _Field, dtype: torch.dtype) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ class Region:
         self._loans: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._memory: dict[torch.dtype, torch.Tensor] = {}
         self._own_references = 0
-        tracing.name(self.buffer.address, self.buffer.capacity, name, tracing.Kind.CACHE)
+        tracing.name(self.buffer.address, self.buffer.capacity, name, tracing.NameKind.CACHE)
 
     def is_viewed(self, but_for: int = 0) -> bool:
         """Whether more than so many tensors view it."""

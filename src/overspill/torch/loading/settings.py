@@ -14,8 +14,8 @@ from torch import nn
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import Size, parse_size
-from overspill.machine.selection.default import default_choice
-from overspill.quota.lease import Lease
+from overspill.machine.selection.default import default_gpu_selection
+from overspill.quota.lease import QuotaLease
 from overspill.torch.weights.storages import WeightStorage
 
 
@@ -28,7 +28,7 @@ class Settings:
     spill_dir: str | os.PathLike[str] | None
     pack: bool
     only_weights: bool
-    lease: Lease | None = None
+    lease: QuotaLease | None = None
 
     @classmethod
     def of(
@@ -79,10 +79,10 @@ def _matches(name: str, pattern: str) -> bool:
 def _default_gpu() -> int:
     """The current one, unless nobody has chosen between two kinds. Ordinals are found by UUID."""
     current, count = torch.cuda.current_device(), torch.cuda.device_count()
-    if current or count < 2 or not (choice := default_choice(os.environ, sys.executable)):
+    if current or count < 2 or not (choice := default_gpu_selection(os.environ, sys.executable)):
         return current
     uuids = (f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(count))
-    return next((n for n, uuid in enumerate(uuids) if choice.gpus[0].own_uuid(uuid)), current)
+    return next((n for n, uuid in enumerate(uuids) if choice.gpus[0].matching_uuid(uuid)), current)
 
 
 def _choose_device(model: nn.Module | None, given: torch.device | str | int | None) -> torch.device:

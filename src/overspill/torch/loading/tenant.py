@@ -8,9 +8,9 @@ import torch
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import Size
-from overspill.quota.lease import Lease
+from overspill.quota.lease import QuotaLease
 from overspill.quota.protocol import CPU
-from overspill.quota.tenancy import Application
+from overspill.quota.tenancy import TenantOptions
 from overspill.torch.loading.settings import Settings
 
 
@@ -19,7 +19,7 @@ def leased(
     settings: Settings, quota: Size | None = None, name: str | None = None
 ) -> Iterator[Settings]:
     """The lease ends here unless a space took it."""
-    lease = _lease(settings, Application(quota, name))
+    lease = _lease(settings, TenantOptions(quota, name))
     try:
         yield replace(settings, lease=lease)
     finally:
@@ -27,10 +27,10 @@ def leased(
             lease.close_unless_attached()
 
 
-def _lease(settings: Settings, application: Application) -> Lease | None:
-    if application.needs_daemon and settings.only_weights:
+def _lease(settings: Settings, tenant_options: TenantOptions) -> QuotaLease | None:
+    if tenant_options.needs_daemon and settings.only_weights:
         raise ArgumentError("A quota is for all that the model takes. Drop only_weights=True.")
     if settings.device.type == CPU:
-        return application.lease_or_share(CPU)
+        return tenant_options.open_lease(CPU)
     uuid = torch.cuda.get_device_properties(settings.device).uuid
-    return application.lease_or_share(f"GPU-{uuid}")
+    return tenant_options.open_lease(f"GPU-{uuid}")

@@ -33,7 +33,7 @@ class Scratch:
         if nbytes:
             self._allocation = self._space.allocate(nbytes, nbytes)
             self._address = self._allocation.address
-            tracing.name(self._address, nbytes, "scratch", tracing.Kind.SCRATCH)
+            tracing.name(self._address, nbytes, "scratch", tracing.NameKind.SCRATCH)
             self.size = self._counters.scratch_bytes = nbytes
 
     def as_bytes(self) -> torch.Tensor:

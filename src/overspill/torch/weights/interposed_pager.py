@@ -103,7 +103,7 @@ class InterposedPager:
         if (span := self._space.span(storage.data_ptr(), storage.nbytes())) is None:
             return None
         weight = Weight(found.names[0], Extent(span, 0, span.size), weakref.ref(storage))
-        tracing.name(span.address, span.size, weight.name, tracing.Kind.ADOPTED)
+        tracing.name(span.address, span.size, weight.name, tracing.NameKind.ADOPTED)
         WEIGHTS[id(storage)] = weight, self._prefetcher
         self._spans[weight] = span
         self._planner.weights.add(weight)

@@ -81,7 +81,7 @@ class PackedCopies:
             self._weights[weight.extent] = weight
             self.sources[weight.extent] = Source(copy, weight.read_as, at)
             name = weight.name + tracing.PACKED_SUFFIX
-            tracing.name(copy.address, copy.size, name, tracing.Kind.PACKED)
+            tracing.name(copy.address, copy.size, name, tracing.NameKind.PACKED)
             self._counters.packed_bytes += weight.nbytes
             offset += round_up(copy.size, ALIGNMENT)
         self.stale.remove(block)

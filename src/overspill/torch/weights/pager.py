@@ -78,7 +78,7 @@ class WeightPager:
         storage = contents.untyped_storage()
         WEIGHTS[id(storage)] = weight, self.prefetcher
         self.weights.add(weight)
-        tracing.name(weight.address, weight.nbytes, weight.name, tracing.Kind.WEIGHT)
+        tracing.name(weight.address, weight.nbytes, weight.name, tracing.NameKind.WEIGHT)
         self.buffers.hold(weight.block)
         remove = weakref.finalize(storage, self._remove, id(storage), weight)
         remove.atexit = False

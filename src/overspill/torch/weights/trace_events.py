@@ -14,14 +14,14 @@ from overspill._base.sizes import GRANULE
 from overspill.memory import tracing
 from overspill.memory.address_space import Extent
 from overspill.memory.native import Event
-from overspill.memory.tracing import Happening, Use
+from overspill.memory.tracing import RecordType, UseFlags
 from overspill.torch import compat
 from overspill.torch.patches import Kernel
 from overspill.torch.storage import span, storage_key
 from overspill.torch.weights.registry import WEIGHTS, offloaded
 from overspill.torch.weights.weight import Weight
 
-_Read = tuple[int, int, Use]
+_Read = tuple[int, int, UseFlags]
 """This is an address, a size, and how those bytes were read."""
 Reads = Callable[[Weight, torch.Tensor, Sequence[Any]], Iterable[_Read]]
 """This gives what an operator with those arguments has just read of a view of a weight."""
@@ -58,13 +58,13 @@ def recorded(name: str, override: Kernel, positions: Sequence[int]) -> Kernel:
     return compat.untraced(record)
 
 
-def copied(paged: Iterable[torch.Tensor], what: Happening) -> None:
+def copied(paged: Iterable[torch.Tensor], what: RecordType) -> None:
     """Record copies to or from those paged tensors on a copy stream, which are not timed."""
-    how = Use.STAGED | (Use.WRITTEN if what is Happening.SENT else Use.READ)
+    how = UseFlags.STAGED | (UseFlags.WRITTEN if what is RecordType.SENT else UseFlags.READ)
     for tensor in paged:
         weight = offloaded(tensor)  # asking for its address would lower its copy-on-write flag
         address = weight.address + _offset(tensor) if weight else tensor.data_ptr()
-        tracing.record(Event(what, address, tensor.nbytes, tracing.WHAT_IS_SPILLED))
+        tracing.record(Event(what, address, tensor.nbytes, tracing.ALL_SPILLED_BYTES))
         tracing.use(address, tensor.nbytes, how)
 
 
@@ -72,7 +72,7 @@ def _gemm(weight: Weight, tensor: torch.Tensor, args: Sequence[Any]) -> Iterator
     _, prefetcher = WEIGHTS[storage_key(tensor)]
     buffer, offset, _ = weight.extent
     step = prefetcher.step_for(Extent(buffer, offset + _offset(tensor), span(tensor)))
-    how = Use.STAGED if step.is_staged and prefetcher.spills else Use.READ
+    how = UseFlags.STAGED if step.is_staged and prefetcher.spills else UseFlags.READ
     yield step.source.extent.address, step.source.extent.size, how
 
 
@@ -110,7 +110,7 @@ def _rows(weight: Weight, tensor: torch.Tensor, rows: Iterable[int]) -> Iterator
         address = start + row * tensor.stride(0) * tensor.itemsize
         granules.setdefault(address // GRANULE, []).append(address)
     for addresses in granules.values():
-        yield addresses[0], len(addresses) * size, Use.READ
+        yield addresses[0], len(addresses) * size, UseFlags.READ
 
 
 def _weight_among(tensors: Sequence[torch.Tensor]) -> tuple[Weight | None, torch.Tensor]:

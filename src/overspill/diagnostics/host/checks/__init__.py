@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from overspill.machine.facts import Facts, Gpu
+from overspill.machine.facts import Facts, GpuFacts
 from overspill.machine.live.xids import Severity
 
 _BUNDLE = "a bundle from overspill doctor --save"
@@ -37,11 +37,11 @@ def unknown(check: str, subject: str, reason: str | None, source: str = _BUNDLE)
     return info(f"{check}.unknown", message, remedy)
 
 
-def why_unread(facts: Facts, gpu: Gpu, fact: str) -> str | None:
+def why_unread(facts: Facts, gpu: GpuFacts, fact: str) -> str | None:
     return gpu.unread.get(fact) or gpu.unread.get("gpu") or facts.unread.get("gpus")
 
 
-def for_each_gpu(check: Callable[[Gpu, Facts], Findings]) -> Callable[[Facts], Findings]:
+def for_each_gpu(check: Callable[[GpuFacts, Facts], Findings]) -> Callable[[Facts], Findings]:
     """Run a check on every GPU, and report a finding that several GPUs share only once."""
 
     def check_all(facts: Facts) -> Findings:

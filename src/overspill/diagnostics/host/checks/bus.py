@@ -3,8 +3,8 @@
 from overspill._base.sizes import counted
 from overspill.diagnostics.host import checks
 from overspill.diagnostics.host.checks import Findings, error, for_each_gpu, info, unknown, warning
-from overspill.machine import wiring
-from overspill.machine.facts import NO_NODE, Facts, Gpu, LoggedFault, PciDevice
+from overspill.machine import coherency
+from overspill.machine.facts import NO_NODE, Facts, GpuFacts, LoggedFault, PciDevice
 from overspill.machine.live.xids import RESEAT, XIDS
 from overspill.machine.pcie import GENERATIONS, GIGATRANSFERS
 
@@ -39,7 +39,7 @@ def _iommu_fault(fault: LoggedFault, facts: Facts) -> Findings:
         message = f"{faults} whose device it does not name."
         yield warning("iommu.fault", message, "Match the event's stream ID to a device.")
     elif fault.address in gpus or driver == "nvidia":
-        coherent = wiring.any_coherent(facts)
+        coherent = coherency.any_coherent(facts)
         remedy = "PCIe peer-to-peer copies cause these when the IOMMU translates. "
         remedy += "On bare metal, boot with iommu.passthrough=1, and turn off ACS above the GPU."
         if coherent or (coherent is None and facts.processor == "aarch64"):
@@ -54,8 +54,8 @@ def _iommu_fault(fault: LoggedFault, facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _link(gpu: Gpu, facts: Facts) -> Findings:
-    if not wiring.uses_pcie(gpu, facts):
+def _link(gpu: GpuFacts, facts: Facts) -> Findings:
+    if not coherency.uses_pcie(gpu, facts):
         yield info("pcie.unused", "It does not reach host memory over PCIe, so PCIe is no limit.")
         return
     device = facts.device(gpu.address) or PciDevice("")
@@ -90,9 +90,9 @@ def _link(gpu: Gpu, facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _bridges(gpu: Gpu, facts: Facts) -> Findings:
+def _bridges(gpu: GpuFacts, facts: Facts) -> Findings:
     device, bridges = facts.device(gpu.address), facts.bridges_above(gpu.address)
-    if wiring.is_integrated(gpu):
+    if coherency.is_integrated(gpu):
         return
     if not (device and bridges):
         hidden = "no bridge above the GPU shows, as in a virtual machine" if device else None
@@ -108,7 +108,7 @@ def _bridges(gpu: Gpu, facts: Facts) -> Findings:
     else:
         path = ", ".join(bridge.address for bridge in reversed(bridges))
         yield info("acs.off", f"ACS redirect is off on its path ({path}).")
-    if wiring.uses_pcie(gpu, facts):
+    if coherency.uses_pcie(gpu, facts):
         yield from _payload([device, *bridges], facts)
         # The nearest bridge is only the other end of the GPU's own link.
         if slower := [bridge for bridge in bridges[1:] if 0 < _rate(bridge) < _rate(device)]:
@@ -139,7 +139,7 @@ def _payload(path: list[PciDevice], facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _iommu(gpu: Gpu, facts: Facts) -> Findings:
+def _iommu(gpu: GpuFacts, facts: Facts) -> Findings:
     mode = device.iommu if (device := facts.device(gpu.address)) else None
     if mode is None:
         yield unknown("iommu", "IOMMU mode", facts.unread.get("iommu") or facts.unread.get("pci"))
@@ -147,7 +147,7 @@ def _iommu(gpu: Gpu, facts: Facts) -> Findings:
         yield info("iommu.off", "No IOMMU stands between the GPU and memory.")
     elif mode == "identity":
         yield info("iommu.passthrough", "The IOMMU is in passthrough mode.")
-    elif mode.startswith("DMA") and len(facts.gpus) > 1 and wiring.uses_pcie(gpu, facts):
+    elif mode.startswith("DMA") and len(facts.gpus) > 1 and coherency.uses_pcie(gpu, facts):
         message = f"The IOMMU translates ({mode}), which can break PCIe peer-to-peer copies."
         yield warning("iommu.translates", message, "On bare metal, boot with iommu.passthrough=1.")
     else:
@@ -155,7 +155,7 @@ def _iommu(gpu: Gpu, facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _affinity(gpu: Gpu, facts: Facts) -> Findings:
+def _affinity(gpu: GpuFacts, facts: Facts) -> Findings:
     with_cpus = sum(bool(node.has_cpus) for node in facts.nodes)
     if with_cpus == 1 and len(facts.nodes) == facts.node_count:
         yield info("affinity.one_node", "All CPUs are in one NUMA node, so none is far.")

@@ -10,8 +10,8 @@ from overspill.diagnostics.host.checks import (
     warning,
     why_unread,
 )
-from overspill.machine import wiring
-from overspill.machine.facts import Facts, Gpu, parse_version
+from overspill.machine import coherency
+from overspill.machine.facts import Facts, GpuFacts, parse_version
 from overspill.machine.live.xids import RESET
 
 _QUERY = "nvidia-smi -q"
@@ -50,9 +50,9 @@ def _driver(facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _paging(gpu: Gpu, facts: Facts) -> Findings:
+def _paging(gpu: GpuFacts, facts: Facts) -> Findings:
     old = " overspill run needs driver 555." if facts.driver_predates(_FIRST_FOR_RUN) else ""
-    if wiring.is_integrated(gpu):
+    if coherency.is_integrated(gpu):
         yield info("paging.not_needed", "Overspill has nothing to page to from an integrated GPU.")
     elif gpu.can_page:
         yield info("paging.works", f"Overspill can page: a host page was mapped.{old}")
@@ -71,11 +71,11 @@ def _paging(gpu: Gpu, facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _addressing(gpu: Gpu, facts: Facts) -> Findings:
+def _addressing(gpu: GpuFacts, facts: Facts) -> Findings:
     if gpu.trouble:
         remedy = "Look for an Xid in the kernel log, then reset the GPU or reboot."
         yield error("gpu.lost", f"It is not working: {gpu.trouble}.", remedy)
-    if wiring.is_integrated(gpu):
+    if coherency.is_integrated(gpu):
         message = "It is integrated, and shares the CPU's memory. It reports no size of its own."
         yield info("gpu.integrated", message)
     if gpu.has_mig:
@@ -87,7 +87,7 @@ def _addressing(gpu: Gpu, facts: Facts) -> Findings:
     elif gpu.addressing == "ats":
         message = "ATS: kernels reach all of a process's memory through the CPU's page tables."
         yield info("addressing.ats", message)
-    elif wiring.is_coherent(gpu, facts) or "GB10" in (gpu.name or ""):
+    elif coherency.is_coherent(gpu, facts) or "GB10" in (gpu.name or ""):
         message = f"It is built for ATS, but reports {gpu.addressing.upper()}."
         remedy = "Use the open kernel modules, and a kernel with CONFIG_ARM_SMMU_V3_SVA."
         if (facts.kernel_options or {}).get("CONFIG_ARM_SMMU_V3_SVA") is False:
@@ -102,8 +102,8 @@ def _addressing(gpu: Gpu, facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _hmm(gpu: Gpu, facts: Facts) -> Findings:
-    if gpu.addressing in ("ats", "hmm") or not wiring.uses_pcie(gpu, facts):
+def _hmm(gpu: GpuFacts, facts: Facts) -> Findings:
+    if gpu.addressing in ("ats", "hmm") or not coherency.uses_pcie(gpu, facts):
         return
     driver, kernel = parse_version(facts.driver), parse_version(facts.kernel)
     is_recent = kernel and (kernel >= (6, 2, 11) or (6, 1, 24) <= kernel < (6, 2))
@@ -129,7 +129,7 @@ def _hmm(gpu: Gpu, facts: Facts) -> Findings:
 
 
 def _selection(facts: Facts) -> Findings:
-    if wiring.is_mixed(facts):
+    if coherency.is_mixed(facts):
         service = " DGX Station's service orders them for logins." * bool(facts.has_station_service)
         yield warning(
             "coherency.mixed",
@@ -145,7 +145,7 @@ def _selection(facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _ecc(gpu: Gpu, facts: Facts) -> Findings:
+def _ecc(gpu: GpuFacts, facts: Facts) -> Findings:
     if gpu.uncorrected_errors:
         errors = counted(gpu.uncorrected_errors, "uncorrectable ECC error")
         remedy = f"{RESET} Results since then may be wrong."
@@ -159,7 +159,7 @@ def _ecc(gpu: Gpu, facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _repairs(gpu: Gpu, facts: Facts) -> Findings:
+def _repairs(gpu: GpuFacts, facts: Facts) -> Findings:
     count = gpu.remapped_rows
     rows = f"{counted(count, 'row')} remapped for uncorrectable errors. " if count else ""
     if gpu.repair_failed:
@@ -177,7 +177,7 @@ def _repairs(gpu: Gpu, facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _throttling(gpu: Gpu, facts: Facts) -> Findings:
+def _throttling(gpu: GpuFacts, facts: Facts) -> Findings:
     active = set(gpu.slowdowns or ())
     if active & {"power_brake", "hardware_heat"}:  # Either one explains a hardware slowdown.
         active.discard("hardware")

@@ -2,8 +2,8 @@
 
 from overspill._base.sizes import MIB, format_size
 from overspill.diagnostics.host.checks import Findings, error, for_each_gpu, info, unknown, warning
-from overspill.machine import wiring
-from overspill.machine.facts import Facts, Gpu
+from overspill.machine import coherency
+from overspill.machine.facts import Facts, GpuFacts
 
 NAMES = {"cdmm": "CDMM", "numa": "NUMA", "not_applicable": "not applicable", "unknown": "unknown"}
 _ONLINE = "Run overspill configure --for os-managed, which has Linux bring it online as movable."
@@ -11,7 +11,7 @@ _PERSIST = f"Start nvidia-persistenced, and look again. {_ONLINE}"
 
 
 def _mode(facts: Facts) -> Findings:
-    requested, active = wiring.requested_mode(facts), wiring.mode_in_force(facts)
+    requested, active = coherency.requested_mode(facts), coherency.mode_in_force(facts)
     if active.mode == "not_applicable":
         return
     if facts.mode_parameter not in (None, "", "driver", "numa"):
@@ -23,7 +23,7 @@ def _mode(facts: Facts) -> Findings:
         message = f"{asked}, but {NAMES[active.mode]} mode is in force ({active.reason})."
         remedy = "Set the mode with overspill configure, rebuild the initramfs, and reboot."
         yield warning("memory_mode.differs", message, remedy)
-    if active.reason == wiring.NOT_ONLINE:
+    if active.reason == coherency.NOT_ONLINE:
         yield warning("memory_mode.not_online", f"{active.reason}.", _PERSIST)
     if active.mode == "unknown":
         remedy = "" if facts.unread else "Add numactl -H, and nvidia-smi topo -m with -q."
@@ -40,9 +40,9 @@ def _mode(facts: Facts) -> Findings:
 
 
 def _numa_mode(facts: Facts) -> Findings:
-    share, nodes = wiring.gpu_bytes_in_ram(facts), wiring.gpu_nodes(facts)
+    share, nodes = coherency.gpu_bytes_in_ram(facts), coherency.gpu_nodes(facts)
     amount = f"{format_size(share)} ({share // MIB} MiB)" if share else "An unknown part"
-    if share and wiring.some_nodes_are_missing(facts):
+    if share and coherency.some_nodes_are_missing(facts):
         amount = f"Not every node is listed. At least {amount}"
     total = f"MemTotal's {format_size(facts.ram_bytes)}" if facts.ram_bytes else "MemTotal"
     where = f", in nodes {', '.join(str(node.number) for node in nodes)}" if nodes else ""
@@ -66,7 +66,7 @@ def _numa_mode(facts: Facts) -> Findings:
 
 
 @for_each_gpu
-def _onlining(gpu: Gpu, _: Facts) -> Findings:
+def _onlining(gpu: GpuFacts, _: Facts) -> Findings:
     status = gpu.node_status or ""
     if status.endswith("failed"):
         yield error("memory_mode.not_online", f"Its memory is {status}.", _ONLINE)
@@ -75,7 +75,7 @@ def _onlining(gpu: Gpu, _: Facts) -> Findings:
 
 
 def _other_nodes(facts: Facts) -> Findings:
-    of_gpus = wiring.gpu_nodes(facts)
+    of_gpus = coherency.gpu_nodes(facts)
     others = [n for n in facts.nodes if n.has_cpus is False and n.bytes and n not in of_gpus]
     for is_cxl in (True, False):
         if nodes := [node for node in others if (node.number in (facts.cxl_nodes or ())) == is_cxl]:

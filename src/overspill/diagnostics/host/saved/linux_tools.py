@@ -3,7 +3,7 @@
 import re
 
 from overspill._base.sizes import MIB
-from overspill.machine.facts import ADDRESS, Facts, Gpu, NumaNode, PciDevice, pci_address
+from overspill.machine.facts import ADDRESS, Facts, GpuFacts, NumaNode, PciDevice, pci_address
 from overspill.machine.procfs import parse_driver_parameters, parse_driver_version, parse_meminfo
 
 _HEADER = rf"\n[ \t]*({ADDRESS})(?<=\.[0-7]) +([\w -]{{3,50}})(?: \[\w{{4}}\])?: ([^\n]{{0,300}})"
@@ -25,7 +25,7 @@ def _parse_lspci(text: str) -> Facts | None:
         if header[2] in ("3D controller", "VGA compatible controller") and "NVIDIA" in header[3]:
             model = re.search(r"\[(?!10de)([^]]{1,80})\]", header[3])
             name, node = model[1] if model else None, _number(r"NUMA node:? ([0-9]{1,5})\s", block)
-            facts.gpus.append(Gpu(name, address=device.address, near_node=node))
+            facts.gpus.append(GpuFacts(name, address=device.address, near_node=node))
     for device in facts.pci:
         device.parent = bridge_to.get(device.address.rpartition(":")[0])
     return facts if headers else None
@@ -73,7 +73,7 @@ def _parse_driver_listing(text: str) -> Facts | None:
     for address, name in re.findall(rf"/proc/driver/nvidia/gpus/({ADDRESS})/(\w+)", text):
         files.setdefault(pci_address(address), set()).add(name)
     gpus = [
-        Gpu(address=address, node_status="present" if "numa_status" in names else "absent")
+        GpuFacts(address=address, node_status="present" if "numa_status" in names else "absent")
         for address, names in sorted(files.items())
         if "numa_status" in names or {"information", "power", "registry"} <= names
     ]

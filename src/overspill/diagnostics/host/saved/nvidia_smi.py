@@ -3,7 +3,7 @@
 import csv
 import re
 
-from overspill.machine.facts import ADDRESS, NO_NODE, UUID, Facts, Gpu, merge, pci_address
+from overspill.machine.facts import ADDRESS, NO_NODE, UUID, Facts, GpuFacts, merge, pci_address
 from overspill.machine.nvidia_smi import UNCORRECTED, SmiRow, deduplicate, facts_from_rows
 
 _LISTED = re.compile(
@@ -37,10 +37,10 @@ _Columns = list[tuple[str, str]]  # Each has a name and a unit.
 
 
 def _parse_list(text: str) -> Facts | None:
-    gpus: list[Gpu] = []
+    gpus: list[GpuFacts] = []
     for index, name, uuid, instance in _LISTED.findall(text) if "(UUID:" in text else ():
         if uuid:
-            gpus.append(Gpu(name, uuid, index=int(index)))
+            gpus.append(GpuFacts(name, uuid, index=int(index)))
         elif gpus:
             gpus[-1].has_mig = True
             gpus[-1].mig_uuids.append(instance)
@@ -67,7 +67,7 @@ def _parse_topology(text: str) -> Facts | None:
         if len(cells) == 2 and "GPU" in header[1] and "\t\t" in rest.strip():
             cells.insert(1, "")  # The nearest node's cell is empty.
         cpus, near, own = [*cells, "", "", ""][:3]
-        gpu = Gpu(index=int(index), near_cpus=cpus if cpus[:1].isdigit() else None)
+        gpu = GpuFacts(index=int(index), near_cpus=cpus if cpus[:1].isdigit() else None)
         if first := re.match("[0-9]{1,5}", near):  # Some drivers list the GPU's own nodes after it.
             gpu.near_node = int(first[0])
         if "GPU" in header[1] and (first := re.match("[0-9]{1,5}|N/A", own)):
@@ -79,7 +79,9 @@ def _parse_topology(text: str) -> Facts | None:
 def _parse_errors(text: str) -> Facts | None:
     """Parse what nvidia-smi prints when it cannot reach a GPU, or the driver."""
     gpus = [
-        Gpu(address=pci_address(address), trouble=f"nvidia-smi cannot reach it ({cause.strip()})")
+        GpuFacts(
+            address=pci_address(address), trouble=f"nvidia-smi cannot reach it ({cause.strip()})"
+        )
         for address, cause in _NO_HANDLE.findall(text)
     ]
     failure = next((cause for cause in _NO_DRIVER if cause in text), None)

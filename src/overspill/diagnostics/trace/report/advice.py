@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from overspill._base.sizes import GRANULE, format_size, round_up
 from overspill.diagnostics.trace.report.costs import NameCost, SpaceCosts, total_cost
-from overspill.memory.tracing import PACKED_SUFFIX, Kind
+from overspill.memory.tracing import PACKED_SUFFIX, NameKind
 
 NEGLIGIBLE_SHARE = 1 / 100
 _LEAST_HANDOFFS = 4
@@ -18,7 +18,7 @@ _THRASHING_MOVES = 4
 _CLEARLY_HOTTER = 1.5
 _MOST_KEPT = 3
 _LAYER_NUMBER = re.compile(r"(?<![^. ])[0-9]+(?![^. ])")
-_LAYERED = (Kind.WEIGHT, Kind.ADOPTED, Kind.PACKED, Kind.CACHE)
+_LAYERED = (NameKind.WEIGHT, NameKind.ADOPTED, NameKind.PACKED, NameKind.CACHE)
 _MOSTLY_MOVES = " Most of the time went on moving its pages."
 _MOSTLY_ZERO_COPY = " Most of the time went on uses that were not prefetched, such as a first one."
 
@@ -96,18 +96,18 @@ class Advisor:
         resident = sorted(
             (_heat(cost), cost.size - cost.spilled_at_end)
             for cost in costs.by_name.values()
-            if cost.kind is Kind.WEIGHT and not self._is_packed(cost)
+            if cost.kind is NameKind.WEIGHT and not self._is_packed(cost)
         )
         self._heats = [heat for heat, _ in resident]
         self._colder_bytes = [0, *accumulate(size for _, size in resident)]
 
     def findings(self, most: int) -> list[CostFinding]:
         """Return the costliest first. A model's layers that fare alike count as one."""
-        groups: defaultdict[tuple[str, Kind | None, Remedy], list[NameCost]] = defaultdict(list)
+        groups: defaultdict[tuple[str, NameKind | None, Remedy], list[NameCost]] = defaultdict(list)
         for name, cost in self._costs.by_name.items():
             if cost.crossed or cost.lost_ns:
                 pattern = _LAYER_NUMBER.sub("*", name) if cost.kind in _LAYERED else name
-                choose = self._array_remedy if cost.kind is Kind.ARRAY else self._remedy
+                choose = self._array_remedy if cost.kind is NameKind.ARRAY else self._remedy
                 groups[pattern, cost.kind, choose(cost)].append(cost)
         rows = [(total_cost(costs), title, remedy) for (title, _, remedy), costs in groups.items()]
         rows.sort(key=lambda row: (-row[0].lost_ns, -row[0].crossed))
@@ -120,7 +120,7 @@ class Advisor:
             return Remedy.PACKED
         if not (cost.spilled_at_end or cost.staged):
             return Remedy.SETTLED if cost.spilled else Remedy.PLACED
-        if cost.kind in (Kind.CACHE, Kind.TRAINING) and cost.staged >= cost.zero_copy:
+        if cost.kind in (NameKind.CACHE, NameKind.TRAINING) and cost.staged >= cost.zero_copy:
             return Remedy.UNTIMED
         if not cost.spilled_at_end:
             return Remedy.SETTLED if cost.spilled else Remedy.HIDDEN
@@ -130,7 +130,7 @@ class Advisor:
         )
         if not (is_zero_copy or self._stalls_matter):
             return Remedy.HIDDEN
-        if cost.kind is Kind.WEIGHT and self._deserves_keeping(cost):
+        if cost.kind is NameKind.WEIGHT and self._deserves_keeping(cost):
             return Remedy.KEEP
         return Remedy.ZERO_COPY if is_zero_copy else Remedy.STAGED
 
@@ -147,7 +147,7 @@ class Advisor:
         return Remedy.EVICTED if cost.most_moves >= _THRASHING_MOVES else Remedy.PLACED
 
     def _is_packed(self, cost: NameCost) -> bool:
-        return self._space.names.get(cost.names[0] + PACKED_SUFFIX, (None, 0))[0] is Kind.PACKED
+        return self._space.names.get(cost.names[0] + PACKED_SUFFIX, (None, 0))[0] is NameKind.PACKED
 
     def _deserves_keeping(self, cost: NameCost) -> bool:
         """Return whether keeping it would evict only weights that are read clearly less often."""
@@ -167,7 +167,7 @@ class Advisor:
             "whole": format_size(round_up(whole, GRANULE)),
             "keep": json.dumps(cost.names[:_MOST_KEPT], ensure_ascii=False),
             "link": "disk" if self._space.device == "cpu" else "link",
-            "smaller": "a shorter context" if cost.kind is Kind.CACHE else "a smaller batch",
+            "smaller": "a shorter context" if cost.kind is NameKind.CACHE else "a smaller batch",
         }
         evidence, action = (
             [part.format(**values) for part in text.split("`")] for text in remedy.value

@@ -8,21 +8,24 @@ from operator import attrgetter
 from msgspec import Struct, structs
 
 from overspill.diagnostics.trace.model import ALL_FLAGS, SpaceTrace, TraceEvent, flags_with
-from overspill.memory.tracing import Kind, Use
+from overspill.memory.tracing import NameKind, UseFlags
 
-ZERO_COPY = ALL_FLAGS - flags_with(Use.STAGED | Use.BY_CPU)
+ZERO_COPY = ALL_FLAGS - flags_with(UseFlags.STAGED | UseFlags.BY_CPU)
 """In a use with these flags, a kernel reads or writes the spilled bytes across the link."""
-_BY_CPU, _WRITTEN = flags_with(Use.BY_CPU), flags_with(Use.WRITTEN)
+_BY_CPU, _WRITTEN = flags_with(UseFlags.BY_CPU), flags_with(UseFlags.WRITTEN)
 _USUAL_LINK, _USUAL_DISK = 25e9, 1e9  # These are the bytes a second of PCIe 4 and a modest SSD.
-_COPIES = (Kind.PACKED, Kind.SCRATCH)
-_GROWING = (Kind.CACHE, Kind.TRAINING)  # Their names cover room to grow, or many small ranges.
+_COPIES = (NameKind.PACKED, NameKind.SCRATCH)
+_GROWING = (
+    NameKind.CACHE,
+    NameKind.TRAINING,
+)  # Their names cover room to grow, or many small ranges.
 
 
 class NameCost(Struct):
     """A NameCost holds the bytes, counts and times of one name, or their sums over several."""
 
     names: list[str]
-    kind: Kind | None
+    kind: NameKind | None
     size: int = 0
     spilled: int = 0  # This much of it was ever used while spilled.
     spilled_at_end: int = 0  # This much was spilled at the last use of each range.
@@ -120,7 +123,7 @@ def _add_uses(cost: NameCost, uses: Sequence[TraceEvent]) -> None:
         starts[buffer] = min(offset, starts.get(buffer, offset))
         ends[buffer] = max(offset + size, ends[buffer])
         most_spilled[buffer, offset] = max(spilled, most_spilled[buffer, offset])
-    if cost.kind is not Kind.ARRAY:  # Several arrays of one name most likely follow each other.
+    if cost.kind is not NameKind.ARRAY:  # Several arrays of one name most likely follow each other.
         cost.size = max(cost.size, ends.total() - sum(starts.values()))
     last_spilled = {(use.buffer, use.offset): use.spilled for use in uses}
     cost.spilled = min(cost.size, most_spilled.total())

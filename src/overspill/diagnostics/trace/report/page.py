@@ -12,7 +12,7 @@ from overspill.diagnostics.trace.model import Trace
 from overspill.diagnostics.trace.report.advice import NEGLIGIBLE_SHARE, Advisor
 from overspill.diagnostics.trace.report.charts import Timeline
 from overspill.diagnostics.trace.report.costs import SpaceCosts
-from overspill.memory.tracing import Kind
+from overspill.memory.tracing import NameKind
 
 _LONGEST_TEXT = 400
 _NOT_ASCII = re.compile(r"[^\x20-\x7e]")
@@ -32,7 +32,7 @@ def render(trace: Trace) -> str:
     environment.filters.update(size=format_size, enough=format_enough, counted=counted)
     environment.filters.update(rate=format_rate, time=lambda ns: format_time(ns / 1e9))
     environment.globals.update(Advisor=Advisor, Timeline=Timeline, negligible=NEGLIGIBLE_SHARE)
-    environment.globals.update(Kind.__members__)
+    environment.globals.update(NameKind.__members__)
     spaces = sorted(map(SpaceCosts, trace.spaces), key=lambda costs: -costs.total.lost_ns)
     template = environment.get_template("page.html")
     return template.render(spaces=spaces, command=shlex.join(trace.command), trace=trace)

@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from overspill.machine.facts import NO_NODE, Facts, Gpu, NumaNode, parse_version
+from overspill.machine.facts import NO_NODE, Facts, GpuFacts, NumaNode, parse_version
 
 NOT_ONLINE = "NUMA mode is expected, but no GPU's memory is online"
 FIRST_WITH_CDMM = (580, 65, 6)
@@ -20,13 +20,13 @@ class MemoryMode(NamedTuple):
     reason: str
 
 
-def is_integrated(gpu: Gpu) -> bool:
+def is_integrated(gpu: GpuFacts) -> bool:
     name = gpu.name or ""
     is_discrete = _CARD.search(name) or _SUPERCHIP.search(name)
     return bool(_INTEGRATED.search(name)) or (gpu.has_own_memory is False and not is_discrete)
 
 
-def is_coherent(gpu: Gpu, facts: Facts) -> bool | None:
+def is_coherent(gpu: GpuFacts, facts: Facts) -> bool | None:
     """Return whether the GPU has memory of its own that is coherent with the CPU's."""
     if is_integrated(gpu):
         return False
@@ -38,7 +38,7 @@ def is_coherent(gpu: Gpu, facts: Facts) -> bool | None:
     return False if is_card or facts.processor == "x86_64" else None
 
 
-def uses_pcie(gpu: Gpu, facts: Facts) -> bool:
+def uses_pcie(gpu: GpuFacts, facts: Facts) -> bool:
     return not (is_integrated(gpu) or is_coherent(gpu, facts))
 
 

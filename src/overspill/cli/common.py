@@ -9,7 +9,7 @@ import typer
 
 from overspill._base.errors import ArgumentError
 from overspill.cli.paths import expanded
-from overspill.cli.terminal import inert, stream
+from overspill.cli.terminal import escape_controls, stream
 
 _FROM_HELP = "Read saved output, not this machine. - is standard input."
 _ROOT_HELP = "Treat DIR as the file system's root."
@@ -34,4 +34,4 @@ def show(text: str = "", label: str = "", margin: int = 0) -> None:
     width = max(margin + 40, min(shutil.get_terminal_size().columns, _WIDEST))
     wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
     wrapper.initial_indent, wrapper.subsequent_indent = label.ljust(margin), " " * margin
-    stream(wrapper.fill(inert(text)) + "\n")
+    stream(wrapper.fill(escape_controls(text)) + "\n")
