@@ -141,7 +141,7 @@ static void stage(CUstream stream) {
 #define FIND(name) ((__typeof__(&name))dlsym(RTLD_DEFAULT, #name))
     unsigned seed = 7;
     struct array array = make(&seed, stream);
-    uint64_t arena = 0, copy;
+    uint64_t base = 0, copy;
     ovs_slot *slot = NULL;
     unsigned char seen = array.value;
     FIND(ovs_run_claim)(array.address, true);

@@ -215,8 +215,8 @@ static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
         uint64_t free_until = blocked ? slot->start + ring->frame.size : end;
         if (blocked && !slot->acquired) free_until = at;
         if (free_until > at) {
-            TRY(CU(cuda, cuMemcpyAsync, address_of(ring, at), source + (at - start), free_until - at,
-                   cuda->copy_stream));
+            TRY(CU(cuda, cuMemcpyAsync, address_of(ring, at), source + (at - start),
+                   free_until - at, cuda->copy_stream));
             at = free_until;
         }
         if (!blocked) continue;
