@@ -1,4 +1,4 @@
-"""The CPU back end beside accelerate's disk offload, both held to the same memory.
+"""This compares the CPU back end with accelerate's disk offload, in the same memory.
 
 Usage: sudo python benchmarks/cpu.py [--model NAME] [--budget-mib N]
 
@@ -27,7 +27,7 @@ ROUNDS = 3
 
 
 def contend(how: str, name: str, budget: int) -> dict[str, Any]:
-    """One run, in a process of its own."""
+    """Make one run. It has a process of its own."""
     import torch
     import transformers
 
@@ -80,10 +80,10 @@ def memory_limit(nbytes: int) -> Iterator[Path]:
 
 
 def forget_checkpoint(name: str) -> None:
-    """What another process has cached would not count against the limit."""
-    from overspill.torch.loading.checkpoint import Checkpoint
+    """Drop it from the page cache, where it would not count against the limit."""
+    from overspill.torch.loading.checkpoint import ModelCheckpoint
 
-    for shard in Checkpoint.find(name, None).shards:
+    for shard in ModelCheckpoint(name).shards:
         with shard.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

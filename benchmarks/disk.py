@@ -1,4 +1,4 @@
-"""Llama 3 8B's shape in 4 GiB of budget and 4 GiB of host limit, beside the disk.
+"""This times a token of Llama 3 8B's shape with both limits at 4 GiB, against the disk's speed.
 
 Usage: python benchmarks/disk.py [FOLDER]
 
@@ -34,7 +34,7 @@ def drop_from_cache(shards: list[Path]) -> None:
 
 
 def disk_speed(shard: Path) -> float:
-    """Bytes a second for direct reads of 2 GiB without Overspill, at the best thread count."""
+    """Return the speed of direct reads of 2 GiB without Overspill, at the best thread count."""
     fd = os.open(shard, os.O_RDONLY | os.O_DIRECT)
 
     def read(threads: int, number: int) -> None:
@@ -54,7 +54,7 @@ def disk_speed(shard: Path) -> float:
 
 
 def tokens_of(model: Any, before_each: Any = lambda: None) -> tuple[list[float], torch.Tensor]:
-    """The time of each after a prompt, and the last one's logits."""
+    """Return the time of each token after a prompt, and the last one's logits."""
     tokens = torch.arange(16, device="cuda")[None] * 8000
     cache, times = model(tokens).past_key_values, []
     for number in range(ROUNDS):

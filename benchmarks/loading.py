@@ -1,4 +1,4 @@
-"""The time and the host RAM that `load` takes for Llama 3 8B's shape in 8 GiB.
+"""This measures the time and the host RAM that `load` takes for Llama 3 8B's shape in 8 GiB.
 
 Usage: python benchmarks/loading.py
 

@@ -54,10 +54,10 @@ def offload(
             such as `"*.lm_head"`.
         spill_dir: Where to keep a spill file, if one is needed. By default the user's cache folder.
         pack: Whether weights may be served from losslessly packed copies, on a GPU whose link
-            holds calls up. It takes up to 1.25 times the model's size of host RAM.
+            holds forward passes up. It takes up to 1.25 times the model's size of host RAM.
         only_weights: Whether to leave all but the weights in ordinary memory, outside the budget.
         quota: Makes the model a tenant of `overspill daemon`, which guarantees it so much. The
-            budget then follows the daemon's terms, and `budget` is only its most.
+            budget then follows the daemon's grant, and `budget` is only its upper limit.
         name: The tenant's name, by default the program's.
 
     Raises:
@@ -66,12 +66,21 @@ def offload(
     require("torch")
     from overspill.torch.loading.groups import as_module
     from overspill.torch.loading.offload import offload_model
-    from overspill.torch.loading.settings import Settings
-    from overspill.torch.loading.tenant import leased
+    from overspill.torch.loading.settings import OffloadSettings, choose_device
 
     module = as_module(model)
-    options = (host_limit, keep, spill_dir, pack, only_weights)
-    with leased(Settings.of(module, budget, device, *options), quota, name) as settings:
+    settings = OffloadSettings(
+        device=choose_device(device, module),
+        budget=budget,
+        host_limit=host_limit,
+        keep=keep,
+        spill_dir=spill_dir,
+        pack=pack,
+        only_weights=only_weights,
+        quota=quota,
+        name=name,
+    )
+    with settings.tenancy():
         offload_model(module, settings)
     return model
 
@@ -95,7 +104,7 @@ def load(
 
     The result is that of `from_pretrained` followed by `offload`, whose arguments this shares,
     but the model is never held in memory a second time. On a GPU, a model that outgrows the host
-    limit too has weights kept packed alone, or read from its files. Those cannot be written to.
+    limit too has weights that exist only packed or on disk. Those cannot be written to.
 
     Args:
         name_or_folder: A model on the Hugging Face Hub, or a folder, with safetensors weights.
@@ -103,14 +112,23 @@ def load(
         revision: A branch, tag or commit on the Hub.
     """
     require("torch", "transformers")
-    from overspill.torch.loading.checkpoint import Checkpoint
+    from overspill.torch.loading.checkpoint import ModelCheckpoint
     from overspill.torch.loading.load import load_model
-    from overspill.torch.loading.settings import Settings
-    from overspill.torch.loading.tenant import leased
+    from overspill.torch.loading.settings import OffloadSettings, choose_device
 
-    settings = Settings.of(None, budget, device, host_limit, keep, spill_dir, pack, only_weights)
-    checkpoint = Checkpoint.find(name_or_folder, revision)
-    with leased(settings, quota, name) as settings:
+    settings = OffloadSettings(
+        device=choose_device(device),
+        budget=budget,
+        host_limit=host_limit,
+        keep=keep,
+        spill_dir=spill_dir,
+        pack=pack,
+        only_weights=only_weights,
+        quota=quota,
+        name=name,
+    )
+    checkpoint = ModelCheckpoint(name_or_folder, revision)
+    with settings.tenancy():
         return load_model(checkpoint, settings, dtype)
 
 
@@ -121,7 +139,7 @@ def release(model: Model) -> Model:
     """
     require("torch")
     from overspill.torch.loading.groups import as_module
-    from overspill.torch.loading.release import release_model
+    from overspill.torch.loading.offload import release_model
 
     release_model(as_module(model))
     return model

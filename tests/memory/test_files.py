@@ -1,4 +1,4 @@
-"""Reading ahead from files."""
+"""These test reading ahead from files."""
 
 import errno
 import fcntl
@@ -14,8 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from overspill import CheckpointError, NoRoomError
-from overspill.memory.disk import File, ReadAhead, Region
-from overspill.torch.loading.file_offsets import Origins
+from overspill.memory.disk import DirectFile, FileRegion, ReadAhead
+from overspill.memory.mappings import MappedFiles
+from overspill.torch.loading.file_offsets import FileOffsets
 from tests.support.spill_files import limited
 
 DATA = random.Random(0).randbytes(300_001)
@@ -32,16 +33,16 @@ class Reader:
     """Like a GPU, it makes each copy only when someone waits for it."""
 
     def __init__(self, path):
-        self.file, self.memory = File(str(path), "data"), mmap.mmap(-1, 16 * 8192)
+        self.file, self.memory = DirectFile(path, "data"), mmap.mmap(-1, 16 * 8192)
         self.ahead = ReadAhead(memoryview(self.memory))
 
     def read(self, spans, then=()):
         copies = []
 
-        def copy(piece, start):
+        def copy(piece, arrived):
             def wait():
                 if not made:
-                    made.append(self.memory[start : start + piece.size])
+                    made.append(bytes(arrived))
                 return made[0]
 
             made = []
@@ -50,7 +51,7 @@ class Reader:
             copies.append(wait)
             return wait
 
-        regions = ([Region(self.file, *span) for span in each] for each in (spans, then))
+        regions = ([FileRegion(self.file, *span) for span in each] for each in (spans, then))
         self.ahead.read(*regions, copy)
         return b"".join(wait() for wait in copies)
 
@@ -72,6 +73,15 @@ def test_what_is_expected_is_read_before_it_is_asked_for(path, monkeypatch):
         time.sleep(0.001)
     assert reader.read([(8192, 5 * 8192)]) == DATA[8192 : 6 * 8192]
     assert len(done) == 6
+
+
+def test_consecutive_rows_are_one_read(path):
+    table = FileRegion(DirectFile(path, "data"), 100, 1000)
+    assert [part[1:] for part in table.rows([0, 1, 2, 5, 7, 8], 10)] == [
+        (100, 30),
+        (150, 10),
+        (170, 20),
+    ]
 
 
 def test_a_file_system_without_direct_reads(path, monkeypatch):
@@ -102,11 +112,12 @@ def test_reads_go_on_once_the_main_thread_has_returned(path, monkeypatch):
 
 
 def test_converted_weights_need_no_longer_a_file_than_they_fill():
-    origins, weights = Origins([], None, 1 << 30), [torch.full([1 << 20], n) for n in (1.0, 2.0)]
+    offsets = FileOffsets(MappedFiles([]), None, 1 << 30)
+    *weights, third = (torch.nn.Parameter(torch.full([1024, 1024], n)) for n in (1.0, 2.0, 0.0))
     with limited(resource.RLIMIT_FSIZE, 9 << 20):
         for weight in weights:
-            origins.receive(weight)
+            offsets.receive(weight)
         with pytest.raises(NoRoomError, match=r"failed after 8.*File too large.*spill_dir"):
-            origins.receive(torch.zeros(1 << 20))
-    assert [origins.region_of(weight).offset for weight in weights] == [0, 4 << 20]
+            offsets.receive(third)
+    assert [offsets.region_of(weight).offset for weight in weights] == [0, 4 << 20]
     assert [weight.unique().item() for weight in weights] == [1, 2]

@@ -1,4 +1,4 @@
-"""`overspill generate`."""
+"""This module is the command `overspill generate`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -17,10 +18,11 @@ from overspill.cli.terminal import say, stream
 from overspill.cli.tracing import TraceOption, Tracer
 
 if TYPE_CHECKING:
-    from overspill.generation.greedy import Generation
+    from overspill.generation.greedy import GenerationResult
 
 
 def generate(
+    context: typer.Context,
     model: Annotated[
         str, typer.Argument(help="A model on the Hugging Face Hub, or a checkpoint's folder.")
     ],
@@ -63,36 +65,37 @@ def generate(
         if size is not None:
             parse_size(size, name=name)  # before the seconds that importing PyTorch takes
     if trace is not None:
-        values = {
-            "budget": budget,
-            "max-new-tokens": max_new_tokens,
-            "device": device,
-            "host-limit": host_limit,
-            "spill-dir": spill_dir,
-        }
-        flags = {"raw": raw, "json": as_json, "no-pack": not pack}
-        options = [f"--{name}={value}" for name, value in values.items() if value is not None]
-        options += [f"--{name}" for name, is_set in flags.items() if is_set]
-        _trace(["generate", *options, "--", model, prompt], trace)
+        _trace(["generate", *_options_for_child(context), "--", model, prompt], trace)
     require("torch", "transformers")
     from overspill.generation.greedy import generate as run
-    from overspill.torch.loading.settings import Settings
-    from overspill.torch.loading.tenant import leased
+    from overspill.torch.loading.settings import OffloadSettings, choose_device
 
-    with leased(Settings.of(None, budget, device, host_limit, (), spill_dir, pack)) as settings:
-        on_text = (lambda _: None) if as_json else stream
-        result = run(
-            model, prompt, settings, max_new_tokens=max_new_tokens, raw=raw, on_text=on_text
-        )
+    chosen = choose_device(device)
+    settings = OffloadSettings(
+        device=chosen, budget=budget, host_limit=host_limit, spill_dir=spill_dir, pack=pack
+    )
+    on_text = (lambda _: None) if as_json else stream
+    result = run(model, prompt, settings, max_new_tokens=max_new_tokens, raw=raw, on_text=on_text)
     if as_json:
-        stream(json.dumps(_as_object(result)) + "\n")
+        fields = dataclasses.asdict(result)
+        del fields["activation_bytes"]
+        stats = fields.pop("stats")
+        stream(json.dumps(fields | stats) + "\n")
     else:
         stream("\n")
-        say("\n" + "\n".join(f"{label:<9}{text}" for label, text in summary(result)))
+        say("\n" + "\n".join(f"{label:<9}{text}" for label, text in _summary(result)))
+
+
+def _options_for_child(context: typer.Context) -> Iterator[str]:
+    """Yield the options that were given, apart from --trace."""
+    for option in context.command.params:
+        flag, value = (option.secondary_opts or option.opts)[0], context.params[str(option.name)]
+        if flag.startswith("--") and flag != "--trace" and value != option.default:
+            yield flag if isinstance(value, bool) else f"{flag}={value}"
 
 
 def _trace(arguments: list[str], path: Path) -> NoReturn:
-    """In a child, so that the trace is written even if that is killed for lack of memory."""
+    """Run in a child, so that the trace is written even if that is killed for lack of memory."""
     from overspill.launcher.child import Child, exit_like, original_environment
 
     with Tracer(path) as tracer:
@@ -104,20 +107,7 @@ def _trace(arguments: list[str], path: Path) -> NoReturn:
     exit_like(exit_code)
 
 
-def _as_object(result: Generation) -> dict[str, object]:
-    return {
-        "text": result.text,
-        "token_ids": result.token_ids,
-        "device": result.device,
-        **dataclasses.asdict(result.stats),
-        "runtime_bytes": result.runtime_bytes,
-        "first_token_seconds": result.first_token_seconds,
-        "tokens_per_second": result.token_seconds and 1 / result.token_seconds,
-        "link_floor_seconds": result.floor_seconds,
-    }
-
-
-def summary(result: Generation) -> list[tuple[str, str]]:
+def _summary(result: GenerationResult) -> list[tuple[str, str]]:
     stats = result.stats
     on_gpu = result.activation_bytes is not None
     fast, slow = (f"on the {result.device}", "in pinned RAM") if on_gpu else ("in RAM", "on disk")
@@ -136,20 +126,17 @@ def summary(result: Generation) -> list[tuple[str, str]]:
     if result.activation_bytes is not None:
         runtime += f", {format_size(result.activation_bytes)} of GPU memory for activations"
     speed = f"{result.first_token_seconds:.2f} s to the first token"
-    if result.token_seconds:
-        speed = f"{1 / result.token_seconds:.1f} tokens/s, after {speed}"
+    if rate := result.tokens_per_second:
+        speed = f"{rate:.1f} tokens/s, after {speed}"
     rows = [
         ("Weights", weights),
         ("Budget", f"{format_size(stats.budget_bytes)}, peak {format_size(stats.peak_fast_bytes)}"),
         ("Runtime", f"{runtime}, outside the budget"),
         ("Speed", speed),
     ]
-    if result.floor_seconds and result.token_seconds and stats.link_bytes_per_second:
-        link = (
-            f"a token takes {result.token_seconds / result.floor_seconds:.2f} x the link floor of "
-            f"{result.floor_seconds * 1e3:.1f} ms, at {stats.link_bytes_per_second / 1e9:.1f} GB/s"
-        )
-        rows.append(("Link", link))
-    elif result.floor_seconds == 0:
+    if (floor := result.link_floor_seconds) and rate and (link := stats.link_bytes_per_second):
+        ratio = f"a token takes {1 / rate / floor:.2f} x the link floor"
+        rows.append(("Link", f"{ratio} of {floor * 1e3:.1f} ms, at {link / 1e9:.1f} GB/s"))
+    elif floor == 0:
         rows.append(("Link", "no link floor: what a token reads fits the budget"))
     return rows

@@ -1,6 +1,4 @@
-"""Greedy text from a checkpoint, with an account of where the memory went."""
-
-from __future__ import annotations
+"""This module generates greedy text from a checkpoint, and reports its speed and its memory."""
 
 import statistics
 import time
@@ -16,41 +14,40 @@ from overspill._base.errors import ArgumentError, CheckpointError
 from overspill._base.ram import process_resident_bytes
 from overspill.memory.stats import Stats
 from overspill.policy.weights.cost import link_floor_seconds
-from overspill.torch.disk_tier.tensor import shelved_in
-from overspill.torch.loading.checkpoint import Checkpoint
+from overspill.torch.disk_tier.tensor import disk_tier_weights
+from overspill.torch.loading.checkpoint import ModelCheckpoint
 from overspill.torch.loading.load import load_model
 from overspill.torch.loading.offload import stats_of
-from overspill.torch.loading.settings import Settings
+from overspill.torch.loading.settings import OffloadSettings
 from overspill.torch.weights.pager import pagers_of
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Generation:
+class GenerationResult:
+    """Its fields are the keys of `overspill generate --json`, which docs/usage.md explains."""
+
     text: str
     token_ids: list[int]
     device: str
     stats: Stats
     runtime_bytes: int
-    """The process's resident RAM apart from weights: Python, PyTorch, caches, activations."""
     activation_bytes: int | None
-    """On a GPU: what PyTorch's allocator added for the KV cache and activations, at most."""
+    """This is the peak that PyTorch's allocator added on a GPU. It is not in the JSON."""
     first_token_seconds: float
-    token_seconds: float | None
-    """The median over the tokens after the first."""
-    floor_seconds: float | None
-    """On a GPU, if anything spilled and every weight has a raw home."""
+    tokens_per_second: float | None
+    link_floor_seconds: float | None
 
 
 def generate(
     name: str,
     prompt: str,
-    settings: Settings,
+    settings: OffloadSettings,
     *,
     max_new_tokens: int,
     raw: bool,
     on_text: Callable[[str], None],
-) -> Generation:
-    checkpoint = Checkpoint.find(name, revision=None)
+) -> GenerationResult:
+    checkpoint = ModelCheckpoint(name)
     model_class = checkpoint.model_class()
     generates = transformers.GenerationMixin | transformers.AutoModelForCausalLM
     reads_text = getattr(model_class, "main_input_name", "input_ids") == "input_ids"
@@ -62,14 +59,15 @@ def generate(
     tokenizer = _load_tokenizer(checkpoint)
     inputs = _encode(tokenizer, prompt, raw=raw)
     _check_length(checkpoint, inputs["input_ids"].shape[1], max_new_tokens)
-    model = load_model(checkpoint, settings, "auto")
+    with settings.tenancy():
+        model = load_model(checkpoint, settings)
 
     device = settings.device
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device) if on_gpu else 0
-    streamer = _Streamer(tokenizer, on_text)
+    streamer = _TimedStreamer(tokenizer, on_text)
     model.generate(
         **{key: inputs[key].to(device) for key in ("input_ids", "attention_mask") if key in inputs},
         max_new_tokens=max_new_tokens,
@@ -78,14 +76,13 @@ def generate(
         streamer=streamer,
     )
 
-    pagers = pagers_of(model)
     stats = stats_of(model)
     floor = None
-    if on_gpu and stats.link_bytes_per_second and not shelved_in(model):
-        touched = sum(pager.last_pass_bytes() for pager in pagers) + stats.cache_bytes
+    if on_gpu and stats.link_bytes_per_second and not disk_tier_weights(model):
+        touched = sum(pager.last_pass_bytes() for pager in pagers_of(model)) + stats.cache_bytes
         floor = link_floor_seconds(touched, stats.budget_bytes, stats.link_bytes_per_second)
     first, *later = (end - start for start, end in pairwise(streamer.times))
-    return Generation(
+    return GenerationResult(
         text=tokenizer.decode(streamer.token_ids, skip_special_tokens=True),
         token_ids=streamer.token_ids,
         device=torch.cuda.get_device_name(device) if on_gpu else "CPU",
@@ -93,22 +90,21 @@ def generate(
         runtime_bytes=max(0, process_resident_bytes() - (0 if on_gpu else stats.fast_bytes)),
         activation_bytes=torch.cuda.max_memory_allocated(device) - before if on_gpu else None,
         first_token_seconds=first,
-        token_seconds=statistics.median(later) if later else None,
-        floor_seconds=floor,
+        tokens_per_second=1 / statistics.median(later) if later else None,
+        link_floor_seconds=floor,
     )
 
 
-def _load_tokenizer(checkpoint: Checkpoint) -> Any:
-    problem = CheckpointError(
-        f"{checkpoint.name} has no tokenizer that can be read. Save the model's tokenizer into the "
-        "same folder with tokenizer.save_pretrained."
-    )
+def _load_tokenizer(checkpoint: ModelCheckpoint) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.name)
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise ValueError("transformers made one up from the config alone")
     except (OSError, ValueError, TypeError, LookupError) as error:
-        raise problem from error
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # made up from the config alone
-        raise problem
+        raise CheckpointError(
+            f"{checkpoint.name} has no tokenizer that can be read. Save the model's tokenizer into "
+            "the same folder with tokenizer.save_pretrained."
+        ) from error
     return tokenizer
 
 
@@ -117,15 +113,13 @@ def _encode(tokenizer: Any, prompt: str, *, raw: bool) -> Any:
         raise ArgumentError("The prompt is not valid UTF-8. Convert it, for instance with iconv.")
     if raw or not tokenizer.chat_template:
         return tokenizer(prompt, return_tensors="pt")
+    chat = [{"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}],
-        add_generation_prompt=True,
-        return_dict=True,
-        return_tensors="pt",
+        chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )
 
 
-def _check_length(checkpoint: Checkpoint, prompt_tokens: int, max_new_tokens: int) -> None:
+def _check_length(checkpoint: ModelCheckpoint, prompt_tokens: int, max_new_tokens: int) -> None:
     if not prompt_tokens:
         raise ArgumentError("The prompt is empty. Give some text to continue.")
     config = checkpoint.config
@@ -138,13 +132,13 @@ def _check_length(checkpoint: Checkpoint, prompt_tokens: int, max_new_tokens: in
         )
 
 
-class _Streamer(transformers.TextStreamer):
+class _TimedStreamer(transformers.TextStreamer):
     def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._on_text = on_text
         self.token_ids: list[int] = []
         self.times: list[float] = []
-        """Of the prompt, and then of each token."""
+        """These are the times at which the prompt and then each token arrived."""
 
     def put(self, value: torch.Tensor) -> None:
         if self.times:

@@ -1,4 +1,4 @@
-"""Direct reads from files into a fixed buffer, ahead of their use."""
+"""This module reads from files into a fixed buffer, ahead of use and past the page cache."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
+from pathlib import Path
 from typing import NamedTuple
 
 from overspill._base.errors import CheckpointError
@@ -21,11 +22,11 @@ _SLOTS = 16
 _THREADS = 2  # one reads while the other waits for the interpreter
 
 
-class File:
-    """It stays the same file if its name is removed or given to another."""
+class DirectFile:
+    """This is a file that is open for direct reads, and so outlives its name."""
 
-    def __init__(self, path: str, name: str, *, may_change: bool = False) -> None:
-        """`name` is for messages. One that `may_change` is Overspill's own."""
+    def __init__(self, path: Path, name: str, *, may_change: bool = False) -> None:
+        """`name` is for messages. Unless the file `may_change`, a read fails once it has."""
         self._name = name
         self._fd = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._fd)
@@ -67,19 +68,30 @@ class File:
         return status.st_size, status.st_mtime_ns
 
 
-class Region(NamedTuple):
-    file: File
+class FileRegion(NamedTuple):
+    file: DirectFile
     offset: int
     size: int
 
-    def part(self, offset: int, size: int) -> Region:
-        return Region(self.file, self.offset + offset, size)
+    def part(self, offset: int, size: int) -> FileRegion:
+        return FileRegion(self.file, self.offset + offset, size)
+
+    def rows(self, numbers: Iterable[int], row_bytes: int) -> list[FileRegion]:
+        """Return the parts that hold those rows, with consecutive rows in one part."""
+        parts: list[FileRegion] = []
+        for number in numbers:
+            part = self.part(number * row_bytes, row_bytes)
+            if parts and parts[-1].offset + parts[-1].size == part.offset:
+                parts[-1] = parts[-1].part(0, parts[-1].size + row_bytes)
+            else:
+                parts.append(part)
+        return parts
 
 
-class _Slot:
-    def __init__(self, start: int) -> None:
-        self.start = start
-        self.piece: Region | None = None
+class _ReadSlot:
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+        self.piece: FileRegion | None = None
         self.reading: Future[None] | None = None
         self.request = 0
         self.wait_until_copied: Callable[[], None] = lambda: None
@@ -87,24 +99,23 @@ class _Slot:
 
 
 class ReadAhead:
-    """Its slots always hold the next pieces that are expected. For one thread at a time."""
+    """A read-ahead keeps its slots filled with the next expected pieces, for one caller."""
 
     def __init__(self, memory: memoryview) -> None:
-        """`memory` starts at a page."""
-        self._memory = memory
-        self._slot_bytes = len(memory) // _SLOTS // _BLOCK * _BLOCK
-        self._slots = [_Slot(number * self._slot_bytes) for number in range(_SLOTS)]
+        """`memory` must start at a page boundary."""
+        self._slot_bytes = size = len(memory) // _SLOTS // _BLOCK * _BLOCK
+        self._slots = [_ReadSlot(memory[n * size : (n + 1) * size]) for n in range(_SLOTS)]
         self._threads = ThreadPoolExecutor(_THREADS, "overspill-disk")
 
     def read(
         self,
-        regions: Iterable[Region],
-        then: Iterable[Region],
-        copy: Callable[[Region, int], Callable[[], None]],
+        regions: Iterable[FileRegion],
+        then: Iterable[FileRegion],
+        copy: Callable[[FileRegion, memoryview], Callable[[], None]],
     ) -> None:
-        """Hand over `regions` in order, and go on to what is expected `then`.
+        """Hand over `regions` in order, and start on those that are expected `then`.
 
-        `copy` is given a piece and its place in the memory. It returns what waits for that copy.
+        `copy` is given each piece and its bytes. It returns a function that waits for that copy.
         """
         wanted = list(self._pieces(regions))
         ahead = chain(wanted, self._pieces(then))
@@ -118,21 +129,21 @@ class ReadAhead:
                 for each in self._slots:  # the next may have failed too, and the disk may recover
                     each.piece = each.reading = None
                 raise
-            slot.wait_until_copied = copy(piece, slot.start + piece.offset % _BLOCK)
+            slot.wait_until_copied = copy(piece, slot.memory[piece.offset % _BLOCK :][: piece.size])
             window = [*window[1:], *islice(ahead, 1)]
         if window:
             self._request(window)
 
-    def _pieces(self, regions: Iterable[Region]) -> Iterator[Region]:
+    def _pieces(self, regions: Iterable[FileRegion]) -> Iterator[FileRegion]:
         for file, offset, size in regions:
             end = offset + size
             while offset < end:
                 size = min(end - offset, self._slot_bytes - offset % _BLOCK)
-                yield Region(file, offset, size)
+                yield FileRegion(file, offset, size)
                 offset += size
 
-    def _request(self, window: list[Region]) -> _Slot:
-        """Return the slot of its first piece."""
+    def _request(self, window: list[FileRegion]) -> _ReadSlot:
+        """Start to read the pieces that no slot has yet, and return the slot of the first."""
         wanted = dict.fromkeys(window)
         held = {slot.piece: slot for slot in self._slots if slot.piece in wanted}
         spare = (slot for slot in self._slots if slot.piece not in wanted)
@@ -149,11 +160,9 @@ class ReadAhead:
                 slot.piece = piece
         return held[window[0]]
 
-    def _fill(self, slot: _Slot, request: int, piece: Region) -> None:
+    def _fill(self, slot: _ReadSlot, request: int, piece: FileRegion) -> None:
         with slot.lock:
             if slot.request == request:
                 slot.wait_until_copied()
                 skew = piece.offset % _BLOCK
-                piece.file.read_into(
-                    self._memory[slot.start :], piece.offset - skew, piece.size + skew
-                )
+                piece.file.read_into(slot.memory, piece.offset - skew, piece.size + skew)

@@ -1,4 +1,4 @@
-"""Measuring the link: the host link of a GPU, or the disk under the CPU back end."""
+"""This module measures the link: PCIe or NVLink to a GPU, or the disk for the CPU back end."""
 
 import ctypes
 import random

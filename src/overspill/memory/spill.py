@@ -1,4 +1,4 @@
-"""The CPU back end's file: where it may go, and making it."""
+"""This module chooses a folder for a spill file, and creates the file."""
 
 import os
 import shutil
@@ -10,7 +10,9 @@ from overspill._base.errors import ArgumentError, NoRoomError
 from overspill._base.sizes import format_size
 from overspill.memory.native import core
 
-_REMEDY = "Name a folder on a disk with spill_dir= (--spill-dir on the command line)."
+_OPTION = "spill_dir= (--spill-dir on the command line)"
+_REMEDY = f"Name a folder on a disk with {_OPTION}."
+MAKE_ROOM = f"Make room there, or name a folder on another disk with {_OPTION}."
 
 
 def choose_folder(given: str | os.PathLike[str] | None) -> Path:
@@ -35,13 +37,12 @@ def require_room(folder: Path, nbytes: int) -> None:
     if free < nbytes:
         raise NoRoomError(
             f"The spill file needs {format_size(nbytes)}, but the disk of {folder} has "
-            f"{format_size(free)} free. Make room there, or name a folder on another disk with "
-            "spill_dir= (--spill-dir on the command line)."
+            f"{format_size(free)} free. {MAKE_ROOM}"
         )
 
 
 def create_file(folder: Path) -> IO[bytes]:
-    """A file with no name and mode 0600, which the kernel removes however the process ends."""
+    """Create a nameless, private file, which the kernel removes however the process ends."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return tempfile.TemporaryFile(dir=folder)

@@ -1,4 +1,4 @@
-"""Listing the objects of the process, also after `gc.freeze()`."""
+"""This module lists the objects of the process, also after `gc.freeze()`."""
 
 import gc
 import inspect
@@ -30,8 +30,10 @@ def live_objects() -> Iterator[list[Any]]:
 
 
 def _all_but_tuples() -> list[Any]:
-    """A thread that is building a tuple fails if another refers to that tuple. These steps run no
-    bytecode, so no other thread runs until the tuples have been dropped."""
+    """List all objects but tuples, since a thread that builds a tuple fails if we refer to it.
+
+    These steps run no bytecode, so no other thread runs until the tuples have been dropped.
+    """
     listed: list[Any] = []
     found: list[Any] = []
     is_wanted = map(operator.is_not, map(type, listed), itertools.repeat(tuple))
@@ -66,7 +68,7 @@ def untracked_objects(objects: Sequence[Any]) -> Iterator[Any]:
 
 
 def _local_variables() -> Iterator[Any]:
-    """Yield their values for every running function, which the collector does not list."""
+    """Yield the local variables of every running function, which the collector does not list."""
     frame: FrameType | None
     for frame in sys._current_frames().values():
         while frame is not None:

@@ -1,4 +1,4 @@
-"""Tensors over raw bytes, and raw bytes under tensors."""
+"""This module makes tensors over raw bytes, and says how a tensor lies in its storage."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from overspill.torch import compat
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...]]
-"""A tensor's offset in its storage, its shape and its strides."""
+"""A layout is a tensor's offset in its storage, its shape and its strides."""
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -21,7 +21,7 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def bytes_at(address: int, nbytes: int, device: torch.device, owner: object = None) -> torch.Tensor:
-    """A tensor over memory that it does not own. Its storage keeps `owner` alive."""
+    """Return a tensor over memory that it does not own. Its storage keeps `owner` alive."""
     if device.type == "cpu":
         memory: Any = _bytes_type(nbytes).from_address(address)
         memory.owner = owner
@@ -44,12 +44,12 @@ def stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its storage, sizes and strides say all about it."""
+    """Return whether its storage, sizes and strides say all about it."""
     return type(tensor) in _PLAIN_TYPES and is_strided(tensor) and compat.has_own_data(tensor)
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
-    """Whether it is dense, with no flag that changes what its bytes mean."""
+    """Return whether it is dense, with no flag that changes what its bytes mean."""
     special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     return tensor.layout is torch.strided and not special
 
@@ -59,19 +59,19 @@ def fills_storage(tensor: torch.Tensor) -> bool:
 
 
 def is_in_shared_memory(tensor: torch.Tensor) -> bool:
-    """Other processes may use such a tensor's memory, so it must stay there."""
+    """Return whether other processes may use its memory, so that it must stay there."""
     return tensor.is_cpu and bool(tensor.is_shared())
 
 
 def is_alone(tensor: torch.Tensor) -> bool:
-    """Whether it fills a storage that no other tensor views, and so can be pointed elsewhere."""
+    """Return whether it fills a storage that no other tensor views, and so can be repointed."""
     if not (is_plain(tensor) and fills_storage(tensor)) or is_in_shared_memory(tensor):
         return False
     return compat.tensors_on(tensor.untyped_storage()) == 1
 
 
 def view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    """A tensor that lies in `storage` as `like` lies in its own."""
+    """Return a tensor that lies in `storage` as `like` lies in its own."""
     return view_at(storage, like.dtype, layout_of(like))
 
 
@@ -92,7 +92,7 @@ def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
 
 
 def ordinary_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
-    """The memory that they take on the device. A storage counts once."""
+    """Return the memory that the tensors take on the device. A storage counts once."""
     sizes: dict[object, int] = {}
     for tensor in (tensor for tensor in tensors if tensor.device == device):
         if is_plain(tensor):
@@ -106,7 +106,7 @@ def ordinary_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int
 
 
 def span(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
+    """Return the bytes from a tensor's first element to the end of its last."""
     return elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
@@ -116,5 +116,5 @@ def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 
 def storage_key(tensor: torch.Tensor) -> int:
-    """PyTorch keeps one Python object for a storage while it lives, so its id names the storage."""
+    """Return the id of its storage, of which PyTorch keeps one Python object while it lives."""
     return id(tensor.untyped_storage())

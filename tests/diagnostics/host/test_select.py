@@ -241,7 +241,7 @@ def test_the_default_selection_is_logged(tmp_path, monkeypatch, caplog):
 def test_offload_finds_the_coherent_gpu_by_its_uuid(monkeypatch, ordinals):
     import torch
 
-    from overspill.torch.loading.settings import Settings
+    from overspill.torch.loading.settings import choose_device
 
     Nvml(monkeypatch, *NVML_STATION)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -253,8 +253,8 @@ def test_offload_finds_the_coherent_gpu_by_its_uuid(monkeypatch, ordinals):
         "get_device_properties": lambda n: SimpleNamespace(uuid=ordinals[n][4:]),
     }.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    assert Settings.of(None, None, None, None, (), None).device.index == ordinals.index(CHIP)
-    assert Settings.of(None, None, "cuda:0", None, (), None).device.index == 0
+    assert choose_device(None).index == ordinals.index(CHIP)
+    assert choose_device("cuda:0").index == 0
 
 
 @pytest.mark.parametrize(

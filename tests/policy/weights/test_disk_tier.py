@@ -19,7 +19,7 @@ def test_the_disk_is_the_last_resort():
     assert 0 < len(chosen.packed) < 96
 
 
-def test_the_table_goes_first_and_the_rest_is_spread_over_the_call():
+def test_the_table_goes_first_and_the_rest_is_spread_over_the_pass():
     chosen = choose(LLAMA, 4 * GIB, 4 * GIB)
     assert 0 in chosen.on_file
     assert 225 not in chosen.on_file | chosen.packed, "the output layer would need 1 GB of scratch"
@@ -33,15 +33,15 @@ def test_the_table_goes_first_and_the_rest_is_spread_over_the_call():
     st.integers(0, 600),
 )
 def test_both_limits_hold(weights, budget, host):
-    items = [matrix(mib, ratio)._replace(needs_home=home) for mib, ratio, home in weights]
+    items = [matrix(mib, ratio)._replace(needs_buffer=needs) for mib, ratio, needs in weights]
     chosen = choose(items, budget * MIB, host * MIB)
     if chosen is None:
-        homes = sum(item.size + 2 * MIB for item in items if item.needs_home)
-        largest = max((item.size for item in items if not item.needs_home), default=GIB)
-        assert host < 2 or budget * MIB < 2 * (largest + homes + 4 * MIB)
+        buffers = sum(item.size + 2 * MIB for item in items if item.needs_buffer)
+        largest = max((item.size for item in items if not item.needs_buffer), default=GIB)
+        assert host < 2 or budget * MIB < 2 * (largest + buffers + 4 * MIB)
         return
-    shelved = [items[index] for index in chosen.packed | chosen.on_file]
-    assert all(item.scratch <= chosen.scratch_bytes and not item.needs_home for item in shelved)
+    in_tier = [items[index] for index in chosen.packed | chosen.on_file]
+    assert all(item.scratch <= chosen.scratch_bytes and not item.needs_buffer for item in in_tier)
     held = sum(
         item.packed_size if index in chosen.packed else item.size
         for index, item in enumerate(items)

@@ -5,36 +5,42 @@ from overspill.policy.weights.order import OrderPredictor
 from overspill.policy.weights.usage import Usage
 
 
-def call(order, reads):
+def run_pass(order, reads):
     expected = order.begin(reads[0])
     for read in reads:
         order.record(read)
     return expected and "".join(expected)
 
 
-def test_each_kind_of_call_has_its_own_forecast():
+def test_each_kind_of_pass_has_its_own_predicted_order():
     order = OrderPredictor("")
-    calls = ["abc", "xzy", "xzy", "abc"]
-    assert [call(order, reads) for reads in calls] == [None, None, "xzy", "abc"]
+    passes = ["abc", "xzy", "xzy", "abc"]
+    assert [run_pass(order, reads) for reads in passes] == [None, None, "xzy", "abc"]
 
 
-def test_only_what_calls_have_in_common_is_fetched_ahead():
+def test_only_what_passes_have_in_common_is_prefetched():
     order = OrderPredictor("")
-    calls = ["a1b", "a2b", "a3b", "a3b", "a3b"]
-    assert [call(order, reads) for reads in calls] == [None, "a1b", "ab", "ab", "a3b"]
+    passes = ["a1b", "a2b", "a3b", "a3b", "a3b"]
+    assert [run_pass(order, reads) for reads in passes] == [None, "a1b", "ab", "ab", "a3b"]
 
 
-def test_a_first_call_follows_the_guess():
+def test_a_first_pass_follows_the_guess():
     assert OrderPredictor("abcd").guess("c") == ["c", "d"]
 
 
-def test_a_loop_within_a_call_is_noticed():
+def test_a_loop_within_a_pass_is_noticed():
     order = OrderPredictor("")
-    call(order, "xabca")
+    run_pass(order, "xabca")
     assert (order.after("a"), OrderPredictor("").after("a")) == (["b", "c"], [])
 
 
-def test_reviews_wait_for_a_repeat_and_then_thin_out():
+def test_an_endless_loop_is_predicted_past_its_end_and_corrects_its_guess():
+    order = OrderPredictor("abc")
+    rounds = ["".join(order.next_round(read)) for read in "acbacbxa"]
+    assert rounds == ["bca", "ac", "cacb", "cba", "bac", "acb", "", "cbxa"]
+
+
+def test_replans_wait_for_a_repeat_and_then_thin_out():
     usage = Usage()
     assert not usage.pass_begins("encoder")
     due = [turn for turn in range(200) if usage.pass_begins("decoder")]

@@ -9,7 +9,7 @@ from overspill.policy.weights import packing
 from overspill.policy.weights.cost import Access, Machine, link_floor_seconds
 from overspill.policy.weights.layout import Priority
 from overspill.policy.weights.placement import total_size
-from tests.policy.weights.test_placement import PCIE, llama_8b, plan, product
+from tests.support.weight_profiles import PCIE, gemm, llama_8b, plan
 
 
 def choose(profile, budget, machine=PCIE, host=1 << 50, ratio=0.706):
@@ -60,10 +60,10 @@ def test_where_it_does_not_pay(budget, rows, machine, ratio):
 )
 def test_both_limits_hold(blocks, budget_share, host_share):
     profile = {
-        block: product(mib, priority=Priority.KEPT if kept and mib < 64 else Priority.ORDINARY)
+        block: gemm(mib, priority=Priority.KEPT if kept and mib < 64 else Priority.ORDINARY)
         for block, (mib, kept) in enumerate(blocks)
     }
-    profile[-1] = product(8, access=Access.UNKNOWN, operand=0)
+    profile[-1] = gemm(8, access=Access.UNKNOWN, operand=0)
     total, kept = total_size(profile), [b for b, use in profile.items() if not use.priority]
     budget = int(total * budget_share) + sum(profile[block].size for block in kept) + GRANULE
     chosen, raw = choose(profile, budget, host=int(total * host_share))

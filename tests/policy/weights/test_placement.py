@@ -1,5 +1,3 @@
-import math
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -23,23 +21,7 @@ from overspill.policy.weights.placement import (
     spilled_bytes,
     worth_moving,
 )
-
-PCIE = Machine.gpu(50e9)
-
-
-def product(mib, **changes):
-    use = Use(mib * MIB, Priority.ORDINARY, Access.GEMM, operand=mib * MIB, rows=1024)
-    return replace(use, **changes)
-
-
-def llama_8b():
-    table = Use(1002 * MIB, Priority.ORDINARY, Access.LOOKUP, heat=0.001)
-    layer = [product(mib) for mib in (32, 8, 8, 32, 112, 112, 112)]
-    return dict(enumerate([table, *layer * 32, product(1002, rows=1)]))
-
-
-def plan(profile, budget, machine=PCIE, host_limit=math.inf):
-    return plan_placement(profile, budget, lambda: machine, host_limit)
+from tests.support.weight_profiles import PCIE, gemm, llama_8b, plan
 
 
 def test_what_fits_is_resident_and_the_link_is_not_measured():
@@ -58,7 +40,7 @@ def test_a_decoder_comes_close_to_the_link_floor():
 
 
 def test_what_spills_is_spread_evenly():
-    result = plan({block: product(32) for block in range(96)}, 2 * GIB + 96 * MIB)
+    result = plan({block: gemm(32) for block in range(96)}, 2 * GIB + 96 * MIB)
     spilled = [block for block, fast in result.fast_bytes.items() if fast < 32 * MIB]
     assert {later - earlier for earlier, later in pairwise(spilled)} <= {2, 3, 4}
     assert spilled[0] < 4
@@ -66,26 +48,26 @@ def test_what_spills_is_spread_evenly():
 
 
 def test_hot_blocks_claim_fast_memory_first():
-    profile = {block: product(32, heat=1 if block % 2 else 1 / 16) for block in range(16)}
+    profile = {block: gemm(32, heat=1 if block % 2 else 1 / 16) for block in range(16)}
     result = plan(profile, 330 * MIB)
     assert all(result.fast_bytes[block] == 32 * MIB for block in range(1, 16, 2))
 
 
-def test_the_link_speed_decides_between_staging_and_reading_in_place():
+def test_the_link_speed_decides_between_staging_and_zero_copy():
     """Over a fast enough link, starting a fetch for a tiny operand costs more than it saves."""
-    profile = {block: product(2, operand=MIB // 8) for block in range(200)}
+    profile = {block: gemm(2, operand=MIB // 8) for block in range(200)}
     assert plan(profile, 200 * MIB, Machine.gpu(12e9)).ring_bytes > 0
     assert plan(profile, 200 * MIB, Machine.gpu(450e9)).ring_bytes == 0
 
 
 def test_a_tight_host_limit_shrinks_the_ring():
-    profile = {block: product(32) for block in range(16)}
+    profile = {block: gemm(32) for block in range(16)}
     assert plan(profile, 256 * MIB).ring_bytes > 32 * MIB
     assert plan(profile, 256 * MIB, host_limit=256 * MIB).ring_bytes == 0
 
 
 def test_only_a_real_gain_is_worth_a_move():
-    profile = {block: product(32) for block in range(64)}
+    profile = {block: gemm(32) for block in range(64)}
 
     def resident(blocks):
         return Plan({block: 32 * MIB * (block in blocks) for block in profile}, 128 * MIB)
@@ -118,7 +100,7 @@ def test_any_plan_keeps_to_the_budget_and_to_whole_pages(blocks, spare, on_gpu):
 
 
 @given(st.lists(st.tuples(st.integers(1, 40 * MIB) | st.integers(1, 99_999), st.booleans())))
-def test_packing_overlaps_nothing_and_wastes_little(weights):
+def test_a_layout_overlaps_nothing_and_wastes_little(weights):
     sizes, kept = [size for size, _ in weights], [keep for _, keep in weights]
     blocks = layout.pack(sizes, kept)
     assert sorted(index for block in blocks for index in block.offsets) == list(range(len(sizes)))

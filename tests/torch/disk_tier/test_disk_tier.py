@@ -1,4 +1,4 @@
-"""Models that outgrow the budget and the host limit: weights packed alone, or left on disk."""
+"""These test models that outgrow both limits, whose weights exist only packed or on disk."""
 
 import contextlib
 import copy
@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -19,7 +20,8 @@ from typer.testing import CliRunner
 
 import overspill
 from overspill.cli import make_app
-from overspill.torch.disk_tier.tensor import shelved_in
+from overspill.memory.disk import ReadAhead
+from overspill.torch.disk_tier.tensor import disk_tier_weights
 from overspill.torch.loading import disk_loader
 from overspill.torch.packing import codec
 from tests.support.packing_doubles import make_packable
@@ -30,11 +32,11 @@ with contextlib.suppress(ImportError):
     import bitsandbytes  # noqa: F401
 
 SHAPE = {"vocab_size": 4096, "hidden_size": 1024, "num_attention_heads": 8}
-ON_DISK, PACKED_ALONE = (24 * MIB, 24 * MIB), (64 * MIB, 70 * MIB)
+ON_DISK, ONLY_PACKED = (24 * MIB, 24 * MIB), (64 * MIB, 70 * MIB)
 
 
 def dense(**options):
-    """128 MiB."""
+    """Return a model of 128 MiB."""
     config = transformers.LlamaConfig(**SHAPE, intermediate_size=2048, num_hidden_layers=6)
     config.update(options)
     return transformers.LlamaForCausalLM(config)
@@ -86,13 +88,15 @@ def tied():
 
 
 def one_of_each(plain, paged):
-    """Pairs of a weight and its plain twin: a packed one, and one on disk."""
-    names = {weight.contents.packed is None: weight.contents.name for weight in shelved_in(paged)}
+    """Return a packed weight and one on disk, each with its plain twin."""
+    names = {
+        weight.contents.packed is None: weight.contents.name for weight in disk_tier_weights(paged)
+    }
     assert len(names) == 2
     return [(paged.get_parameter(name), plain.get_parameter(name)) for name in names.values()]
 
 
-def read_in_a_call(paged, tokens):
+def read_in_a_pass(paged, tokens):
     before = overspill.stats(paged).disk_read_bytes
     with torch.no_grad():
         paged(tokens)
@@ -100,7 +104,7 @@ def read_in_a_call(paged, tokens):
 
 
 def test_packing_comes_before_the_disk(loaded):
-    plain, paged, inputs = loaded(PACKED_ALONE)
+    plain, paged, inputs = loaded(ONLY_PACKED)
     assert_same_calls(plain, paged, inputs)
     stats = overspill.stats(paged)
     assert (stats.packed_bytes > 0, stats.disk_bytes, stats.disk_read_bytes) == (True, 0, 0)
@@ -124,10 +128,34 @@ def test_the_same_bits_from_disk(loaded, build, pack):
     assert nothing_is_offloaded()
 
 
+def test_the_choice_is_logged_with_its_reason(loaded, caplog):
+    with caplog.at_level("INFO", "overspill"):
+        _, paged, _ = loaded(pack=False)
+    assert re.search(r"needs the disk tier.* but the host limit is 24 MiB\.\n", caplog.text)
+    assert f"{overspill.stats(paged).disk_bytes // MIB} MiB stay on disk" in caplog.text
+
+
+def test_read_ahead_runs_on_from_one_pass_into_the_next(loaded, monkeypatch):
+    _, paged, inputs = loaded(pack=False)
+    paged(**inputs)
+    reads = []
+
+    def read(self, regions, then, copy, original=ReadAhead.read):
+        reads.append((regions, then))
+        original(self, regions, then, copy)
+
+    monkeypatch.setattr(ReadAhead, "read", read)
+    for _ in range(2):
+        paged(**inputs)
+    matrices = [(regions[0], then) for regions, then in reads if regions[0].size >= MIB]
+    assert len(matrices) > 20
+    assert all(then[0] == following for (_, then), (following, _) in pairwise(matrices))
+
+
 def test_a_table_is_read_by_rows(loaded):
     _, paged, inputs = loaded()
     rest = overspill.stats(paged).disk_bytes - paged.model.embed_tokens.weight.nbytes
-    assert read_in_a_call(paged, inputs["input_ids"]) == rest + 7 * 2048
+    assert read_in_a_pass(paged, inputs["input_ids"]) == rest + 7 * 2048
 
 
 @pytest.mark.parametrize("way", ["grouped_mm", "batched_mm", "eager"])
@@ -136,8 +164,8 @@ def test_only_the_chosen_experts_are_read(loaded, way):
     for model in (plain, paged):
         model.set_experts_implementation(way)
     assert_same_calls(plain, paged, inputs, calls=2)
-    banks = sum(w.nbytes for w in shelved_in(paged) if w.dim() == 3)
-    assert read_in_a_call(paged, inputs["input_ids"][:1, :1]) == banks * 2 // 16 + 2048 > MIB
+    stacked = sum(w.nbytes for w in disk_tier_weights(paged) if w.dim() == 3)
+    assert read_in_a_pass(paged, inputs["input_ids"][:1, :1]) == stacked * 2 // 16 + 2048 > MIB
 
 
 def test_converted_weights_wait_in_a_file_of_their_own(loaded, tmp_path):
@@ -146,7 +174,7 @@ def test_converted_weights_wait_in_a_file_of_their_own(loaded, tmp_path):
     assert list((tmp_path / "spill").iterdir()) == []
 
 
-def test_what_the_loader_wrote_to_a_mapped_weight_is_kept(loaded, monkeypatch):
+def test_what_transformers_wrote_to_a_mapped_weight_is_kept(loaded, monkeypatch):
     def negate(model, *_, original=transformers.LlamaForCausalLM.eval):
         for layer in model.model.layers:
             layer.mlp.up_proj.weight.data.neg_()
@@ -262,7 +290,7 @@ def test_its_files_may_be_removed_but_not_changed(loaded, checkpoints, packing_d
         paged(**inputs)
 
 
-def test_kept_weights_have_homes(loaded):
+def test_kept_weights_have_backing_buffers(loaded):
     plain, paged, inputs = loaded(keep="lm_head")
     for model in (plain, paged):
         model.lm_head.weight.data.neg_()
@@ -278,7 +306,7 @@ def test_limits_that_hold_nothing(loaded):
     assert_same_calls(*loaded(least), calls=1)
 
 
-def test_autocast_keeps_no_casts_even_if_no_home_spills(loaded, packing_device):
+def test_autocast_keeps_no_casts_even_if_no_buffer_spills(loaded, packing_device):
     _, paged, inputs = loaded((48 * MIB, 4 * MIB), dtype="float32", pack=False)
     assert overspill.stats(paged).slow_bytes == 0
     with torch.no_grad(), torch.autocast(packing_device), mock.patch("torch.clear_autocast_cache"):
@@ -296,7 +324,7 @@ def test_a_sample_that_misleads_leaves_the_weight_on_disk(loaded, monkeypatch):
 def test_kernels_that_fail_leave_more_on_disk(loaded, monkeypatch):
     monkeypatch.setattr(codec, "survey", lambda *_: 1 / 0)
     with pytest.warns(overspill.OverspillWarning, match="more is read from disk"):
-        plain, paged, inputs = loaded(PACKED_ALONE)
+        plain, paged, inputs = loaded(ONLY_PACKED)
     assert_same_calls(plain, paged, inputs, calls=2)
 
 
@@ -313,14 +341,14 @@ def test_threads_and_streams_share_the_scratch(loaded, packing_device):
         assert_same(result, expected)
 
 
-def test_load_packs_a_model_that_has_raw_homes(loaded, monkeypatch):
+def test_load_packs_a_model_that_fits_the_host(loaded, monkeypatch):
     monkeypatch.setattr(
         "overspill.policy.weights.cost.Machine.unpack_seconds", lambda *_: 0
     )  # so small
     monkeypatch.setattr("overspill.policy.weights.packing._PINNING_COST", 0)
     plain, paged, inputs = loaded((104 * MIB, 1024 * MIB), wide)
     assert_same_calls(plain, paged, inputs)
-    assert (overspill.stats(paged).packed_bytes > 0, shelved_in(paged)) == (True, [])
+    assert (overspill.stats(paged).packed_bytes > 0, disk_tier_weights(paged)) == (True, [])
 
 
 def wide():
@@ -330,7 +358,7 @@ def wide():
 @pytest.mark.gpu
 def test_a_graph_is_refused(checkpoints):
     paged = overspill.load(checkpoints(dense, "cuda"), ON_DISK[0], host_limit=ON_DISK[1])
-    weight, x = shelved_in(paged)[1], torch.ones(2, device="cuda")
+    weight, x = disk_tier_weights(paged)[1], torch.ones(2, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         x += 1
         with pytest.raises(overspill.UnsupportedError, match="cannot capture"):

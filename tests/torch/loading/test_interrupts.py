@@ -15,6 +15,7 @@ from torch import nn
 
 import overspill
 from overspill._base import interrupts
+from overspill.torch.weights.storages import WeightStorage
 from tests.support import zoo
 
 
@@ -67,13 +68,13 @@ def test_a_signal_at_any_call(device, number):
 def test_ctrl_c_ends_a_long_offload_early(monkeypatch):
     model, copied = zoo.mlp()[0], []
 
-    def copy(source, *_, original=overspill.torch.weights.storages.WeightStorage.copy_to):
+    def copy(storage, *_, original=WeightStorage.copy_to):
         if len(copied) == 2:
             signal.raise_signal(signal.SIGINT)
-        copied.append(source)
-        return original(source, *_)
+        copied.append(storage)
+        return original(storage, *_)
 
-    monkeypatch.setattr("overspill.torch.weights.storages.WeightStorage.copy_to", copy)
+    monkeypatch.setattr(WeightStorage, "copy_to", copy)
     with pytest.raises(KeyboardInterrupt):
         overspill.offload(model, zoo.BUDGET, device="cpu")
     assert len(copied) == 6, "three weights go in and come back"

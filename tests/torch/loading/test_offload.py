@@ -11,8 +11,8 @@ from torch import nn
 import overspill
 from overspill._base.ram import Ram
 from overspill.torch import backends, compat
-from overspill.torch.loading import limits
-from overspill.torch.loading.loader import Intake
+from overspill.torch.loading import settings
+from overspill.torch.loading.loader import Loader
 from overspill.torch.weights.registry import weights_of
 from tests.support import zoo
 from tests.support.zoo import MIB, assert_same, assert_same_calls, nothing_is_offloaded, pair
@@ -22,7 +22,7 @@ def spilled_names(model):
     return {weight.name for weight in weights_of(model) if weight.extent.buffer.slow_bytes}
 
 
-def stands_in(device):
+def overrides_gemms(device):
     table = torch._C._dispatch_dump("aten::mm").splitlines()
     return any(row.startswith(f"{device.upper()} (inactive)") for row in table)
 
@@ -34,7 +34,7 @@ def test_a_model_that_fits_is_not_watched(device):
     assert_same_calls(plain, model, {"input": inputs["input"].to(device)})
     stats = overspill.stats(model)
     assert (stats.slow_bytes, stats.slot_bytes, stats.link_bytes_per_second) == (0, 0, None)
-    assert not stands_in(device)
+    assert not overrides_gemms(device)
 
 
 def test_the_steady_state_fetches_each_spilled_byte_once(device):
@@ -70,6 +70,13 @@ def test_the_planner_learns_what_is_used(device):
     assert overspill.stats(paged).promoted_bytes > 0
 
 
+def test_the_first_plan_is_logged_with_its_reason(device, caplog):
+    with caplog.at_level("INFO", "overspill"):
+        _, paged, _ = pair(zoo.mlp, device, budget=16 * MIB)
+    spilled = overspill.stats(paged).slow_bytes // MIB
+    assert f"Of 34 MiB of weights, {spilled} MiB spill, since the budget is 16 MiB" in caplog.text
+
+
 def test_keep(device):
     plain, paged, inputs = pair(zoo.mlp, device, budget=16 * MIB, keep=["2", "12.w*"])
     assert_same_calls(plain, paged, inputs)
@@ -83,10 +90,10 @@ def test_release_undoes_it_all(device, origin):
     model.to(origin := "cpu" if origin == "cpu" else device).eval()
     plain, parameters = copy.deepcopy(model), list(model.parameters())
     overspill.offload(model, zoo.BUDGET, device=device)(inputs["input_ids"].to(device))
-    assert stands_in(device)
+    assert overrides_gemms(device)
     assert overspill.release(model) is model
     assert overspill.stats().budget_bytes == 0
-    assert not stands_in(device)
+    assert not overrides_gemms(device)
     assert all(now is then for now, then in zip(model.parameters(), parameters, strict=True))
     assert_same(model.state_dict(), plain.state_dict())
     assert_same(*(m(inputs["input_ids"].to(origin)).logits for m in (model, plain)))
@@ -112,19 +119,19 @@ def test_memory_lives_as_long_as_any_view_of_it(device):
     assert_same(view, plain[6].weight[1:])
     del view
     assert nothing_is_offloaded()
-    assert not stands_in(device)
+    assert not overrides_gemms(device)
 
 
 def test_an_interruption_leaves_the_model_as_it_was(device, monkeypatch):
     model, inputs = zoo.mlp()
-    expected, take, count = model(**inputs), Intake.take, iter(range(100))
+    expected, load, count = model(**inputs), Loader.load, iter(range(100))
 
-    def interrupted(self, source):
+    def interrupted(self, storage):
         if next(count) == 11:
             raise KeyboardInterrupt
-        take(self, source)
+        load(self, storage)
 
-    monkeypatch.setattr(Intake, "take", interrupted)
+    monkeypatch.setattr(Loader, "load", interrupted)
     with pytest.raises(KeyboardInterrupt):
         overspill.offload(model, zoo.BUDGET, device=device)
     assert nothing_is_offloaded()
@@ -134,7 +141,7 @@ def test_an_interruption_leaves_the_model_as_it_was(device, monkeypatch):
 def test_an_interrupted_second_offload_leaves_every_weight_paged(device, monkeypatch):
     plain, paged, inputs = pair(zoo.mlp, device)
     countdown = iter(range(9, -1, -1))
-    monkeypatch.setattr(Intake, "_copied", lambda *_: 1 / next(countdown))
+    monkeypatch.setattr(Loader, "_copied", lambda *_: 1 / next(countdown))
     with pytest.raises(ZeroDivisionError):
         overspill.offload(paged, 16 * MIB, device=device)
     assert len(weights_of(paged)) == 16
@@ -211,7 +218,7 @@ def test_too_little_disk(monkeypatch):
 
 
 def test_too_little_ram_in_a_container(device, monkeypatch):
-    for module in (limits, backends):
+    for module in (settings, backends):
         monkeypatch.setattr(module, "read_ram", lambda: Ram(64 * MIB, 4 * MIB, True))
     model = zoo.mlp()[0]
     for weight in model.parameters():  # as a mapped checkpoint, which frees nothing
@@ -238,7 +245,7 @@ def test_the_budget_bounds_what_the_gpu_gives_up():
 
 
 @pytest.mark.gpu
-def test_a_changed_private_call_means_reading_in_place(monkeypatch):
+def test_a_changed_private_call_means_zero_copy_reads(monkeypatch):
     monkeypatch.setattr(compat, "_private", object())
     with pytest.warns(overspill.OverspillWarning, match="read zero-copy"):
         plain, paged, inputs = pair(zoo.decoder, "cuda")

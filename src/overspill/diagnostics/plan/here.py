@@ -22,7 +22,7 @@ from overspill.machine.selection.choice import is_ats
 from overspill.memory import spill
 from overspill.policy.platforms import PLATFORMS, REACHED_SHARE, THIS_MACHINE, Platform
 from overspill.torch.backends import Backend, CpuBackend, backend_for
-from overspill.torch.loading.settings import Settings
+from overspill.torch.loading.settings import choose_device
 
 _DRIVER_TIMEOUT = 10.0
 _PROBE_BYTES = 32 * MIB
@@ -40,7 +40,7 @@ class LocalMachine:
     def __init__(self) -> None:
         self.notes: list[str] = []
         self._facts = live.read_gpus(Deadline(_DRIVER_TIMEOUT))  # Later, our own use looks busy.
-        self._settings = Settings.of(None, None, None, None, (), None)
+        self._device = choose_device(None)
         self.gpu = self._find_gpu()
 
     def platform(self, dtype: str, *, even_if_busy: bool = False) -> Platform:
@@ -56,20 +56,20 @@ class LocalMachine:
                 f"and a model runs if it fits the RAM. {_GIVE_A_PLATFORM}, to plan for another."
             )
         rated, like = _from_datasheets(self.gpu, self._facts)
-        if self._settings.device.type != "cuda":
+        if self._device.type != "cuda":
             why = "This PyTorch cannot use the GPU"
         elif self.gpu.is_idle is False and not even_if_busy:
             why = "The GPU is busy"
         else:
             try:
-                return _measured(rated, backend_for(self._settings.device, None), torch.bfloat16)
+                return _measured(rated, backend_for(self._device, None), torch.bfloat16)
             except (OverspillError, RuntimeError) as error:
                 why = f"The GPU could not be measured ({str(error).splitlines()[0]})"
         self.notes.append(f"{why}, so its arithmetic and memory speed are those of {like}.")
         return rated
 
     def _find_gpu(self) -> Gpu | None:
-        if (device := self._settings.device).type == "cuda":
+        if (device := self._device).type == "cuda":
             seen = torch.cuda.get_device_properties(device)
             gpu = self._facts.gpu_with(f"GPU-{seen.uuid}") or Gpu(name=seen.name)
             return replace(gpu, memory_bytes=seen.total_memory)  # It may be a MIG instance's.

@@ -1,4 +1,4 @@
-"""The cost model: how long a call takes under a placement."""
+"""This module is the cost model, which says how long a forward pass takes under a plan."""
 
 import math
 from collections import deque
@@ -10,58 +10,57 @@ from overspill._base.sizes import GRANULE
 from overspill.policy.weights.layout import Priority
 
 PREFILL_ROWS = 1024
-"""A placement must serve a call of this many rows even if none has been seen yet."""
+"""A plan must serve a forward pass of this many rows, even if none has been seen yet."""
 
 _MOST_STEPS_PER_BLOCK = 16
 
 
 class Access(Enum):
     GEMM = "gemm"
-    """An operand of a matrix product or a convolution, which can be staged."""
+    """It is an operand of a GEMM or a convolution, which can be staged."""
     LOOKUP = "lookup"
-    """An embedding table, of which a call reads a few rows."""
+    """It is read sparsely, as an embedding table is."""
     UNKNOWN = "unknown"
-    """Read by another operator, or not at all."""
+    """It is read by another operator, or not at all."""
 
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    """How a call uses one block."""
+    """This says how a forward pass uses one block."""
 
     size: int
     priority: Priority
     access: Access
     heat: float = 1.0
-    """How often each byte is read, against a typical block."""
+    """Each byte is read so often, compared with a typical block."""
     operand: int = 0
-    """The most bytes that one product reads."""
+    """One GEMM reads at most so many bytes."""
     rows: int = 1
-    """How many rows a product multiplies by them."""
+    """A GEMM multiplies at most so many rows by them."""
     fewest_rows: int = 1
-    """The same, in the lightest of recent calls."""
+    """It multiplied so many in the lightest of the recent passes."""
     model: int = 0
-    """Which of those that share the budget. Each has calls of its own."""
+    """This numbers the models that share the budget, each of which has passes of its own."""
     raw_size: int = 0
-    """What it unpacks to, if it stands for a packed copy."""
+    """If the block is a packed copy, it unpacks to this size."""
 
     @property
     def is_reread(self) -> bool:
-        """If it is read in place. Unpacking reads each byte once."""
+        """Return whether a zero-copy read may fetch a byte repeatedly. Unpacking never does."""
         return self.access is Access.GEMM and not self.raw_size
 
 
 Profile = Mapping[int, Use]
-"""By block, in the order of use."""
+"""A profile gives the use of each block, in the order of use."""
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     fast_bytes: Mapping[int, int]
-    """By block: how much of it, from its start, is resident."""
+    """So much of each block is resident, from its start, or of its packed copy if it has one."""
     ring_bytes: int = 0
     packed: Mapping[int, int] = field(default_factory=dict)
-    """By block: the size of its packed copy. `fast_bytes` is then of that copy, and the raw home
-    is all in the slow tier."""
+    """These blocks have packed copies of these sizes, and their backing buffers spill whole."""
     scratch_bytes: int = 0
 
 
@@ -70,27 +69,26 @@ class Machine:
     link_bytes_per_second: float
     fast_bytes_per_second: float
     fetch_seconds: float
-    """What starting one fetch costs."""
+    """Starting one fetch takes this long."""
     in_place_efficiency: float
-    """The share of the link's speed that a kernel reaches when it reads in place."""
+    """A kernel that reads zero-copy reaches this share of the link's speed."""
     rows_per_pass: float
-    """A product in place reads its operand once more for each so many rows."""
+    """A zero-copy GEMM reads its operand once more for each so many rows."""
     ring_margin: int
-    """What the ring needs beyond an operand's own bytes."""
+    """The ring needs this much beyond an operand's own bytes."""
     row_bytes_per_second: float = 4e14
-    """A call's arithmetic, in its products' rows times their operands' bytes. They alone run half
-    as fast again."""
+    """A pass gets through so many rows times operand bytes. Its GEMMs alone are 1.5 x as fast."""
     launch_seconds: float = 25e-6
-    """What starting to unpack costs."""
+    """Launching the kernel that unpacks takes this long."""
 
     @classmethod
     def gpu(cls, link_bytes_per_second: float) -> "Machine":
-        """The constants are an H100's. Only their proportions matter."""
+        """Return the model of an H100. It suits other GPUs, since only proportions matter."""
         return cls(link_bytes_per_second, 2e12, 10e-6, 0.87, 240, 0)
 
     @classmethod
     def cpu(cls, link_bytes_per_second: float) -> "Machine":
-        """In place means one page fault at a time, but what is read stays until the end."""
+        """Return the model of a CPU, whose zero-copy reads fault page by page but only once."""
         return cls(link_bytes_per_second, 1e10, 100e-6, 0.6, math.inf, 2 * GRANULE)
 
     def passes(self, rows: float) -> float:
@@ -104,22 +102,22 @@ class Machine:
 
 
 def work_of(use: Use) -> float:
-    """Arithmetic, in arbitrary units."""
+    """Return the arithmetic that a pass does with a block, in arbitrary units."""
     return (use.raw_size or use.size) * use.heat * use.rows
 
 
 def call_seconds(profile: Profile, plan: Plan, machine: Machine, compute_seconds: float) -> float:
-    """Simulate one call whose arithmetic takes `compute_seconds` in all.
+    """Simulate one forward pass whose arithmetic takes `compute_seconds` in all.
 
-    Zero stands for decoding, where a product takes only as long as reading its operand does.
+    Zero stands for decoding, where a GEMM takes only as long as reading its operand does.
     """
     total_work = sum(map(work_of, profile.values()))
     most_rows = max(use.rows for use in profile.values())
     row_scale = max(1.0, PREFILL_ROWS / most_rows) if compute_seconds else 0.0
-    pipeline = _Pipeline(plan.ring_bytes)
+    pipeline = _PipelineClocks(plan.ring_bytes)
     model = None
     for block, use in profile.items():
-        if use.model != model:  # nothing is fetched for it before its call begins
+        if use.model != model:  # nothing is fetched for it before its pass begins
             model, pipeline.link = use.model, pipeline.compute
         read, raw = use.size * use.heat, (use.raw_size or use.size) * use.heat
         compute = max(
@@ -136,13 +134,13 @@ def call_seconds(profile: Profile, plan: Plan, machine: Machine, compute_seconds
             for _ in range(steps):
                 pipeline.stage(use.operand, fetch, compute / steps)
         else:
-            passes = machine.passes(use.rows * row_scale) if use.is_reread else 1
-            pipeline.read_in_place(crossing * passes / machine.in_place_efficiency, compute)
+            rereads = machine.passes(use.rows * row_scale) if use.is_reread else 1
+            pipeline.read_zero_copy(crossing * rereads / machine.in_place_efficiency, compute)
     return pipeline.compute
 
 
-class _Pipeline:
-    """Two clocks, the link's and the processor's, joined by the ring."""
+class _PipelineClocks:
+    """This simulates two clocks, the link's and the processor's, which the ring joins."""
 
     def __init__(self, ring_bytes: int) -> None:
         self.link = self.compute = 0.0
@@ -162,11 +160,11 @@ class _Pipeline:
         self.compute = max(self.compute, self.link) + compute_seconds
         self._occupied.append((start, self.compute))
 
-    def read_in_place(self, link_seconds: float, compute_seconds: float) -> None:
+    def read_zero_copy(self, link_seconds: float, compute_seconds: float) -> None:
         self.link += link_seconds
         self.compute = max(self.compute + max(link_seconds, compute_seconds), self.link)
 
 
 def link_floor_seconds(touched_bytes: int, budget: int, link_bytes_per_second: float) -> float:
-    """No placement can be faster: what a call reads beyond the budget must cross the link."""
+    """Return the least time of a pass, in which what exceeds the budget must cross the link."""
     return max(0, touched_bytes - budget) / link_bytes_per_second

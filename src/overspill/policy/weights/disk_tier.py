@@ -1,11 +1,10 @@
-"""Which weights go without a raw home, in a model that outgrows both the budget and the host limit.
+"""This module chooses the weights that get no backing buffer, if a model outgrows both limits.
 
-Dense matrices are packed first. What still does not fit stays in its file: whatever a call reads
-least of, and then dense matrices from all along the call, so that the disk never has to wait.
+Dense matrices are packed first. What still does not fit stays on disk: whatever a forward pass
+reads least of, and then dense matrices from all along the pass, so that the disk is never idle.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from overspill._base.sizes import GRANULE, MIB, round_up
@@ -13,7 +12,7 @@ from overspill.policy.weights import layout
 
 LEAST_BUFFER = GRANULE
 SMALLEST = MIB
-"""A smaller weight always has a home."""
+"""A smaller weight always has a backing buffer."""
 TABLE_HEAT, EXPERT_HEAT = 2.0**-10, 2.0**-3
 _MOST_BUFFER = 256 * MIB
 _SCRATCH_SIZES_TRIED = 4
@@ -22,36 +21,34 @@ _SCRATCH_SIZES_TRIED = 4
 class Item(NamedTuple):
     size: int
     packed_size: int
-    """`size`, if it is not to be packed."""
+    """This equals `size` if the weight is not to be packed."""
     heat: float = 1.0
-    """The share of it that a token reads."""
+    """A token reads this share of it."""
     scratch: int = 0
-    """What reading it without a home needs."""
-    needs_home: bool = False
+    """Reading it from the disk tier needs this much scratch."""
+    needs_buffer: bool = False
     is_kept: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Shelving:
+class Shelving(NamedTuple):
+    """This names weights by index. Scratch takes budget, and the read-ahead buffer host RAM."""
+
     packed: frozenset[int]
     on_file: frozenset[int]
-    """Both by index among the items."""
     scratch_bytes: int
-    """Of the budget."""
     buffer_bytes: int
-    """Of the host limit, for reading ahead."""
 
 
 def choose(items: Sequence[Item], budget: int, host_limit: int) -> Shelving | None:
-    """Return what makes a token read least from disk, or None if nothing fits."""
+    """Return the plan that makes a token read least from disk, or None if nothing fits."""
 
-    def cost(shelving: Shelving) -> tuple[float, int]:
-        return sum(items[i].size * items[i].heat for i in shelving.on_file), shelving.scratch_bytes
+    def cost(plan: Shelving) -> tuple[float, int]:
+        return sum(items[i].size * items[i].heat for i in plan.on_file), plan.scratch_bytes
 
     if host_limit < LEAST_BUFFER:
         return None
     kept = _in_blocks([item.size for item in items if item.is_kept])
-    needs = {round_up(item.scratch, GRANULE) for item in items if not item.needs_home}
+    needs = {round_up(item.scratch, GRANULE) for item in items if not item.needs_buffer}
     sizes = sorted({max(GRANULE, n) for n in needs if n + kept + GRANULE <= budget}, reverse=True)
     # One outsized matrix, such as an output layer, may take more scratch than it saves.
     found = (_with_scratch(items, s, budget, host_limit) for s in sizes[:_SCRATCH_SIZES_TRIED])
@@ -62,7 +59,7 @@ def _with_scratch(items: Sequence[Item], scratch: int, budget: int, host: int) -
     buffer = max(LEAST_BUFFER, min(_MOST_BUFFER, host // 8) // GRANULE * GRANULE)
     ring = max(GRANULE, min(2 * scratch, (budget - scratch) // 4))
     room = (budget - scratch - ring + host - buffer) // GRANULE * GRANULE
-    free = [i for i, item in enumerate(items) if not item.needs_home and item.scratch <= scratch]
+    free = [i for i, item in enumerate(items) if not item.needs_buffer and item.scratch <= scratch]
     excess = _in_blocks([item.size for item in items]) - room
     while True:
         packed, on_file = _save(items, free, excess)
@@ -76,7 +73,7 @@ def _with_scratch(items: Sequence[Item], scratch: int, budget: int, host: int) -
 
 
 def _save(items: Sequence[Item], free: list[int], excess: int) -> tuple[set[int], set[int]]:
-    """Those to pack, and those to leave in their files."""
+    """Return the weights to pack, and those to leave on disk, to save `excess` bytes."""
     packed, on_file = set(), set[int]()
     for index in sorted(free, key=lambda index: -items[index].size):
         if excess > 0 and (saved := items[index].size - items[index].packed_size) > 0:
@@ -93,7 +90,7 @@ def _save(items: Sequence[Item], free: list[int], excess: int) -> tuple[set[int]
 
 
 def _spread(sizes: dict[int, int], excess: int) -> list[int]:
-    """At least `excess` bytes of them, or all, at an even pace."""
+    """Choose at least `excess` bytes of the weights, or all of them, evenly spaced."""
     total, passed, taken, chosen = sum(sizes.values()), 0, 0, []
     for index, size in sizes.items():
         passed += size

@@ -1,4 +1,4 @@
-"""Which pages of experts are resident, by how often the router has chosen them lately."""
+"""This module keeps resident the pages of the experts that the router has lately chosen most."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ _DEVIATIONS = 3  # of the counts' own noise, so that even traffic moves nothing
 
 
 def page_for(expert_bytes: int, buffer_size: int) -> int:
-    """The largest page that no two experts share, or else the smallest."""
+    """Return the largest page size that no two experts share, or else the smallest."""
     return max(GRANULE, math.gcd(expert_bytes, page_size(buffer_size)))
 
 
 def page_hits(hits: Sequence[float], expert_bytes: int, page: int, pages: int) -> list[float]:
-    """How often each page was read, given how often each expert was."""
+    """Return how often each page was read, given how often each expert was."""
     result = [0.0] * pages
     for expert, count in enumerate(hits):
         start, end = expert * expert_bytes, (expert + 1) * expert_bytes
@@ -28,7 +28,7 @@ def page_hits(hits: Sequence[float], expert_bytes: int, page: int, pages: int) -
 def choose(
     hits: Sequence[float], sizes: Sequence[int], resident: Sequence[bool], room: int
 ) -> list[bool]:
-    """Return which pages to have resident. One that is stays, unless another is clearly hotter."""
+    """Return which pages to keep resident. One is evicted only for another that is much hotter."""
 
     def claim(index: int) -> float:
         # A count's deviation is its root, and a difference of two has about twice the variance.

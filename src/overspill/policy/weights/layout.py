@@ -1,4 +1,4 @@
-"""Packing weights into blocks, the buffers that the planner places."""
+"""This module lays weights out in blocks, each of which is one backing buffer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,11 +11,11 @@ _TOLERATED_WASTE = 1 / 32
 
 
 class Priority(IntEnum):
-    """The order in which blocks claim fast memory, before their use is considered."""
+    """Blocks claim fast memory in this order, before their use is considered."""
 
     KEPT = 0
     SMALL = 1
-    """Norms, biases and the like: in place, each would cost a trip over the link for few bytes."""
+    """These are norms, biases and the like. Each would cost a trip over the link for few bytes."""
     ORDINARY = 2
 
 
@@ -23,7 +23,7 @@ class Priority(IntEnum):
 class Block:
     priority: Priority
     offsets: dict[int, int] = field(default_factory=dict)
-    """Where each weight starts, by its index in what was given to `pack`."""
+    """Each weight starts here. The key is its index among those that were laid out."""
     used: int = 0
 
     @property
@@ -31,13 +31,16 @@ class Block:
         return round_up(self.used, GRANULE)
 
 
+def priority_for(size: int) -> Priority:
+    return Priority.SMALL if size < SMALL_WEIGHT else Priority.ORDINARY
+
+
 def pack(sizes: Sequence[int], kept: Sequence[bool]) -> list[Block]:
     """Lay weights out in order, neighbours sharing a block until it nearly fills its pages."""
     blocks: list[Block] = []
     open_blocks: dict[Priority, Block] = {}
     for index, (size, keep) in enumerate(zip(sizes, kept, strict=True)):
-        priority = Priority.SMALL if size < SMALL_WEIGHT else Priority.ORDINARY
-        priority = Priority.KEPT if keep else priority
+        priority = Priority.KEPT if keep else priority_for(size)
         # A large weight stands alone, so that a neighbour's use does not decide its place.
         alone = size * _TOLERATED_WASTE >= GRANULE / 2
         block = None if alone else open_blocks.pop(priority, None)

@@ -1,57 +1,66 @@
-"""Learning the order in which a call reads its operands. A wrong forecast only costs time."""
+"""This module predicts the order in which weights are read. A wrong prediction only costs time."""
 
 from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
-Item = TypeVar("Item", bound=Hashable)
+Read = TypeVar("Read", bound=Hashable)
 
 _KINDS_REMEMBERED = 256
 _LONGEST_TRACE = 1 << 16
+_LONGEST_ROUND = 1 << 12
 
 
-class OrderPredictor(Generic[Item]):
-    """Calls are told apart by their entry: an encoder's first read is not its decoder's."""
+class OrderPredictor(Generic[Read]):
+    """A predictor tells passes apart by their entry, such as an encoder's and a decoder's."""
 
-    def __init__(self, guess: Sequence[Item]) -> None:
+    def __init__(self, guess: Sequence[Read]) -> None:
         self._guess = list(guess)
-        self._latest: dict[Hashable, list[Item]] = {}
-        self._forecasts: dict[Hashable, list[Item]] = {}
+        self._latest: dict[Hashable, list[Read]] = {}
+        self._predicted: dict[Hashable, list[Read]] = {}
         self._entry: Hashable = None
-        self.trace: list[Item] = []
-        """What the current call has read so far."""
+        self.trace: list[Read] = []
+        """The current pass has made these reads so far."""
 
-    def begin(self, entry: Hashable) -> Sequence[Item] | None:
-        """Start a call, and return what it is expected to read, if its like was seen before."""
+    def begin(self, entry: Hashable) -> Sequence[Read] | None:
+        """Start a pass, and return its predicted order, if its like was seen before."""
         if self.trace:
             self._remember()
         self._entry, self.trace = entry, []
-        return self._forecasts.get(entry)
+        return self._predicted.get(entry)
 
-    def record(self, item: Item) -> None:
+    def record(self, read: Read) -> None:
         if len(self.trace) < _LONGEST_TRACE:
-            self.trace.append(item)
+            self.trace.append(read)
 
-    def guess(self, first: Item | None = None) -> Sequence[Item]:
-        """What a call never seen before may read, from `first` if that is in the guess."""
+    def guess(self, first: Read | None = None) -> Sequence[Read]:
+        """Return what a new kind of pass may read, from `first` if that is in the guess."""
         return self._guess[self._guess.index(first) :] if first in self._guess else self._guess
 
-    def after(self, item: Item) -> Sequence[Item]:
-        """If the call, which has just read `item`, is in a loop: the rest of this round."""
+    def after(self, read: Read) -> Sequence[Read]:
+        """Return what followed the previous time that the pass made the read that it just made."""
         for index in range(len(self.trace) - 2, -1, -1):
-            if self.trace[index] == item:
+            if self.trace[index] == read:
                 return self.trace[index + 1 : -1]
         return []
+
+    def next_round(self, read: Read) -> Sequence[Read]:
+        """Record a read of an endless loop, and predict the reads up to and with its next turn.
+
+        This is for read-ahead that knows of no passes, and runs on from each into the next.
+        """
+        self.trace = [*(self.trace or self._guess)[-_LONGEST_ROUND:], read]
+        return [*self.after(read), read] if read in self.trace[:-1] else []
 
     def _remember(self) -> None:
         previous = self._latest.pop(self._entry, self.trace)
         self._latest[self._entry] = self.trace
         if previous == self.trace:
-            if self._forecasts.get(self._entry) != self.trace:  # else its schedule is used again
-                self._forecasts[self._entry] = self.trace
+            if self._predicted.get(self._entry) != self.trace:  # else its schedule is used again
+                self._predicted[self._entry] = self.trace
         else:
-            # Fetching what only some calls read, such as an expert, would waste the link.
+            # Fetching what only some passes read, such as an expert, would waste the link.
             steady = set(previous)
-            self._forecasts[self._entry] = [item for item in self.trace if item in steady]
+            self._predicted[self._entry] = [read for read in self.trace if read in steady]
         if len(self._latest) > _KINDS_REMEMBERED:
             oldest = next(iter(self._latest))
-            del self._latest[oldest], self._forecasts[oldest]
+            del self._latest[oldest], self._predicted[oldest]

@@ -1,4 +1,4 @@
-"""Blocks for weights that lie where a program put them, and share pages as they happen to."""
+"""Under `overspill run`, this module forms blocks of weights that lie where a program put them."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -18,7 +18,7 @@ _SPARE_PER_BUDGET = 1 / 32
 @dataclass(slots=True)
 class Holding(Generic[Page]):
     weights: list[int] = field(default_factory=list)
-    """By their index in what was given to `divide`."""
+    """These are indices into what was given to `divide`."""
     pages: list[Page] = field(default_factory=list)
     priority: Priority = Priority.ORDINARY
 
@@ -28,39 +28,39 @@ def divide(
 ) -> list[Holding[Page]]:
     """Give each page to the weight that has most bytes in it, if weights fill at least half of it.
 
-    A weight that gets no page joins the holder of the one that has most of it, if there is one.
+    A weight that gets no page joins the owner of the page that holds most of it, if there is one.
     Only the pages in `page_sizes` are given out.
     """
     filled: Counter[Page] = Counter()
-    holder: dict[Page, int] = {}
+    owners: dict[Page, int] = {}
     for index, shares in enumerate(weights):
         for page, nbytes in shares.items():
             filled[page] += nbytes
-            if page not in holder or nbytes > weights[holder[page]][page]:
-                holder[page] = index
-    holdings: dict[int, Holding[Page]] = {}
-    holder = {
+            if page not in owners or nbytes > weights[owners[page]][page]:
+                owners[page] = index
+    groups: dict[int, Holding[Page]] = {}
+    owners = {
         page: index
-        for page, index in holder.items()
+        for page, index in owners.items()
         if page in page_sizes and 2 * filled[page] >= page_sizes[page]
     }
-    for page, index in holder.items():
-        holding = holdings.setdefault(index, Holding())
-        holding.pages.append(page)
+    for page, index in owners.items():
+        group = groups.setdefault(index, Holding())
+        group.pages.append(page)
         if page_sizes[page] - filled[page] > _LEAST_REUSED_GAP:
-            holding.priority = Priority.SMALL  # activations may come to live in the gap
+            group.priority = Priority.SMALL  # activations may come to live in the gap
     for index, shares in enumerate(weights):
-        leader = index if index in holdings else holder.get(max(shares, key=shares.__getitem__))
+        leader = index if index in groups else owners.get(max(shares, key=shares.__getitem__))
         if leader is not None:
-            holdings[leader].weights.append(index)
-    return [holdings[index] for index in sorted(holdings)]
+            groups[leader].weights.append(index)
+    return [groups[index] for index in sorted(groups)]
 
 
 def weights_share(capacity: int, other_bytes: int) -> int:
-    """The fast memory for weights and slots.
+    """Return the fast memory that weights and staging slots get.
 
-    Everything else comes first, with some spare so that the next activation is born resident: a
-    product can hide the fetching of a weight, but not an activation in host memory. Where the rest
+    Everything else comes first, with some spare so that the next activation starts resident: a
+    GEMM can hide the fetching of a weight, but not an activation in host memory. Where the rest
     would crowd the weights out, as optimizer state does, it is placed by its heat.
     """
     rest = capacity - other_bytes - int(capacity * _SPARE_PER_BUDGET)

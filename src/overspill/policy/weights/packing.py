@@ -1,7 +1,7 @@
-"""Which blocks to serve from packed copies.
+"""This module chooses the blocks to serve from packed copies.
 
-A packed block costs time to unpack at every use, and host RAM for its raw home. So it is chosen
-only for calls that the link holds up, and for no more blocks than it takes to make all resident.
+A packed block costs time to unpack at every use, and host RAM for its backing buffer. So packing is
+only for passes that the link holds up, and for no more blocks than it takes to make all resident.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,8 +23,7 @@ _PINNING_COST = 15  # against a fetch of the same bytes
 def choose(
     profile: Profile, sizes: Mapping[int, int], raw: Plan, budget: int, machine: Machine, host: int
 ) -> Plan:
-    """Return `raw`, or a plan that is clearly faster. `sizes` has the packed size of each block
-    that can be packed, and `host` is the most RAM to pin."""
+    """Return `raw` or a clearly faster plan, given the packed `sizes` and the `host` limit."""
     host = min(host, int(placement.total_size(profile) * _MOST_HOST_PER_MODEL))
     paying = [block for block in sizes if _pays(profile[block], sizes[block], machine)]
     operands = sorted({round_up(profile[block].operand, GRANULE) for block in paying}, reverse=True)
@@ -40,7 +39,7 @@ def choose(
 
 
 def worth_switching(profile: Profile, now: Plan, then: Plan, machine: Machine) -> bool:
-    """For plans of which one at least packs."""
+    """Return whether switching repays its cost, where at least one of the plans packs."""
 
     def raw_bytes(plan: Plan, block: int) -> int:
         return 0 if block in plan.packed else plan.fast_bytes[block]
@@ -56,7 +55,7 @@ def worth_switching(profile: Profile, now: Plan, then: Plan, machine: Machine) -
 
 
 def seconds(profile: Profile, plan: Plan, machine: Machine) -> float:
-    """Of the lightest call that was seen lately, which is the one that the link holds up most."""
+    """Return the time of the lightest recent pass, which is the one the link holds up most."""
     work = sum(use.size * use.heat * use.fewest_rows for use in profile.values())
     served = as_served(profile, plan.packed)
     return call_seconds(served, plan, machine, work / machine.row_bytes_per_second)
@@ -76,7 +75,7 @@ def _pays(use: Use, packed_size: int, machine: Machine) -> bool:
 def _plans(
     profile: Profile, sizes: Mapping[int, int], scratch: int, budget: int, machine: Machine
 ) -> Iterator[Plan]:
-    """With ever fewer blocks packed. The largest operands save most for each launch."""
+    """Yield plans that pack ever fewer blocks. The largest operands save most for each launch."""
     room = budget - scratch
     if room < placement.least_budget(profile):
         return
@@ -91,7 +90,7 @@ def _plans(
 def place(
     profile: Profile, packed: Mapping[int, int], scratch: int, budget: int, machine: Machine
 ) -> Plan:
-    """The best placement, once it is settled what is packed."""
+    """Return the best plan, once it is settled what is packed."""
     room = max(0, budget - scratch)
     plan = placement.plan_placement(as_served(profile, packed), room, lambda: machine)
     return replace(plan, packed=packed, scratch_bytes=scratch)

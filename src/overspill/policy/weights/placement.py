@@ -1,7 +1,7 @@
-"""The planner: which blocks stay resident, and how large a ring stages the rest.
+"""This module chooses which blocks are resident or evicted, and how large a ring stages the rest.
 
-A model's call is a cyclic sweep, which defeats LRU. So a fixed subset stays resident: the blocks
-that are read most per byte, and among equals a choice spread evenly over the call, so that there
+Forward passes are a cyclic sweep, which defeats LRU. So a fixed subset stays resident: the blocks
+that are read most per byte, and among equals a choice spread evenly over the pass, so that there
 is always arithmetic to hide a fetch behind and always a fetch to keep the link busy.
 """
 
@@ -18,7 +18,7 @@ _OPERAND_SIZES_TRIED = 4
 _RING_FACTORS = (1.25, 1.5, 2, 3, 4, 6)
 _BISECTIONS = 12
 _LEAST_GAIN = 0.03
-_CALLS_TO_REPAY_A_MOVE = 200
+_PASSES_TO_REPAY_A_MOVE = 200
 _MOVE_COST = 3  # against a fetch of the same bytes
 
 
@@ -35,7 +35,7 @@ def kept_bytes(profile: Profile) -> int:
 
 
 def least_budget(profile: Profile) -> int:
-    """The kept blocks and, if there is anything else, one page to work with."""
+    """Return the size of the kept blocks, plus one page to work with if there are others."""
     return min(total_size(profile), kept_bytes(profile) + GRANULE)
 
 
@@ -59,19 +59,19 @@ def plan_placement(
 
 
 def worth_moving(profile: Profile, now: Plan, then: Plan, budget: int, machine: Machine) -> bool:
-    """Whether `then` is enough faster to pay for getting there. This keeps pages from bouncing."""
+    """Return whether `then` is enough faster to repay the move. This prevents thrashing."""
     before, after = (_score(profile, plan, budget, machine) for plan in (now, then))
     moved = sum(abs(now.fast_bytes[block] - then.fast_bytes[block]) for block in profile)
     return repays(before, after, _MOVE_COST * moved / machine.link_bytes_per_second)
 
 
 def repays(before: float, after: float, cost: float) -> bool:
-    """Given a call's seconds before and after a change, and the change's own."""
-    return before - after > max(_LEAST_GAIN * before, cost / _CALLS_TO_REPAY_A_MOVE)
+    """Return whether a change that takes `cost` seconds shortens a pass enough to be made."""
+    return before - after > max(_LEAST_GAIN * before, cost / _PASSES_TO_REPAY_A_MOVE)
 
 
 def _score(profile: Profile, plan: Plan, budget: int, machine: Machine) -> float:
-    """One placement serves decode and prefill, so average the two calls that test it most.
+    """Average the times of the two passes that test a plan most, as it serves decode and prefill.
 
     They are the one with no arithmetic, and the one whose arithmetic takes as long as its
     fetches, where any unevenness stalls one side.
@@ -81,7 +81,7 @@ def _score(profile: Profile, plan: Plan, budget: int, machine: Machine) -> float
 
 
 def _least_crossing(profile: Profile, budget: int) -> float:
-    """The bytes that a call reads over the link if only the coldest spill."""
+    """Return the bytes that a pass reads over the link if only the coldest spill."""
     excess, crossing = total_size(profile) - budget, 0.0
     for use in sorted(profile.values(), key=lambda use: use.heat):
         crossing += max(0, min(excess, use.size)) * use.heat
@@ -99,19 +99,17 @@ def _ring_sizes(profile: Profile, room: int, machine: Machine) -> Iterator[int]:
 
 
 def _place(profile: Profile, budget: int, ring: int, machine: Machine) -> Plan:
-    def rank(block: int) -> tuple[int, int, bool]:
-        return _rank(profile[block], ring, machine)
-
+    ranks = {block: _rank(use, ring, machine) for block, use in profile.items()}
     progress = _progress(profile)
     fast = dict.fromkeys(profile, 0)
     room = budget - ring
-    for _, group in groupby(sorted(profile, key=rank), key=rank):
+    for _, group in groupby(sorted(profile, key=ranks.__getitem__), key=ranks.get):
         sizes = {block: profile[block].size for block in group}
         spilled = _spread(sizes, progress, sum(sizes.values()) - room)
         for block in sizes.keys() - spilled:
             fast[block] = sizes[block]
             room -= sizes[block]
-        # Whole blocks rarely fill the room. The start of the call needs the rest most.
+        # Whole blocks rarely fill the room. The start of the pass needs the rest most.
         for block in spilled:
             page = page_size(sizes[block])
             fast[block] = sizes[block] if sizes[block] <= room else room // page * page
@@ -120,12 +118,12 @@ def _place(profile: Profile, budget: int, ring: int, machine: Machine) -> Plan:
 
 
 def _progress(profile: Profile) -> dict[int, float]:
-    """The work of a call that is done once each block has been used."""
+    """Return how much of a pass's work is done once each block has been used."""
     return dict(zip(profile, accumulate(map(work_of, profile.values())), strict=True))
 
 
 def _rank(use: Use, ring: int, machine: Machine) -> tuple[int, int, bool]:
-    """Lower claims fast memory first. Heats within a factor of two count as equal."""
+    """Return a key that is lower for a stronger claim. Heats within a factor of two are equal."""
     staged = machine.can_stage(use, ring)
     rereads = machine.passes(use.rows) if use.is_reread and not staged else 1
     return use.priority, -round(math.log2(use.heat * rereads)), staged
@@ -156,16 +154,12 @@ def _spread(sizes: dict[int, int], progress: dict[int, float], excess: int) -> l
 
 
 def shed(profile: Profile, now: Plan, excess: int, machine: Machine) -> Plan:
-    """Give up at least `excess` resident bytes, evenly, and promote nothing. It is quick to plan
-    and to carry out, which suits the middle of a call."""
-
-    def rank(block: int) -> tuple[int, int, bool]:
-        return _rank(profile[block], now.ring_bytes, machine)
-
+    """Evict at least `excess` bytes evenly, and promote nothing, which is quick enough mid-pass."""
+    ranks = {block: _rank(use, now.ring_bytes, machine) for block, use in profile.items()}
     progress = _progress(profile)
     fast = dict(now.fast_bytes)
-    resident = sorted((block for block in profile if fast[block]), key=rank, reverse=True)
-    for _, group in groupby(resident, key=rank):
+    resident = sorted(filter(fast.get, profile), key=ranks.__getitem__, reverse=True)
+    for _, group in groupby(resident, key=ranks.get):
         for block in _spread({block: fast[block] for block in group}, progress, excess):
             excess -= fast[block]
             fast[block] = 0

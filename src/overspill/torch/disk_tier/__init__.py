@@ -1,1 +1,1 @@
-"""Weights with no raw home: packed alone, or left in their files."""
+"""The disk tier serves weights that have no backing buffer: they exist only packed, or on disk."""

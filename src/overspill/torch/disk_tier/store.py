@@ -1,4 +1,4 @@
-"""Where a model's shelved weights are kept, and bringing one to the device for an operator."""
+"""This module reads or unpacks a weight for an operator, and no more of it than is needed."""
 
 from __future__ import annotations
 
@@ -8,133 +8,166 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from overspill._base.errors import UnsupportedError
-from overspill.memory.disk import ReadAhead, Region
-from overspill.memory.space import OwnedSpace
+from overspill._base.sizes import ALIGNMENT
+from overspill.memory.disk import FileRegion, ReadAhead
 from overspill.policy.weights.disk_tier import Shelving
-from overspill.torch.backends import Backend, StreamFence
-from overspill.torch.packing.form import FORMS, load_codec
-from overspill.torch.storage import bytes_at, storage_key
+from overspill.policy.weights.order import OrderPredictor
+from overspill.torch import compat
+from overspill.torch.backends import Backend
+from overspill.torch.packing.scratch import Scratch
+from overspill.torch.storage import span, storage_key
 from overspill.torch.weights import operators
 from overspill.torch.weights.buffers import BackingBuffers
 from overspill.torch.weights.registry import WEIGHTS
-
-_REGIONS_AHEAD = 16
-
-
-@dataclass(eq=False)
-class Contents:
-    """One weight's bytes, which never change."""
-
-    shelf: Shelf
-    name: str
-    dtype: torch.dtype
-    region: Region
-    packed: torch.Tensor | None = None
-    """Paged like any other weight. With it, the file is not read again."""
+from overspill.torch.weights.weight import Source
 
 
-class Shelf:
-    """It has a space of its own for the scratch, which is closed once its last weight dies."""
+class DiskTier:
+    """A disk tier has a space of its own for the scratch, which closes when its last weight dies.
 
-    __slots__ = (  # with no __dict__, its tensors are not taken for the model's
-        "__weakref__",
-        "_buffer",
-        "_fence",
-        "_following",
-        "_last",
-        "_lock",
-        "_reader",
-        "backend",
-        "scratch",
-        "space",
-    )
+    None of its attributes may be a tensor, which `named_leaves` would take for one of the model's.
+    """
 
-    def __init__(self, backend: Backend, shelving: Shelving) -> None:
+    def __init__(self, backend: Backend, plan: Shelving) -> None:
         self.backend = backend
-        self.space = space = backend.open(shelving.scratch_bytes, 0)
+        self.space = space = backend.open(plan.scratch_bytes, 0)
         undo = ExitStack()
-        homes = BackingBuffers(backend, threading.Lock(), lambda: _close(space, undo))
-        homes.hold(0)
-        weakref.finalize(self, homes.let_go, 0).atexit = False
-        space.budget.counters.scratch_bytes = shelving.scratch_bytes
-        address = space.allocate(
-            space.budget.counters.scratch_bytes, space.budget.counters.scratch_bytes
-        ).address
-        memory = mmap.mmap(-1, shelving.buffer_bytes, mmap.MAP_PRIVATE)
-        with torch.inference_mode(False):
-            self.scratch = bytes_at(address, space.budget.counters.scratch_bytes, backend.device)
-            self._buffer = torch.frombuffer(memory, dtype=torch.uint8)
-        undo.callback(backend.pin(self._buffer))
+
+        def close() -> None:
+            space.close()  # first, since it waits for the copies in flight
+            undo.close()
+
+        buffers = BackingBuffers(backend, threading.Lock(), close)
+        buffers.hold(0)
+        weakref.finalize(self, buffers.let_go, 0).atexit = False
+        self.scratch = Scratch(space, backend, space.budget.counters)
+        self.scratch.resize(plan.scratch_bytes)
+        memory = mmap.mmap(-1, plan.buffer_bytes, mmap.MAP_PRIVATE)
+        undo.callback(backend.pin(torch.frombuffer(memory, dtype=torch.uint8)))
         undo.enter_context(operators.gemm_overrides(backend.device.type))  # for autocast's cache
         self._reader = ReadAhead(memoryview(memory))
-        self._following: dict[Region, Region] = {}
-        self._last: Region | None = None
         self._lock = threading.RLock()
-        self._fence = StreamFence(backend)
+        self.expect([])
 
-    def expect(self, regions: Sequence[Region]) -> None:
-        """A guess at the order of whole reads, round and round. The reads correct it."""
-        self._following = dict(zip(regions, [*regions[1:], *regions[:1]], strict=True))
-        self._last = None
+    def expect(self, regions: Sequence[FileRegion]) -> None:
+        """Guess the order of whole reads, which repeats. The reads themselves will correct it."""
+        self._order = OrderPredictor(regions)
+        self._predicted: Sequence[FileRegion] = ()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        """The scratch is the caller's until its work is queued."""
+    def locked(self) -> Iterator[None]:
+        """Give the scratch to the caller, until the work that uses it is queued."""
         with self._lock, self.backend.current():
             if self.backend.is_capturing():
                 raise UnsupportedError(
                     "A CUDA graph cannot capture a model that outgrows both the budget and the "
                     "host limit. Run it without graphs, or load it with higher limits."
                 )
-            self._fence.enter()
+            self.scratch.fence.enter()
             yield
 
-    def unpack(self, contents: Contents, packed: torch.Tensor) -> None:
-        """Into the scratch."""
+    def room(self, size: int, *, in_scratch: bool = True) -> torch.Tensor:
+        if in_scratch and size <= self.scratch.size:
+            return self.scratch.as_bytes()[:size]
+        return torch.empty(size, dtype=torch.uint8, device=self.backend.device)
 
-        def unpack(at: torch.Tensor) -> None:
-            load_codec().unpack_tensor(
-                at, FORMS[contents.dtype], self.scratch, contents.region.size
-            )
-
-        entry = WEIGHTS.get(storage_key(packed))
-        entry[1].gemm(entry[0], 1, unpack, [packed], 0) if entry else unpack(packed)
-
-    def read_whole(self, region: Region, into: torch.Tensor) -> None:
-        if self._last is not None:
-            self._following[self._last] = region
-        self._last = region
-        self.read([region], into)
+    def note_whole_read(self, region: FileRegion) -> None:
+        self._predicted = self._order.next_round(region)
 
     def read(
-        self, regions: Sequence[Region], into: torch.Tensor, in_place_of: Region | None = None
+        self, parts: Sequence[FileRegion], into: torch.Tensor, base: int | None = None
     ) -> None:
-        """Into a tensor of bytes: one after another, or as they lie in the region given."""
+        """Read parts into a tensor of bytes: in a row, or at their file offsets less `base`."""
         done = 0
 
-        def copy(piece: Region, start: int) -> Callable[[], None]:
+        def copy(piece: FileRegion, arrived: memoryview) -> Callable[[], None]:
             nonlocal done
-            at = done if in_place_of is None else piece.offset - in_place_of.offset
-            arrived = self._buffer[start : start + piece.size]
-            into[at : at + piece.size].copy_(arrived, non_blocking=True)
+            target = into.narrow(0, done if base is None else piece.offset - base, piece.size)
+            target.copy_(torch.frombuffer(arrived, dtype=torch.uint8), non_blocking=True)
             done += piece.size
             return self.backend.waiter()
 
-        self._reader.read(regions, self._expected(), copy)
+        self._reader.read(parts, self._predicted, copy)
         self.space.budget.counters.disk_read_bytes += done
 
-    def _expected(self) -> Iterator[Region]:
-        region = self._last
-        for _ in range(_REGIONS_AHEAD):
-            if region is None or (region := self._following.get(region)) is None:
-                return
-            yield region
+
+@dataclass(eq=False)
+class DiskTierWeight:
+    """This holds one weight's bytes, which never change.
+
+    Its methods need the tier's lock. What they put in the scratch is valid until the next read.
+    """
+
+    tier: DiskTier
+    name: str
+    nbytes: int
+    source: Source[Any]
+    packed: torch.Tensor | None = None
+    """If the source is packed, this tensor owns its extent, and is paged like any other weight."""
+
+    def read(self, view: torch.Tensor, *, in_scratch: bool) -> torch.Tensor:
+        """Return the values of a view of the weight, with the same strides."""
+        if not view.numel():
+            shape, strides = view.shape, view.stride()
+            return torch.empty_strided(shape, strides, dtype=view.dtype, device=view.device)
+        first = int(view.storage_offset()) * view.itemsize
+        start = first - first % ALIGNMENT  # alignment decides which kernel runs
+        memory = self.read_bytes(start, first + span(view) - start, in_scratch=in_scratch)
+        return _laid_out(memory[first - start :], view)
+
+    def read_bytes(self, start: int, size: int, *, in_scratch: bool) -> torch.Tensor:
+        if self.packed is not None:
+            entry = WEIGHTS.get(storage_key(self.packed))
+            if entry:  # the prefetcher stages the packed bytes as it would a GEMM's operand
+                unpacked = entry[1].gemm(entry[0], 1, self._unpack, [self.packed], 0)
+            else:
+                unpacked = self._unpack(self.packed)
+            memory: torch.Tensor = unpacked.view(torch.uint8)[start : start + size]
+            return memory if in_scratch else memory.clone()
+        if size == self.nbytes:
+            self.tier.note_whole_read(self.source.extent)
+        memory = self.tier.room(size, in_scratch=in_scratch)
+        self.tier.read([self.source.extent.part(start, size)], memory)
+        return memory
+
+    def read_rows(self, view: torch.Tensor, indices: torch.Tensor) -> list[torch.Tensor] | None:
+        """Return a table of only those rows and the indices into it, or None to read it all."""
+        is_table = view.is_contiguous() and view.dim() > 1 and view.numel() and indices.numel()
+        if self.source.packed_as or not is_table:
+            return None
+        unique, inverse = indices.unique(return_inverse=True)
+        rows = unique.tolist()
+        if rows[0] < 0 or rows[-1] >= len(view):
+            return None
+        table = self.source.extent.part(int(view.storage_offset()) * view.itemsize, view.nbytes)
+        memory = self.tier.room(view.nbytes // len(view) * len(rows))
+        self.tier.read(table.rows(rows, view.nbytes // len(view)), memory)
+        picked = memory.view(view.dtype).view(len(rows), *view.shape[1:])
+        return [picked, torch.empty_like(indices).copy_(inverse)]
+
+    def read_experts(self, view: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
+        """Return stacked experts of which only those with tokens are read, or None to read all."""
+        region, size = self.source.extent, view.stride(0) * view.itemsize
+        is_whole = not view.storage_offset() and len(view) * size == span(view) == self.nbytes
+        if self.source.packed_as or not is_whole or ends.shape != view.shape[:1]:
+            return None
+        bounds = [0, *ends.tolist()]
+        chosen = [expert for expert in range(len(view)) if bounds[expert] != bounds[expert + 1]]
+        memory = self.tier.room(self.nbytes)
+        self.tier.read(region.rows(chosen, size), memory, base=region.offset)
+        return _laid_out(memory, view)
+
+    def _unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        dtype = self.source.packed_as or torch.uint8
+        like = torch.empty(self.nbytes // dtype.itemsize, dtype=dtype, device="meta")
+        address, stream = compat.address_for_reading(packed), self.tier.backend.stream()
+        return self.tier.scratch.unpack(address, like, self.nbytes, stream)
 
 
-def _close(space: OwnedSpace, undo: ExitStack) -> None:
-    space.close()  # first, since it waits for the copies in flight
-    undo.close()
+def _laid_out(memory: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    return memory[: span(view)].view(view.dtype).as_strided(view.shape, view.stride())

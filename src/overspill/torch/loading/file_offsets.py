@@ -1,93 +1,89 @@
-"""Finding, or making, the file that holds each weight of a model that is being loaded."""
-
-from __future__ import annotations
+"""This module finds, or makes, the region of a file that holds each weight of a loading model."""
 
 import contextlib
 import mmap
 import os
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from overspill._base.errors import NoRoomError
 from overspill._base.sizes import format_size, round_up
 from overspill.memory import spill
-from overspill.memory.disk import File, Region
-from overspill.memory.mappings import mappings_of
+from overspill.memory.disk import DirectFile, FileRegion
+from overspill.memory.mappings import MappedFiles
+from overspill.policy.weights.disk_tier import SMALLEST
 
 
-class _Mapping(NamedTuple):
-    start: int
-    end: int
-    file: File
-    offset: int
+def may_stay_on_disk(tensor: torch.Tensor) -> bool:
+    is_matrix = tensor.dim() > 1 and tensor.is_floating_point() and tensor.nbytes >= SMALLEST
+    return type(tensor) is nn.Parameter and is_matrix and tensor.is_cpu and tensor.is_contiguous()
 
 
-class Origins:
-    """The loader's tensors are views of the mapped checkpoint. Those that it converted, such as
-    experts stacked into one tensor, go to a spill file."""
+class FileOffsets:
+    """This finds a tensor's region by its address, since transformers gives views of mapped files.
+
+    What transformers has converted, such as experts stacked into one tensor, goes to a spill file.
+    """
 
     def __init__(
-        self, shards: Iterable[Path], spill_dir: str | os.PathLike[str] | None, most_bytes: int
+        self, shards: MappedFiles, spill_dir: str | os.PathLike[str] | None, most_bytes: int
     ) -> None:
-        self._files = {os.fsencode(path.resolve()): File(str(path), str(path)) for path in shards}
-        self._spill_dir = spill_dir
-        self._most_bytes = most_bytes
-        self._spill: _SpillFile | None = None
-        self._mappings: list[_Mapping] = []
+        self._shards, self._spill_dir, self._most_bytes = shards, spill_dir, most_bytes
+        self._files = {key: DirectFile(path, str(path)) for key, path in shards.paths.items()}
+        self._mapped: dict[int, FileRegion] = {}  # by the address of its start
+        self._spill: _ConvertedWeights | None = None
 
     def receive(self, tensor: torch.Tensor) -> None:
-        """Keep it from taking RAM."""
-        if self.region_of(tensor) is None:
-            self._read_mappings(unwritten=False)
-            self._put_on_file(tensor)
+        """Keep a weight that has just arrived from taking RAM."""
+        if may_stay_on_disk(tensor) and self.region_of(tensor) is None:
+            self.put_in_files([tensor], only_clean=False)
 
-    def settle(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Once the loader is done. A view that it wrote to is no longer what its file holds."""
-        self._read_mappings(unwritten=True)
+    def put_in_files(self, tensors: Iterable[torch.Tensor], *, only_clean: bool = True) -> None:
+        """Give each weight a region. A mapping that was written to no longer matches its file."""
+        self._mapped = {
+            start: FileRegion(self._files[path], offset, end - start)
+            for start, end, path, offset in self._shards.mappings(only_clean=only_clean)
+        }
         for tensor in tensors:
-            self._put_on_file(tensor)
+            if may_stay_on_disk(tensor) and self.region_of(tensor) is None:
+                if self._spill is None:
+                    folder = spill.choose_folder(self._spill_dir)
+                    self._spill = _ConvertedWeights(folder, self._most_bytes)
+                self._spill.append(tensor)
 
-    def region_of(self, tensor: torch.Tensor) -> Region | None:
-        address = tensor.data_ptr()
-        own = [self._spill.mapping] if self._spill else []
-        for start, end, file, offset in (*self._mappings, *own):
-            if start <= address <= end - tensor.nbytes and tensor.is_contiguous():
-                return Region(file, offset + address - start, tensor.nbytes)
+    def region_of(self, tensor: torch.Tensor) -> FileRegion | None:
+        address, spilled = tensor.data_ptr(), self._spill.mapped if self._spill else {}
+        for start, region in (self._mapped | spilled).items():
+            if 0 <= address - start <= region.size - tensor.nbytes:
+                return region.part(address - start, tensor.nbytes)
         return None
 
-    def free_all_but(self, needed: Iterable[Region]) -> None:
+    def free_all_but(self, needed: Collection[FileRegion]) -> None:
         if self._spill:
-            self._spill.free_all_but(set(needed))
-
-    def _put_on_file(self, tensor: torch.Tensor) -> None:
-        if tensor.is_contiguous() and self.region_of(tensor) is None:
-            if self._spill is None:
-                self._spill = _SpillFile(spill.choose_folder(self._spill_dir), self._most_bytes)
-            self._spill.take(tensor)
-
-    def _read_mappings(self, *, unwritten: bool) -> None:
-        found = mappings_of(self._files, unwritten=unwritten)
-        self._mappings = [_Mapping(m.start, m.end, self._files[m.path], m.offset) for m in found]
+            self._spill.free_all_but(needed)
 
 
-class _SpillFile:
-    def __init__(self, folder: Path, size: int) -> None:
-        self._folder, self._most_bytes = folder, size
+class _ConvertedWeights:
+    """This is a sparse spill file, mapped once, to which tensors are moved."""
+
+    def __init__(self, folder: Path, most_bytes: int) -> None:
+        self._folder, self._most_bytes = folder, most_bytes
         self._file = spill.create_file(folder)
-        size = _lengthen(self._file.fileno(), size)
-        self._memory = mmap.mmap(self._file.fileno(), size)
-        self._regions: list[Region] = []
-        self._used = 0
+        fd = self._file.fileno()
+        self._memory = mmap.mmap(fd, _lengthen(fd, most_bytes))
+        name = f"the spill file in {folder}"
+        self._reader = DirectFile(Path(f"/proc/self/fd/{fd}"), name, may_change=True)
         start = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
-        path, name = f"/proc/self/fd/{self._file.fileno()}", f"the spill file in {folder}"
-        self.mapping = _Mapping(start, start + size, File(path, name, may_change=True), 0)
+        self.mapped = {start: FileRegion(self._reader, 0, len(self._memory))}
+        self._regions: set[FileRegion] = set()
+        self._end = 0
 
-    def take(self, tensor: torch.Tensor) -> None:
-        offset, size = self._used, tensor.nbytes
+    def append(self, tensor: torch.Tensor) -> None:
+        offset, size = self._end, tensor.nbytes
         if offset + size > self._most_bytes:
             return
         try:
@@ -95,34 +91,27 @@ class _SpillFile:
         except OSError as error:
             raise NoRoomError(
                 f"Weights that are converted as they load go to a file in {self._folder}, which "
-                f"failed after {format_size(offset)}: {error.strerror}. Make room there, or name "
-                "a folder on another disk with spill_dir= (--spill-dir on the command line)."
+                f"failed after {format_size(offset)}: {error.strerror}. {spill.MAKE_ROOM}"
             ) from None
-        view = torch.frombuffer(
-            self._memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset
-        )
-        tensor.data = view.view(tensor.shape).copy_(tensor.data)
-        self._regions.append(Region(self.mapping.file, offset, size))
-        self._used = round_up(offset + size, mmap.PAGESIZE)
+        view = torch.frombuffer(self._memory, dtype=torch.uint8, count=size, offset=offset)
+        tensor.data = view.view(tensor.dtype).view(tensor.shape).copy_(tensor.data)
+        self._regions.add(FileRegion(self._reader, offset, size))
+        self._end = round_up(offset + size, mmap.PAGESIZE)
 
-    def free_all_but(self, needed: set[Region]) -> None:
-        for region in set(self._regions) - needed:
-            with contextlib.suppress(OSError):  # not every file system can
+    def free_all_but(self, needed: Collection[FileRegion]) -> None:
+        for region in self._regions.difference(needed):
+            with contextlib.suppress(OSError):  # not every file system can punch holes
                 self._memory.madvise(mmap.MADV_REMOVE, region.offset, region.size)
         self._file.close()
 
 
 def _lengthen(fd: int, most: int) -> int:
-    """Make a file as long as `ulimit -f` and its file system allow, up to `most`, and say how long.
-
-    It takes no room until it is written.
-    """
+    """Make a file as long as `ulimit -f` and its file system allow, and return its length."""
 
     def is_refused(size: int) -> bool:
-        try:
+        with contextlib.suppress(OSError):
             os.ftruncate(fd, size)
-        except OSError:
-            return True
-        return False
+            return False
+        return True
 
     return bisect_left(range(1, most + 1), True, key=is_refused)

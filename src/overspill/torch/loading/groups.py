@@ -1,25 +1,28 @@
-"""Several models that share one budget."""
+"""This module lets several models share one budget, as the children of one module."""
 
 from collections.abc import Mapping
 
 from torch import nn
 
 from overspill._base.errors import ArgumentError
+from overspill.torch.compat.loading import add_children
 
 
-class _Group(nn.Module):
-    pass
+class _ModelGroup(nn.Module):
+    def __init__(self, models: Mapping[object, object]) -> None:
+        super().__init__()
+        add_children(self, {str(name): as_module(model) for name, model in models.items()})
 
 
 def members(module: nn.Module) -> list[nn.Module]:
-    """The models that `as_module` was given."""
-    if not isinstance(module, _Group):
+    """Return the models that `as_module` was given."""
+    if not isinstance(module, _ModelGroup):
         return [module]
     return [model for child in module.children() for model in members(child)]
 
 
 def as_module(models: object) -> nn.Module:
-    """One module that holds them all, by their keys, positions or component names."""
+    """Return one module that holds the models, under their keys, positions or component names."""
     if isinstance(models, nn.Module):
         return models
     if isinstance(components := getattr(models, "components", None), Mapping):
@@ -33,7 +36,4 @@ def as_module(models: object) -> nn.Module:
         )
     if not named:
         raise ArgumentError(f"This {type(models).__name__} holds no model. Give at least one.")
-    group = _Group()
-    # Not add_module, which refuses names such as "eval" and "v1.5".
-    group._modules.update({str(name): as_module(model) for name, model in named.items()})
-    return group
+    return _ModelGroup(named)

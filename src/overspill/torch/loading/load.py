@@ -1,30 +1,26 @@
-"""`overspill.load`: let transformers read the checkpoint, and take each weight as it arrives."""
+"""In `overspill.load`, transformers reads a checkpoint and each weight is paged as it arrives."""
 
-from __future__ import annotations
-
-import ctypes
-import mmap
-import os
+import logging
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from torch.nn.modules import module as registry
+from torch.nn.modules import module as hooks
 
 from overspill._base import interrupts
-from overspill._base.errors import ArgumentError, CheckpointError
-from overspill.memory.mappings import mappings_of
-from overspill.torch.loading.checkpoint import Checkpoint
-from overspill.torch.loading.disk_loader import may_be_shelved, shelve
-from overspill.torch.loading.file_offsets import Origins
-from overspill.torch.loading.limits import HostFullError
-from overspill.torch.loading.loader import Intake
-from overspill.torch.loading.offload import offload_model, steps_aside
-from overspill.torch.loading.settings import Settings
+from overspill._base.errors import ArgumentError
+from overspill.memory.mappings import MappedFiles
+from overspill.torch.compat.loading import load_synchronously, tied_weights
+from overspill.torch.loading.checkpoint import ModelCheckpoint
+from overspill.torch.loading.disk_loader import load_with_disk_tier
+from overspill.torch.loading.file_offsets import FileOffsets
+from overspill.torch.loading.loader import Loader
+from overspill.torch.loading.offload import is_integrated, offload_model
+from overspill.torch.loading.settings import HostFullError, OffloadSettings
+from overspill.torch.patches import Patch
 from overspill.torch.weights.storages import (
     WeightStorage,
     find_storages,
@@ -32,155 +28,93 @@ from overspill.torch.weights.storages import (
     needs_compacting,
 )
 
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # else threads convert every weight ahead, into RAM
 _MOST_GROWTH = 4  # a weight may arrive in a wider type than was announced
+_log = logging.getLogger(__name__)
 
 
-def load_model(checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | str) -> Any:
+def load_model(
+    checkpoint: ModelCheckpoint, settings: OffloadSettings, dtype: torch.dtype | str = "auto"
+) -> Any:
     if dtype != "auto" and not isinstance(getattr(torch, str(dtype), dtype), torch.dtype):
         raise ArgumentError(f'The dtype {dtype!r} is unknown. Use "auto" or one like "bfloat16".')
-
-    def read(**options: Any) -> Any:
-        model, report = checkpoint.model_class().from_pretrained(
-            checkpoint.name,
-            revision=checkpoint.revision,
-            dtype=dtype,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **options,
-        )
-        if mismatched := sorted(report["mismatched_keys"]):
-            name, found, wanted = mismatched[0]
-            raise CheckpointError(
-                f"In {checkpoint.name}, {name} has the shape {tuple(found)}, but config.json asks "
-                f"for {tuple(wanted)}. Use the config.json that was saved with the weights."
-            )
-        if missing := sorted(report["missing_keys"]):
-            raise CheckpointError(
-                f"{checkpoint.name} lacks {len(missing)} of the model's weights, such as "
-                f"{missing[0]}. Download it again or, to start those at random, load the model "
-                "yourself and give it to overspill.offload."
-            )
-        return model
-
-    if steps_aside(settings.device):
-        return read(device_map={"": settings.device})
+    if is_integrated(settings.device):
+        return checkpoint.read(dtype=dtype, device_map={"": settings.device})
+    files = MappedFiles(checkpoint.shards)
     if getattr(checkpoint.config, "quantization_config", None):
         # A quantizer builds its own tensors, of sizes that are not known ahead. They stay views
-        # of the mapped checkpoint until they are taken.
-        mappings = _Mappings(checkpoint)
-        model = read(device_map={"": "cpu"})
-        mappings.spare_written()
-        offload_model(model, settings, mappings.drop)
+        # of the mapped checkpoint until they are offloaded.
+        model = checkpoint.read(dtype=dtype, device_map={"": "cpu"})
+        files.spare_written()
+        offload_model(model, settings, files.drop_pages)
         return model
-    with interrupts.deferred(), ExitStack() as stack:
-        receiver = _Receiver(checkpoint, settings, stack)
-        with receiver.listening():
-            model = read()
-        receiver.finish(model)
+    with interrupts.deferred(), ExitStack() as cleanup:
+        receiver = _WeightReceiver(settings, files, cleanup)
+        with Patch(receiver.listen):
+            model = checkpoint.read(dtype=dtype)
+        if isinstance(target := receiver.target(model), Loader):
+            target.finish(model)
+        else:
+            files.spare_written()
+            load_with_disk_tier(model, settings, target, files.drop_pages)
     return model
 
 
-class _Receiver:
-    """transformers builds the model without data, then sets its parameters one by one."""
+class _WeightReceiver:
+    """A receiver watches transformers build a model without data, and then set each parameter."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, stack: ExitStack) -> None:
-        self._settings = settings
-        self._stack = stack
-        self._shards = checkpoint.shards
-        self._mappings = _Mappings(checkpoint)
+    def __init__(self, settings: OffloadSettings, files: MappedFiles, cleanup: ExitStack) -> None:
+        self._settings, self._files, self._cleanup = settings, files, cleanup
         self._thread = threading.get_ident()
         self._model: nn.Module | None = None
         self._names: dict[nn.Module, str] = {}
-        self._intake: Intake | Origins | None = None
+        self._target: Loader | FileOffsets | None = None
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        before = os.environ.get(_ONE_AT_A_TIME)
-        os.environ[_ONE_AT_A_TIME] = "1"
-        try:
-            with (
-                registry.register_module_module_registration_hook(self._on_module),
-                registry.register_module_parameter_registration_hook(self._on_parameter),
-            ):
-                yield
-        finally:
-            if before is None:
-                os.environ.pop(_ONE_AT_A_TIME, None)
-            else:
-                os.environ[_ONE_AT_A_TIME] = before
+    def listen(self, undo: ExitStack) -> None:
+        load_synchronously(undo)
+        undo.enter_context(hooks.register_module_module_registration_hook(self._on_module))
+        undo.enter_context(hooks.register_module_parameter_registration_hook(self._on_parameter))
 
-    def finish(self, model: nn.Module) -> None:
-        taker = self._taker(model)
-        if isinstance(taker, Intake):
-            taker.finish(model)
-        else:
-            self._mappings.spare_written()
-            shelve(model, self._settings, taker, self._mappings.drop)
-
-    def _taker(self, model: nn.Module) -> Intake | Origins:
-        """Weights that outgrow the host too wait in their files until all have arrived."""
-        if self._intake is None:
-            sources, settings = self._announced(model), self._settings
+    def target(self, model: nn.Module) -> Loader | FileOffsets:
+        """Return where weights go. If the host is too small, they wait in files until the end."""
+        if self._target is None:
             self._names = {module: name for name, module in model.named_modules()}
+            storages, settings = self._announced(model), self._settings
             try:
-                intake = Intake(sources, settings, self._mappings.drop)
-                self._intake = self._stack.enter_context(intake)
-            except HostFullError:
-                most = _MOST_GROWTH * sum(source.nbytes for source in sources)
-                self._intake = Origins(self._shards, settings.spill_dir, most)
-        return self._intake
+                self._target = Loader(storages, settings, self._cleanup, self._files.drop_pages)
+            except HostFullError as error:
+                self._cleanup.close()
+                _log.info("The model needs the disk tier. %s.", str(error).partition(". ")[0])
+                most_bytes = _MOST_GROWTH * sum(storage.nbytes for storage in storages)
+                self._target = FileOffsets(self._files, settings.spill_dir, most_bytes)
+        return self._target
 
     def _announced(self, model: nn.Module) -> list[WeightStorage]:
-        """The sources that the model will have once its tied weights are tied."""
-        sources = {s.names[0]: s for s in find_storages(model, self._settings.device)}
-        for alias, name in getattr(model, "all_tied_weights_keys", {}).items():
-            if alias in sources and name in sources and alias != name:
-                sources[name].add(alias, sources.pop(alias).owner, sources[name].tensors[0])
-        return list(sources.values())
+        """Return the storages that the model will have once its tied weights are tied."""
+        storages = {each.names[0]: each for each in find_storages(model, self._settings.device)}
+        for alias, name in tied_weights(model).items():
+            if alias in storages and name in storages and alias != name:
+                storages[name].add(alias, storages.pop(alias).owner, storages[name].tensors[0])
+        return list(storages.values())
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """Find the outermost model. One that it contains may be built, and be seen, before it."""
-        if threading.get_ident() != self._thread or self._intake is not None or child is None:
+        if threading.get_ident() != self._thread or self._target is not None or child is None:
             return
-        outer = self._model is None or any(self._model is module for module in child.modules())
-        if outer and (self._model is not None or isinstance(parent, transformers.PreTrainedModel)):
+        if self._model is None:
+            self._model = parent if isinstance(parent, transformers.PreTrainedModel) else None
+        elif any(self._model is module for module in child.modules()):
             self._model = parent
 
     def _on_parameter(self, module: nn.Module, name: str, value: nn.Parameter | None) -> None:
         if threading.get_ident() != self._thread or self._model is None or value is None:
             return
         interrupts.deliver()
-        placeholder = getattr(module, name, None)
-        arrives = (
-            isinstance(placeholder, torch.Tensor) and placeholder.is_meta and not value.is_meta
-        )
-        if not arrives or not is_pageable(value):
+        had_no_data = getattr(getattr(module, name, None), "is_meta", False)
+        if not had_no_data or value.is_meta or not is_pageable(value):
             return
-        intake = self._taker(self._model)
-        if isinstance(intake, Origins):
-            if may_be_shelved(value):
-                intake.receive(value)
-        elif module in self._names and not intake.holds(value):
-            source = WeightStorage(module, compacted=needs_compacting(value, self._settings.device))
-            source.add(f"{self._names[module]}.{name}".lstrip("."), module, value)
-            intake.take(source)
-
-
-class _Mappings:
-    """Keeps the mapped checkpoint from piling up in the process's resident memory."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._paths = {os.fsencode(shard.resolve()) for shard in checkpoint.shards}
-        # Another model may have mapped the same files, and written to its private pages.
-        self._spared = mappings_of(self._paths)
-
-    def spare_written(self) -> None:
-        """For weights that are taken only after the loader is done, and may have changed them."""
-        self._spared |= mappings_of(self._paths) - mappings_of(self._paths, unwritten=True)
-
-    def drop(self) -> None:
-        for start, end, *_ in mappings_of(self._paths) - self._spared:
-            address, size = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-            ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+        if isinstance(target := self.target(self._model), FileOffsets):
+            target.receive(value)
+        elif module in self._names and not target.is_loaded(value):
+            storage = WeightStorage(module, needs_compacting(value, self._settings.device))
+            storage.add(f"{self._names[module]}.{name}".lstrip("."), module, value)
+            target.load(storage)

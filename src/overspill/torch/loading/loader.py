@@ -1,11 +1,11 @@
-"""Taking a model's weights into the tiers: plan first, then one storage at a time."""
+"""The loader makes a model's first plan, and copies its storages into paged memory one by one."""
 
-from __future__ import annotations
-
+import logging
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -18,166 +18,154 @@ from overspill.memory.address_space import Extent
 from overspill.memory.native import FastTierFullError
 from overspill.memory.space import Buffer
 from overspill.policy.weights import experts, layout, placement
-from overspill.policy.weights.cost import Access, Profile
+from overspill.policy.weights.cost import Access, Use
 from overspill.policy.weights.usage import guess_use
 from overspill.torch import module_wrappers
-from overspill.torch.backends import CudaBackend, backend_for, return_freed_memory, return_freed_ram
+from overspill.torch.backends import CudaBackend, return_freed_memory, return_freed_ram
 from overspill.torch.loading import groups
-from overspill.torch.loading.limits import Limits
-from overspill.torch.loading.settings import Settings
-from overspill.torch.storage import storage_key
+from overspill.torch.loading.settings import MemoryLimits, OffloadSettings
 from overspill.torch.weights import buffers, outside_budget, probes
 from overspill.torch.weights.experts import StackedExperts
 from overspill.torch.weights.pager import WeightPager
-from overspill.torch.weights.registry import WEIGHTS, offloaded, weights_of
-from overspill.torch.weights.storages import (
-    CPU_ALIGNMENT,
-    WeightStorage,
-    find_storages,
-    move_the_rest,
-)
+from overspill.torch.weights.registry import offloaded, weights_of
+from overspill.torch.weights.storages import WeightStorage, find_storages, move_the_rest
 from overspill.torch.weights.weight import Weight
 from overspill.torch.weights.write_tracking import FlagTracker
 
 _PROGRESS_STEP = 8 * MIB
-_INTAKE = -1  # a hold on no block, which keeps the pager open until it has weights
+_NO_BLOCK = -1  # a hold on this keeps the pager open until it has weights
+_log = logging.getLogger(__name__)
 
 
-class _Place(NamedTuple):
+@dataclass(slots=True)
+class _BlockRange:
+    """This is the part of a block that is set aside for a storage. Using it makes its size 0."""
+
     block: int
     offset: int
-    room: int
+    size: int
 
 
-class Intake:
-    """Constructing one checks everything that can be checked, and changes nothing in the model.
-
-    The sources need no data yet, only sizes. Use it as a context manager.
-    """
-
+class Loader:
     def __init__(
-        self, sources: Sequence[WeightStorage], settings: Settings, on_progress: Callable[[], None]
+        self,
+        storages: Sequence[WeightStorage],
+        settings: OffloadSettings,
+        cleanup: ExitStack,
+        on_progress: Callable[[], None],
     ) -> None:
-        """`on_progress` is called every few megabytes, to let go of what has been copied."""
-        self._on_progress = on_progress
-        self._only_weights, self._lease = settings.only_weights, settings.lease
+        """Plan and check all that can be checked, without changing the model.
+
+        The storages need only sizes, not data. `cleanup` frees whatever has no weight in it by
+        then. `on_progress` is called every few megabytes, to let go of what has been copied.
+        """
+        self._settings, self._cleanup, self._on_progress = settings, cleanup, on_progress
         self._since_progress = 0
         buffers.free_deferred()
-        self._backend = backend = backend_for(settings.device, settings.spill_dir)
-        self._limits = Limits.of(settings, backend, sources)
-        rooms = [source.nbytes + self._skew_room(source) for source in sources]
-        self._blocks = layout.pack(rooms, settings.kept(sources))
-        self._places = {
-            name: _Place(number, offset, rooms[index])
-            for number, block in enumerate(self._blocks)
-            for index, offset in block.offsets.items()
-            for name in sources[index].names
+        limits = MemoryLimits(settings, storages)
+        self._backend = backend = limits.backend
+
+        sizes = [storage.nbytes + storage.misalignment_on(backend.device) for storage in storages]
+        self._blocks = layout.pack(sizes, settings.kept(storages))
+        self._ranges: dict[str, _BlockRange] = {}
+        for number, block in enumerate(self._blocks):
+            for index, offset in block.offsets.items():
+                reserved = _BlockRange(number, offset, sizes[index])
+                self._ranges |= dict.fromkeys(storages[index].names, reserved)
+        block_of = {storage: self._ranges[storage.names[0]].block for storage in storages}
+        self._page_sizes = {
+            block: experts.page_for(stack.nbytes // stack.expert_count, self._blocks[block].size)
+            for block, stack in self._stacked_experts(block_of).items()
         }
-        self._pages = {
-            block: experts.page_for(source.nbytes // source.expert_count, self._blocks[block].size)
-            for block, source in self._banks_in(sources).items()
-        }
-        self._profile = self._guess_profile(sources)
-        granted, least = self._limits.budget, placement.least_budget(self._profile)
-        self._starts_spilled = bool(
-            self._lease and granted < least and self._lease.may_plan_for(least)
-        )
-        if self._starts_spilled:
-            self._limits = replace(self._limits, budget=least)
-        self._limits.check_budget(self._profile)
+        self._profile = self._guess_profile(block_of)
+
+        granted = limits.budget
+        limits.require_least_budget(self._profile)
+        self._starts_spilled = granted < limits.budget
         if isinstance(backend, CudaBackend):
             probes.check_offloading(backend)
-        self._taken: set[tuple[int, int]] = set()
-        self._from_ordinary_memory: set[Weight] = set()
-        self._held = [_INTAKE]
-        space = backend.open(self._limits.budget, self._limits.host_limit)
-        self._pager = WeightPager(space, backend, pack=settings.pack)
-        self._pager.space.set_budget(granted)
-        self._pager.buffers.hold(_INTAKE)
-        try:
-            self._prepare()
-        except BaseException:
-            self.__exit__()
-            raise
+        self._space = backend.open(limits.budget, limits.host_limit)
+        self._pager = WeightPager(self._space, backend, pack=settings.pack)
+        self._hold(_NO_BLOCK)
+        cleanup.callback(self._space.clear_pool)
+        self._space.set_budget(granted)
+        self._plan = self._pager.plan(self._profile)
+        limits.require_room(self._profile, self._plan)
+        self._create_host_pages()
 
-    def __enter__(self) -> Intake:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._pager.space.clear_pool()
-        while self._held:
-            self._pager.buffers.let_go(self._held.pop())
-
-    def holds(self, tensor: torch.Tensor) -> bool:
+    def is_loaded(self, tensor: torch.Tensor) -> bool:
         return offloaded(tensor) in self._pager.weights
 
-    def newly_paged(self, tensor: torch.Tensor) -> bool:
-        return offloaded(tensor) in self._from_ordinary_memory
-
-    def take(self, source: WeightStorage) -> None:
-        """Copy a source to its home, and point its tensors there."""
+    def load(self, storage: WeightStorage) -> Weight:
+        """Copy a storage into its backing buffer, and point its tensors there."""
         interrupts.deliver()
-        skew = source.skew_on(self._backend.device)
-        place = self._place_for(source, source.nbytes + skew)
-        buffer, offset = self._buffer(place.block), place.offset + skew
-        previous = offloaded(source.tensors[0])
+        misalignment = storage.misalignment_on(self._backend.device)
+        block, offset = self._claim(storage.names[0], storage.nbytes + misalignment)
+        buffer = self._buffer(block)
+        extent = Extent(buffer, offset + misalignment, storage.nbytes)
+        previous = offloaded(storage.tensors[0])
         with torch.inference_mode(False):
-            home = self._backend.bytes_over(buffer.address + offset, source.nbytes)
-            storage = home.untyped_storage()
-            extent = Extent(buffer, offset, source.nbytes)
-            origin = previous.origin if previous else source.device
-            weight = Weight(source.names[0], extent, weakref.ref(storage), place.block, origin)
-            self._pager.add(weight, home)
-            for nbytes in source.copy_to(home, self._backend.copy_piece):
+            contents = self._backend.bytes_over(extent.address, extent.size)
+            paged = contents.untyped_storage()
+            origin = previous.origin if previous else storage.device
+            weight = Weight(storage.names[0], extent, weakref.ref(paged), block, origin)
+            self._pager.add(weight, contents)
+            for nbytes in storage.copy_to(paged, self._backend.copy_piece):
                 if nbytes >= layout.SMALL_WEIGHT:
                     buffer.trim()
                 self._copied(nbytes)
             if self._backend.stages_copies:
-                FlagTracker.note_write(weight, home, kept_no_pointer=True)
+                FlagTracker.note_write(weight, contents, kept_no_pointer=True)
         if previous:
             previous.owner = None
-        else:
-            self._from_ordinary_memory.add(weight)
-        source.point_at(storage)
-        weight.owner = weakref.ref(source.owner)
-        self._taken.add((place.block, place.offset))
+        storage.point_at(paged)
+        weight.owner = weakref.ref(storage.owner)
+        return weight
 
-    def finish(self, model: nn.Module, sources: list[WeightStorage] | None = None) -> None:
-        """Take the sources, by default all that are not taken yet, and start paging."""
-        device = self._backend.device
+    def finish(self, model: nn.Module, storages: list[WeightStorage] | None = None) -> None:
+        """Load the storages, by default all that are not loaded yet, and start paging."""
+        device, settings = self._backend.device, self._settings
         if device.type == "cuda":  # a write may be queued on any stream
             torch.cuda.synchronize(device)
-        if sources is None:
-            sources = [s for s in find_storages(model, device) if not self.holds(s.tensors[0])]
-        for source in sorted(sources, key=self._needs_more_memory):
-            self.take(source)
+        if storages is None:
+            storages = [s for s in find_storages(model, device) if not self.is_loaded(s.tensors[0])]
+        # Storages that leave the tier they are in go first, and so make room for the others.
+        for storage in sorted(storages, key=self._stays_in_its_tier):
+            self.load(storage)
         move_the_rest(model, device)
-        outside_budget.warn_of_unpaged(model, self.holds)
+        outside_budget.warn_of_unpaged(model, self.is_loaded)
         interrupts.deliver()
-
-        sources = [s for s in find_storages(model, device) if self.holds(s.tensors[0])]
-        weights = [WEIGHTS[storage_key(source.tensors[0])][0] for source in sources]
-        for source, weight in zip(sources, weights, strict=True):
-            self._places[source.names[0]] = _Place(
-                weight.block, weight.extent.offset, weight.nbytes
-            )
-        profile = dict(self._guess_profile(sources))
-        for number, each in enumerate(groups.members(model)):
-            for block in {weight.block for weight in weights_of(each)} & profile.keys():
-                profile[block] = replace(profile[block], model=number)
-        plan = self._plan if profile == self._profile else self._pager.plan(profile)
-        products = [w for s, w in zip(sources, weights, strict=True) if s.access is Access.GEMM]
         return_freed_memory(device)
-        for block, source in self._banks_in(sources).items():
-            count, buffer = source.expert_count, self._pager.buffers.by_block[block]
-            stack = StackedExperts(buffer, count, source.nbytes // count, device)
-            self._pager.prefetcher.experts[block] = stack
-        self._pager.start(profile, plan, products)
+
+        self._start_pager(model)
         module_wrappers.remove(model)
-        if not self._only_weights and self._backend.can_stage:
-            module_wrappers.install(model, self._pager, self._lease)
-        if self._lease:
-            self._lease.attach(self._pager.space, self._pager.close_ring)
+        if not settings.only_weights and self._backend.can_stage:
+            module_wrappers.install(model, self._pager, settings.lease)
+        if settings.lease:
+            settings.lease.attach(self._space, self._pager.close_ring)
+
+    def _start_pager(self, model: nn.Module) -> None:
+        """Plan again if the weights that arrived differ from those that were announced."""
+        device, pager = self._backend.device, self._pager
+        found = ((each, offloaded(each.storage)) for each in find_storages(model, device))
+        weights = {each: weight for each, weight in found if weight and weight in pager.weights}
+        block_of = {storage: weight.block for storage, weight in weights.items()}
+        profile = self._guess_profile(block_of)
+        for number, member in enumerate(groups.members(model)):
+            for block in {weight.block for weight in weights_of(member)} & profile.keys():
+                profile[block] = replace(profile[block], model=number)
+        for block, stack in self._stacked_experts(block_of).items():
+            count, buffer = stack.expert_count, pager.buffers.by_block[block]
+            stacked = StackedExperts(buffer, count, stack.nbytes // count, device)
+            pager.prefetcher.experts[block] = stacked
+        plan = self._plan if profile == self._profile else pager.plan(profile)
+        sizes = (placement.total_size(profile), placement.spilled_bytes(profile, plan))
+        _log.info(
+            "Of %s of weights, %s spill, since the budget is %s and staging slots take %s of it. "
+            "This first plan goes by shapes alone, and forward passes will correct it.",
+            *map(format_size, (*sizes, pager.share, plan.ring_bytes)),
+        )
+        pager.start(profile, plan, [w for each, w in weights.items() if each.access is Access.GEMM])
 
     def _copied(self, nbytes: int) -> None:
         self._since_progress += nbytes
@@ -187,74 +175,63 @@ class Intake:
             self._on_progress()
             interrupts.deliver()
 
-    def _prepare(self) -> None:
-        self._plan = self._pager.plan(self._profile)
-        self._limits.check_room(self._profile, self._plan)
-        self._pager.space.set_stray_limit(max((block.size for block in self._blocks), default=0))
-        # Where RAM is tight, the remaining pages are made as the model gives up its own memory.
-        ahead = read_ram().available // 2
+    def _create_host_pages(self) -> None:
+        """Where RAM is tight, the remaining pages are made as the model gives up its own memory."""
+        self._space.set_stray_limit(max((block.size for block in self._blocks), default=0))
+        room = read_ram().available // 2
         for number, block in enumerate(self._blocks):
             interrupts.deliver()
-            ahead -= block.size - self._plan.fast_bytes[number]
-            if ahead >= 0:
-                self._pager.space.create_ahead(
-                    block.size, self._plan.fast_bytes[number], self._pages.get(number)
-                )
+            fast_bytes = self._plan.fast_bytes[number]
+            if (room := room - (block.size - fast_bytes)) >= 0:
+                self._space.create_ahead(block.size, fast_bytes, self._page_sizes.get(number))
 
-    def _skew_room(self, source: WeightStorage) -> int:
-        if source.device.type == "meta":  # its alignment is not known yet
-            return CPU_ALIGNMENT if self._backend.device.type == "cpu" else 0
-        return source.skew_on(self._backend.device)
+    def _stacked_experts(self, block_of: Mapping[WeightStorage, int]) -> dict[int, WeightStorage]:
+        """Return the stacked expert weights that have a block to themselves, by block."""
+        stacks = {block: each for each, block in block_of.items() if each.expert_count > 1}
+        return {b: stack for b, stack in stacks.items() if len(self._blocks[b].offsets) == 1}
 
-    def _banks_in(self, sources: Sequence[WeightStorage]) -> dict[int, WeightStorage]:
-        """By block: the tensors of experts that have one to themselves."""
-        blocks = ((self._places[source.names[0]].block, source) for source in sources)
-        return {
-            block: source
-            for block, source in blocks
-            if source.expert_count > 1 and len(self._blocks[block].offsets) == 1
-        }
-
-    def _guess_profile(self, sources: Sequence[WeightStorage]) -> Profile:
-        members: dict[int, list[tuple[int, Access]]] = {}
-        for source in sources:
-            block = self._places[source.names[0]].block
-            members.setdefault(block, []).append((source.nbytes, source.access))
+    def _guess_profile(self, block_of: Mapping[WeightStorage, int]) -> dict[int, Use]:
+        members = defaultdict(list)
+        for storage, block in block_of.items():
+            members[block].append((storage.nbytes, storage.access))
         return {block: guess_use(self._blocks[block], held) for block, held in members.items()}
 
-    def _place_for(self, source: WeightStorage, room: int) -> _Place:
-        place = self._places.get(source.names[0])
-        if place is not None and room <= place.room and place[:2] not in self._taken:
-            return place
-        # The loader made something other than it announced, so this gets a block to itself.
-        (block,) = layout.pack([room], [False])
-        if place is not None:
-            block.priority = self._blocks[place.block].priority
-        self._blocks.append(block)
-        return _Place(len(self._blocks) - 1, 0, room)
+    def _claim(self, name: str, size: int) -> tuple[int, int]:
+        """Return a storage's block and offset. One that was not announced so gets a new block."""
+        reserved = self._ranges.get(name)
+        if reserved and size <= reserved.size:
+            reserved.size = 0
+            return reserved.block, reserved.offset
+        priority = self._blocks[reserved.block].priority if reserved else layout.priority_for(size)
+        self._blocks.append(layout.Block(priority, {0: 0}, size))
+        return len(self._blocks) - 1, 0
 
-    def _needs_more_memory(self, source: WeightStorage) -> bool:
-        """Sources that leave the tier they are in go first, and make room for the others."""
-        place = self._places.get(source.names[0])
-        resident = place is not None and self._plan.fast_bytes.get(place.block, 0) > 0
-        return resident == (source.device == self._backend.device)
+    def _stays_in_its_tier(self, storage: WeightStorage) -> bool:
+        reserved = self._ranges.get(storage.names[0])
+        is_resident = reserved is not None and self._plan.fast_bytes.get(reserved.block, 0) > 0
+        return is_resident == (storage.device == self._backend.device)
 
     def _buffer(self, block: int) -> Buffer:
-        by_block, space = self._pager.buffers.by_block, self._pager.space
-        if block not in by_block:
-            size, fast_bytes = self._blocks[block].size, self._plan.fast_bytes.get(block, 0)
-            fast_bytes *= not self._starts_spilled
+        """Return the block's backing buffer, which is allocated at its first use."""
+        by_block, size = self._pager.buffers.by_block, self._blocks[block].size
+        if block in by_block:
+            return by_block[block]
+        fast_bytes = 0 if self._starts_spilled else self._plan.fast_bytes.get(block, 0)
+        try:
             try:
-                try:
-                    by_block[block] = space.allocate(size, fast_bytes, self._pages.get(block))
-                except FastTierFullError:
-                    return_freed_memory(self._backend.device)
-                    by_block[block] = space.allocate(size, fast_bytes, self._pages.get(block))
-            except NoRoomError as error:
-                raise NoRoomError(
-                    f"Could not place {format_size(size)} of weights: {error}. Memory or disk that "
-                    "was free at the start has been taken since. Free it, or change the budget."
-                ) from None
-            self._pager.buffers.hold(block)
-            self._held.append(block)
-        return by_block[block]
+                buffer = self._space.allocate(size, fast_bytes, self._page_sizes.get(block))
+            except FastTierFullError:
+                return_freed_memory(self._backend.device)
+                buffer = self._space.allocate(size, fast_bytes, self._page_sizes.get(block))
+        except NoRoomError as error:
+            raise NoRoomError(
+                f"Could not place {format_size(size)} of weights: {error}. Memory or disk that was "
+                "free at the start has been taken since. Free it, or change the budget."
+            ) from None
+        by_block[block] = buffer
+        self._hold(block)
+        return buffer
+
+    def _hold(self, block: int) -> None:
+        self._pager.buffers.hold(block)
+        self._cleanup.callback(self._pager.buffers.let_go, block)

@@ -1,4 +1,4 @@
-"""Views of a model's weights that the program keeps elsewhere, as a `state_dict` does.
+"""This module finds views of a model's weights that lie elsewhere, as in a `state_dict`.
 
 Moving a weight within one device must not part it from them. PyTorch's own views move with it. If
 another library has one, the weight stays where it is.
@@ -8,7 +8,6 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
 
+from overspill.memory.mappings import FileMapping, file_mappings
 from overspill.torch import compat
 from overspill.torch.live_objects import live_objects, untracked_objects
 from overspill.torch.storage import bytes_of, is_strided, storage_key
@@ -26,16 +26,16 @@ _ARRAY_LIBRARIES = frozenset(("cupy", "numba", "pycuda", "warp"))
 """Their arrays keep the tensor whose `__cuda_array_interface__` they were made from."""
 
 
-def add_outside_views(sources: Sequence[WeightStorage]) -> list[WeightStorage]:
-    """Add each source's outside views to its tensors. Return the sources that must not move.
+def add_outside_views(storages: Sequence[WeightStorage]) -> list[WeightStorage]:
+    """Add each storage's outside views to its tensors, and return the storages that must not move.
 
     What autograd saved need not move with its weight, since it refuses one that was written since.
     """
-    staying = [source for source in sources if _is_storage_kept(source)]
-    files = _mapped_files() if any(source.device.type == "cpu" for source in sources) else []
-    viewed = {id(source.storage): source for source in sources if _may_be_viewed(source, files)}
+    immovable = [each for each in storages if _is_storage_kept(each)]
+    files = file_mappings() if any(each.device.type == "cpu" for each in storages) else []
+    viewed = {id(each.storage): each for each in storages if _may_be_viewed(each, files)}
     if not viewed:
-        return staying
+        return immovable
     gc.collect()
     with live_objects() as objects, compat.without_torch_function():
         tensors = [thing for thing in objects if issubclass(type(thing), torch.Tensor)]
@@ -45,36 +45,30 @@ def add_outside_views(sources: Sequence[WeightStorage]) -> list[WeightStorage]:
             *map(storage_key, _on_storages(_held_by_array_libraries(objects), viewed)),
             *_under_numpy_arrays(objects, viewed),
         }
-    bases = {id(compat.base_of(t)) for source in viewed.values() for t in source.tensors}
+    bases = {id(compat.base_of(t)) for each in viewed.values() for t in each.tensors}
     for view in views:
         if id(view) not in bases:
             viewed[storage_key(view)].add_view(view)
-    return [*staying, *(viewed[key] for key in exported)]
+    return [*immovable, *(viewed[key] for key in exported)]
 
 
-def _is_storage_kept(source: WeightStorage) -> bool:
-    return compat.python_references(SimpleNamespace(storage=source.storage), "storage") > 0
+def _is_storage_kept(each: WeightStorage) -> bool:
+    return compat.python_references(SimpleNamespace(storage=each.storage), "storage") > 0
 
 
-def _may_be_viewed(source: WeightStorage, files: Sequence[range]) -> bool:
-    """Rule most sources out, since looking through the heap takes a second or so."""
-    storage = source.storage
-    own = {id(t): t for tensor in source.tensors for t in (tensor, compat.base_of(tensor))}
+def _may_be_viewed(each: WeightStorage, files: Sequence[FileMapping]) -> bool:
+    """Rule most storages out, since looking through the heap takes a second or so."""
+    storage = each.storage
+    own = {id(t): t for tensor in each.tensors for t in (tensor, compat.base_of(tensor))}
     if compat.tensors_on(storage) > sum(t.untyped_storage() is storage for t in own.values()):
         return True
-    exportable = [tensor for tensor in source.tensors if not tensor.requires_grad]
+    exportable = [tensor for tensor in each.tensors if not tensor.requires_grad]
     if any(map(compat.native_references, exportable)):
         return True
-    if source.device.type != "cpu":
+    if each.device.type != "cpu":
         return bool(exportable) and not _ARRAY_LIBRARIES.isdisjoint(sys.modules)
     is_borrowed = not storage.resizable() and not offloaded(storage)
-    return is_borrowed and not any(storage.data_ptr() in file for file in files)
-
-
-def _mapped_files() -> list[range]:
-    lines = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
-    ranges = (line[0].split(b"-") for line in lines if line[5:] and line[5].startswith(b"/"))
-    return [range(int(start, 16), int(end, 16)) for start, end in ranges]
+    return is_borrowed and not any(file.start <= storage.data_ptr() < file.end for file in files)
 
 
 def _on_storages(things: Collection[Any], keys: Collection[int]) -> list[torch.Tensor]:
@@ -89,7 +83,7 @@ def _on_storages(things: Collection[Any], keys: Collection[int]) -> list[torch.T
 def _held_natively(
     views: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor], viewed: dict[int, WeightStorage]
 ) -> set[int]:
-    """DLPack holds a tensor from C++. So do its views, autograd and TorchScript, harmlessly."""
+    """Find what DLPack holds from C++. Views, autograd and TorchScript do so too, harmlessly."""
     bases = Counter(id(base) for view in views if (base := compat.base_of(view)) is not view)
     held = {
         storage_key(view)

@@ -1,13 +1,11 @@
-"""Warning of weights that are in ordinary memory, from the start or since `offload`."""
-
-from __future__ import annotations
+"""This module warns of weights that are in ordinary memory, from the start or since `offload`."""
 
 import copy
-import sys
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 
 import torch
@@ -26,9 +24,9 @@ _LEAST_REPORTED = 2 * MIB
 _COUNTED = object()  # the key in deepcopy's memo of the weights that were counted
 
 _changed_bytes = 0
-"""The size of all the parameters and buffers that were registered, or paged and then freed."""
+"""This is the size of the parameters and buffers that were registered, or paged and freed."""
 _copied_bytes = 0
-"""The size of the deep copies of weights that no warning has named yet."""
+"""This is the size of the deep copies of weights that no warning has named yet."""
 
 
 def warn_of_unpaged(model: nn.Module, is_paged: Callable[[torch.Tensor], bool]) -> None:
@@ -50,7 +48,7 @@ def note_change(nbytes: int) -> None:
 
 
 class NewWeights:
-    """Notices weights that offloaded models get later, as when one decompresses at first use."""
+    """This notices weights that offloaded models get later, as by decompressing at first use."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = [weakref.ref(model) for model in models]
@@ -85,8 +83,9 @@ HOOKS = Patch(_apply)
 
 @compat.untraced
 def _on_registration(module: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
-    is_tensor = not torch.compiler.is_compiling() and isinstance(tensor, torch.Tensor)
-    if is_tensor and tensor is not None and not nn.parameter.is_lazy(tensor):
+    if torch.compiler.is_compiling() or not isinstance(tensor, torch.Tensor):
+        return
+    if not nn.parameter.is_lazy(tensor):
         note_change(tensor.numel() * tensor.element_size())
 
 
@@ -102,7 +101,7 @@ def _with_warning(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _note_copies(nbytes: int) -> None:
-    """Small ones add up, as when a model is copied layer by layer."""
+    """Warn once the copies add up, as small ones do when a model is copied layer by layer."""
     global _copied_bytes
     _copied_bytes += nbytes
     if _copied_bytes >= _LEAST_REPORTED:
@@ -116,8 +115,7 @@ def _note_copies(nbytes: int) -> None:
 
 def _being_copied() -> Iterator[torch.Tensor]:
     """Yield the tensors in the modules, lists and dictionaries that `deepcopy` is in."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is copy.deepcopy.__code__:
             thing = frame.f_locals[frame.f_code.co_varnames[0]]
             if isinstance(thing, nn.Module):
@@ -125,4 +123,3 @@ def _being_copied() -> Iterator[torch.Tensor]:
             elif isinstance(thing, dict | list | tuple):
                 values = thing.values() if isinstance(thing, dict) else thing
                 yield from (value for value in values if isinstance(value, torch.Tensor))
-        frame = frame.f_back

@@ -29,7 +29,7 @@ class PackedCopies:
         self, space: AddressSpace, backend: Backend, writes: WriteTracker, counters: ClientCounters
     ) -> None:
         self.writes = writes
-        self.sources: dict[Extent, Source] = {}
+        self.sources: dict[Extent, Source[Extent]] = {}
         """These are the copies that may be served, by their weights' extents."""
         self.allocations: dict[int, Allocation] = {}
         self.stale: set[int] = set()

@@ -15,7 +15,7 @@ class Step(NamedTuple):
     """A step says how to serve one operator's read of a weight."""
 
     read: Extent
-    source: Source
+    source: Source[Extent]
     is_staged: bool
     """If this is false, the source is resident or is read zero-copy."""
 
@@ -37,7 +37,9 @@ EMPTY = Schedule((), (), (), [])
 
 
 def compile_schedule(
-    order: Sequence[Extent], packed: Mapping[Extent, Source], can_stage: Callable[[Extent], bool]
+    order: Sequence[Extent],
+    packed: Mapping[Extent, Source[Extent]],
+    can_stage: Callable[[Extent], bool],
 ) -> Schedule:
     """Compile an order of reads, given the packed copies and what the pipeline can stage."""
     sources = [packed.get(read) or Source(read) for read in order]

@@ -1,6 +1,4 @@
-"""Finding the storages that hold a model's weights, and pointing their tensors elsewhere."""
-
-from __future__ import annotations
+"""This module finds the storages of a model's weights, and points their tensors elsewhere."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
 from overspill.policy.weights.cost import Access
 from overspill.torch import compat
+from overspill.torch.compat.loading import rewrap, wrapped_tensors
 from overspill.torch.storage import (
     bytes_of,
     fills_storage,
@@ -23,21 +21,21 @@ from overspill.torch.storage import (
     view_on,
 )
 
-CPU_ALIGNMENT = 64
+_CPU_ALIGNMENT = 64
 _LEAST_EXPERT = MIB // 2  # smaller ones share a page with too many others
 
 
 @dataclass(slots=True, eq=False)
 class WeightStorage:
-    """One storage, and the model's tensors that lie in it."""
+    """This is one storage, with the model's tensors that lie in it."""
 
     owner: nn.Module
     compacted: bool = False
-    """It takes only its one tensor along, laid out as `Tensor.to` would lay it out."""
+    """If this is true, only its one tensor moves, laid out as `Tensor.to` would lay it out."""
     names: list[str] = field(default_factory=list)
     tensors: list[torch.Tensor] = field(default_factory=list)
     access: Access = Access.LOOKUP
-    """A first guess, which the first calls correct."""
+    """This is a guess from shapes, which the first forward passes correct."""
 
     @property
     def device(self) -> torch.device:
@@ -53,10 +51,10 @@ class WeightStorage:
 
     @property
     def expert_count(self) -> int:
-        """If it looks like all of a layer's experts in one tensor. Else 0."""
+        """Return the number of experts if it looks like stacked expert weights, and else 0."""
         tensor = self.tensors[0]
-        is_bank = tensor.dim() == 3 and tensor.is_contiguous() and tensor.nbytes == self.nbytes
-        return len(tensor) if is_bank and tensor.nbytes >= len(tensor) * _LEAST_EXPERT else 0
+        is_stack = tensor.dim() == 3 and tensor.is_contiguous() and tensor.nbytes == self.nbytes
+        return len(tensor) if is_stack and tensor.nbytes >= len(tensor) * _LEAST_EXPERT else 0
 
     def add(self, name: str, module: nn.Module, tensor: torch.Tensor) -> None:
         self.names.append(name)
@@ -69,25 +67,32 @@ class WeightStorage:
         if not any(tensor is known for known in self.tensors):
             self.tensors.append(tensor)
 
-    def skew_on(self, device: torch.device) -> int:
-        """How far past an aligned address the storage must start, to give the same bits.
+    def misalignment_on(self, device: torch.device) -> int:
+        """Return how far past an aligned address it must start there, or may have to if it is meta.
 
-        A product on the CPU depends on it, and a memory-mapped checkpoint is not aligned.
+        The bits of a GEMM on the CPU depend on that, and a mapped checkpoint is not aligned.
         """
-        on_cpu = self.device.type == device.type == "cpu"
-        return self.storage.data_ptr() % CPU_ALIGNMENT if on_cpu else 0
+        if device.type != "cpu" or self.device.type == "cuda":
+            return 0
+        is_meta = self.device.type == "meta"
+        return _CPU_ALIGNMENT if is_meta else self.storage.data_ptr() % _CPU_ALIGNMENT
 
-    def copy_to(self, destination: torch.Tensor, piece: int) -> Iterator[int]:
-        """Copy into a tensor of bytes, pausing after each piece with the piece's size."""
+    def allocate_on(self, device: torch.device) -> torch.UntypedStorage:
+        """Return ordinary memory for a copy of it."""
+        start = self.misalignment_on(device)
+        memory = torch.UntypedStorage(self.nbytes + (_CPU_ALIGNMENT if start else 0), device=device)
+        return memory[start : start + self.nbytes] if start else memory
+
+    def copy_to(self, destination: torch.UntypedStorage, piece: int) -> Iterator[int]:
+        """Copy it in pieces, and yield the size of each."""
         if self.compacted:
             tensor = self.tensors[0].detach()
-            view_on(destination.untyped_storage(), _compact_layout(tensor)).copy_(tensor)
+            view_on(destination, _compact_layout(tensor)).copy_(tensor)
             yield tensor.nbytes
             return
-        pieces = zip(destination.split(piece), bytes_of(self.storage).split(piece), strict=True)
-        for target, origin in pieces:
-            target.copy_(origin)
-            yield target.nbytes
+        targets, origins = (bytes_of(each).split(piece) for each in (destination, self.storage))
+        for target, origin in zip(targets, origins, strict=True):
+            yield target.copy_(origin).nbytes
 
     def point_at(self, storage: torch.UntypedStorage) -> None:
         for tensor in self.tensors:
@@ -98,24 +103,24 @@ class WeightStorage:
 
 
 def find_storages(model: nn.Module, device: torch.device) -> list[WeightStorage]:
-    """The model's pageable storages on their way to `device`, in the order of definition."""
-    sources: dict[object, WeightStorage] = {}
+    """Return the storages that can be paged on `device`, in the order of their definition."""
+    storages: dict[object, WeightStorage] = {}
     for name, module, tensor in named_leaves(model):
         if not is_pageable(tensor) or (device.type == "cpu" and is_in_shared_memory(tensor)):
             continue
         compacted = needs_compacting(tensor, device)
         key = ("tensor", id(tensor)) if compacted else storage_key(tensor)
-        sources.setdefault(key, WeightStorage(module, compacted)).add(name, module, tensor)
+        storages.setdefault(key, WeightStorage(module, compacted)).add(name, module, tensor)
     # A view kept as a plain attribute must go on seeing writes to its weight.
     for _, tensor in _attributes(model):
         here = isinstance(tensor, torch.Tensor) and tensor.device == device
-        if here and is_pageable(tensor) and storage_key(tensor) in sources:
-            sources[storage_key(tensor)].add_view(tensor)
-    return list(sources.values())
+        if here and is_pageable(tensor) and storage_key(tensor) in storages:
+            storages[storage_key(tensor)].add_view(tensor)
+    return list(storages.values())
 
 
 def named_leaves(model: nn.Module) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
-    """Parameters and buffers, with quantized ones taken apart into the tensors that hold data."""
+    """Yield parameters and buffers, with quantized ones split into the tensors that hold data."""
     for name, module, tensor in _named_tensors(model):
         for suffix, leaf in _leaves(tensor, set()):
             yield name + suffix, module, leaf
@@ -141,22 +146,8 @@ def unpaged_sizes(model: nn.Module, is_paged: Callable[[torch.Tensor], bool]) ->
     }
 
 
-def require_data(model: nn.Module) -> None:
-    for name, _, tensor in _named_tensors(model):
-        if nn.parameter.is_lazy(tensor):
-            raise ArgumentError(
-                f"The weight {name!r} is lazy and has no shape yet. Call the model once first."
-            )
-        if tensor.device.type not in ("cpu", "cuda"):
-            raise ArgumentError(
-                f"The weight {name!r} is on the {tensor.device.type} device. Give a model whose "
-                "weights are all on the CPU or a GPU (loaded without a device_map), or use "
-                "overspill.load."
-            )
-
-
 def is_pageable(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is a plain strided view of bytes."""
+    """Return whether the tensor is a plain strided view of bytes."""
     handles_itself = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return is_strided(tensor) and not handles_itself and tensor.numel() > 0
 
@@ -169,7 +160,7 @@ def move_the_rest(model: nn.Module, device: torch.device) -> None:
                 if leaf.device != device:
                     leaf.data = leaf.data.to(device)
             if tensor.device != device:
-                moved = _rewrapped(tensor)
+                moved = rewrap(tensor)
                 if isinstance(tensor, nn.Parameter):
                     moved = nn.Parameter(moved, tensor.requires_grad)
                 torch.utils.swap_tensors(tensor, moved)
@@ -179,11 +170,9 @@ def move_the_rest(model: nn.Module, device: torch.device) -> None:
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
     for prefix, module in model.named_modules(remove_duplicate=False):
-        yield from (
-            (name, module, tensor)
-            for named in (module.named_parameters, module.named_buffers)
-            for name, tensor in named(prefix, recurse=False, remove_duplicate=False)
-        )
+        for named in (module.named_parameters, module.named_buffers):
+            for name, tensor in named(prefix, recurse=False, remove_duplicate=False):
+                yield name, module, tensor
 
 
 def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -192,7 +181,7 @@ def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _forget_base(tensor: torch.Tensor) -> None:
-    """A view keeps its base alive, and the old memory with it, even once its data is replaced."""
+    """Part a view from its base, which would keep the old memory alive."""
     is_view = compat.base_of(tensor) is not tensor
     if is_view and type(tensor) is torch.Tensor and not tensor.requires_grad:
         alone = tensor.data
@@ -201,23 +190,15 @@ def _forget_base(tensor: torch.Tensor) -> None:
             torch.utils.swap_tensors(tensor, alone)
 
 
-def _is_wrapper(value: object) -> bool:
-    return hasattr(value, "__tensor_flatten__")
-
-
 def _leaves(value: Any, visited: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
-    """torchao wraps its tensors. bitsandbytes hangs a state object on a subclass of Parameter."""
+    """Look inside torchao's wrappers, and the state objects of bitsandbytes' parameters."""
     if id(value) in visited:
         return
     visited.add(id(value))
-    if _is_wrapper(value):
-        parts = {name: getattr(value, name) for name in value.__tensor_flatten__()[0]}
-    elif type(value) in (torch.Tensor, nn.Parameter):
-        parts = {}
-    else:
-        parts = getattr(value, "__dict__", {})
-    if isinstance(value, torch.Tensor) and not _is_wrapper(value):
-        yield "", value
+    if (parts := wrapped_tensors(value)) is None:
+        parts = {} if type(value) in (torch.Tensor, nn.Parameter) else vars(value)
+        if isinstance(value, torch.Tensor):
+            yield "", value
     for name, part in parts.items():
         if isinstance(part, torch.Tensor) or _is_state(part):
             yield from ((f".{name}{suffix}", leaf) for suffix, leaf in _leaves(part, visited))
@@ -226,15 +207,6 @@ def _leaves(value: Any, visited: set[int]) -> Iterator[tuple[str, torch.Tensor]]
 def _is_state(value: object) -> bool:
     attributes = {} if callable(value) else getattr(value, "__dict__", {})
     return any(isinstance(attribute, torch.Tensor) for attribute in attributes.values())
-
-
-def _rewrapped(wrapper: Any) -> Any:
-    """A wrapper takes its device from its contents, but only when it is made."""
-    if not _is_wrapper(wrapper):
-        return wrapper
-    names, context = wrapper.__tensor_flatten__()
-    parts = {name: _rewrapped(getattr(wrapper, name)) for name in names}
-    return type(wrapper).__tensor_unflatten__(parts, context, wrapper.shape, wrapper.stride())
 
 
 def needs_compacting(tensor: torch.Tensor, device: torch.device) -> bool:

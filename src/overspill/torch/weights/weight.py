@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from overspill.memory.address_space import Extent
+from overspill.memory.disk import FileRegion
+
+Where = TypeVar("Where", Extent, FileRegion)
 
 
 @dataclass(slots=True, eq=False)
@@ -47,10 +50,10 @@ class Weight:
         return storage is None or storage.data_ptr() != self.address
 
 
-class Source(NamedTuple):
-    """A source says where an operator gets a weight's bytes: its buffer, or a packed copy."""
+class Source(NamedTuple, Generic[Where]):
+    """A source says where an operator gets a weight's bytes: raw, packed, or from a file."""
 
-    extent: Extent
+    extent: Where
     packed_as: torch.dtype | None = None
     """If this is set, the extent holds values of that dtype in the packed form."""
     made_at: int = 0
