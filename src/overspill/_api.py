@@ -64,7 +64,7 @@ def offload(
         OverspillError: With the cause and the remedy. The model is then as it was.
     """
     require("torch")
-    from overspill.torch.loading.groups import as_module
+    from overspill.torch.groups import as_module
     from overspill.torch.loading.offload import offload_model
     from overspill.torch.loading.settings import OffloadSettings, choose_device
 
@@ -138,7 +138,7 @@ def release(model: Model) -> Model:
     A model from `load` came from the CPU. A model that is not offloaded is left alone.
     """
     require("torch")
-    from overspill.torch.loading.groups import as_module
+    from overspill.torch.groups import as_module
     from overspill.torch.loading.offload import release_model
 
     release_model(as_module(model))
@@ -188,7 +188,7 @@ def stats(model: object = None) -> Stats:
         return Stats.of(open_spaces())
     if (spaces := sys.modules.get("overspill._space")) and isinstance(model, spaces.Space):
         return cast(Stats, model.stats())
-    from overspill.torch.loading.groups import as_module
+    from overspill.torch.groups import as_module
     from overspill.torch.loading.offload import stats_of
 
     return stats_of(as_module(model))

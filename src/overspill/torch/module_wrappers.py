@@ -19,9 +19,8 @@ from torch import nn
 from overspill._base.errors import warn
 from overspill._base.sizes import GRANULE
 from overspill.quota.lease import Lease
-from overspill.torch import compat
+from overspill.torch import compat, groups
 from overspill.torch.kv_cache.pool import Tapes
-from overspill.torch.loading import groups
 from overspill.torch.runtime import Annex
 from overspill.torch.training.offloader import Training
 from overspill.torch.weights.outside_budget import NewWeights

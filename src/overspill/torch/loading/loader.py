@@ -20,9 +20,8 @@ from overspill.memory.space import Buffer
 from overspill.policy.weights import experts, layout, placement
 from overspill.policy.weights.cost import Access, Use
 from overspill.policy.weights.usage import guess_use
-from overspill.torch import module_wrappers
+from overspill.torch import groups, module_wrappers
 from overspill.torch.backends import CudaBackend, return_freed_memory, return_freed_ram
-from overspill.torch.loading import groups
 from overspill.torch.loading.settings import MemoryLimits, OffloadSettings
 from overspill.torch.weights import buffers, outside_budget, probes
 from overspill.torch.weights.experts import StackedExperts
