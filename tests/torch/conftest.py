@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from overspill.policy.weights.cost import Machine
+from overspill.policy.weights.cost import CostModel
 from overspill.torch import backends
 from tests.support.packing_doubles import build_lender, use_test_doubles
 
@@ -38,7 +38,7 @@ def _use_the_fake(fake, lend, monkeypatch):
         when_moved = backends.Backend.when_moved
 
         def machine(self, space):
-            return Machine.gpu(10e9)
+            return CostModel.gpu(10e9)
 
     monkeypatch.setattr(backends, "CpuBackend", FakeGpu)
     use_test_doubles(monkeypatch.setattr, lambda: fake.call("cuCtxSynchronize"))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from overspill._api import require
+from overspill._base.optional import require
 from overspill._base.sizes import parse_size
 from overspill.cli.common import Json, show
 from overspill.cli.terminal import stream

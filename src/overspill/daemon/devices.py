@@ -17,7 +17,7 @@ from overspill.machine.live.deadline import Deadline
 from overspill.machine.pcie import link_of
 from overspill.policy.quotas.pool import QuotaPool
 from overspill.policy.quotas.time_slices import Bandwidths
-from overspill.policy.weights.cost import Machine
+from overspill.policy.weights.cost import CostModel
 from overspill.quota.protocol import CPU
 
 NVML_TIMEOUT_SECONDS = 20.0
@@ -71,7 +71,7 @@ def find_gpus() -> list[ServedDevice]:
             _log.warning("%s is not served: %s", gpu.label, reason)
             continue
         rate = link.bytes_per_second if (link := link_of(gpu, facts)) else _USUAL_LINK
-        speeds = _speeds(Machine.gpu(rate * _LINK_EFFICIENCY))
+        speeds = _speeds(CostModel.gpu(rate * _LINK_EFFICIENCY))
         pynvml.nvmlInit()
         read_used = partial(_used_bytes, pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
         name = gpu.name or "GPU"
@@ -83,7 +83,7 @@ def open_devices(
     gpus: Sequence[ServedDevice], chosen: Sequence[str], config: DaemonConfig
 ) -> list[ServedDevice]:
     """Give each chosen device its pool. The size set is for each GPU, or for the CPU if alone."""
-    cpu = ServedDevice(CPU, None, "CPU", read_ram().total, _speeds(Machine.cpu(_USUAL_DISK)))
+    cpu = ServedDevice(CPU, None, "CPU", read_ram().total, _speeds(CostModel.cpu(_USUAL_DISK)))
     words = [word for each in chosen for word in each.split(",")]
     for word in words:
         if not any(device.matches(word) for device in (*gpus, cpu)):
@@ -119,7 +119,7 @@ def _pool_size(device: ServedDevice, config: DaemonConfig) -> int:
     return size
 
 
-def _speeds(machine: Machine) -> Bandwidths:
+def _speeds(machine: CostModel) -> Bandwidths:
     return Bandwidths(machine.fast_bytes_per_second, machine.link_bytes_per_second)
 
 

@@ -52,7 +52,7 @@ class QuotaLease:
         except OSError:
             self._connection.close()
             raise
-        self.aside = 0  # The owner holds this much fast memory outside the address space.
+        self.unpaged_bytes = 0  # The owner holds this much fast memory outside the address space.
         self._has_gate = has_gate
         self._process = os.getpid()
         self._updated = threading.Condition()  # The space's lock is never taken inside this.
@@ -191,14 +191,14 @@ class QuotaLease:
                 self._updated.notify_all()
 
     def _allowed(self) -> int:
-        return max(0, min(self._most, self._grant.budget - self.aside))
+        return max(0, min(self._most, self._grant.budget - self.unpaged_bytes))
 
     def _measure(self, space: OwnedSpace) -> QuotaUsage:
         counters, held = space.peek(), space.budget.unpaged.total
         staged = counters.staged_bytes + space.budget.counters.chunk_bytes
         spilled = counters.slow_bytes - counters.pool_bytes
         return QuotaUsage(
-            resident=counters.fast_bytes + held + self.aside,
+            resident=counters.fast_bytes + held + self.unpaged_bytes,
             demand=counters.fast_bytes - counters.ring_bytes + spilled + held,
             spilled=spilled,
             pinned=0 if self._has_gate else counters.slow_bytes,
@@ -218,7 +218,9 @@ class QuotaLease:
                     serial=self._grant.serial,
                     asks=self._asks,
                     active=self._is_active,
-                    holding=max(self._grant.budget, self._budget + self.aside, usage.resident),
+                    holding=max(
+                        self._grant.budget, self._budget + self.unpaged_bytes, usage.resident
+                    ),
                     demand=demand,
                     working=demand,
                     repayable=demand * self._has_gate,  # The spill file has room for every page.
@@ -237,7 +239,7 @@ class QuotaLease:
                 floor, self._budget = self._grant.guaranteed, self._allowed()
             with space.lock:
                 space.set_budget(self._budget)
-            kept = max(self._budget, min(floor - self.aside, self._most))
+            kept = max(self._budget, min(floor - self.unpaged_bytes, self._most))
             if space.ring_bytes > kept:
                 self._close_ring()
                 self._planned = -1

@@ -18,7 +18,7 @@ from overspill._base.ram import read_ram
 from overspill._base.sizes import GIB, MIB, format_enough, format_size
 from overspill.memory import link, spill
 from overspill.memory.space import OwnedSpace
-from overspill.policy.weights.cost import Machine
+from overspill.policy.weights.cost import CostModel
 from overspill.torch import compat
 from overspill.torch.copy_streams import GpuLane, Lane
 from overspill.torch.storage import bytes_at, stream_at
@@ -66,7 +66,7 @@ class Backend(ABC):
     def open(self, budget: int, host_limit: int) -> OwnedSpace: ...
 
     @abstractmethod
-    def machine(self, space: OwnedSpace) -> Machine:
+    def machine(self, space: OwnedSpace) -> CostModel:
         """Return the cost model, with the link measured within the space's limits."""
 
     @abstractmethod
@@ -142,8 +142,8 @@ class CpuBackend(Backend):
     def open(self, budget: int, host_limit: int) -> OwnedSpace:
         return OwnedSpace.on_cpu(self.folder, budget)
 
-    def machine(self, space: OwnedSpace) -> Machine:
-        return Machine.cpu(self._measure_link(space, self.folder))
+    def machine(self, space: OwnedSpace) -> CostModel:
+        return CostModel.cpu(self._measure_link(space, self.folder))
 
     def bytes_over(self, address: int, nbytes: int) -> torch.Tensor:
         tensor = bytes_at(address, nbytes, self.device, owner := _MemoryOwner())
@@ -178,8 +178,8 @@ class CudaBackend(Backend):
     def open(self, budget: int, host_limit: int) -> OwnedSpace:
         return OwnedSpace.on_gpu(self.device.index, budget, host_limit)
 
-    def machine(self, space: OwnedSpace) -> Machine:
-        return Machine.gpu(self._measure_link(space, self.device))
+    def machine(self, space: OwnedSpace) -> CostModel:
+        return CostModel.gpu(self._measure_link(space, self.device))
 
     def current(self) -> AbstractContextManager[object]:
         is_current = torch.cuda.current_device() == self.device.index

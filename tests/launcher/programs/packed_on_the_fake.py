@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 sys.path.append(str(Path(__file__).parents[3]))
-from overspill.policy.weights.cost import Machine
+from overspill.policy.weights.cost import CostModel
 from overspill.torch.backends import CpuBackend
 from overspill.torch.storage import bytes_at
 from overspill.torch.weights import interposed_pager
@@ -17,7 +17,7 @@ from tests.support.packing_doubles import make_packable, use_test_doubles
 
 cuda, cpu = Cuda().start(), torch.device("cpu")
 use_test_doubles(setattr, cuda.cuCtxSynchronize)
-CpuBackend.can_pack, interposed_pager.MACHINE = True, Machine.gpu(10e9)
+CpuBackend.can_pack, interposed_pager.MACHINE = True, CostModel.gpu(10e9)
 torch.set_grad_enabled(False)
 
 shapes = [(2048, 4096), (4096, 2048)] * 6

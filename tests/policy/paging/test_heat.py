@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from overspill.policy.paging.heat import AccessReport, HeatPolicy, PageAccess
 from overspill.policy.weights import ownership
-from overspill.policy.weights.layout import Priority
+from overspill.policy.weights.layout import BlockPriority
 
 PAGE = 2 << 20
 
@@ -116,7 +116,7 @@ def test_pages_go_to_the_weights_that_fill_them():
         {"shared": 8 * mib},
     ]
     assert [(h.weights, h.pages, h.priority) for h in ownership.divide(weights, sizes)] == [
-        ([0], ["a"], Priority.ORDINARY),
-        ([1], ["b"], Priority.ORDINARY),
-        ([2, 4], ["shared"], Priority.SMALL),
+        ([0], ["a"], BlockPriority.ORDINARY),
+        ([1], ["b"], BlockPriority.ORDINARY),
+        ([2, 4], ["shared"], BlockPriority.SMALL),
     ]

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from overspill._base.sizes import GIB, GRANULE, MIB, round_up
 from overspill.policy.weights import packing
-from overspill.policy.weights.cost import Access, Machine, link_floor_seconds
-from overspill.policy.weights.layout import Priority
+from overspill.policy.weights.cost import CostModel, WeightAccess, link_floor_seconds
+from overspill.policy.weights.layout import BlockPriority
 from overspill.policy.weights.placement import total_size
-from tests.policy.weights.test_placement import PCIE, llama_8b, plan, product
+from tests.support.weight_profiles import PCIE, gemm, llama_8b, plan
 
 
 def choose(profile, budget, machine=PCIE, host=1 << 50, ratio=0.706):
@@ -42,7 +42,7 @@ def test_no_more_is_packed_than_makes_all_resident():
     [
         (16 * GIB, 1, PCIE, 0.7),
         (8 * GIB, 8192, PCIE, 0.7),
-        (8 * GIB, 1, Machine.gpu(450e9), 0.7),
+        (8 * GIB, 1, CostModel.gpu(450e9), 0.7),
         (8 * GIB, 1, PCIE, 1.0),
     ],
     ids=["all fits", "long prefill", "coherent link", "nothing shrinks"],
@@ -60,10 +60,12 @@ def test_where_it_does_not_pay(budget, rows, machine, ratio):
 )
 def test_both_limits_hold(blocks, budget_share, host_share):
     profile = {
-        block: product(mib, priority=Priority.KEPT if kept and mib < 64 else Priority.ORDINARY)
+        block: gemm(
+            mib, priority=BlockPriority.KEPT if kept and mib < 64 else BlockPriority.ORDINARY
+        )
         for block, (mib, kept) in enumerate(blocks)
     }
-    profile[-1] = product(8, access=Access.UNKNOWN, operand=0)
+    profile[-1] = gemm(8, access=WeightAccess.UNKNOWN, operand=0)
     total, kept = total_size(profile), [b for b, use in profile.items() if not use.priority]
     budget = int(total * budget_share) + sum(profile[block].size for block in kept) + GRANULE
     chosen, raw = choose(profile, budget, host=int(total * host_share))

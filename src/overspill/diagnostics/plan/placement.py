@@ -9,20 +9,20 @@ from overspill.diagnostics.plan.job import JobKind, MemoryUse, PlanJob
 from overspill.diagnostics.plan.shape import ModelShape, PassSize, TokenSet, WeightRole, WeightShape
 from overspill.policy.platforms import Platform
 from overspill.policy.weights import disk_tier, layout, packing, placement
-from overspill.policy.weights.cost import Access, Machine, Plan, Profile
-from overspill.policy.weights.usage import Usage, guess_use
+from overspill.policy.weights.cost import CostModel, Profile, WeightAccess, WeightPlan
+from overspill.policy.weights.usage import AccessTracker, guess_use
 
 _DISK_HEAT = {WeightRole.EMBEDDING: disk_tier.TABLE_HEAT, WeightRole.EXPERTS: disk_tier.EXPERT_HEAT}
-_FIRST_GUESS = {WeightRole.EMBEDDING: Access.LOOKUP}
+_FIRST_GUESS = {WeightRole.EMBEDDING: WeightAccess.LOOKUP}
 _TOKENS_PER_PROMPT = 32  # An encoder is read this much less often than its decoder.
-_NO_DISK_TIER = disk_tier.Shelving(frozenset(), frozenset(), 0, 0)
+_NO_DISK_TIER = disk_tier.DiskTierPlan(frozenset(), frozenset(), 0, 0)
 
 
 class PlacedWeights(NamedTuple):
     blocks: dict[int, list[WeightShape]]  # These weights have backing buffers, of their `nbytes`.
     profile: Profile
-    plan: Plan
-    disk: disk_tier.Shelving = _NO_DISK_TIER
+    plan: WeightPlan
+    disk: disk_tier.DiskTierPlan = _NO_DISK_TIER
     packed_alone: Sequence[WeightShape] = ()
     on_disk: Sequence[WeightShape] = ()
 
@@ -56,9 +56,9 @@ def place_beside(
     return MemoryUse(fast, host, disk, outside_bytes=size - fast - slow)
 
 
-def cost_model_of(platform: Platform) -> Machine:
+def cost_model_of(platform: Platform) -> CostModel:
     """Return the cost model that the runtime plans with: its constants, and the link's speed."""
-    return (Machine.gpu if platform.has_gpu else Machine.cpu)(platform.link_bytes_per_second)
+    return (CostModel.gpu if platform.has_gpu else CostModel.cpu)(platform.link_bytes_per_second)
 
 
 def whole_size(shape: ModelShape) -> int:
@@ -92,16 +92,16 @@ def place(shape: ModelShape, job: PlanJob, platform: Platform) -> PlacedWeights 
     held = [
         replace(weight, nbytes=weight.packed_bytes) if index in disk.packed else weight
         for index, weight in enumerate(shape.weights)
-        if index not in disk.on_file
+        if index not in disk.on_disk
     ]
     budget, host_limit = job.budget - disk.scratch_bytes, job.host_limit - disk.buffer_bytes
     rest = _placed(held, replace(job, budget=budget, host_limit=host_limit), platform)
-    packed, on_disk = ([shape.weights[i] for i in sorted(s)] for s in (disk.packed, disk.on_file))
+    packed, on_disk = ([shape.weights[i] for i in sorted(s)] for s in (disk.packed, disk.on_disk))
     return rest._replace(disk=disk, packed_alone=packed, on_disk=on_disk)
 
 
-def _lay_out(weights: Sequence[WeightShape]) -> list[layout.Block]:
-    return layout.pack([weight.nbytes for weight in weights], [False] * len(weights))
+def _lay_out(weights: Sequence[WeightShape]) -> list[layout.WeightBlock]:
+    return layout.lay_out([weight.nbytes for weight in weights], [False] * len(weights))
 
 
 def _in_memory(shape: ModelShape, job: PlanJob, platform: Platform) -> PlacedWeights | None:
@@ -117,7 +117,7 @@ def _placed(weights: Sequence[WeightShape], job: PlanJob, platform: Platform) ->
     blocks = {n: [weights[index] for index in block.offsets] for n, block in enumerate(laid_out)}
     guess = {}
     for number, members in blocks.items():
-        accesses = [(w.nbytes, _FIRST_GUESS.get(w.role, Access.UNKNOWN)) for w in members]
+        accesses = [(w.nbytes, _FIRST_GUESS.get(w.role, WeightAccess.UNKNOWN)) for w in members]
         guess[number] = guess_use(laid_out[number], accesses)
     profile = _usage(blocks, job).profile(guess)
     for number, members in blocks.items():
@@ -129,9 +129,9 @@ def _placed(weights: Sequence[WeightShape], job: PlanJob, platform: Platform) ->
     return PlacedWeights(blocks, profile, plan)
 
 
-def _usage(blocks: dict[int, list[WeightShape]], job: PlanJob) -> Usage:
+def _usage(blocks: dict[int, list[WeightShape]], job: PlanJob) -> AccessTracker:
     """Return the accesses that the runtime would have seen in a prompt, and then in a token."""
-    usage = Usage()
+    usage = AccessTracker()
     prompt = PassSize(job.tokens, job.batch if job.kind is JobKind.GENERATE else job.tokens)
     for block, members in blocks.items():
         for weight in (weight for weight in members if not weight.is_quantized):
@@ -156,14 +156,14 @@ def _packed(placed: PlacedWeights, job: PlanJob, platform: Platform) -> PlacedWe
     return placed._replace(plan=plan) if is_worth else placed
 
 
-def _disk_plan(shape: ModelShape, job: PlanJob) -> disk_tier.Shelving | None:
+def _disk_plan(shape: ModelShape, job: PlanJob) -> disk_tier.DiskTierPlan | None:
     if not can_use_disk(shape, job):
         return None
     items = []
     for weight in shape.weights:
         size, heat = weight.nbytes, _DISK_HEAT.get(weight.role, 1.0)
-        needs_buffer = size < disk_tier.SMALLEST or weight.role is WeightRole.OTHER
+        needs_buffer = size < disk_tier.SMALLEST_ON_DISK or weight.role is WeightRole.OTHER
         packed = weight.packed_bytes if job.pack and not needs_buffer else 0
         scratch = 0 if weight.role is WeightRole.EMBEDDING else size
-        items.append(disk_tier.Item(size, packed or size, heat, scratch, needs_buffer))
+        items.append(disk_tier.DiskCandidate(size, packed or size, heat, scratch, needs_buffer))
     return disk_tier.choose(items, job.budget, job.host_limit)

@@ -12,7 +12,7 @@ from overspill.diagnostics.plan.placement import PlacedWeights, cost_model_of
 from overspill.diagnostics.plan.shape import ModelShape, PassSize, WeightRole
 from overspill.policy.platforms import USUAL_LAYER_SECONDS, Platform
 from overspill.policy.weights import packing
-from overspill.policy.weights.cost import PREFILL_ROWS, Access, Use, call_seconds
+from overspill.policy.weights.cost import PREFILL_ROWS, BlockUse, WeightAccess, pass_seconds
 
 DISK_BYTES_PER_SECOND = 1.28e9  # It is for weights that outgrow a GPU's host.
 _FLOAT32_SLOWDOWN = 10  # PyTorch leaves it off the tensor cores.
@@ -64,12 +64,12 @@ def time_pass(
     uses = {block: use for block, use in exact.items() if use.heat}
     # The cost model tests a placement with at least PREFILL_ROWS. Here the rows are known.
     inflation = max(1, PREFILL_ROWS / max(use.rows for use in uses.values()))
-    unscaled = replace(machine, rows_per_pass=machine.rows_per_pass * inflation)
+    unscaled = replace(machine, rows_per_read=machine.rows_per_read * inflation)
     served = packing.as_served(uses, plan.packed)
     crossing = 0.0
     for block, use in served.items():
         is_reread = use.is_reread and not machine.can_stage(use, plan.ring_bytes)
-        passes = machine.passes(use.rows) if is_reread else 1
+        passes = machine.rereads(use.rows) if is_reread else 1
         crossing += (use.size - plan.fast_bytes[block]) * use.heat * passes / link
 
     from_disk = forward.read_bytes(placed.on_disk)
@@ -83,18 +83,18 @@ def time_pass(
         Bottleneck.LINK: crossing + from_disk / link,
         Bottleneck.DISK: from_disk / DISK_BYTES_PER_SECOND,
     }
-    return PassTime(max(call_seconds(served, plan, unscaled, in_turn), *busy.values()), busy)
+    return PassTime(max(pass_seconds(served, plan, unscaled, in_turn), *busy.values()), busy)
 
 
-def _exact_use(shape: ModelShape, placed: PlacedWeights, block: int, forward: PassSize) -> Use:
+def _exact_use(shape: ModelShape, placed: PlacedWeights, block: int, forward: PassSize) -> BlockUse:
     """Return a block's use without the planner's rounding, and with what quantized kernels read."""
     use, members = placed.profile[block], placed.blocks[block]
     largest = max(members, key=lambda weight: weight.nbytes)
     rows = max(1, round(forward.rows(largest) * largest.share))
     use = replace(use, heat=forward.read_bytes(members) / use.size, rows=rows)
     rereads = shape.kernels_reread if largest.is_quantized else largest.role is WeightRole.EXPERTS
-    if rereads and use.access is not Access.GEMM:  # A GEMM too large to stage does so too.
-        return replace(use, access=Access.GEMM, operand=placed.plan.ring_bytes + 1)
+    if rereads and use.access is not WeightAccess.GEMM:  # A GEMM too large to stage does so too.
+        return replace(use, access=WeightAccess.GEMM, operand=placed.plan.ring_bytes + 1)
     return use
 
 
@@ -109,6 +109,6 @@ def _host_seconds(shape: ModelShape, placed: PlacedWeights, forward: PassSize) -
             seconds += _COUNTING_SECONDS if is_stacked else weight.share * _OVERRIDE_SECONDS
     for block, use in placed.profile.items():
         spills = placed.plan.fast_bytes[block] < placed.plan.packed.get(block, use.size)
-        if spills and use.access is Access.GEMM:
+        if spills and use.access is WeightAccess.GEMM:
             seconds += sum(_STAGING_SECONDS for _ in filter(forward.rows, placed.blocks[block]))
     return seconds + sum(_UNPACKING_SECONDS for _ in filter(forward.rows, placed.packed))

@@ -54,7 +54,7 @@ def predict(shape: ModelShape, job: PlanJob, platform: Platform) -> Forecast | N
     backward = backward.with_traffic(traffic, launching * job.checkpointing)
     written = parts["optimizer"].slow_bytes + parts["weights"].slow_bytes * is_full
     stepping = _duplex(written + 3 * gradients, written + gradients) / link
-    stepping /= cost_model_of(platform).in_place_efficiency
+    stepping /= cost_model_of(platform).zero_copy_efficiency
 
     busy = {bound: forward.busy[bound] + backward.busy[bound] for bound in forward.busy}
     busy[Bottleneck.LINK] += stepping

@@ -1,83 +1,84 @@
-"""Which weights go without a raw home, in a model that outgrows both the budget and the host limit.
+"""This module chooses the weights that get no backing buffer, if a model outgrows both limits.
 
-Dense matrices are packed first. What still does not fit stays in its file: whatever a call reads
-least of, and then dense matrices from all along the call, so that the disk never has to wait.
+Dense matrices are packed first. What still does not fit stays on disk: whatever a forward pass
+reads least of, and then dense matrices from all along the pass, so that the disk is never idle.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from overspill._base.sizes import GRANULE, MIB, round_up
 from overspill.policy.weights import layout
 
 LEAST_BUFFER = GRANULE
-SMALLEST = MIB
-"""A smaller weight always has a home."""
+SMALLEST_ON_DISK = MIB
+"""A smaller weight always has a backing buffer."""
 TABLE_HEAT, EXPERT_HEAT = 2.0**-10, 2.0**-3
 _MOST_BUFFER = 256 * MIB
 _SCRATCH_SIZES_TRIED = 4
 
 
-class Item(NamedTuple):
+class DiskCandidate(NamedTuple):
     size: int
     packed_size: int
-    """`size`, if it is not to be packed."""
+    """This equals `size` if the weight is not to be packed."""
     heat: float = 1.0
-    """The share of it that a token reads."""
+    """A token reads this share of it."""
     scratch: int = 0
-    """What reading it without a home needs."""
-    needs_home: bool = False
+    """Reading it from the disk tier needs this much scratch."""
+    needs_buffer: bool = False
     is_kept: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Shelving:
+class DiskTierPlan(NamedTuple):
+    """This names weights by index. Scratch takes budget, and the read-ahead buffer host RAM."""
+
     packed: frozenset[int]
-    on_file: frozenset[int]
-    """Both by index among the items."""
+    on_disk: frozenset[int]
     scratch_bytes: int
-    """Of the budget."""
     buffer_bytes: int
-    """Of the host limit, for reading ahead."""
 
 
-def choose(items: Sequence[Item], budget: int, host_limit: int) -> Shelving | None:
-    """Return what makes a token read least from disk, or None if nothing fits."""
+def choose(items: Sequence[DiskCandidate], budget: int, host_limit: int) -> DiskTierPlan | None:
+    """Return the plan that makes a token read least from disk, or None if nothing fits."""
 
-    def cost(shelving: Shelving) -> tuple[float, int]:
-        return sum(items[i].size * items[i].heat for i in shelving.on_file), shelving.scratch_bytes
+    def cost(plan: DiskTierPlan) -> tuple[float, int]:
+        return sum(items[i].size * items[i].heat for i in plan.on_disk), plan.scratch_bytes
 
     if host_limit < LEAST_BUFFER:
         return None
     kept = _in_blocks([item.size for item in items if item.is_kept])
-    needs = {round_up(item.scratch, GRANULE) for item in items if not item.needs_home}
+    needs = {round_up(item.scratch, GRANULE) for item in items if not item.needs_buffer}
     sizes = sorted({max(GRANULE, n) for n in needs if n + kept + GRANULE <= budget}, reverse=True)
     # One outsized matrix, such as an output layer, may take more scratch than it saves.
     found = (_with_scratch(items, s, budget, host_limit) for s in sizes[:_SCRATCH_SIZES_TRIED])
     return min(filter(None, found), key=cost, default=None)
 
 
-def _with_scratch(items: Sequence[Item], scratch: int, budget: int, host: int) -> Shelving | None:
+def _with_scratch(
+    items: Sequence[DiskCandidate], scratch: int, budget: int, host: int
+) -> DiskTierPlan | None:
     buffer = max(LEAST_BUFFER, min(_MOST_BUFFER, host // 8) // GRANULE * GRANULE)
     ring = max(GRANULE, min(2 * scratch, (budget - scratch) // 4))
     room = (budget - scratch - ring + host - buffer) // GRANULE * GRANULE
-    free = [i for i, item in enumerate(items) if not item.needs_home and item.scratch <= scratch]
+    free = [i for i, item in enumerate(items) if not item.needs_buffer and item.scratch <= scratch]
     excess = _in_blocks([item.size for item in items]) - room
     while True:
-        packed, on_file = _save(items, free, excess)
-        held = (i for i in range(len(items)) if i not in on_file)
+        packed, on_disk = _save(items, free, excess)
+        held = (i for i in range(len(items)) if i not in on_disk)
         sizes = [items[i].packed_size if i in packed else items[i].size for i in held]
         if (over := _in_blocks(sizes) - room) <= 0:
-            return Shelving(frozenset(packed), frozenset(on_file), scratch, buffer)
-        if len(on_file) == len(free):
+            return DiskTierPlan(frozenset(packed), frozenset(on_disk), scratch, buffer)
+        if len(on_disk) == len(free):
             return None
         excess += over  # blocks are rounded up to whole pages
 
 
-def _save(items: Sequence[Item], free: list[int], excess: int) -> tuple[set[int], set[int]]:
-    """Those to pack, and those to leave in their files."""
-    packed, on_file = set(), set[int]()
+def _save(
+    items: Sequence[DiskCandidate], free: list[int], excess: int
+) -> tuple[set[int], set[int]]:
+    """Return the weights to pack, and those to leave on disk, to save `excess` bytes."""
+    packed, on_disk = set(), set[int]()
     for index in sorted(free, key=lambda index: -items[index].size):
         if excess > 0 and (saved := items[index].size - items[index].packed_size) > 0:
             packed.add(index)
@@ -88,12 +89,12 @@ def _save(items: Sequence[Item], free: list[int], excess: int) -> tuple[set[int]
         for part in ([i for i in group if i not in packed], [i for i in group if i in packed]):
             chosen = _spread({index: items[index].packed_size for index in part}, excess)
             excess -= sum(items[index].packed_size for index in chosen)
-            on_file.update(chosen)
-    return packed - on_file, on_file
+            on_disk.update(chosen)
+    return packed - on_disk, on_disk
 
 
 def _spread(sizes: dict[int, int], excess: int) -> list[int]:
-    """At least `excess` bytes of them, or all, at an even pace."""
+    """Choose at least `excess` bytes of the weights, or all of them, evenly spaced."""
     total, passed, taken, chosen = sum(sizes.values()), 0, 0, []
     for index, size in sizes.items():
         passed += size
@@ -104,4 +105,4 @@ def _spread(sizes: dict[int, int], excess: int) -> list[int]:
 
 
 def _in_blocks(sizes: Sequence[int]) -> int:
-    return sum(block.size for block in layout.pack(sizes, [False] * len(sizes)))
+    return sum(block.size for block in layout.lay_out(sizes, [False] * len(sizes)))

@@ -1,4 +1,4 @@
-"""Packing weights into blocks, the buffers that the planner places."""
+"""This module lays weights out in blocks, each of which is one backing buffer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,20 +10,20 @@ SMALL_WEIGHT = 128 * KIB
 _TOLERATED_WASTE = 1 / 32
 
 
-class Priority(IntEnum):
-    """The order in which blocks claim fast memory, before their use is considered."""
+class BlockPriority(IntEnum):
+    """Blocks claim fast memory in this order, before their use is considered."""
 
     KEPT = 0
     SMALL = 1
-    """Norms, biases and the like: in place, each would cost a trip over the link for few bytes."""
+    """These are norms, biases and the like. Each would cost a trip over the link for few bytes."""
     ORDINARY = 2
 
 
 @dataclass(slots=True)
-class Block:
-    priority: Priority
+class WeightBlock:
+    priority: BlockPriority
     offsets: dict[int, int] = field(default_factory=dict)
-    """Where each weight starts, by its index in what was given to `pack`."""
+    """Each weight starts here. The key is its index among those that were laid out."""
     used: int = 0
 
     @property
@@ -31,18 +31,21 @@ class Block:
         return round_up(self.used, GRANULE)
 
 
-def pack(sizes: Sequence[int], kept: Sequence[bool]) -> list[Block]:
+def priority_for(size: int) -> BlockPriority:
+    return BlockPriority.SMALL if size < SMALL_WEIGHT else BlockPriority.ORDINARY
+
+
+def lay_out(sizes: Sequence[int], kept: Sequence[bool]) -> list[WeightBlock]:
     """Lay weights out in order, neighbours sharing a block until it nearly fills its pages."""
-    blocks: list[Block] = []
-    open_blocks: dict[Priority, Block] = {}
+    blocks: list[WeightBlock] = []
+    open_blocks: dict[BlockPriority, WeightBlock] = {}
     for index, (size, keep) in enumerate(zip(sizes, kept, strict=True)):
-        priority = Priority.SMALL if size < SMALL_WEIGHT else Priority.ORDINARY
-        priority = Priority.KEPT if keep else priority
+        priority = BlockPriority.KEPT if keep else priority_for(size)
         # A large weight stands alone, so that a neighbour's use does not decide its place.
         alone = size * _TOLERATED_WASTE >= GRANULE / 2
         block = None if alone else open_blocks.pop(priority, None)
         if block is None:
-            blocks.append(block := Block(priority))
+            blocks.append(block := WeightBlock(priority))
         block.offsets[index] = round_up(block.used, ALIGNMENT)
         block.used = block.offsets[index] + size
         if not alone and block.size - block.used > block.size * _TOLERATED_WASTE:

@@ -1,7 +1,7 @@
-"""Which blocks to serve from packed copies.
+"""This module chooses the blocks to serve from packed copies.
 
-A packed block costs time to unpack at every use, and host RAM for its raw home. So it is chosen
-only for calls that the link holds up, and for no more blocks than it takes to make all resident.
+A packed block costs time to unpack at every use, and host RAM for its backing buffer. So packing is
+only for passes that the link holds up, and for no more blocks than it takes to make all resident.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,15 @@ from itertools import accumulate
 
 from overspill._base.sizes import GRANULE, round_up
 from overspill.policy.weights import placement
-from overspill.policy.weights.cost import Access, Machine, Plan, Profile, Use, call_seconds
-from overspill.policy.weights.layout import Priority
+from overspill.policy.weights.cost import (
+    BlockUse,
+    CostModel,
+    Profile,
+    WeightAccess,
+    WeightPlan,
+    pass_seconds,
+)
+from overspill.policy.weights.layout import BlockPriority
 
 _MOST_HOST_PER_MODEL = 1.25
 _LEAST_GAIN = 0.1
@@ -21,10 +28,14 @@ _PINNING_COST = 15  # against a fetch of the same bytes
 
 
 def choose(
-    profile: Profile, sizes: Mapping[int, int], raw: Plan, budget: int, machine: Machine, host: int
-) -> Plan:
-    """Return `raw`, or a plan that is clearly faster. `sizes` has the packed size of each block
-    that can be packed, and `host` is the most RAM to pin."""
+    profile: Profile,
+    sizes: Mapping[int, int],
+    raw: WeightPlan,
+    budget: int,
+    machine: CostModel,
+    host: int,
+) -> WeightPlan:
+    """Return `raw` or a clearly faster plan, given the packed `sizes` and the `host` limit."""
     host = min(host, int(placement.total_size(profile) * _MOST_HOST_PER_MODEL))
     paying = [block for block in sizes if _pays(profile[block], sizes[block], machine)]
     operands = sorted({round_up(profile[block].operand, GRANULE) for block in paying}, reverse=True)
@@ -39,10 +50,12 @@ def choose(
     return best
 
 
-def worth_switching(profile: Profile, now: Plan, then: Plan, machine: Machine) -> bool:
-    """For plans of which one at least packs."""
+def worth_switching(
+    profile: Profile, now: WeightPlan, then: WeightPlan, machine: CostModel
+) -> bool:
+    """Return whether switching repays its cost, where at least one of the plans packs."""
 
-    def raw_bytes(plan: Plan, block: int) -> int:
+    def raw_bytes(plan: WeightPlan, block: int) -> int:
         return 0 if block in plan.packed else plan.fast_bytes[block]
 
     moved = sum(abs(raw_bytes(now, block) - raw_bytes(then, block)) for block in profile)
@@ -55,33 +68,35 @@ def worth_switching(profile: Profile, now: Plan, then: Plan, machine: Machine) -
     return placement.repays(seconds(profile, now, machine), seconds(profile, then, machine), cost)
 
 
-def seconds(profile: Profile, plan: Plan, machine: Machine) -> float:
-    """Of the lightest call that was seen lately, which is the one that the link holds up most."""
+def seconds(profile: Profile, plan: WeightPlan, machine: CostModel) -> float:
+    """Return the time of the lightest recent pass, which is the one the link holds up most."""
     work = sum(use.size * use.heat * use.fewest_rows for use in profile.values())
     served = as_served(profile, plan.packed)
-    return call_seconds(served, plan, machine, work / machine.row_bytes_per_second)
+    return pass_seconds(served, plan, machine, work / machine.row_bytes_per_second)
 
 
-def host_bytes(profile: Profile, plan: Plan) -> int:
+def host_bytes(profile: Profile, plan: WeightPlan) -> int:
     return placement.spilled_bytes(profile, plan) + sum(plan.packed.values())
 
 
-def _pays(use: Use, packed_size: int, machine: Machine) -> bool:
-    if use.access is not Access.GEMM or use.priority is not Priority.ORDINARY:
+def _pays(use: BlockUse, packed_size: int, machine: CostModel) -> bool:
+    if use.access is not WeightAccess.GEMM or use.priority is not BlockPriority.ORDINARY:
         return False
     saved = use.operand * (1 - packed_size / use.size) / machine.link_bytes_per_second
     return saved > machine.unpack_seconds(use.operand)
 
 
 def _plans(
-    profile: Profile, sizes: Mapping[int, int], scratch: int, budget: int, machine: Machine
-) -> Iterator[Plan]:
-    """With ever fewer blocks packed. The largest operands save most for each launch."""
+    profile: Profile, sizes: Mapping[int, int], scratch: int, budget: int, machine: CostModel
+) -> Iterator[WeightPlan]:
+    """Yield plans that pack ever fewer blocks. The largest operands save most for each launch."""
     room = budget - scratch
     if room < placement.least_budget(profile):
         return
     blocks = sorted(sizes, key=lambda block: -profile[block].operand)
-    excess = sum(use.size for use in profile.values() if use.access is not Access.LOOKUP) - room
+    excess = (
+        sum(use.size for use in profile.values() if use.access is not WeightAccess.LOOKUP) - room
+    )
     savings = accumulate(profile[block].size - sizes[block] for block in blocks)
     needed = min(len(blocks), 1 + sum(saved < excess for saved in savings))
     for count in dict.fromkeys(max(1, round(needed * share)) for share in _SHARES_TRIED):
@@ -89,16 +104,16 @@ def _plans(
 
 
 def place(
-    profile: Profile, packed: Mapping[int, int], scratch: int, budget: int, machine: Machine
-) -> Plan:
-    """The best placement, once it is settled what is packed."""
+    profile: Profile, packed: Mapping[int, int], scratch: int, budget: int, machine: CostModel
+) -> WeightPlan:
+    """Return the best plan, once it is settled what is packed."""
     room = max(0, budget - scratch)
     plan = placement.plan_placement(as_served(profile, packed), room, lambda: machine)
     return replace(plan, packed=packed, scratch_bytes=scratch)
 
 
 def as_served(profile: Profile, packed: Mapping[int, int]) -> Profile:
-    def shrunk(use: Use, size: int) -> Use:
+    def shrunk(use: BlockUse, size: int) -> BlockUse:
         return replace(
             use, size=size, operand=-(-use.operand * size // use.size), raw_size=use.size
         )

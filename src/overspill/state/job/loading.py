@@ -16,13 +16,13 @@ from overspill.state.job.schema import ItemSpec
 from overspill.state.job.tensors import TensorItem, new_tensor
 from overspill.torch import compat
 from overspill.torch.compat import state_dicts
-from overspill.torch.disk_tier.tensor import Shelved
+from overspill.torch.disk_tier.tensor import DiskTierTensor
 from overspill.torch.storage import is_plain, layout_of, storage_key
 
 
 def is_same_view(one: Any, other: Any) -> bool:
     """Return whether they are two tensors with exactly the same elements."""
-    if not all(isinstance(each, Shelved) or is_plain(each) for each in (one, other)):
+    if not all(isinstance(each, DiskTierTensor) or is_plain(each) for each in (one, other)):
         return False
     first, second = ((_memory_key(each), each.dtype, layout_of(each)) for each in (one, other))
     return first == second
@@ -106,4 +106,4 @@ def _drop_pages(tensor: torch.Tensor) -> None:
 
 
 def _memory_key(tensor: torch.Tensor) -> int:
-    return id(tensor.contents) if isinstance(tensor, Shelved) else storage_key(tensor)
+    return id(tensor.contents) if isinstance(tensor, DiskTierTensor) else storage_key(tensor)

@@ -13,7 +13,7 @@ from overspill.state.job.footprints import Footprint, overlapping_groups
 from overspill.state.job.items import ByteRange, StateItem, covering_block
 from overspill.state.job.schema import ItemSpec, expect
 from overspill.torch import compat
-from overspill.torch.disk_tier.tensor import Shelved
+from overspill.torch.disk_tier.tensor import DiskTierTensor
 from overspill.torch.storage import is_plain, span, storage_key
 from overspill.torch.weights.registry import WEIGHTS
 
@@ -24,7 +24,7 @@ class TensorItem(StateItem):
     value: torch.Tensor
 
     def __init__(self, tensor: torch.Tensor, name: str, axes: tuple[int, ...] = ()) -> None:
-        is_on_disk, is_cuda = isinstance(tensor, Shelved), tensor.is_cuda
+        is_on_disk, is_cuda = isinstance(tensor, DiskTierTensor), tensor.is_cuda
         if not (is_cuda or tensor.is_cpu) or not (is_on_disk or is_plain(tensor)):
             raise ArgumentError(
                 f"Cannot save {name!r}, a {type(tensor).__name__} ({tensor.layout}) on "
@@ -47,7 +47,7 @@ class TensorItem(StateItem):
 
     def is_paged(self) -> bool:
         """Return whether a pager or another library owns its memory, which cannot be resized."""
-        if isinstance(self.value, Shelved) or not self.value.untyped_storage().resizable():
+        if isinstance(self.value, DiskTierTensor) or not self.value.untyped_storage().resizable():
             return True
         return storage_key(self.value) in WEIGHTS
 
@@ -76,12 +76,14 @@ class TensorItem(StateItem):
 
     def identity(self) -> object:
         tensor = self.value
-        start = self.footprint().address if isinstance(tensor, Shelved) else self._address
+        start = self.footprint().address if isinstance(tensor, DiskTierTensor) else self._address
         return start or id(self), tensor.dtype, tensor.shape, tensor.stride()
 
     def footprint(self) -> Footprint:
         view, address = self._view(), self._address
-        if isinstance(view, Shelved):  # A tensor on disk gets a range beyond all real addresses.
+        if isinstance(
+            view, DiskTierTensor
+        ):  # A tensor on disk gets a range beyond all real addresses.
             address = (id(view.contents) << 64) + _byte_offset(view)
         return Footprint(address, view.itemsize, self.spec.shape, byte_strides(view))
 

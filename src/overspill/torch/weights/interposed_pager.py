@@ -15,8 +15,8 @@ from overspill.memory.address_space import Extent
 from overspill.memory.budget import ClientCounters
 from overspill.memory.interposed import InterposedSpace, Span, anything_spills
 from overspill.policy.weights import ownership, packing, placement
-from overspill.policy.weights.cost import Access, Machine, Plan
-from overspill.policy.weights.layout import SMALL_WEIGHT, Block, Priority
+from overspill.policy.weights.cost import CostModel, WeightAccess, WeightPlan
+from overspill.policy.weights.layout import SMALL_WEIGHT, BlockPriority, WeightBlock
 from overspill.policy.weights.order import OrderPredictor
 from overspill.policy.weights.usage import guess_use
 from overspill.torch.backends import Backend
@@ -30,7 +30,7 @@ from overspill.torch.weights.weight import Weight
 from overspill.torch.weights.write_tracking import LaunchTracker
 
 # Measuring would take memory that the program has. Only the proportions matter to the plan.
-MACHINE = Machine.gpu(50e9)
+MACHINE = CostModel.gpu(50e9)
 _TOLERANCE = 1 / 64  # of the capacity
 _FIRST_TOLERATED_WASTE = 1 / 16
 _MOST_OF_HOST_LIMIT = 3 / 4  # the rest is for what the program allocates next
@@ -88,13 +88,13 @@ class InterposedPager:
         if new:
             self._planner.drop_copies()  # the first plan for a new set of weights is raw
             self._make_blocks(new)
-            self._operands += (weight for weight in new if new[weight] is Access.GEMM)
+            self._operands += (weight for weight in new if new[weight] is WeightAccess.GEMM)
             self._prefetcher.order = OrderPredictor([weight.extent for weight in self._operands])
             self._empty_idle_cache()
             guess = self._planner.guess
             self._planner.apply(placement.plan_placement(guess, self._share(), lambda: MACHINE))
         elif not self._planner.weights:
-            self._planner.apply(Plan({}))
+            self._planner.apply(WeightPlan({}))
 
     def _new_weight(self, found: WeightStorage) -> Weight | None:
         storage = found.storage
@@ -111,20 +111,20 @@ class InterposedPager:
         weakref.finalize(storage, self._note_death, id(storage), weight).atexit = False
         return weight
 
-    def _make_blocks(self, accesses: dict[Weight, Access]) -> None:
+    def _make_blocks(self, accesses: dict[Weight, WeightAccess]) -> None:
         weights = list(accesses)
         shares = [self._spans[weight].pages for weight in weights]
         held = {page for block in self._blocks.values() for page in block.pages}
         sizes = {page: page.size for share in shares for page in share if page not in held}
-        for holding in ownership.divide(shares, sizes):
-            block, members = next(self._block_numbers), [weights[i] for i in holding.weights]
+        for group in ownership.divide(shares, sizes):
+            block, members = next(self._block_numbers), [weights[i] for i in group.weights]
             for weight in members:
                 weight.block = block
-            span = self._blocks[block] = self._space.claim(holding.pages)
+            span = self._blocks[block] = self._space.claim(group.pages)
             reads = [(weight.nbytes, accesses[weight]) for weight in members]
-            use = guess_use(Block(holding.priority, used=span.size), reads)
+            use = guess_use(WeightBlock(group.priority, used=span.size), reads)
             if all(weight.nbytes < SMALL_WEIGHT for weight in members):
-                use = replace(use, priority=Priority.SMALL)
+                use = replace(use, priority=BlockPriority.SMALL)
             self._planner.guess[block] = use
 
     def _note_death(self, key: int, weight: Weight) -> None:
@@ -180,7 +180,7 @@ class InterposedPager:
                 self._prefetcher.reschedule(lambda: self._shed(now, excess))
         self._polled = (account.allocated_bytes, account.budget_bytes, account.moved_pages)
 
-    def _shed(self, now: Plan, excess: int) -> None:
+    def _shed(self, now: WeightPlan, excess: int) -> None:
         guess = self._planner.guess
         seen = self._planner.profile() if self._planned_share else guess
         profile = {block: seen[block] for block in guess}

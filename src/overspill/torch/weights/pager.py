@@ -14,7 +14,7 @@ from overspill._base.sizes import GRANULE, MIB, format_size, round_up
 from overspill.memory import tracing
 from overspill.memory.space import OwnedSpace
 from overspill.policy.weights import placement
-from overspill.policy.weights.cost import Access, Machine, Plan, Profile, Use
+from overspill.policy.weights.cost import BlockUse, CostModel, Profile, WeightAccess, WeightPlan
 from overspill.policy.weights.order import OrderPredictor
 from overspill.torch import pointers
 from overspill.torch.backends import Backend
@@ -62,14 +62,15 @@ class WeightPager:
             space.budget.exposed = self._exposed_weights
         _open_pagers.add(self)
 
-    def machine(self) -> Machine:
+    def machine(self) -> CostModel:
         return self.backend.machine(self.space)
 
-    def plan(self, profile: Profile) -> Plan:
+    def plan(self, profile: Profile) -> WeightPlan:
         """Return the best raw plan for the weights' share."""
         if not self.backend.can_stage:
             profile = {
-                b: Use(u.size, u.priority, Access.UNKNOWN, u.heat) for b, u in profile.items()
+                b: BlockUse(u.size, u.priority, WeightAccess.UNKNOWN, u.heat)
+                for b, u in profile.items()
             }
         host_limit = self.space.budget.host_limit
         return placement.plan_placement(profile, self.share, self.machine, host_limit)
@@ -84,7 +85,7 @@ class WeightPager:
         remove.atexit = False
         self.backend.when_moved(contents, remove)
 
-    def start(self, guess: Profile, plan: Plan, operands: list[Weight]) -> None:
+    def start(self, guess: Profile, plan: WeightPlan, operands: list[Weight]) -> None:
         """Begin paging, with a guess at the blocks' use and at the order of the GEMMs' operands."""
         self.planner.guess, self.planner.planned_for = dict(guess), guess
         self.prefetcher.order = OrderPredictor([weight.extent for weight in operands])
@@ -138,7 +139,9 @@ class WeightPager:
 
     def last_pass_bytes(self) -> int:
         """Return the weight bytes that the latest pass read, as far as can be known."""
-        unknown = (u.size for u in self.planner.profile().values() if u.access is Access.UNKNOWN)
+        unknown = (
+            u.size for u in self.planner.profile().values() if u.access is WeightAccess.UNKNOWN
+        )
         return sum(read.size for read in set(self.prefetcher.order.trace)) + sum(unknown)
 
     def _between_passes(self, is_due: bool) -> None:

@@ -15,7 +15,7 @@ from overspill._base.sizes import format_size
 from overspill.memory.address_space import Allocation, Resident
 from overspill.memory.native import FastTierFullError
 from overspill.policy.weights import packing, placement
-from overspill.policy.weights.cost import Machine, Plan, Profile, Use
+from overspill.policy.weights.cost import BlockUse, CostModel, Profile, WeightPlan
 from overspill.torch.backends import return_freed_memory
 from overspill.torch.packing.form import load_codec, warn_unpacked
 from overspill.torch.weights.experts import StackedExperts, hottest_pages
@@ -33,14 +33,14 @@ class Planner:
         self,
         prefetcher: Prefetcher,
         blocks: Mapping[int, Allocation],
-        machine: Callable[[], Machine],
+        machine: Callable[[], CostModel],
         may_move: Callable[[], bool],
         *,
         may_pack: bool,
     ) -> None:
         """`blocks` is a live view of each block's backing buffer."""
         self.weights: set[Weight] = set()
-        self.guess: dict[int, Use] = {}
+        self.guess: dict[int, BlockUse] = {}
         """This is each block's use, as guessed from shapes before any pass."""
         self.planned_for: Profile = {}
         """A replan is skipped while the profile is still this one."""
@@ -63,13 +63,13 @@ class Planner:
         """Return each block's use, as the passes have shown it."""
         return self._prefetcher.usage.profile(self.live_guess())
 
-    def current_plan(self) -> Plan:
+    def current_plan(self) -> WeightPlan:
         held = {**self._blocks, **self._copies.allocations}
         resident = dict.fromkeys(self.guess, 0) | {
             b: a.size - a.slow_bytes for b, a in held.items()
         }
         packed = {block: copy.size for block, copy in self._copies.allocations.items()}
-        return Plan(resident, self._space.ring_bytes, packed, self._copies.scratch.size)
+        return WeightPlan(resident, self._space.ring_bytes, packed, self._copies.scratch.size)
 
     def routed_experts(self) -> dict[int, StackedExperts]:
         stacks = self._prefetcher.experts.items()
@@ -96,7 +96,9 @@ class Planner:
             self._copies.keep_only(set())
             self._copies.scratch.resize(0)
 
-    def improve(self, profile: Profile, raw: Plan, share: int, host_limit: int | None) -> bool:
+    def improve(
+        self, profile: Profile, raw: WeightPlan, share: int, host_limit: int | None
+    ) -> bool:
         """Switch to the plan `raw`, or to a packed one, if that repays the move.
 
         Return whether it did. With no `host_limit`, nothing is packed.
@@ -117,7 +119,7 @@ class Planner:
             _log.info("The weights stay where they are, since no plan repays its move.")
         return is_better
 
-    def apply(self, plan: Plan) -> None:
+    def apply(self, plan: WeightPlan) -> None:
         """Evict and promote pages as the plan says, and make its packed copies."""
         self._prefetcher.invalidate()
         self._copies.keep_only(plan.packed.keys())
@@ -141,7 +143,7 @@ class Planner:
                 self._copies.keep_only(set())
         self.planned_for, self.is_due = planned_for, False
 
-    def place(self, plan: Plan) -> None:
+    def place(self, plan: WeightPlan) -> None:
         """Move the pages of the buffers and of the copies that exist.
 
         The plan says how much of the experts is resident, and the router's choices say which.
@@ -184,13 +186,13 @@ class Planner:
             self.planned_for = {}
 
     def _choose_packing(
-        self, profile: Profile, now: Plan, raw: Plan, share: int, host_limit: int
-    ) -> Plan:
+        self, profile: Profile, now: WeightPlan, raw: WeightPlan, share: int, host_limit: int
+    ) -> WeightPlan:
         copies, backend, candidates = self._copies, self._prefetcher.backend, self._candidates()
         spare_ram = int(read_ram().available * DEFAULT_PINNED_SHARE)
         host_limit = min(host_limit, packing.host_bytes(profile, now) + spare_ram)
 
-        def choose() -> Plan:
+        def choose() -> WeightPlan:
             sizes = {b: copies.size_of(b, candidates[b]) for b in profile if b in candidates}
             return packing.choose(profile, sizes, raw, share, self._machine(), host_limit)
 
@@ -228,7 +230,7 @@ class Planner:
 
         return self._copies.candidates(list(self.weights), may_copy)
 
-    def _pack(self, plan: Plan) -> None:
+    def _pack(self, plan: WeightPlan) -> None:
         candidates, now = self._candidates(), self._copies.writes.now()
         self._space.drain()
         self._copies.scratch.resize(plan.scratch_bytes)

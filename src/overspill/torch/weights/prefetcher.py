@@ -17,7 +17,7 @@ from overspill.memory.address_space import AddressSpace, Extent
 from overspill.memory.native import BusyError
 from overspill.memory.pipeline import Pipeline
 from overspill.policy.weights.order import OrderPredictor
-from overspill.policy.weights.usage import Usage
+from overspill.policy.weights.usage import AccessTracker
 from overspill.torch import compat
 from overspill.torch.backends import Backend
 from overspill.torch.storage import bytes_at, elements_spanned, span
@@ -44,7 +44,7 @@ class Prefetcher:
         """`between_passes` may replan. It is told whether the access counts make that due."""
         self.space, self.backend, self.copies = space, backend, copies
         self.pipeline = Pipeline(space)
-        self.usage = Usage()
+        self.usage = AccessTracker()
         self.order: OrderPredictor[Extent] = OrderPredictor([])
         self.experts: dict[int, StackedExperts] = {}
         """These are the stacked expert weights, by block."""
