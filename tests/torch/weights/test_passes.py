@@ -21,7 +21,7 @@ PACKAGE = str(Path(overspill.__file__).parent)
 @pytest.fixture(params=[True, False], ids=["packed", "raw"])
 def settled(request, packing_device):
     """A model that stages weights, and has replanned twice."""
-    share = 0.54 if packing_device == "cuda" else 0.45  # the test double packs to half
+    share = 0.54 if packing_device == "cuda" else 0.51  # the test double packs to half
     plain, paged, inputs = packed_pair(packing_device, share, pack=request.param)
     assert_same_calls(plain, paged, inputs, calls=3)
     assert bool(overspill.stats(paged).packed_bytes) == request.param

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from overspill._base.errors import OverspillError, UnsupportedError
 from overspill._base.ram import read_ram
 from overspill._base.sizes import MIB
-from overspill.machine import live, pcie, wiring
+from overspill.machine import coherency, live, pcie
 from overspill.machine.facts import Facts, GpuFacts
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.quick_facts import VISIBLE
@@ -50,7 +50,7 @@ class LocalMachine:
                 f"may be off by a factor of two or more. {_GIVE_A_PLATFORM}, to plan for a GPU."
             )
             return _cpu(CpuBackend(spill.choose_folder(None)), getattr(torch, dtype))
-        if wiring.is_integrated(self.gpu):
+        if coherency.is_integrated(self.gpu):
             raise UnsupportedError(
                 f"The {self.gpu.name} shares the CPU's memory, so there is nothing to page to, "
                 f"and a model runs if it fits the RAM. {_GIVE_A_PLATFORM}, to plan for another."
@@ -81,7 +81,7 @@ class LocalMachine:
 
 def _from_datasheets(gpu: GpuFacts, facts: Facts) -> tuple[Platform, str]:
     """Return the nearest known platform, with NVML's figures in place of its own, and its name."""
-    is_coherent, name = bool(wiring.is_coherent(gpu, facts)), gpu.name or "GPU"
+    is_coherent, name = bool(coherency.is_coherent(gpu, facts)), gpu.name or "GPU"
     nearest = "gh200" if is_coherent else "pcie5" if (gpu.max_generation or 5) > 4 else "pcie4"
     like = PLATFORMS[next((key for key in PLATFORMS if key in name.lower()), nearest)]
     link = pcie.link_of(gpu, facts)
