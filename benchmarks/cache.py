@@ -1,4 +1,4 @@
-"""One token of Llama 3 8B's shape over a cache of 4 x 16,000 tokens, with the weights resident.
+"""Time a token of Llama 3 8B's shape over a cache of 4 x 16,000 tokens, with resident weights.
 
 Usage: python benchmarks/cache.py [host]
 

@@ -1,4 +1,4 @@
-"""Steps of 8,192 tokens: a full fine-tune of Llama 3.2 3B's shape, and LoRA on Llama 3 8B's.
+"""Time steps of 8,192 tokens: a full fine-tune of Llama 3.2 3B's shape, and LoRA on the 8B's.
 
 Usage: python benchmarks/training.py [full] [peers] [lora]
        overspill run --budget 26GB -- python benchmarks/training.py plain
@@ -27,7 +27,7 @@ WORKING_MEMORY = 7 * LOGITS // 2 + GIB  # for the loss and its backward pass, an
 class Result(NamedTuple):
     seconds: float
     phases: list[float]
-    """Forward, backward and step."""
+    """These are the seconds of the forward pass, the backward pass and the optimizer's step."""
     peak: int
 
 
@@ -54,7 +54,7 @@ def loss_of(model: Any) -> torch.Tensor:
 def measure(
     name: str, model: Any, optimizer: Any, *, clip: bool = True, ballast: int = 0, steps: int = 6
 ) -> Result:
-    """Medians of the later half of the steps. The peak is of all of them."""
+    """Return the medians of the later half of the steps, and the peak of all of them."""
 
     def clock() -> float:
         torch.cuda.synchronize()
@@ -89,7 +89,7 @@ def card_of(nbytes: int) -> Iterator[int]:
 
 
 def saved_bytes(model: Any) -> int:
-    """What a forward pass saves, without the weights and the logits."""
+    """Return what a forward pass saves, without the weights and the logits."""
     storages = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: storages.add(t.untyped_storage()), id):
         loss_of(model)

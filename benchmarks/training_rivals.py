@@ -1,4 +1,4 @@
-"""The peers for a full fine-tune. Neither pages activations, so both need checkpointing."""
+"""These are the peers for a full fine-tune. Neither pages activations, so both checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,4 +30,4 @@ def with_torchao(model: Any) -> Iterator[tuple[Any, Any]]:
 
 
 TRAINING_RIVALS = {"FSDP2": (with_fsdp, True), "torchao": (with_torchao, False)}
-"""And whether each can clip gradients."""
+"""Each has its set-up, and whether it can clip gradients."""

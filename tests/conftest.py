@@ -135,13 +135,15 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture
-def late_lanes(monkeypatch):
+def late_copies(monkeypatch):
     """The CPU copies at once. Here it does so as late as a GPU might, and leaves NaNs till then."""
     import torch
 
     from overspill.torch import copy_streams
 
-    def copy(_, pairs, stream):
+    def copy(self, pairs, stream, real=copy_streams.CopyStream.copy):
+        if self.device.type == "cuda":
+            return real(self, pairs, stream)
         for destination, _ in pairs:
             destination.fill_(torch.nan if destination.is_floating_point() else 255)
 
@@ -150,6 +152,6 @@ def late_lanes(monkeypatch):
             for destination, source in pairs:
                 destination.copy_(source)
 
-        return copy_streams.Transfer(wait)
+        return copy_streams.PendingCopy(wait)
 
-    monkeypatch.setattr(copy_streams.Lane, "copy", copy)
+    monkeypatch.setattr(copy_streams.CopyStream, "copy", copy)

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from overspill._base.sizes import GRANULE
 from overspill.policy.budget import Demand, divide, even_shares
-from overspill.policy.paging.free_ranges import Gaps
+from overspill.policy.paging.free_ranges import FreeRanges
 
 GIB = 1 << 30
 pages = st.integers(0, 5000).map(GRANULE.__mul__)
@@ -30,7 +30,7 @@ def test_a_full_fine_tune_keeps_gradients_then_weights_then_state():
     ]
 
 
-def test_a_frozen_base_gives_activations_only_room_to_flow():
+def test_a_frozen_base_gives_activations_only_room_for_copies_in_flight():
     demand = Demand(16 * GIB, GRANULE, passing=40 * GIB)
     assert divide(8 * GIB, demand) == (7 * GIB, 0, GIB, 0)
 
@@ -45,13 +45,13 @@ def test_even_shares(room, sizes):
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 40))))
 def test_pieces_never_overlap_and_take_the_lowest_place(actions):
-    gaps, pieces = Gaps(), []
+    ranges, pieces = FreeRanges(), []
     for takes, number in actions:
         if takes or not pieces:
             used = {at for start, size in pieces for at in range(start, start + size)}
             lowest = next(at for at in range(9999) if used.isdisjoint(range(at, at + number)))
-            pieces.append((gaps.take(number), number))
+            pieces.append((ranges.allocate(number), number))
             assert pieces[-1][0] == lowest
         else:
-            gaps.give_back(*pieces.pop(number % len(pieces)))
-        assert gaps.end == max(map(sum, pieces), default=0)
+            ranges.free(*pieces.pop(number % len(pieces)))
+        assert ranges.end == max(map(sum, pieces), default=0)

@@ -1,4 +1,4 @@
-"""Training a model and its offloaded twin alike."""
+"""These helpers train a model and its offloaded twin alike."""
 
 import copy
 
@@ -50,7 +50,7 @@ def next_token_loss(model, length=96):
 
 
 def train(model, loss_of=squared_output, optimizer=None, steps=3, seed=1):
-    """Clipped steps, on a schedule. Return all that they produced."""
+    """Take clipped steps on a schedule, and return all that they produced."""
     torch.manual_seed(seed)
     optimizer = optimizer or torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)

@@ -1,7 +1,27 @@
-"""A budget is one limit on fast memory, with the counters of the clients that share it."""
+"""A budget divides one limit on fast memory among its clients, and owns their counters."""
 
+import logging
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
+
+from overspill.policy.budget import Demand, Shares, divide, is_worth_moving
+
+_log = logging.getLogger(__name__)
+
+
+class BudgetClient(Protocol):
+    """The clients are the weights, the KV caches and training."""
+
+    def demand(self) -> Demand:
+        """Return the client's own needs, with the other fields left at 0."""
+
+    def resize(self, shares: Shares) -> bool:
+        """Adopt the client's share. Return whether `place` must evict pages to keep within it."""
+
+    def place(self) -> bool:
+        """Evict or promote pages to match the share. Return False if that was put off."""
 
 
 @dataclass(slots=True)
@@ -34,16 +54,16 @@ class Tally:
 class Charge:
     """A charge adds its bytes to some tallies for as long as it lives."""
 
-    __slots__ = ("_nbytes", "_tallies")
+    __slots__ = ("_tallies", "nbytes")
 
     def __init__(self, nbytes: int, *tallies: Tally) -> None:
-        self._nbytes, self._tallies = nbytes, tallies
+        self.nbytes, self._tallies = nbytes, tallies
         for tally in tallies:
             tally.total += nbytes
 
     def __del__(self) -> None:
         for tally in self._tallies:
-            tally.total -= self._nbytes
+            tally.total -= self.nbytes
 
 
 class Budget:
@@ -57,8 +77,26 @@ class Budget:
         self.peak = 0
         self.exposed: Callable[[], Mapping[str, int]] = dict
         """It gives the size, by name, of what is not prefetched since its address was taken."""
+        self.clients = weakref.WeakValueDictionary[str, BudgetClient]()
+        self._placed: Shares | None = None
         self._resident_bytes = resident_bytes
         self._resident = 0
+
+    def rebalance(self, may_move: Callable[[], bool], *, force: bool) -> bool:
+        """Divide the limit anew between passes, and return whether pages were moved to match.
+
+        A small change moves nothing without `force`. Clients that are over their share go first.
+        """
+        clients = list(self.clients.values())
+        demand = Demand(*map(sum, zip(*(client.demand() for client in clients), strict=True)))
+        shares, placed = divide(self.limit, demand), None if force else self._placed
+        over = [client for client in clients if client.resize(shares)]
+        if (placed and not is_worth_moving(placed, shares, demand, self.limit)) or not may_move():
+            return False
+        _log.info("The budget of %d bytes is divided into %s for %s.", self.limit, shares, demand)
+        is_placed = {client: client.place() for client in (*over, *clients)}
+        self._placed = shares if all(is_placed.values()) else placed
+        return self._placed is shares
 
     def room(self) -> int:
         """Return how much of the limit is unused."""

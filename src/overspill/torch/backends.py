@@ -20,7 +20,6 @@ from overspill.memory import link, spill
 from overspill.memory.space import OwnedSpace
 from overspill.policy.weights.cost import CostModel
 from overspill.torch import compat
-from overspill.torch.copy_streams import GpuLane, Lane
 from overspill.torch.storage import bytes_at, stream_at
 
 _AS_IT_IS = nullcontext()
@@ -83,18 +82,11 @@ class Backend(ABC):
     def wait_for(self, stream: int | None) -> None:  # noqa: B027 - the CPU has no streams
         """Order what is queued next after what was queued on another stream, if there was one."""
 
-    def lane(self) -> Lane:
-        return Lane()
+    def allocator_stats(self) -> tuple[int, int, int]:
+        """Return what PyTorch has allocated, its peak, and how often it had to empty its cache."""
+        return 0, 0, 0
 
-    def allocated_bytes(self) -> tuple[int, int]:
-        """Return what PyTorch has allocated now and at its peak, where it keeps count."""
-        return 0, 0
-
-    def allocator_retries(self) -> int:
-        """Return how often PyTorch has had to empty its cache to serve a request."""
-        return 0
-
-    def forget_peak(self) -> None:  # noqa: B027 - nothing is counted on the CPU
+    def reset_peak(self) -> None:  # noqa: B027 - nothing is counted on the CPU
         pass
 
     def spare_bytes(self) -> int:
@@ -189,17 +181,12 @@ class CudaBackend(Backend):
         if stream is not None:
             torch.cuda.current_stream(self.device).wait_stream(stream_at(stream, self.device))
 
-    def lane(self) -> Lane:
-        return GpuLane(self.device)
+    def allocator_stats(self) -> tuple[int, int, int]:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        allocated = stats["allocated_bytes"]["all"]
+        return allocated["current"], allocated["peak"], stats["num_alloc_retries"]
 
-    def allocated_bytes(self) -> tuple[int, int]:
-        counts = torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]
-        return counts["current"], counts["peak"]
-
-    def allocator_retries(self) -> int:
-        return int(torch.cuda.memory_stats_as_nested_dict(self.device)["num_alloc_retries"])
-
-    def forget_peak(self) -> None:
+    def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.device)
 
     def spare_bytes(self) -> int:

@@ -1,6 +1,4 @@
-"""Copies that run beside the arithmetic, one lane for each direction of the link."""
-
-from __future__ import annotations
+"""A copy stream overlaps copies of tensors with compute. Each direction of the link has one."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,43 +7,35 @@ import torch
 
 from overspill.torch.storage import stream_at
 
-Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
-"""Each a destination and its source."""
+Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]
+"""Each item is a destination and its source."""
 
 
-class Transfer:
-    """It keeps its tensors until it is finished, which it also is when it is dropped."""
+class PendingCopy:
+    """It keeps its tensors alive until `wait`, which dropping it calls too."""
 
     def __init__(self, wait: Callable[[], None]) -> None:
-        self._wait = weakref.finalize(self, wait)
-        self._wait.atexit = False
-
-    def finish(self) -> None:
-        """Work queued from now on comes after the copies. The host does not wait."""
-        self._wait()
+        """`wait` orders later work after the copy, and does not block the host."""
+        self.wait = weakref.finalize(self, wait)
+        self.wait.atexit = False
 
 
-class Lane:
-    """The CPU's, which copies at once."""
-
-    def copy(self, pairs: Pairs, stream: int) -> Transfer:
-        """After the work now queued on `stream`, to which the tensors' memory belongs."""
-        for destination, source in pairs:
-            destination.copy_(source)
-        return Transfer(lambda: None)
-
-
-class GpuLane(Lane):
+class CopyStream:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def copy(self, pairs: Pairs, stream: int) -> Transfer:
-        device, owner = self._device, stream_at(stream, self._device)
+    def copy(self, copies: Copies, stream: int) -> PendingCopy:
+        """Start the copies after the work now on `stream`, which owns the tensors' memory."""
+        if self._stream is None:
+            for destination, source in copies:
+                destination.copy_(source)
+            return PendingCopy(lambda: None)
+        device, owner = self.device, stream_at(stream, self.device)
         self._stream.wait_stream(owner)
         try:
             with torch.cuda.stream(self._stream):
-                for destination, source in pairs:
+                for destination, source in copies:
                     destination.copy_(source, non_blocking=True)
         except BaseException:
             owner.wait_stream(self._stream)
@@ -56,7 +46,7 @@ class GpuLane(Lane):
             owner.wait_event(done)
             if (user := torch.cuda.current_stream(device)).cuda_stream != stream:
                 user.wait_event(done)
-                for destination, _ in pairs:
+                for destination, _ in copies:
                     destination.record_stream(user)
 
-        return Transfer(wait)
+        return PendingCopy(wait)

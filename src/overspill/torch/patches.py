@@ -6,6 +6,7 @@ A `Patch` lasts only while some model needs it.
 import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -55,16 +56,37 @@ class Patch:
         self.release()
 
 
-def replace(kind: type, name: str, wrap: Callable[[Any], Any], undo: ExitStack) -> None:
-    """Set a method to `wrap(method)`. Undoing that spares a later wrapper of someone else's."""
-    original, is_own = getattr(kind, name), name in vars(kind)
-    wrapper = functools.wraps(original)(wrap(original))
-    setattr(kind, name, wrapper)
+class HeldPatches:
+    """This keeps some patches applied until it is closed or dies."""
+
+    def __init__(self) -> None:
+        self._patches: set[Patch] = set()
+        self._stack = ExitStack()
+        self.close = weakref.finalize(self, self._stack.close)
+        self.close.atexit = False
+
+    def add(self, patch: Patch) -> None:
+        if patch not in self._patches and self.close.alive:
+            self._stack.enter_context(patch)
+            self._patches.add(patch)
+
+
+def assign(owner: object, name: str, value: object, undo: ExitStack) -> None:
+    """Set an attribute of a class or module. Undoing that spares someone else's later value."""
+    before = dict(vars(owner))
+    setattr(owner, name, value)
 
     @undo.callback
     def put_back() -> None:
-        if vars(kind).get(name) is wrapper:
-            setattr(kind, name, original) if is_own else delattr(kind, name)
+        if vars(owner).get(name) is value:
+            setattr(owner, name, before[name]) if name in before else delattr(owner, name)
+
+
+def replace(owner: object, name: str, wrap: Callable[[Any], Any], undo: ExitStack) -> None:
+    """Set a method or function to `wrap(original)`."""
+    original, is_static = getattr(owner, name), isinstance(vars(owner).get(name), staticmethod)
+    wrapper = functools.wraps(original)(wrap(original))
+    assign(owner, name, staticmethod(wrapper) if is_static else wrapper, undo)
 
 
 def override_kernels(

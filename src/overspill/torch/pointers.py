@@ -1,4 +1,4 @@
-"""Learning which tensors the program may reach by a bare address, so that those are not moved.
+"""This module notes which tensors the program may reach by a raw pointer, so that they stay put.
 
 Views, DLPack and NumPy hold a reference, which can be counted. `data_ptr()` and a CUDA graph hold
 none. The copy-on-write flag is no help here: it cannot be raised before a tensor is first seen.
@@ -33,7 +33,7 @@ _SAVING = frozenset(
 _KEPT = "_overspill_address_is_kept"
 
 captures = 0
-"""How many CUDA graphs have been captured. Each may hold any address that was in use then."""
+"""This counts the captures of CUDA graphs. Each may hold any address that was in use then."""
 
 
 def keep(storage: torch.UntypedStorage) -> None:
@@ -45,7 +45,7 @@ def is_kept(storage: torch.UntypedStorage) -> bool:
 
 
 def may_move(tensor: torch.Tensor, native_references: int = 0) -> bool:
-    """Whether the tensor is the only way to its memory. It may have so many holders in C++."""
+    """Return whether only this tensor, with so many holders in C++, can reach its memory."""
     if not is_alone(tensor) or compat.native_references(tensor) > native_references:
         return False
     owner = SimpleNamespace(storage=tensor.untyped_storage())
@@ -62,7 +62,7 @@ def _apply(undo: ExitStack) -> None:
 
 
 WRAPPERS = Patch(_apply)
-"""Wrappers of the methods that give out an address."""
+"""This patch wraps the methods that give out an address."""
 
 
 def _counted(begin: Callable[..., None]) -> Callable[..., None]:

@@ -1,126 +1,137 @@
-"""What a cache and training share: pages beside a model's weights, and lanes to reach them."""
+"""A runtime is the state that all models under one budget share, apart from their weights."""
 
-from __future__ import annotations
-
-import contextlib
-import os
+import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch import nn
 
-from overspill._base.errors import NoRoomError, warn
-from overspill._base.sizes import MIB, format_size
-from overspill.memory import tracing
-from overspill.memory.heap import Heap
-from overspill.memory.space import Buffer
-from overspill.torch import pointers
-from overspill.torch.backends import StreamFence
-from overspill.torch.copy_streams import Pairs, Transfer
-from overspill.torch.storage import bytes_at
-from overspill.torch.weights import trace_events
+from overspill._base.sizes import GRANULE
+from overspill.policy.budget import Demand, Shares
+from overspill.quota.lease import Lease
+from overspill.torch import compat, pointers
+from overspill.torch.auxiliary_pool import AuxiliaryPool
+from overspill.torch.backends import return_freed_memory
+from overspill.torch.kv_cache.pool import KVPool
+from overspill.torch.training import optimizers
+from overspill.torch.training.client import TrainingClient
+from overspill.torch.weights import outside_budget
 from overspill.torch.weights.pager import WeightPager
 
-_ANNEX = -2  # a hold on no block
-LEAST_REPORTED = 16 * MIB
-_PART_REPORTED = 16  # what is outside the budget is reported from this part of it
-
-HOMES: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-"""The storages that any annex has lent."""
+_NO_HOOKS = nullcontext()
 
 
-class Lease:
-    """Memory stays lent, and its space open, for as long as a tensor refers to this."""
+class _WeightClient:
+    """This is the budget's client for the weights."""
 
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-
-
-class Annex:
     def __init__(self, pager: WeightPager) -> None:
-        self.pager, self.space, self.backend = pager, pager.space, pager.backend
-        self.device = pager.backend.device
-        self.lock = threading.RLock()
-        self.is_open = True
-        """Until the model is released, or offloaded again. What was lent stays valid."""
-        self.is_traced = tracing.is_on()
-        self.captures = pointers.captures
-        """Those from before the model was offloaded."""
-        self.fence = StreamFence(self.backend)
-        self._inward, self._outward = self.backend.lane(), self.backend.lane()
-        self._process = os.getpid()
-        self._warned: set[str] = set()
-        pager.buffers.hold(_ANNEX)
-        weakref.finalize(self, self._let_go, pager, self._process).atexit = False
+        self._pager, self._share = pager, pager.share
 
-    def is_usable(self) -> bool:
-        return self.is_open and os.getpid() == self._process and not self.backend.is_capturing()
+    def demand(self) -> Demand:
+        return Demand(*self._pager.weight_bytes())
 
-    def lend(self, heap: Heap, nbytes: int, what: str, fast_bytes: int = 0) -> torch.Tensor | None:
-        """A tensor of bytes, or None if the slow tier is full."""
+    def resize(self, shares: Shares) -> bool:
+        self._share = shares.weights
+        return False  # the weights are placed before any other client grows
+
+    def place(self) -> bool:
+        return_freed_memory(self._pager.backend.device)  # pages may need what activations freed
+        self._pager.set_share(self._share)
+        return not self._pager.planner.was_put_off
+
+
+class Runtime:
+    """It refers to its models weakly, and closes when they are released or die."""
+
+    def __init__(
+        self, pager: WeightPager, models: Sequence[nn.Module], lease: Lease | None
+    ) -> None:
+        self.pool = pool = AuxiliaryPool(pager)
+        self.kv_pool = KVPool(pool, models)
+        self._weights, self._training = _WeightClient(pager), TrainingClient(pool, models)
+        self._lease = lease
+        self._new_weights = outside_budget.NewWeights(models)
+        self._calls: dict[int, dict[int, Any]] = {}
+        """Each thread that is inside a call has an entry, with the caches that it has seen."""
+        pool.budget.clients.update(kv=self.kv_pool, weights=self._weights, training=self._training)
+        weakref.finalize(self, pool.close).atexit = False
+        for patch in (pointers.WRAPPERS, outside_budget.HOOKS, optimizers.HOOKS):
+            pool.patches.add(patch)
+        optimizers.CLIENTS[self._training] = set()
+
+    @compat.untraced_itself
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a wrapped module. A thread's outermost call is a forward pass."""
+        thread, prefetcher = threading.get_ident(), self.pool.pager.prefetcher
+        if (caches := self._calls.get(thread)) is not None:
+            with self._enter(module, (*args, *kwargs.values()), caches) or _NO_HOOKS:
+                return forward(*args, **kwargs)
+        if self._lease and not self._calls:
+            self._follow_quota(self._lease)
         try:
-            address = heap.take(nbytes, fast_bytes)
-        except NoRoomError as error:
-            self.warn_full(what, error)
+            caches = self._calls[thread] = {}
+            with self._enter(module, (*args, *kwargs.values()), caches) or _NO_HOOKS:
+                must_end = prefetcher.begin_pass(id(module))
+                try:
+                    result = forward(*args, **kwargs)
+                finally:
+                    if must_end:
+                        prefetcher.end_pass()
+            self._leave(caches)
+            return result
+        finally:
+            self._calls.pop(thread, None)
+
+    def close(self) -> None:
+        if self.pool.is_usable():
+            with self.pool.lock:
+                self._training.close()
+                self.kv_pool.free_spare()
+        self.pool.close()
+
+    @compat.untraced
+    def _enter(
+        self, module: nn.Module, arguments: Sequence[object], caches: dict[int, Any]
+    ) -> AbstractContextManager[None] | None:
+        """Page the caches among the arguments, and return the hooks for saved tensors, if any."""
+        if not self.pool.is_open:
             return None
-        if self.is_traced:
-            tracing.name(address, nbytes, what, tracing.NameKind.TRAINING)
-        lease = Lease(self)
-        weakref.finalize(lease, heap.give_back, address, nbytes).atexit = False
-        self.fence.enter()
-        home = self.bytes_at(address, nbytes, lease)
-        HOMES.add(home.untyped_storage())
-        return home
+        cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+        for argument in arguments:
+            if isinstance(argument, cache_type) and id(argument) not in caches:
+                from overspill.torch.kv_cache.paged_cache import begin_call
 
-    def bytes_at(self, address: int, nbytes: int, lease: Lease) -> torch.Tensor:
-        with torch.inference_mode(False):
-            return bytes_at(address, nbytes, self.device, lease)
+                begin_call(argument, self.kv_pool)
+                caches[id(argument)] = argument
+        if not torch.is_grad_enabled():
+            self._training.note_inference(module)
+            return None
+        return self._training.hooks_for(module, arguments)
 
-    def fetch(self, pairs: Pairs) -> Transfer:
-        self.space.budget.counters.returned_bytes += sum(source.nbytes for _, source in pairs)
-        if self.is_traced:
-            trace_events.copied([home for _, home in pairs], tracing.RecordType.FETCHED)
-        return self._inward.copy(pairs, self.backend.stream())
+    @compat.untraced
+    def _leave(self, caches: dict[int, Any]) -> None:
+        for cache in caches.values():
+            from overspill.torch.kv_cache.paged_cache import end_call
 
-    def send(self, pairs: Pairs, stream: int | None = None) -> Transfer:
-        self.space.budget.counters.sent_bytes += sum(source.nbytes for _, source in pairs)
-        if self.is_traced:
-            trace_events.copied([home for home, _ in pairs], tracing.RecordType.SENT)
-        return self._outward.copy(pairs, self.backend.stream() if stream is None else stream)
+            end_call(cache, self.kv_pool)
+        if self.pool.is_open and "weights" not in self.pool.reported:
+            # The pager has warned of the first that were replaced, which then matter at any size.
+            replaced, nbytes = self.pool.pager.replaced_bytes, self._new_weights.measure()
+            why = "They were added or replaced after overspill.offload. Call it again."
+            self.pool.warn_outside("weights", nbytes, why, least=replaced and replaced + GRANULE)
 
-    def move(self, resident: Mapping[Buffer, int]) -> bool:
-        """Move as far as there is room. Return False if another thread was in the way."""
-        with contextlib.suppress(NoRoomError):
-            return self.space.move_pages(resident, self.pager.may_move)
-        return True
+    @compat.untraced
+    def _follow_quota(self, lease: Lease) -> None:
+        """Between calls, wait for the tenant's time slice, and divide its limit if that is new."""
+        pool = self.pool
 
-    def warn_full(self, what: str, error: NoRoomError) -> None:
-        if what not in self._warned:
-            self._warned.add(what)
-            remedy = "Raise host_limit" if self.backend.pins else "Free some disk"
-            warn(
-                f"Part of the {what} stays in ordinary memory, outside the budget: {error}. "
-                f"{remedy}, or raise the budget."
-            )
+        def rebalance() -> None:
+            with pool.lock:
+                pool.budget.rebalance(pool.pager.may_move, force=True)
 
-    def warn_outside(self, what: str, nbytes: int, why: str, least: int = 0) -> None:
-        """Warn once for each `what`, if it is large."""
-        least = least or LEAST_REPORTED
-        if (
-            nbytes > max(least, self.space.budget.limit // _PART_REPORTED)
-            and what not in self._warned
-        ):
-            self._warned.add(what)
-            warn(
-                f"{format_size(nbytes)} of the {what} is in ordinary memory, outside the budget "
-                f"of {format_size(self.space.budget.limit)}. {why}"
-            )
-
-    def has_warned(self, what: str) -> bool:
-        return what in self._warned
-
-    @staticmethod
-    def _let_go(pager: WeightPager, process: int) -> None:
-        if os.getpid() == process:
-            pager.buffers.let_go(_ANNEX)
+        if compat.backward_pass() < 0 and pool.is_usable():
+            lease.settle(pool.pager.may_move, rebalance)

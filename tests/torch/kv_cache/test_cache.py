@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from transformers import DynamicCache
 import overspill
 from tests.support.zoo import MIB, assert_same, nothing_is_offloaded
 
-pytestmark = pytest.mark.usefixtures("isolated", "late_lanes", "_no_gradients")
+pytestmark = pytest.mark.usefixtures("isolated", "late_copies", "_no_gradients")
 
 # Wide heads make a layer's cache larger than a page within a hundred tokens.
 SHAPE = {
@@ -232,7 +233,7 @@ def test_any_use_of_its_interface(device, actions, room):
                 new = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
                 whole = cache.update(*new, index)
                 seen += [*map(torch.clone, whole), torch.tensor([t.stride() for t in whole])]
-                del whole  # or the layer would keep it, and stay off its tape
+                del whole  # or the layer would keep it, and stay out of its buffer
             full = cache.layers[1]
             if name == "crop" and full.keys.shape[2] > 5:
                 full.crop(-arguments[0])
@@ -261,3 +262,23 @@ def test_any_use_of_its_interface(device, actions, room):
     overspill.offload(model, (2 + room) * MIB, device=device)
     assert_same(use(overspill.KVCache(model)), use(DynamicCache(config=config)))
     assert overspill.stats(model).cache_bytes > 0 or room == 8
+
+
+def test_a_short_cache_costs_a_few_calls_for_each_layer():
+    def count_calls(layers):
+        def profile(frame, event, _):
+            calls.append(event == "call" and frame.f_globals["__name__"].startswith("overspill."))
+
+        config, calls = transformers.LlamaConfig(**SHAPE | {"num_hidden_layers": layers}), []
+        model = overspill.offload(transformers.LlamaModel(config), 4 * WEIGHTS, device="cpu")
+        token = torch.ones(1, 1, dtype=torch.long)
+        with torch.no_grad():
+            cache = model(token).past_key_values
+            sys.setprofile(profile)
+            try:
+                model(token, past_key_values=cache)
+            finally:
+                sys.setprofile(None)
+        return sum(calls)
+
+    assert 0 < count_calls(12) - count_calls(4) <= 3 * 8

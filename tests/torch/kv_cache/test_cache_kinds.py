@@ -13,7 +13,7 @@ import overspill
 from overspill.torch.storage import ordinary_bytes, tensors_in
 from tests.support.zoo import MIB, assert_same
 
-pytestmark = pytest.mark.usefixtures("isolated", "late_lanes")
+pytestmark = pytest.mark.usefixtures("isolated", "late_copies")
 
 SMALL = {
     "vocab_size": 64,

@@ -12,10 +12,11 @@ from transformers import DynamicCache
 
 import overspill
 from overspill.torch.kv_cache import strides
+from overspill.torch.kv_cache.paged_cache import paging_of
 from tests.support.zoo import MIB, assert_same
 
 pytestmark = [
-    pytest.mark.usefixtures("isolated", "late_lanes"),
+    pytest.mark.usefixtures("isolated", "late_copies"),
     pytest.mark.filterwarnings("ignore:.*this is a Unpaged"),
 ]
 
@@ -160,7 +161,7 @@ def test_a_cache_that_is_made_in_compiled_code_still_compiles(model):
 def test_a_capture_records_no_copy(model, monkeypatch):
     cache, _ = caches(model)
     with monkeypatch.context() as patch:
-        patch.setattr(type(cache._paging.source.annex.backend), "is_capturing", lambda _: True)
+        patch.setattr(paging_of(cache).kv_pool.pool.backend, "is_capturing", lambda: True)
         patch.setattr(strides, "unpaged_copy", lambda _: pytest.fail("a copy was recorded"))
         captured = cache.layers[1].keys
     assert cache.layers[1].keys is captured
@@ -187,7 +188,9 @@ def test_layers_outlive_their_cache_or_their_budget(model, is_released):
     assert is_on_pages((layer.keys, layer.values) for layer in layers)
 
 
-def test_what_transformers_and_checkpoints_do_leaves_the_tapes_alone(model, monkeypatch, tmp_path):
+def test_what_transformers_and_checkpoints_do_rewrites_no_layer(
+    model, monkeypatch, tmp_path
+):
     cache, _ = caches(model)
     monkeypatch.setattr(strides, "unpaged_copy", lambda _: pytest.fail("a layer was rewritten"))
     step(model, cache)

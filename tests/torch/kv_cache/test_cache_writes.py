@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 import overspill
 from overspill.torch import compat
-from overspill.torch.kv_cache import moves
+from overspill.torch.kv_cache import write_back
 from overspill.torch.patches import override_kernels
 from tests.support.views import WAYS, graph
 from tests.support.zoo import MIB, assert_same
@@ -61,14 +61,14 @@ def keep_and_write_after_the_prefetch(keep, cache, add):
     return add(1)[1].clone()
 
 
-def write_to_the_tape_after_the_prefetch(keep, cache, add):
+def write_to_the_buffer_after_the_prefetch(keep, cache, add):
     write = keep(vars(cache.layers[1])["keys"])
     add(0)
     write()
     return add(1)[0].clone()
 
 
-def keep_the_tape_after_the_prefetch(keep, cache, add):
+def keep_the_buffer_after_the_prefetch(keep, cache, add):
     add(0)
     keep(vars(cache.layers[1])["values"])()
     return add(1)[1].clone()
@@ -87,8 +87,8 @@ def write_to_what_update_returned_long_ago(keep, cache, add):
 USES = [
     write_after_the_prefetch,
     keep_and_write_after_the_prefetch,
-    write_to_the_tape_after_the_prefetch,
-    keep_the_tape_after_the_prefetch,
+    write_to_the_buffer_after_the_prefetch,
+    keep_the_buffer_after_the_prefetch,
     write_to_what_update_returned,
     write_to_what_update_returned_long_ago,
 ]
@@ -141,11 +141,11 @@ def test_decoding_fetches_each_layer_once_and_writes_none_back(device, dtype):
 def test_attention_does_not_count_as_a_write():
     """On a GPU its kernels ask for writable addresses, as this one does."""
 
-    def wrap(_, run):
+    def wrap(name, run):
         def greedy(keys, *args, **kwargs):
             return [each.data_ptr() for each in args[:3]] and run(keys, *args, **kwargs)
 
-        return lambda *args, **kwargs: moves.attend(greedy, *args, **kwargs)
+        return write_back.keeping_clean(name, greedy)
 
     query, keys, values = (torch.randn(1, 2, 8, 8) for _ in range(3))
     expected = torch.nn.functional.scaled_dot_product_attention(query, keys, values, scale=2.0)

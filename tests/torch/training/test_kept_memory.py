@@ -202,7 +202,7 @@ def add_weights(model):
     ],
 )
 def test_what_stays_outside_the_budget_is_reported_once(device, monkeypatch, prepare, message):
-    monkeypatch.setattr("overspill.torch.runtime.LEAST_REPORTED", 2 * MIB)
+    monkeypatch.setattr("overspill.torch.auxiliary_pool.LEAST_REPORTED", 2 * MIB)
     _, paged = twins(stack(), device, 2 * MIB)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", OverspillWarning)

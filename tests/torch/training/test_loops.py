@@ -143,7 +143,7 @@ def test_a_recurrent_cell_that_writes_to_parts_of_one_tensor(device):
     assert_trains_alike(*twins(Unrolled(256, 256), device, 4 * MIB))
 
 
-@pytest.mark.parametrize("rows", [2, 1024], ids=["kept", "sent away"])
+@pytest.mark.parametrize("rows", [2, 1024], ids=["kept", "evicted"])
 def test_a_write_to_a_saved_tensor_is_still_an_error(device, rows):
     layers = (nn.Linear(512, 512), nn.Sigmoid(), nn.ReLU(inplace=True), *stack())
     _, paged = twins(nn.Sequential(*layers), device)
@@ -224,7 +224,7 @@ def test_a_full_slow_tier_is_reported_and_training_goes_on(device, monkeypatch):
         raise overspill.NoRoomError("it is full")
 
     plain, paged = twins(stack(12), device)
-    monkeypatch.setattr(Heap, "take", refuse)
+    monkeypatch.setattr(Heap, "allocate", refuse)
     with pytest.warns(overspill.OverspillWarning, match="outside the budget: it is full") as seen:
         assert_same(train(paged), train(plain))
     assert len(seen) == 3

@@ -31,7 +31,7 @@ from tests.support.zoo import MIB, assert_same, nothing_is_offloaded
 NEEDS = {
     optim.SGD: {"lr": 0.1, "momentum": 0.9, "nesterov": True},
     optim.Adam: {"amsgrad": True},
-    optim.Muon: {"ns_steps": 1},  # its bfloat16 products are slow on many CPUs
+    optim.Muon: {"ns_steps": 1},  # its bfloat16 GEMMs are slow on many CPUs
 }
 EVERY = [
     pytest.param(partial(kind, **NEEDS.get(kind, {}), **way), id=f"{name} {' '.join(way)}")
@@ -151,7 +151,7 @@ def test_hooks_closures_and_schedulers_see_the_real_one_once_in_each_step(device
     expected, got = run(plain), run(paged)
     assert got[0] == expected[0]
     assert_same(got[1], expected[1])
-    assert overspill.stats(paged).returned_bytes > 12 * MIB  # it was still stepped in parts
+    assert overspill.stats(paged).returned_bytes > 12 * MIB  # it was still stepped in chunks
 
 
 def test_one_that_had_state_before_the_model_was_offloaded(device):
@@ -231,17 +231,17 @@ def test_a_subclass_is_shown_its_real_parameters(device):
 
 
 @pytest.mark.parametrize("after", [0, 1, 2])
-def test_ctrl_c_while_state_gets_its_homes_loses_none_of_it(device, monkeypatch, after):
-    def interrupt(*arguments, take=Heap.take, calls=itertools.count()):  # noqa: B008
+def test_ctrl_c_while_state_gets_its_backing_buffers_loses_none_of_it(device, monkeypatch, after):
+    def interrupt(*arguments, allocate=Heap.allocate, calls=itertools.count()):  # noqa: B008
         if next(calls) == after:
             raise KeyboardInterrupt
-        return take(*arguments)
+        return allocate(*arguments)
 
     model = stack().to(device)
     train(model, optimizer=(optimizer := optim.Adam(model.parameters(), betas=(0.999, 0.999))))
     before = copy.deepcopy(optimizer.state_dict()["state"])
     overspill.offload(model, BUDGET, device=device)
-    monkeypatch.setattr(Heap, "take", interrupt)
+    monkeypatch.setattr(Heap, "allocate", interrupt)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
     for index, state in optimizer.state_dict()["state"].items():

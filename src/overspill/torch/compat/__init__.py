@@ -7,9 +7,9 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from types import CellType, FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,7 +19,6 @@ from overspill.memory import native
 
 _private: Any = torch._C
 _COMPOSITE = _private.DispatchKey.CompositeImplicitAutograd
-_CAST_STATE = "_process_value_according_to_param_policy"
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -87,108 +86,6 @@ def _skip_tracing(function: Callable[..., Any], for_callees: str) -> bool:
     return True
 
 
-def can_page_training() -> bool:
-    """Whether the calls from here to `after_loading_state` are still there."""
-    needed = (
-        (_private, "_storage_Use_Count"),
-        (_private._autograd, "_top_saved_tensors_default_hooks"),
-        (_private._autograd, "_saved_tensors_hooks_is_enabled"),
-        (_private._autograd, "_saved_tensors_hooks_disable"),
-        (_private._autograd, "_get_sequence_nr"),
-        (_private, "DisableTorchFunctionSubclass"),
-        (torch, "_disable_dynamo"),
-        (torch.Tensor, "_use_count"),
-        (torch.nn.Module, "_compiled_call_impl"),
-        (torch.optim.Optimizer, "profile_hook_step"),
-        (torch.optim.Optimizer, _CAST_STATE),
-    )
-    return all(hasattr(owner, name) for owner, name in needed)
-
-
-def can_override_call(module: torch.nn.Module) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule)
-
-
-def call_override(module: torch.nn.Module) -> Callable[..., Any] | None:
-    """What `Module.compile` sets. Copies and pickles of the module leave it out."""
-    return vars(module).get("_compiled_call_impl")
-
-
-def override_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
-    if call is None:
-        vars(module).pop("_compiled_call_impl", None)
-    else:
-        vars(module)["_compiled_call_impl"] = call
-
-
-def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
-    return module._call_impl
-
-
-def may_hook_saved_tensors() -> bool:
-    """Not under `torch.func`, nor while tracing, nor in a backward pass."""
-    is_enabled = bool(_private._autograd._saved_tensors_hooks_is_enabled())
-    return is_enabled and backward_pass() < 0 and not _private._is_tracing()
-
-
-def pack_hook() -> object:
-    """The one in force for saved tensors, such as activation checkpointing's, or None."""
-    hooks = _private._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
-
-
-def let_torch_func_suspend(is_ours: Callable[[object], bool]) -> None:
-    """`torch.func` turns hooks for saved tensors off, but first raises if any are in force."""
-    disable = _private._autograd._saved_tensors_hooks_disable
-
-    @functools.wraps(disable)
-    def disable_hooks(message: str, fail_if_non_empty: bool = True) -> None:
-        disable(message, fail_if_non_empty and not is_ours(pack_hook()))
-
-    _private._autograd._saved_tensors_hooks_disable = disable_hooks
-
-
-def is_saved_as_output(tensor: torch.Tensor, saver: FrameType | None) -> bool:
-    """In a pack hook that was called from `saver`: whether the node that saves it also made it."""
-    if (node := tensor.grad_fn) is None:
-        return False
-    if cast(Any, node)._sequence_nr() == _private._autograd._get_sequence_nr() - 1:
-        return True
-    # An operator in place may have made later nodes. Its own node then still lacks its result.
-    if tensor._version and (result := getattr(node, "_raw_saved_result", None)) is not None:
-        return getattr(result, "data", None) is None
-    # The `forward` of an `autograd.Function` may have made later nodes.
-    if saver is None or saver.f_code is not cast(Any, torch.autograd.Function.apply).__code__:
-        return False
-    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    return is_custom and not any(tensor is argument for argument in saver.f_locals["args"])
-
-
-def step_cell(kind: type[torch.optim.Optimizer]) -> CellType | None:
-    """Where PyTorch's `step` keeps the function that it calls between the hooks."""
-    step: Any = kind.step
-    hooked = torch.optim.Optimizer.profile_hook_step(step).__code__
-    while step is not None and getattr(step, "__code__", None) is not hooked:
-        step = getattr(step, "__wrapped__", None)
-    cells = zip(step.__code__.co_freevars, step.__closure__, strict=True) if step else ()
-    return dict(cells).get("func")
-
-
-def is_in_distributed_data_parallel() -> bool:
-    return (
-        getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None) is not None
-    )
-
-
-def own_parameters(module: torch.nn.Module) -> Mapping[str, torch.Tensor | None]:
-    """The public call has no lookup by name that ignores properties and children."""
-    return module._parameters
-
-
-def gradient_hooks(param: torch.Tensor) -> int:
-    return len(getattr(param, "_post_accumulate_grad_hooks", None) or ())
-
-
 def native_references(tensor: torch.Tensor) -> int:
     """Those from C++: a view's, DLPack's, a collective's, or a parameter's to its gradient."""
     return int(cast(Any, tensor)._use_count()) - 1
@@ -250,14 +147,6 @@ def without_torch_function() -> AbstractContextManager[None]:
     return cast(AbstractContextManager[None], _private.DisableTorchFunction())
 
 
-def without_subclasses() -> AbstractContextManager[None]:
-    return cast(AbstractContextManager[None], _private.DisableTorchFunctionSubclass())
-
-
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def tensors_on(storage: torch.UntypedStorage) -> int:
     return int(_private._storage_Use_Count(storage._cdata)) - 1
 
@@ -266,21 +155,6 @@ def has_own_data(tensor: torch.Tensor) -> bool:
     """The wrappers of `torch.func` and of functionalization have the type of a plain tensor."""
     is_wrapped = _private._functorch.is_functorch_wrapped_tensor(tensor)
     return not (is_wrapped or torch._is_functional_tensor(tensor) or tensor._is_zerotensor())
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def after_loading_state(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Show it each parameter, and each tensor that an optimizer loads for it, after the cast."""
-    original = getattr(torch.optim.Optimizer, _CAST_STATE)
-
-    def cast_state(param: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        callback(param, value := original(param, *args, **kwargs))
-        return value
-
-    setattr(torch.optim.Optimizer, _CAST_STATE, staticmethod(cast_state))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -314,10 +188,6 @@ def wrapper_like(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:
 
 def map_tensors(kind: Any, change: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(kind, change, tree)
-
-
-def find_tensors(kind: Any, tree: Any) -> list[Any]:
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, kind)]
 
 
 def written_arguments(op: Any) -> list[tuple[int, str]]:

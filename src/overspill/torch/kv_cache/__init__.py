@@ -1,1 +1,1 @@
-"""A KV cache in the pages that the weights leave."""
+"""This package pages KV caches, in the part of the budget that the weights leave."""

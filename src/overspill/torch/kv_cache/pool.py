@@ -1,132 +1,142 @@
-"""The growing buffers of one model's caches, and which of their pages are resident."""
+"""The KV pool owns the buffers of one budget's caches, and decides which pages are resident."""
 
-from __future__ import annotations
-
+import logging
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any
+
+from torch import nn
 
 from overspill._base.sizes import GRANULE
 from overspill.memory.budget import Charge, Tally
 from overspill.memory.space import Buffer
-from overspill.policy.budget import even_shares
-from overspill.torch.runtime import Annex, Lease
+from overspill.policy.budget import Demand, Shares, even_shares
+from overspill.torch.auxiliary_pool import AuxiliaryPool, Keepalive
+from overspill.torch.patches import HeldPatches
 
 _PASSES_TO_TAKE_OVER = 8
-_PASSES_BETWEEN_REVIEWS = 64
+_PASSES_BETWEEN_REPLANS = 64
 _LEAST_GAIN = 1 / 16
 
-
-class User(Protocol):
-    def give_way(self) -> None: ...
+_log = logging.getLogger(__name__)
 
 
-class Tapes:
-    """They get what the weights leave of the budget: a byte of either is read once for a token.
+class KVPool:
+    """Caches get what the others leave of the budget, since a token reads a byte of either once.
 
-    Each has its start resident, so that the link has work in every layer. One that is no longer
-    used is kept for the next cache, since host pages are slow to make.
+    Every buffer has its start resident, so that the link has work in every layer. A buffer that is
+    no longer used is kept for the next cache, since pinning host pages is slow.
     """
 
-    def __init__(self, annex: Annex, layers_read_directly: set[int]) -> None:
-        self.annex = annex
-        self.layers_read_directly = layers_read_directly
-        self.users: weakref.WeakSet[User] = weakref.WeakSet()
-        self._ordinary = Tally()
-        self._room = max(0, annex.space.budget.limit - annex.pager.weight_bytes()[0])
+    def __init__(self, pool: AuxiliaryPool, models: Sequence[nn.Module]) -> None:
+        self.pool = self.annex = pool
+        self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
+        """These are the `PagedCache` objects."""
+        self.patches = HeldPatches()
+        """These last as long as any cache or tensor of this pool, which may outlive the model."""
+        configs = (getattr(each, "config", None) for model in models for each in model.modules())
+        lists = (getattr(config, "cross_attention_layers", None) or () for config in configs)
+        self.cross_attention_layers = {index for indices in lists for index in indices}
+        self._unpaged = Tally()
+        self._room = max(0, pool.budget.limit - pool.pager.weight_bytes()[0])
         self._buffers: list[Buffer] = []
         self._spare: deque[Buffer] = deque()
-        self._last_user = self._passes = 0
+        self._last_cache = self._passes = 0
 
-    def lease(self, capacity: int) -> tuple[Buffer, Lease]:
-        with self.annex.lock:
+    def demand(self) -> Demand:
+        return Demand()
+
+    def resize(self, shares: Shares) -> bool:
+        """Evict at once whatever exceeds the spare part of the budget."""
+        self._room = shares.spare
+        if self._used_bytes() > self._room:
+            self._evict_unpaged()
+            self._share_out(self._buffers, self._room - self._unpaged.total)
+        return False
+
+    def place(self) -> bool:
+        return True  # `note_pass` promotes the cache that is in use
+
+    def allocate(self, capacity: int) -> tuple[Buffer, Keepalive]:
+        """Return a buffer that can grow so far, which is spare again once its keepalive dies."""
+        with self.pool.lock:
             while self._spare and self._spare[0].capacity < capacity:
                 self._free_one()
             if not self._spare:
-                self._buffers.append(self.annex.space.reserve(capacity, GRANULE))
+                self._buffers.append(self.pool.space.reserve(capacity, GRANULE))
                 self._spare.append(self._buffers[-1])
-            buffer, lease = self._spare.popleft(), Lease(self.annex)
-            weakref.finalize(lease, self._spare.append, buffer).atexit = False
-            self.annex.fence.enter()
-        return buffer, lease
+            buffer, keepalive = self._spare.popleft(), Keepalive(self)
+            weakref.finalize(keepalive, self._spare.append, buffer).atexit = False
+            self.pool.fence.enter()
+        return buffer, keepalive
 
-    def claim(self, nbytes: int, layers: int) -> Charge | None:
-        """Ordinary memory for one of so many layers, if there is room."""
-        with self.annex.lock:
+    def charge(self, nbytes: int, layers: int) -> Charge | None:
+        """Count ordinary memory for one of so many layers, if there is room."""
+        with self.pool.lock:
             if nbytes > self._room // layers:
                 return None
-            if nbytes > self._left() and any(buffer.fast_bytes for buffer in self._spare):
+            if nbytes > self._free_bytes() and any(buffer.fast_bytes for buffer in self._spare):
                 self.free_spare()
-            if nbytes > self._left():
+            if nbytes > self._free_bytes():
                 return None
-            claim = Charge(nbytes, self._ordinary, self.annex.space.budget.unpaged)
-            self.annex.space.budget.note_peak()
-            return claim
+            charge = Charge(nbytes, self._unpaged, self.pool.budget.unpaged)
+            self.pool.budget.note_peak()
+            return charge
 
     def grow(self, buffer: Buffer, size: int, layers: int) -> None:
-        """It may have resident an even share among `layers`. With 0, no new page is."""
-        with self.annex.lock:
-            share = min(self._room // layers, buffer.fast_bytes + self._left()) if layers else 0
+        """Grow a buffer, with an even share among `layers` resident. With 0, no new page is."""
+        with self.pool.lock:
+            share = layers and min(self._room // layers, buffer.fast_bytes + self._free_bytes())
             try:
                 buffer.grow(size, share)
             finally:
                 self._count()
 
-    def note_pass(self, user: User, buffers: Sequence[Buffer]) -> None:
-        """A cache that has been read several times in a row takes the room from the others."""
-        self._passes = self._passes + 1 if id(user) == self._last_user else 1
-        self._last_user = id(user)
-        if self._passes % _PASSES_BETWEEN_REVIEWS != _PASSES_TO_TAKE_OVER or not self._room:
+    def note_pass(self, cache: object, buffers: Sequence[Buffer]) -> None:
+        """Give a cache that has been read several times in a row the room of the others."""
+        self._passes = self._passes + 1 if id(cache) == self._last_cache else 1
+        self._last_cache = id(cache)
+        if self._passes % _PASSES_BETWEEN_REPLANS != _PASSES_TO_TAKE_OVER or not self._room:
             return
-        with self.annex.lock:
-            gain = sum(_shares(self._room, buffers).values()) - sum(b.fast_bytes for b in buffers)
+        with self.pool.lock:
+            sizes = [buffer.size for buffer in buffers]
+            gain = sum(even_shares(self._room, sizes)) - sum(each.fast_bytes for each in buffers)
             if gain <= sum(buffer.slow_bytes for buffer in buffers) * _LEAST_GAIN:
                 return
-            self.free_spare()
-            self._make_way(but_for=user)
-            room = self._room - self._ordinary.total
-            shares = _shares(room, buffers)
+            _log.info("Up to %d bytes of the KV cache in use are promoted, before others.", gain)
+            self._evict_unpaged(but_for=cache)
+            room = self._room - self._unpaged.total
+            shares = dict(zip(buffers, even_shares(room, sizes), strict=True))
             others = [buffer for buffer in self._buffers if buffer not in shares]
-            self._shrink(others, room - sum(shares.values()))
-            self.annex.move(shares)
-
-    def set_room(self, room: int) -> None:
-        self._room = room
-        if self._fast_bytes() + self._ordinary.total > room:
-            self.free_spare()
-            self._make_way()
-            self._shrink(self._buffers, room - self._ordinary.total)
+            self._share_out(others, room - sum(shares.values()))
+            self.pool.move_pages(shares)
 
     def free_spare(self) -> None:
-        with self.annex.lock:
+        with self.pool.lock:
             while self._spare:
                 self._free_one()
 
-    def _left(self) -> int:
-        taken = self._fast_bytes() + self._ordinary.total
-        return min(self._room - taken, self.annex.space.budget.room())
+    def _used_bytes(self) -> int:
+        return sum(buffer.fast_bytes for buffer in self._buffers) + self._unpaged.total
 
-    def _make_way(self, but_for: User | None = None) -> None:
-        for user in list(self.users):
-            if user is not but_for:
-                user.give_way()
+    def _free_bytes(self) -> int:
+        return min(self._room - self._used_bytes(), self.pool.budget.room())
 
-    def _shrink(self, buffers: Sequence[Buffer], room: int) -> None:
+    def _evict_unpaged(self, but_for: object = None) -> None:
+        self.free_spare()
+        for cache in set(self.caches) - {but_for}:
+            cache.evict()
+
+    def _share_out(self, buffers: Sequence[Buffer], room: int) -> None:
+        """Evict pages evenly, until those buffers have no more than `room` resident."""
         shares = even_shares(room, [buffer.fast_bytes for buffer in buffers])
-        self.annex.move(dict(zip(buffers, shares, strict=True)))
+        self.pool.move_pages(dict(zip(buffers, shares, strict=True)))
 
     def _free_one(self) -> None:
         self._spare[0].free()
         self._buffers.remove(self._spare.popleft())
         self._count()
 
-    def _fast_bytes(self) -> int:
-        return sum(buffer.fast_bytes for buffer in self._buffers)
-
     def _count(self) -> None:
-        self.annex.space.budget.counters.cache_bytes = sum(buffer.size for buffer in self._buffers)
-
-
-def _shares(room: int, buffers: Sequence[Buffer]) -> dict[Buffer, int]:
-    return dict(zip(buffers, even_shares(room, [buffer.size for buffer in buffers]), strict=True))
+        self.pool.budget.counters.cache_bytes = sum(buffer.size for buffer in self._buffers)

@@ -1,42 +1,33 @@
-"""Giving outside code a layer's keys and values with the strides that they would have unpaged.
+"""This module gives outside code a layer's keys and values with the strides of unpaged ones.
 
-A tape's views have other strides, on which `view`, `flatten`, a reduction's order of summing and
-a raw kernel all depend. So each view records the layout of the tensor that it replaced, and
-`layer.keys` and `layer.values` are properties that restore it. `vars(layer)` has the views.
+The views of a paged KV buffer have other strides, on which `view`, `flatten`, a reduction's order
+of summing and a raw kernel all depend. So each view records the layout of the tensor that it
+replaced, and `layer.keys` and `layer.values` become properties that restore it.
 """
 
-from __future__ import annotations
-
-import functools
-import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from transformers import cache_utils
 
+from overspill.torch import patches
+from overspill.torch.compat.caches import ANY_STRIDES, KV_NAMES, calling_method
 from overspill.torch.storage import span
 
-PAIR = ("keys", "values")
-_LAYOUT = "_overspill_layout"
-"""An attribute of a view: its unpaged strides, and the storage offset that row 0 would have."""
-_ANY_STRIDES = frozenset(
-    ("update", "get_seq_length", "crop", "reorder_cache", "batch_repeat_interleave")
-)
-"""These methods of transformers' layers have the same effect whatever the strides."""
+LAYOUT = "_overspill_layout"
+"""This attribute of a view holds its unpaged strides, and the storage offset of its row 0."""
 
 
-def is_tape_view(tensor: object) -> bool:
-    return hasattr(tensor, _LAYOUT)
+def paged_names(layer: Any) -> list[str]:
+    """Return which of "keys" and "values" are views of a paged KV buffer."""
+    return [name for name in KV_NAMES if hasattr(vars(layer).get(name), LAYOUT)]
 
 
 def record_layout(view: torch.Tensor, replaced: torch.Tensor) -> None:
     strides, offset = _unpaged_layout(replaced)
-    setattr(view, _LAYOUT, (strides, offset - _first_row(view) * strides[2]))
-
-
-def forget_layout(view: torch.Tensor) -> None:
-    delattr(view, _LAYOUT)
+    setattr(view, LAYOUT, (strides, offset - _first_row(view) * strides[2]))
 
 
 def unpaged_copy(view: torch.Tensor) -> torch.Tensor:
@@ -48,19 +39,17 @@ def unpaged_copy(view: torch.Tensor) -> torch.Tensor:
         return memory.as_strided(view.shape, strides, offset).detach().copy_(view)
 
 
-@functools.cache
-def install(restride: Callable[[Any], None]) -> None:
-    """`restride` must replace a layer's views before outside code, a copy or a pickle gets them."""
+def add_properties(restride: Callable[[Any], None], undo: ExitStack) -> None:
+    """Have `restride` replace a layer's views before outside code, a copy or a pickle gets them."""
 
     def reduce(layer: Any, protocol: int) -> Any:
-        if any(is_tape_view(vars(layer).get(name)) for name in PAIR):
+        if paged_names(layer):
             restride(layer)
         return object.__reduce_ex__(layer, protocol)
 
-    kind: Any = cache_utils.DynamicLayer
-    kind.__reduce_ex__ = reduce
-    for name in PAIR:
-        setattr(kind, name, _property(name, restride))
+    patches.assign(cache_utils.DynamicLayer, "__reduce_ex__", reduce, undo)
+    for name in KV_NAMES:
+        patches.assign(cache_utils.DynamicLayer, name, _property(name, restride), undo)
 
 
 def _property(name: str, restride: Callable[[Any], None]) -> property:
@@ -69,23 +58,23 @@ def _property(name: str, restride: Callable[[Any], None]) -> property:
         attributes: Any = super(cache_utils.DynamicLayer, layer).__getattribute__("__dict__")
         if name not in attributes:
             raise AttributeError(f"{type(layer).__name__!r} object has no attribute {name!r}")
-        if not hasattr(tensor := attributes[name], _LAYOUT):
+        if not hasattr(tensor := attributes[name], LAYOUT):
             return tensor
         if torch.compiler.is_compiling():  # only operators can be traced
-            copy = tensor.new_empty_strided(tensor.shape, getattr(tensor, _LAYOUT)[0])
+            copy = tensor.new_empty_strided(tensor.shape, getattr(tensor, LAYOUT)[0])
             setattr(layer, name, copy.copy_(tensor))
             return copy
-        if _calling_method() in _ANY_STRIDES:
+        if calling_method() in ANY_STRIDES:
             return tensor
-        del tensor  # so that its tape can be used again
+        del tensor  # so that its buffer can be used again
         restride(layer)
         return attributes[name]
 
     def write(layer: Any, tensor: Any) -> None:
         if not torch.compiler.is_compiling():
-            layout = getattr(layer.__dict__.get(name), _LAYOUT, None)
-            if layout and _calling_method() == "crop":
-                setattr(tensor, _LAYOUT, layout)
+            layout = getattr(layer.__dict__.get(name), LAYOUT, None)
+            if layout and calling_method() == "crop":
+                setattr(tensor, LAYOUT, layout)
         layer.__dict__[name] = tensor
 
     def delete(layer: Any) -> None:
@@ -95,16 +84,10 @@ def _property(name: str, restride: Callable[[Any], None]) -> property:
     return property(read, write, delete)
 
 
-def _calling_method() -> str | None:
-    """Return the name of the function that uses the property, if it is transformers' own."""
-    frame = sys._getframe(2)
-    return frame.f_code.co_name if frame.f_globals is vars(cache_utils) else None
-
-
 def _unpaged_layout(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
-    if not is_tape_view(tensor):
+    if not hasattr(tensor, LAYOUT):
         return tensor.stride(), int(tensor.storage_offset())
-    strides, offset = getattr(tensor, _LAYOUT)
+    strides, offset = getattr(tensor, LAYOUT)
     return strides, offset + _first_row(tensor) * strides[2]
 
 

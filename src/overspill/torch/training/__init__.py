@@ -1,1 +1,1 @@
-"""Gradients, optimizer state and saved activations, within the budget of the weights."""
+"""This package pages saved activations, gradients and optimizer state, in the weights' budget."""

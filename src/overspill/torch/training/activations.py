@@ -1,14 +1,13 @@
-"""Saved activations: the oldest go out during the forward pass, and return ahead of their use.
+"""The oldest saved activations are evicted in the forward pass, and prefetched in the backward one.
 
-A storage leaves only once autograd alone holds it. Then nothing can write to it, and sending it
-frees memory. Until then it is working memory, and is not counted. One whose address the program may
-have kept never leaves.
+A storage is evicted only once autograd alone holds it. Nothing can then write to it, and evicting
+it frees memory. Until then it is working memory, and is not counted. One whose address the program
+may have kept is never evicted.
 """
-
-from __future__ import annotations
 
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,49 +18,47 @@ from overspill._base.sizes import KIB
 from overspill.memory.budget import Charge, Tally
 from overspill.memory.heap import Heap
 from overspill.torch import compat, pointers
-from overspill.torch.copy_streams import Transfer
-from overspill.torch.runtime import Annex
+from overspill.torch.auxiliary_pool import AuxiliaryPool
+from overspill.torch.compat import training as internals
+from overspill.torch.copy_streams import PendingCopy
 from overspill.torch.storage import Layout, bytes_of, is_plain, layout_of, view_at, view_on
-from overspill.torch.training.queue import WeakQueue
 from overspill.torch.weights import autocast
 from overspill.torch.weights.registry import WEIGHTS
 
 LEAST_PAGED = 64 * KIB
-_LOOKED_AT = 12  # of the storages in use, for each one that is saved
+_CHECKED_PER_SAVE = 12  # so many storages in use are looked at, for each one that is saved
 _USED_AGAIN_WITHIN = 8
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
-class _View:
-    """Where a saved tensor lies in its storage."""
-
+class _SavedView:
     layout: Layout
     original: torch.Tensor | None
     """Autograd follows `input.data = other`, so an input is kept while anyone could do that."""
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
-class _Stored:
+class _SavedStorage:
     storage: torch.UntypedStorage | None
     stream: int
     cast: torch.Tensor | None
-    """Autocast's cache holds a weight's cast to the end, so that is pointed at the home."""
+    """Autocast's cache keeps a weight's cast to the end, so that is pointed at the backing."""
     captures: int
-    inputs: dict[int, weakref.ref[_View]] = field(default_factory=dict)
-    """By the id of the original. A strong reference would close a cycle through its graph."""
-    home: torch.Tensor | None = None
-    transfer: Transfer | None = None
-    claim: Charge | None = None
+    inputs: dict[int, weakref.ref[_SavedView]] = field(default_factory=dict)
+    """The key is the original's id. A strong reference would close a cycle through its graph."""
+    backing: torch.Tensor | None = None
+    pending: PendingCopy | None = None
+    charge: Charge | None = None
 
-    def input_view(self, tensor: torch.Tensor) -> _View:
+    def input_view(self, tensor: torch.Tensor) -> _SavedView:
         view = known() if (known := self.inputs.get(id(tensor))) else None
         if view is None or view.original is not tensor:
-            view = _View(layout_of(tensor), tensor)
+            view = _SavedView(layout_of(tensor), tensor)
             self.inputs[id(tensor)] = weakref.ref(view)
         return view
 
     def is_in_use(self) -> bool:
-        """Whether anyone but autograd holds it. Originals that nobody else has are let go."""
+        """Return whether anyone but autograd holds it, after dropping originals that nobody has."""
         for key, known in list(self.inputs.items()):
             if (view := known()) is not None and view.original is not None:
                 is_held = compat.python_references(view, "original") > (key == id(self.cast))
@@ -76,210 +73,204 @@ class _Stored:
             return True
         return compat.python_references(self, "storage") > 0
 
-    def must_stay(self) -> bool:
-        """Whether an address, a CUDA graph or NumPy may reach it."""
-        assert self.storage is not None
-        is_kept = pointers.is_kept(self.storage) or self.captures != pointers.captures
-        return is_kept or not self.storage.resizable()
 
-
-class _Saved(NamedTuple):
+class _PackedTensor(NamedTuple):
     tensor: torch.Tensor
-    """With `stored`, it is empty, and only shares the original's count of writes."""
+    """With `saved`, this is empty, and only shares the original's version counter."""
     version: int
-    stored: _Stored | None = None
-    view: _View | None = None
+    saved: _SavedStorage | None = None
+    view: _SavedView | None = None
 
 
-class Stash:
-    def __init__(self, annex: Annex, heap: Heap) -> None:
+class _WeakQueue(OrderedDict[int, weakref.ref[_SavedStorage]]):
+    """This queue keeps nothing alive. It is never iterated, since an item may die at any moment."""
+
+    def add(self, item: _SavedStorage, *, as_oldest: bool = False) -> None:
+        self[key := id(item)] = weakref.ref(item, lambda _: self.pop(key, None))
+        self.move_to_end(key, last=not as_oldest)
+
+    def take(self, *, newest: bool = False) -> _SavedStorage | None:
+        try:
+            while (item := self.popitem(newest)[1]()) is None:
+                pass
+        except KeyError:
+            return None
+        return item
+
+
+class ActivationOffloader:
+    """Its `pack` and `unpack` are autograd's hooks for saved tensors."""
+
+    def __init__(self, pool: AuxiliaryPool, heap: Heap) -> None:
         self.room = 0
-        """For all the ordinary memory that is counted, gradients too."""
+        """This limits all the ordinary memory that is counted, which includes gradients."""
         self.headroom = 0
-        """What fetching ahead leaves of it."""
+        """Prefetching leaves this much of the room free."""
         self.saved_bytes = self.largest_bytes = 0
-        self.was_used = False
-        """All three since `end`."""
-        self._to_send = 0
-        self._captures = pointers.captures
-        self._staying = Tally()
-        self._annex = annex
-        self._heap = heap
-        self._held = annex.space.budget.unpaged
-        self._by_storage: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
-        self._in_use: WeakQueue[_Stored] = WeakQueue()
-        self._kept: WeakQueue[_Stored] = WeakQueue()
-        self._leaving: WeakQueue[_Stored] = WeakQueue()
-        self._away: WeakQueue[_Stored] = WeakQueue()
-        self._used: WeakQueue[_Stored] = WeakQueue()
+        self.was_unpacked = False
+        self._pool, self._heap, self._unpaged = pool, heap, pool.budget.unpaged
+        self._to_evict, self._captures = 0, pointers.captures
+        self._unmovable = Tally()
+        self._by_storage = weakref.WeakValueDictionary[int, _SavedStorage]()
+        # A storage passes through these queues in turn, and skips the eviction if it has room.
+        self._in_use, self._resident, self._evicting = _WeakQueue(), _WeakQueue(), _WeakQueue()
+        self._evicted, self._unpacked = _WeakQueue(), _WeakQueue()
 
-    def expect(self, nbytes: int) -> None:
-        """What will not fit starts to leave at once, and does not wait until the room is full."""
+    def begin_step(self, expected_bytes: int) -> None:
+        """What will not fit is evicted from the start, and does not wait until the room is full."""
         self._captures = pointers.captures
-        self._to_send = nbytes - self.saved_bytes + self._held.total - self.room
+        self._to_evict = expected_bytes - self.saved_bytes + self._unpaged.total - self.room
 
-    def end(self) -> None:
-        self.saved_bytes, self.largest_bytes, self.was_used = 0, 0, False
+    def end_step(self) -> None:
+        self.saved_bytes, self.largest_bytes, self.was_unpacked = 0, 0, False
 
     @compat.untraced
-    def pack(self, tensor: torch.Tensor) -> _Saved:
-        version = compat.version(tensor)
-        is_output = compat.is_saved_as_output(tensor, sys._getframe().f_back)
-        if not self._may_leave(tensor):
-            return _Saved(tensor.detach() if is_output else tensor, version)
+    def pack(self, tensor: torch.Tensor) -> _PackedTensor:
+        version = internals.version(tensor)
+        is_output = internals.is_saved_as_output(tensor, sys._getframe().f_back)
+        if not self._is_pageable(tensor):
+            return _PackedTensor(tensor.detach() if is_output else tensor, version)
         storage = tensor.untyped_storage()
-        with self._annex.lock:
-            if (stored := self._by_storage.get(id(storage))) is None:
-                stream, cast = self._annex.backend.stream(), autocast.cast_under(tensor)
-                stored = self._by_storage[id(storage)] = _Stored(
-                    storage, stream, cast, self._captures
-                )
+        with self._pool.lock:
+            if (saved := self._by_storage.get(id(storage))) is None:
+                stream, cast = self._pool.backend.stream(), autocast.cast_under(tensor)
+                saved = _SavedStorage(storage, stream, cast, self._captures)
+                self._by_storage[id(storage)] = saved
                 self.largest_bytes = max(self.largest_bytes, storage.nbytes())
-                self._settle()
-                self._in_use.add(stored)
-            is_followed = not is_output and stored.claim is None
-            view = stored.input_view(tensor) if is_followed else _View(layout_of(tensor), None)
-        witness = tensor.detach()
-        witness.data = tensor.new_empty(0)
-        return _Saved(witness, version, stored, view)
+                self._count_idle()
+                self._in_use.add(saved)
+            is_followed = not is_output and saved.charge is None
+            view = saved.input_view(tensor) if is_followed else _SavedView(layout_of(tensor), None)
+        empty = tensor.detach()
+        empty.data = tensor.new_empty(0)
+        return _PackedTensor(empty, version, saved, view)
 
     @compat.untraced
-    def unpack(self, saved: _Saved) -> torch.Tensor:
-        tensor, version, stored, view = saved
-        if (now := compat.version(tensor)) != version:  # hooks turn PyTorch's own check off
+    def unpack(self, packed: _PackedTensor) -> torch.Tensor:
+        tensor, version, saved, view = packed
+        if (now := internals.version(tensor)) != version:  # hooks turn PyTorch's own check off
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: a {tensor.dtype} tensor of shape "
                 f"{list(view.layout[1] if view else tensor.shape)} is at version {now}; expected "
                 f"version {version} instead. torch.autograd.set_detect_anomaly(True) finds it."
             )
-        if not self.was_used:
-            self.was_used = True
-            self._report()
-        if stored is None or view is None:
+        if not self.was_unpacked:
+            self.was_unpacked = True
+            self._report_held()
+        if saved is None or view is None:
             return tensor
-        with self._annex.lock:
-            original, storage = view.original, self._use(stored)
-            if self._annex.is_usable():
-                self._settle_used()
-                self._fetch_ahead(self.room - self.headroom - storage.nbytes())
+        with self._pool.lock:
+            original, storage = view.original, self._use(saved)
+            if self._pool.is_usable():
+                # Those that outlive their use belong to a graph that is retained.
+                while len(self._unpacked) > _USED_AGAIN_WITHIN and (kept := self._unpacked.take()):
+                    self._in_use.add(kept)
+                    self._count_idle()
+                self._prefetch(self.room - self.headroom - storage.nbytes())
         return view_at(storage, tensor.dtype, view.layout) if original is None else original
 
-    def keep_within_room(self, free_other: Callable[[], bool] = bool) -> None:
-        """`free_other` ends a copy that someone else has in flight, if there is one."""
-        while self._held.total > self.room:
-            if stored := self._leaving.pop():
-                self._let_go(stored)
-            elif not (free_other() or self._send_oldest()):
-                break
-        self._annex.space.budget.note_peak()
+    def keep_within_room(self, finish_other: Callable[[], bool] = bool) -> None:
+        """Evict until all fits. `finish_other` ends someone else's eviction, if there is one."""
+        while self._unpaged.total > self.room:
+            if saved := self._evicting.take():
+                self._finish_eviction(saved)
+            elif not finish_other():
+                if not (saved := self._resident.take()):
+                    break
+                if not self._start_eviction(saved):
+                    self._resident.add(saved, as_oldest=True)
+                    break
+        self._pool.budget.note_peak()
 
-    def _may_leave(self, tensor: torch.Tensor) -> bool:
-        if not is_plain(tensor) or tensor.device != self._annex.device:
+    def _is_pageable(self, tensor: torch.Tensor) -> bool:
+        if not is_plain(tensor) or tensor.device != self._pool.device:
             return False
         storage = tensor.untyped_storage()
         is_weight = id(storage) in WEIGHTS or (tensor.requires_grad and tensor.is_leaf)
         is_weight = is_weight or isinstance(compat.base_of(tensor), torch.nn.Parameter)
         return storage.nbytes() >= LEAST_PAGED and storage.resizable() and not is_weight
 
-    def _settle(self) -> None:
-        """Count those that only autograd holds by now."""
-        for _ in range(min(len(self._in_use), _LOOKED_AT)):
-            if not (stored := self._in_use.pop()) or stored.storage is None:
+    def _count_idle(self) -> None:
+        """Count against the budget the storages that only autograd holds by now."""
+        for _ in range(min(len(self._in_use), _CHECKED_PER_SAVE)):
+            if not (saved := self._in_use.take()) or saved.storage is None:
                 continue
-            if stored.is_in_use():
-                self._in_use.add(stored)
+            if saved.is_in_use():
+                self._in_use.add(saved)
                 continue
-            nbytes = stored.storage.nbytes()
-            if stored.must_stay():
-                stored.claim = Charge(nbytes, self._held, self._staying)
-                self.saved_bytes += nbytes * (not self.was_used)
+            nbytes = saved.storage.nbytes()
+            self.saved_bytes += nbytes * (not self.was_unpacked)
+            is_exposed = pointers.is_kept(saved.storage) or saved.captures != pointers.captures
+            if is_exposed or not saved.storage.resizable():  # NumPy makes it not resizable
+                saved.charge = Charge(nbytes, self._unpaged, self._unmovable)
                 continue
-            stored.claim = Charge(nbytes, self._held)
-            if self._to_send > 0 and not self.was_used and self._send(stored):
-                self._to_send -= nbytes
+            saved.charge = Charge(nbytes, self._unpaged)
+            if self._to_evict > 0 and not self.was_unpacked and self._start_eviction(saved):
+                self._to_evict -= nbytes
             else:
-                self._kept.add(stored)
-            self.saved_bytes += nbytes * (not self.was_used)
+                self._resident.add(saved)
         self.keep_within_room()
 
-    def _report(self) -> None:
+    def _report_held(self) -> None:
         """The largest that is held is taken for the input or output, which is working memory."""
-        if self._annex.has_warned("saved activations"):
+        if "saved activations" in self._pool.reported:
             return
-        with self._annex.lock:
-            waiting = [stored for _ in range(len(self._in_use)) if (stored := self._in_use.pop())]
-            for stored in waiting:
-                self._in_use.add(stored)
-            held = [
-                each.storage.nbytes()
-                for each in waiting
-                if each.storage is not None and each.is_in_use()
-            ]
-        self._annex.warn_outside(
+        held = []
+        with self._pool.lock:
+            for saved in list(iter(self._in_use.take, None)):
+                self._in_use.add(saved)
+                if saved.storage is not None and saved.is_in_use():
+                    held.append(saved.storage.nbytes())
+        self._pool.warn_outside(
             "saved activations",
-            sum(held) - max(held, default=0) + max(0, self._staying.total - self.room),
+            sum(held) - max(held, default=0) + max(0, self._unmovable.total - self.room),
             "Other code keeps them or their addresses, as output_hidden_states and use_cache do. "
             "Let go of them before the backward pass, or leave that much memory free.",
         )
 
-    def _settle_used(self) -> None:
-        """Those that outlive their use belong to a graph that is retained."""
-        while len(self._used) > _USED_AGAIN_WITHIN and (stored := self._used.pop()):
-            self._in_use.add(stored)
-            self._settle()
-
-    def _send_oldest(self) -> bool:
-        if (stored := self._kept.pop()) is None:
-            return False
-        if not (is_sent := self._send(stored)):
-            self._kept.add(stored, as_oldest=True)
-        return is_sent
-
-    def _send(self, stored: _Stored) -> bool:
-        assert stored.storage is not None
-        if stored.home is None:  # else it was fetched for nothing
-            stored.home = self._annex.lend(self._heap, stored.storage.nbytes(), "activations")
-            if stored.home is None:
+    def _start_eviction(self, saved: _SavedStorage) -> bool:
+        assert saved.storage is not None
+        if saved.backing is None:  # else it was prefetched for nothing
+            saved.backing = self._pool.allocate(self._heap, saved.storage.nbytes(), "activations")
+            if saved.backing is None:
                 return False
-            pairs = [(stored.home, bytes_of(stored.storage))]
-            stored.transfer = self._annex.send(pairs, stored.stream)
-        self._leaving.add(stored)
+            copies = [(saved.backing, bytes_of(saved.storage))]
+            saved.pending = self._pool.evict(copies, saved.stream)
+        self._evicting.add(saved)
         return True
 
-    def _let_go(self, stored: _Stored) -> None:
-        assert stored.home is not None
-        assert stored.transfer is not None
-        stored.transfer.finish()
-        if stored.cast is not None:
-            autocast.repoint(stored.cast, view_on(stored.home.untyped_storage(), stored.cast))
-        self._by_storage.pop(id(stored.storage), None)
-        stored.storage = stored.cast = stored.transfer = stored.claim = None
-        self._away.add(stored)
+    def _finish_eviction(self, saved: _SavedStorage) -> None:
+        assert saved.backing is not None
+        assert saved.pending is not None
+        saved.pending.wait()
+        if saved.cast is not None:
+            autocast.repoint(saved.cast, view_on(saved.backing.untyped_storage(), saved.cast))
+        self._by_storage.pop(id(saved.storage), None)
+        saved.storage = saved.cast = saved.pending = saved.charge = None
+        self._evicted.add(saved)
 
-    def _fetch(self, stored: _Stored, home: torch.Tensor) -> torch.UntypedStorage:
-        copy = torch.empty_like(home)
-        stored.transfer = self._annex.fetch([(copy, home)])
-        stored.storage, stored.stream = copy.untyped_storage(), self._annex.backend.stream()
-        return stored.storage
+    def _fetch(self, saved: _SavedStorage) -> torch.UntypedStorage:
+        assert saved.backing is not None
+        copy = torch.empty_like(saved.backing)
+        saved.pending = self._pool.fetch([(copy, saved.backing)])
+        saved.storage, saved.stream = copy.untyped_storage(), self._pool.backend.stream()
+        return saved.storage
 
-    def _fetch_ahead(self, room: int) -> None:
-        while (stored := self._away.pop(newest=True)) and stored.home is not None:
-            if self._held.total + stored.home.nbytes > room:
-                self._away.add(stored)
+    def _prefetch(self, room: int) -> None:
+        while (saved := self._evicted.take(newest=True)) and saved.backing is not None:
+            if self._unpaged.total + saved.backing.nbytes > room:
+                self._evicted.add(saved)
                 return
-            self._fetch(stored, stored.home)
-            stored.claim = Charge(stored.home.nbytes, self._held)
-            self._kept.add(stored, as_oldest=True)
+            saved.charge = Charge(self._fetch(saved).nbytes(), self._unpaged)
+            self._resident.add(saved, as_oldest=True)
 
-    def _use(self, stored: _Stored) -> torch.UntypedStorage:
-        if (storage := stored.storage) is None:
-            assert stored.home is not None
-            storage = self._fetch(stored, stored.home)
-        for queue in (self._in_use, self._kept, self._leaving, self._away):
-            queue.discard(stored)
-        if stored.transfer is not None:
-            stored.transfer.finish()
-        stored.home = stored.transfer = stored.claim = None  # its user may write to it
-        self._used.add(stored)
+    def _use(self, saved: _SavedStorage) -> torch.UntypedStorage:
+        storage = self._fetch(saved) if saved.storage is None else saved.storage
+        for queue in (self._in_use, self._resident, self._evicting, self._evicted):
+            queue.pop(id(saved), None)
+        if saved.pending is not None:
+            saved.pending.wait()
+        saved.backing = saved.pending = saved.charge = None  # its user may write to it
+        self._unpacked.add(saved)
         return storage

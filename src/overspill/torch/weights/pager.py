@@ -183,6 +183,9 @@ class WeightPager:
         WEIGHTS.pop(key, None)
         self.weights.discard(weight)
         self.buffers.let_go(weight.block)
+        if self.planner.guess and not self.weights:  # a cache or optimizer may keep the space open
+            self._overrides.close()
+            self._patches.close()
         if weight.owner is None or weight.owner() is None:
             return
         outside_budget.note_change(weight.nbytes)

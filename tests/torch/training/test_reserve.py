@@ -8,7 +8,7 @@ import torch
 
 import overspill
 from overspill.memory.space import OwnedSpace
-from overspill.torch.training.growth import Batch, Growth
+from overspill.torch.training.reserve import WorkingMemoryReserve
 from tests.support.training_loops import stack, train
 from tests.support.zoo import MIB, assert_same
 
@@ -16,36 +16,35 @@ from tests.support.zoo import MIB, assert_same
 def card(free, peaks):
     return SimpleNamespace(
         device=torch.device("cpu"),
-        allocated_bytes=lambda: (0, peaks[-1]),
-        allocator_retries=lambda: 0,
-        forget_peak=lambda: None,
+        allocator_stats=lambda: (0, peaks[-1], 0),
+        reset_peak=lambda: None,
         spare_bytes=lambda: free,
         free_bytes=lambda: free,
     )
 
 
 def test_the_budget_gives_what_is_lacking_and_gets_it_back():
-    peaks, squeezes = [0], []
-    growth = Growth(card(1500, peaks), budget=1000)
+    peaks, reserved = [0], []
+    reserve = WorkingMemoryReserve(card(1500, peaks), limit=1000)
     for size in (100, 100, 200, *[100] * 32):
-        growth.begin(Batch(size, 0), used=0)
-        squeezes.append(growth.squeeze)
+        reserve.begin_step(size, 0, used=0)
+        reserved.append(reserve.nbytes)
         peaks.append(max(peaks[-1], 100 + 4 * size))
-        growth.learn(largest_bytes=size, passing=100)
-    assert squeezes == [0, 0, *[1000 + 880 - 1500] * 32, 0]
+        reserve.end_step(largest=size, counted=100)
+    assert reserved == [0, 0, *[1000 + 880 - 1500] * 32, 0]
 
 
 def test_the_logits_are_foreseen_before_the_first_step():
-    growth = Growth(card(900, [0]), budget=1000)
-    growth.begin(Batch(10, largest_bytes=100), used=300)
-    assert growth.squeeze == 1000 + 350 - 1200
+    reserve = WorkingMemoryReserve(card(900, [0]), limit=1000)
+    reserve.begin_step(10, largest=100, used=300)
+    assert reserve.nbytes == 1000 + 350 - 1200
 
 
-@pytest.mark.parametrize(("free", "squeeze"), [(1250, 0), (1200, 50), (900, 450)])
-def test_the_logits_borrow_the_room_of_gradients_unless_that_must_go_too(free, squeeze):
-    growth = Growth(card(free, [0]), budget=1000)
-    growth.begin(Batch(10, largest_bytes=100), used=0, idle=100)
-    assert growth.squeeze == squeeze
+@pytest.mark.parametrize(("free", "nbytes"), [(1250, 0), (1200, 50), (900, 450)])
+def test_the_logits_borrow_the_room_of_gradients_unless_that_must_go_too(free, nbytes):
+    reserve = WorkingMemoryReserve(card(free, [0]), limit=1000)
+    reserve.begin_step(10, largest=100, used=0, idle=100)
+    assert reserve.nbytes == nbytes
 
 
 @pytest.mark.gpu
