@@ -42,13 +42,11 @@ class ClientCounters:
     expert_hits: float = 0
 
 
+@dataclass(slots=True)
 class Tally:
     """A tally sums live charges. It takes no lock, since those end in finalizers."""
 
-    __slots__ = ("total",)
-
-    def __init__(self) -> None:
-        self.total = 0
+    total: int = 0
 
 
 class Charge:

@@ -188,9 +188,7 @@ def test_layers_outlive_their_cache_or_their_budget(model, is_released):
     assert is_on_pages((layer.keys, layer.values) for layer in layers)
 
 
-def test_what_transformers_and_checkpoints_do_rewrites_no_layer(
-    model, monkeypatch, tmp_path
-):
+def test_what_transformers_and_checkpoints_do_rewrites_no_layer(model, monkeypatch, tmp_path):
     cache, _ = caches(model)
     monkeypatch.setattr(strides, "unpaged_copy", lambda _: pytest.fail("a layer was rewritten"))
     step(model, cache)

@@ -289,8 +289,7 @@ class CacheAdapter(StateAdapter):
         if part:
             vars(self.value.layers[part - 1]).update(state)
             if paging := getattr(self.value, "_paging", None):
-                with paging.source.annex.lock:
-                    paging.take(part - 1)
+                paging.take(part - 1)
         elif state and isinstance(state[-1], dict):
             vars(self.value).update(state[-1])
 

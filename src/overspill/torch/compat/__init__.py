@@ -190,6 +190,10 @@ def map_tensors(kind: Any, change: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(kind, change, tree)
 
 
+def find_tensors(kind: Any, tree: Any) -> list[Any]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, kind)]
+
+
 def written_arguments(op: Any) -> list[tuple[int, str]]:
     """Their positions and names."""
     arguments = enumerate(op._schema.arguments)

@@ -15,7 +15,7 @@ from overspill.torch.auxiliary_pool import Keepalive
 from overspill.torch.compat.caches import without_subclasses
 from overspill.torch.copy_streams import PendingCopy
 from overspill.torch.kv_cache.pool import KVPool
-from overspill.torch.storage import bytes_at, bytes_of, span, tensors_in, view_on
+from overspill.torch.storage import bytes_at, bytes_of, span, view_on
 
 KV = tuple[torch.Tensor, torch.Tensor]
 """These are keys and values, each of shape `[batch, head, token, width]`."""
@@ -103,10 +103,9 @@ class _UntouchedTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = () if function in _READS_NO_DATA else tensors_in((args, kwargs))
-        if used := [tensor for tensor in tensors if type(tensor) is cls]:
+        if function not in _READS_NO_DATA and (used := compat.find_tensors(cls, (args, kwargs))):
             for tensor in used:
-                tensor.__class__ = torch.Tensor  # type: ignore[assignment]
+                tensor.__class__ = torch.Tensor
             return function(*args, **kwargs or {})
         with without_subclasses():
             return function(*args, **kwargs or {})

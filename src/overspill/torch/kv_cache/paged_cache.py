@@ -41,7 +41,6 @@ class PagedCache:
 
     def __init__(self, cache: Any, kv_pool: KVPool, *, in_place: bool) -> None:
         self.kv_pool, self.layers, self.in_place = kv_pool, cache.layers, in_place
-        self.source = kv_pool
         self.lock = kv_pool.pool.lock
         self.thread = threading.get_ident()
         """This thread made the model's latest call with the cache."""
@@ -76,9 +75,10 @@ class PagedCache:
         """Fast path: decoding is CPU-bound, so a cache of short layers calls only `original`."""
         index = layer_idx + len(self.layers) if layer_idx < 0 else layer_idx
         with self.lock:  # another thread's `layer.keys` would rewrite the buffer
-            is_in_order = index == self._last_index + 1
-            if self._paged or not is_in_order:
-                self._write_back_before(index)
+            if index <= self._last_index:
+                self.end_pass()
+            if self._paged or index > self._last_index + 1:
+                self._write_back(range(max(0, self._last_index), min(index, len(self.layers))))
             self._last_index = index
             if self._paged and (whole := self._update_buffer(index, (key_states, value_states))):
                 return whole
@@ -132,13 +132,10 @@ class PagedCache:
                 self[index].place()
 
     def register(self, cache: Any) -> None:
+        if earlier := _by_cache.get(id(cache)):
+            earlier.drop_prefetch()
         _by_cache[id(cache)] = self
         weakref.finalize(cache, _by_cache.pop, id(cache), None).atexit = False
-
-    def _write_back_before(self, index: int) -> None:
-        if index <= self._last_index:
-            self.end_pass()
-        self._write_back(range(max(0, self._last_index), min(index, len(self.layers))))
 
     def _write_back(self, indices: range) -> None:
         for index in indices:
@@ -170,7 +167,6 @@ class PagedCache:
 def paging_of(cache: Any) -> PagedCache | None:
     paged = _by_cache.get(id(cache))
     if paged is not None and paged.layers is not cache.layers:
-        paged.drop_prefetch()
         paged = PagedCache(cache, paged.kv_pool, in_place=paged.in_place)
     return paged
 
@@ -182,8 +178,6 @@ def begin_call(cache: Any, kv_pool: KVPool, *, is_ours: bool = False) -> None:
             paged.thread = threading.get_ident()
             paged.in_place |= is_cross_attention
         elif paged or caches.is_pageable(part) or (is_ours and caches.is_supported()):
-            if paged:
-                paged.drop_prefetch()
             PagedCache(part, kv_pool, in_place=is_cross_attention)
 
 

@@ -30,7 +30,7 @@ class KVPool:
     """
 
     def __init__(self, pool: AuxiliaryPool, models: Sequence[nn.Module]) -> None:
-        self.pool = self.annex = pool
+        self.pool = pool
         self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
         """These are the `PagedCache` objects."""
         self.patches = HeldPatches()

@@ -34,7 +34,7 @@ class WriteBack:
     def is_stale(self) -> bool:
         """Return whether someone has given the layer another tensor, or the tensor other data."""
         tensor = self._tensor()
-        if tensor is None or self.owner.get(self.key) is not tensor:
+        if tensor is None or id(self.owner.get(self.key)) != id(tensor):
             return True
         return tensor.untyped_storage() is not self._storage() or layout_of(tensor) != self._layout
 

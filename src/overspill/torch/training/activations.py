@@ -86,7 +86,8 @@ class _WeakQueue(OrderedDict[int, weakref.ref[_SavedStorage]]):
     """This queue keeps nothing alive. It is never iterated, since an item may die at any moment."""
 
     def add(self, item: _SavedStorage, *, as_oldest: bool = False) -> None:
-        self[key := id(item)] = weakref.ref(item, lambda _: self.pop(key, None))
+        key = id(item)
+        self[key] = weakref.ref(item, lambda _: self.pop(key, None))
         self.move_to_end(key, last=not as_oldest)
 
     def take(self, *, newest: bool = False) -> _SavedStorage | None:

@@ -157,7 +157,7 @@ class _StepChunk(dict[str, Any]):
         if self._state and self._staged:
             self._pending = self._state.pool.fetch(self._staged)
 
-    def _stage(self, value: Any) -> Any:
+    def _stage(self, value: torch.Tensor) -> torch.Tensor:
         """Return a copy if it is a spilled tensor. A fused step reads once, so it is zero-copy."""
         is_staged = self._state and not self.get("fused") and self._state.spills(value)
         if not is_staged or span(value) != value.nbytes:
@@ -172,6 +172,6 @@ class _StepChunk(dict[str, Any]):
         weight, gradient = self._stage(param), self._stage(param.grad)
         if weight is param and gradient is param.grad:
             return param
-        proxy: torch.Tensor = weight.detach()
+        proxy = weight.detach()
         proxy.grad = gradient
         return proxy
