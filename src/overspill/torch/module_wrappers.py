@@ -19,7 +19,7 @@ from overspill.torch.loading import groups
 from overspill.torch.runtime import Runtime
 from overspill.torch.weights.pager import WeightPager
 
-RUNTIMES: weakref.WeakKeyDictionary[nn.Module, Runtime] = weakref.WeakKeyDictionary()
+_runtimes: weakref.WeakKeyDictionary[nn.Module, Runtime] = weakref.WeakKeyDictionary()
 """This keeps each model's runtime, even if `Module.compile` replaces its wrapper."""
 
 
@@ -49,7 +49,7 @@ def install(model: nn.Module, pager: WeightPager, lease: Lease | None) -> None:
         return
     models = groups.members(model)
     runtime = Runtime(pager, models, lease)
-    RUNTIMES.update(dict.fromkeys(models, runtime))
+    _runtimes.update(dict.fromkeys(models, runtime))
     for module in {module for each in models for module in _entry_points(each)}:
         vars(module)[internals.CALL_OVERRIDE] = _ModuleWrapper(runtime, module)
 
@@ -61,7 +61,7 @@ def remove(model: nn.Module) -> None:
             if wrapper.inner is not None:
                 vars(module)[internals.CALL_OVERRIDE] = wrapper.inner
             wrapper.runtime.close()
-        if runtime := RUNTIMES.pop(module, None):
+        if runtime := _runtimes.pop(module, None):
             runtime.close()
 
 

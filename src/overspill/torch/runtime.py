@@ -51,13 +51,13 @@ class Runtime:
         self, pager: WeightPager, models: Sequence[nn.Module], lease: Lease | None
     ) -> None:
         self.pool = pool = AuxiliaryPool(pager)
-        self.kv_pool = KVPool(pool, models)
+        self._kv_pool = KVPool(pool, models)
         self._weights, self._training = _WeightClient(pager), TrainingClient(pool, models)
         self._lease = lease
         self._new_weights = outside_budget.NewWeights(models)
         self._calls: dict[int, dict[int, Any]] = {}
         """Each thread that is inside a call has an entry, with the caches that it has seen."""
-        pool.budget.clients.update(kv=self.kv_pool, weights=self._weights, training=self._training)
+        pool.budget.clients.update(kv=self._kv_pool, weights=self._weights, training=self._training)
         weakref.finalize(self, pool.close).atexit = False
         for patch in (pointers.WRAPPERS, outside_budget.HOOKS, optimizers.HOOKS):
             pool.patches.add(patch)
@@ -90,7 +90,7 @@ class Runtime:
         if self.pool.is_usable():
             with self.pool.lock:
                 self._training.close()
-                self.kv_pool.free_spare()
+                self._kv_pool.free_spare()
         self.pool.close()
 
     @compat.untraced
@@ -103,9 +103,9 @@ class Runtime:
         cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
         for argument in arguments:
             if isinstance(argument, cache_type) and id(argument) not in caches:
-                from overspill.torch.kv_cache.paged_cache import begin_call
+                from overspill.torch.kv_cache.cache import begin_call
 
-                begin_call(argument, self.kv_pool)
+                begin_call(argument, self._kv_pool)
                 caches[id(argument)] = argument
         if not torch.is_grad_enabled():
             self._training.note_inference(module)
@@ -115,9 +115,9 @@ class Runtime:
     @compat.untraced
     def _leave(self, caches: dict[int, Any]) -> None:
         for cache in caches.values():
-            from overspill.torch.kv_cache.paged_cache import end_call
+            from overspill.torch.kv_cache.cache import end_call
 
-            end_call(cache, self.kv_pool)
+            end_call(cache, self._kv_pool)
         if self.pool.is_open and "weights" not in self.pool.reported:
             # The pager has warned of the first that were replaced, which then matter at any size.
             replaced, nbytes = self.pool.pager.replaced_bytes, self._new_weights.measure()

@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 import overspill
 from overspill.torch.kv_cache import strides
-from overspill.torch.kv_cache.paged_cache import paging_of
+from overspill.torch.kv_cache.cache import paging_of
 from tests.support.zoo import MIB, assert_same
 
 pytestmark = [

@@ -20,6 +20,14 @@ _PASSES_BETWEEN_REPLANS = 64
 _LEAST_GAIN = 1 / 16
 
 _log = logging.getLogger(__name__)
+_pools: weakref.WeakSet["KVPool"] = weakref.WeakSet()
+
+
+def kv_pool_of(model: object) -> "KVPool | None":
+    """Return the pool of an offloaded model, or of one inside it."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    pools = [each for each in list(_pools) if each.pool.is_open]
+    return next((each for module in modules for each in pools if module in each.models), None)
 
 
 class KVPool:
@@ -30,7 +38,7 @@ class KVPool:
     """
 
     def __init__(self, pool: AuxiliaryPool, models: Sequence[nn.Module]) -> None:
-        self.pool = pool
+        self.pool, self.models = pool, weakref.WeakSet(models)
         self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
         """These are the `PagedCache` objects."""
         self.patches = HeldPatches()
@@ -43,6 +51,7 @@ class KVPool:
         self._buffers: list[Buffer] = []
         self._spare: deque[Buffer] = deque()
         self._last_cache = self._passes = 0
+        _pools.add(self)
 
     def demand(self) -> Demand:
         return Demand()
