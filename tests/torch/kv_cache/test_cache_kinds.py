@@ -1,6 +1,8 @@
 """A paged cache keeps its type, and every kind of layer is paged or reported."""
 
 import copy
+import functools
+import gc
 import pickle
 import warnings
 
@@ -10,6 +12,7 @@ import transformers
 from transformers import DynamicCache, StaticCache
 
 import overspill
+from overspill.torch.compat import caches
 from overspill.torch.storage import ordinary_bytes, tensors_in
 from tests.support.zoo import MIB, assert_same
 
@@ -140,3 +143,23 @@ def test_a_subclass_is_still_copied_in_its_own_way(device):
     overspill.KVCache(twins(device, "llama")[1])
     for make in (copy.copy, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))):
         assert make(Renamed()).was_copied
+
+
+def test_a_transformers_that_has_changed_is_reported_and_left_alone(device, monkeypatch):
+    plain, paged = twins(device, "llama")
+    monkeypatch.setattr(caches, "LAYERWISE_METHODS", ("a_method_that_has_gone",))
+    monkeypatch.setattr(caches, "is_supported", functools.cache(caches.is_supported.__wrapped__))
+    with pytest.warns(overspill.OverspillWarning, match="no KV cache is paged"):
+        got = paged(tokens(device, 2))
+    assert not isinstance(cache_in(got), overspill.KVCache)
+    assert_same(got.logits, plain(tokens(device, 2)).logits)
+
+
+def test_a_dead_models_cache_is_paged_by_the_next_model(device):
+    plain, paged = twins(device, "llama")
+    ours, theirs = (cache_in(model(tokens(device))) for model in (paged, plain))
+    paged = overspill.offload(copy.deepcopy(plain), 2 * MIB, device=device)
+    gc.collect()
+    got = paged(tokens(device, 2), past_key_values=ours).logits
+    assert_same(got, plain(tokens(device, 2), past_key_values=theirs).logits)
+    assert overspill.stats(paged).cache_bytes > 0
