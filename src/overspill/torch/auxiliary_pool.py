@@ -71,7 +71,7 @@ class AuxiliaryPool:
             self.warn_full(what, error)
             return None
         if self.is_traced:
-            tracing.name(address, size, what, tracing.Kind.TRAINING)
+            tracing.name(address, size, what, tracing.NameKind.TRAINING)
         weakref.finalize(keepalive := Keepalive(self), heap.free, address, size).atexit = False
         self.fence.enter()
         with torch.inference_mode(False):
@@ -83,14 +83,14 @@ class AuxiliaryPool:
         """Start to copy from backing buffers into ordinary tensors."""
         self.budget.counters.returned_bytes += sum(source.nbytes for _, source in copies)
         if self.is_traced:
-            trace_events.copied([backing for _, backing in copies], tracing.Happening.FETCHED)
+            trace_events.copied([backing for _, backing in copies], tracing.RecordType.FETCHED)
         return self._to_device.copy(copies, self.backend.stream())
 
     def evict(self, copies: Copies, stream: int | None = None) -> PendingCopy:
         """Start to copy from ordinary tensors into backing buffers."""
         self.budget.counters.sent_bytes += sum(source.nbytes for _, source in copies)
         if self.is_traced:
-            trace_events.copied([backing for backing, _ in copies], tracing.Happening.SENT)
+            trace_events.copied([backing for backing, _ in copies], tracing.RecordType.SENT)
         return self._to_host.copy(copies, self.backend.stream() if stream is None else stream)
 
     def move_pages(self, resident: Mapping[Buffer, int]) -> bool:

@@ -12,10 +12,9 @@ import torch
 from torch import nn
 
 from overspill._base.errors import warn
-from overspill.quota.lease import Lease
-from overspill.torch import compat
+from overspill.quota.lease import QuotaLease
+from overspill.torch import compat, groups
 from overspill.torch.compat import training as internals
-from overspill.torch.loading import groups
 from overspill.torch.runtime import Runtime
 from overspill.torch.weights.pager import WeightPager
 
@@ -40,7 +39,7 @@ class _ModuleWrapper:
         return self.runtime.call(module, forward, args, kwargs)
 
 
-def install(model: nn.Module, pager: WeightPager, lease: Lease | None) -> None:
+def install(model: nn.Module, pager: WeightPager, lease: QuotaLease | None) -> None:
     if not internals.is_supported():
         warn(
             f"With PyTorch {torch.__version__}, only weights are paged. Caches, activations, "

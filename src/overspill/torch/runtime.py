@@ -12,7 +12,7 @@ from torch import nn
 
 from overspill._base.sizes import GRANULE
 from overspill.policy.budget import Demand, Shares
-from overspill.quota.lease import Lease
+from overspill.quota.lease import QuotaLease
 from overspill.torch import compat, pointers
 from overspill.torch.auxiliary_pool import AuxiliaryPool
 from overspill.torch.backends import return_freed_memory
@@ -48,7 +48,7 @@ class Runtime:
     """It refers to its models weakly, and closes when they are released or die."""
 
     def __init__(
-        self, pager: WeightPager, models: Sequence[nn.Module], lease: Lease | None
+        self, pager: WeightPager, models: Sequence[nn.Module], lease: QuotaLease | None
     ) -> None:
         self.pool = pool = AuxiliaryPool(pager)
         self._kv_pool = KVPool(pool, models)
@@ -125,7 +125,7 @@ class Runtime:
             self.pool.warn_outside("weights", nbytes, why, least=replaced and replaced + GRANULE)
 
     @compat.untraced
-    def _follow_quota(self, lease: Lease) -> None:
+    def _follow_quota(self, lease: QuotaLease) -> None:
         """Between calls, wait for the tenant's time slice, and divide its limit if that is new."""
         pool = self.pool
 
@@ -134,4 +134,4 @@ class Runtime:
                 pool.budget.rebalance(pool.pager.may_move, force=True)
 
         if compat.backward_pass() < 0 and pool.is_usable():
-            lease.settle(pool.pager.may_move, rebalance)
+            lease.follow_grant(pool.pager.may_move, rebalance)

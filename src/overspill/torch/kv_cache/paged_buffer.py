@@ -37,7 +37,7 @@ class KVRegion:
         self._storages: weakref.WeakSet[Keepalive] = weakref.WeakSet()
         self._by_dtype: dict[torch.dtype, torch.Tensor] = {}
         self._own_references = 0
-        tracing.name(self.buffer.address, self.buffer.capacity, name, tracing.Kind.CACHE)
+        tracing.name(self.buffer.address, self.buffer.capacity, name, tracing.NameKind.CACHE)
 
     def is_viewed(self, but_for: int = 0) -> bool:
         """Return whether more than so many tensors view it."""
@@ -188,7 +188,7 @@ class PagedKVBuffer:
         """Make these the last rows in use, and return their views for the caller to fill."""
         self.region.forget_addresses()
         self.end = rows.stop
-        self._trace(rows, tracing.Use.WRITTEN)
+        self._trace(rows, tracing.UseFlags.WRITTEN)
         return self.views(rows)
 
     def write(self, start: int, kv: KV) -> None:
@@ -227,7 +227,7 @@ class PagedKVBuffer:
             fetched.pending.wait()
             resident = rows[: len(rows) - len(fetched.rows)]
             pieces = [(pieces[0][0], resident), (fetched.contents, range(len(fetched.rows)))]
-        self._trace(pieces[0][1], tracing.Use.READ)
+        self._trace(pieces[0][1], tracing.UseFlags.READ)
         whole = []
         for field, tensor in zip(self._fields, new, strict=True):
             batch, heads, count, width = tensor.shape
@@ -240,7 +240,7 @@ class PagedKVBuffer:
             result.narrow(2, done, count).copy_(tensor)
         return whole[0], whole[1]
 
-    def _trace(self, rows: range, how: tracing.Use) -> None:
+    def _trace(self, rows: range, how: tracing.UseFlags) -> None:
         if self._pool.is_traced:
             tracing.use(self._buffer.address + rows.start * self._row, len(rows) * self._row, how)
 
