@@ -13,12 +13,11 @@ from overspill._base.sizes import MIB, format_size
 from overspill.memory import tracing
 from overspill.memory.heap import Heap
 from overspill.memory.space import Buffer
-from overspill.torch import pointers
 from overspill.torch.backends import StreamFence
 from overspill.torch.copy_streams import Copies, CopyStream, PendingCopy
 from overspill.torch.patches import HeldPatches
 from overspill.torch.storage import bytes_at
-from overspill.torch.weights import trace_events
+from overspill.torch.weights import pointers, trace_events
 from overspill.torch.weights.pager import WeightPager
 
 LEAST_REPORTED = 16 * MIB

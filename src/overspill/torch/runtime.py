@@ -13,13 +13,13 @@ from torch import nn
 from overspill._base.sizes import GRANULE
 from overspill.policy.budget import Demand, Shares
 from overspill.quota.lease import QuotaLease
-from overspill.torch import compat, pointers
+from overspill.torch import compat
 from overspill.torch.auxiliary_pool import AuxiliaryPool
 from overspill.torch.backends import return_freed_memory
 from overspill.torch.kv_cache.pool import KVPool
 from overspill.torch.training import optimizers
 from overspill.torch.training.client import TrainingClient
-from overspill.torch.weights import outside_budget
+from overspill.torch.weights import outside_budget, pointers
 from overspill.torch.weights.pager import WeightPager
 
 _NO_HOOKS = nullcontext()

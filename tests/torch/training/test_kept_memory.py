@@ -12,7 +12,7 @@ import torch
 
 import overspill
 from overspill import OverspillWarning
-from overspill.torch import pointers
+from overspill.torch.weights import pointers
 from tests.support.training_loops import llama, next_token_loss, squared_output, stack, train, twins
 from tests.support.views import WAYS, graph
 from tests.support.zoo import MIB, assert_same

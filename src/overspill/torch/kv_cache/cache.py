@@ -17,13 +17,14 @@ from transformers import DynamicCache
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import GRANULE
-from overspill.torch import compat, patches, pointers
+from overspill.torch import compat, patches
 from overspill.torch.compat import caches
 from overspill.torch.kv_cache import strides
 from overspill.torch.kv_cache.layer import PagedLayer
 from overspill.torch.kv_cache.paged_buffer import KV, FetchedRows
 from overspill.torch.kv_cache.pool import KVPool, kv_pool_of
 from overspill.torch.storage import ordinary_bytes, tensors_in
+from overspill.torch.weights import pointers
 
 _CACHE_NOT_PAGED = (
     "Only transformers' DynamicCache is paged, without offloading=True, and this is a {}. Use the "

@@ -15,7 +15,7 @@ import torch
 from overspill._base.errors import NoRoomError
 from overspill._base.sizes import ALIGNMENT, GRANULE, round_up
 from overspill.memory.budget import Charge
-from overspill.torch import compat, pointers
+from overspill.torch import compat
 from overspill.torch.backends import return_freed_memory
 from overspill.torch.compat import caches
 from overspill.torch.compat.caches import KV_NAMES
@@ -25,6 +25,7 @@ from overspill.torch.kv_cache.pool import KVPool
 from overspill.torch.kv_cache.write_back import ATTENTION_OVERRIDES, WriteBack
 from overspill.torch.patches import Patch
 from overspill.torch.storage import is_plain, ordinary_bytes, span, tensors_in
+from overspill.torch.weights import pointers
 
 _GROWTH_RESERVED = 16
 

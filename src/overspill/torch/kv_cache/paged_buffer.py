@@ -10,12 +10,13 @@ import torch
 
 from overspill._base.sizes import ALIGNMENT, GIB, GRANULE, round_up
 from overspill.memory import tracing
-from overspill.torch import compat, pointers
+from overspill.torch import compat
 from overspill.torch.auxiliary_pool import Keepalive
 from overspill.torch.compat.caches import without_subclasses
 from overspill.torch.copy_streams import PendingCopy
 from overspill.torch.kv_cache.pool import KVPool
 from overspill.torch.storage import bytes_at, bytes_of, span, view_on
+from overspill.torch.weights import pointers
 
 KV = tuple[torch.Tensor, torch.Tensor]
 """These are keys and values, each of shape `[batch, head, token, width]`."""

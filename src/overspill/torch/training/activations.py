@@ -17,12 +17,12 @@ import torch
 from overspill._base.sizes import KIB
 from overspill.memory.budget import Charge, Tally
 from overspill.memory.heap import Heap
-from overspill.torch import compat, pointers
+from overspill.torch import compat
 from overspill.torch.auxiliary_pool import AuxiliaryPool
 from overspill.torch.compat import training as internals
 from overspill.torch.copy_streams import PendingCopy
 from overspill.torch.storage import Layout, bytes_of, is_plain, layout_of, view_at, view_on
-from overspill.torch.weights import autocast
+from overspill.torch.weights import autocast, pointers
 from overspill.torch.weights.registry import WEIGHTS
 
 LEAST_PAGED = 64 * KIB

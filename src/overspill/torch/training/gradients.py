@@ -8,12 +8,13 @@ import torch
 
 from overspill.memory.budget import Charge, Tally
 from overspill.memory.heap import Heap
-from overspill.torch import compat, pointers
+from overspill.torch import compat
 from overspill.torch.auxiliary_pool import AuxiliaryPool
 from overspill.torch.compat import training as internals
 from overspill.torch.copy_streams import PendingCopy
 from overspill.torch.storage import bytes_of, fills_storage, is_plain, ordinary_bytes, view_on
 from overspill.torch.training.activations import LEAST_PAGED, ActivationOffloader
+from overspill.torch.weights import pointers
 
 
 class _GradientEviction(NamedTuple):

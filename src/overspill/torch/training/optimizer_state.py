@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from overspill.memory.heap import Heap
-from overspill.torch import pointers
 from overspill.torch.auxiliary_pool import BACKING_STORAGES, AuxiliaryPool
 from overspill.torch.storage import is_plain, ordinary_bytes, tensors_in, view_on
 from overspill.torch.training.activations import LEAST_PAGED
+from overspill.torch.weights import pointers
 from overspill.torch.weights.registry import offloaded
 
 _WHAT = "optimizer's state"

@@ -15,10 +15,11 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from overspill.torch import compat, patches, pointers
+from overspill.torch import compat, patches
 from overspill.torch.compat import training as internals
 from overspill.torch.training import chunked_step
 from overspill.torch.training.client import TrainingClient
+from overspill.torch.weights import pointers
 
 CLIENTS: weakref.WeakKeyDictionary[TrainingClient, set[int]] = weakref.WeakKeyDictionary()
 """Each client has the ids of the parameters that are known not to be its own."""

@@ -16,9 +16,8 @@ from overspill.memory.space import OwnedSpace
 from overspill.policy.weights import placement
 from overspill.policy.weights.cost import BlockUse, CostModel, Profile, WeightAccess, WeightPlan
 from overspill.policy.weights.order import OrderPredictor
-from overspill.torch import pointers
 from overspill.torch.backends import Backend
-from overspill.torch.weights import operators, outside_budget, passes, write_overrides
+from overspill.torch.weights import operators, outside_budget, passes, pointers, write_overrides
 from overspill.torch.weights.buffers import BackingBuffers
 from overspill.torch.weights.packed_copies import PackedCopies
 from overspill.torch.weights.planner import Planner
