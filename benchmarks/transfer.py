@@ -25,8 +25,8 @@ from shared import judge, llama_config, set_up
 
 import overspill
 from overspill.memory.hashing import PAGE
-from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.job import JobState
+from overspill.state.job.pages import DeviceIO
 
 ROUNDS, CHECKED_TOKENS, MAX_PAUSE = 5, 8, 0.25
 State = dict[str, Any]

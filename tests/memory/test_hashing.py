@@ -8,8 +8,8 @@ import pytest
 
 from overspill.memory import hashing
 from overspill.memory.hashing import PAGE
-from overspill.state.job.device_io import DeviceIO
-from overspill.state.job.spaces import ArrayItem
+from overspill.state.job.items import ArrayItem
+from overspill.state.job.pages import DeviceIO
 from tests.support import state_rigs
 
 rig = state_rigs.rig

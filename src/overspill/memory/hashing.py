@@ -1,7 +1,5 @@
 """This module hashes pages where they are, because user space sees no dirty bits on a GPU."""
 
-from __future__ import annotations
-
 import ctypes
 import hashlib
 import os
@@ -51,7 +49,7 @@ def differing(ours: Digests, theirs: Digests) -> NDArray[np.bool_]:
 
 
 class Hasher:
-    """A Hasher has one key. Two pages of one size collide under at most one key in 2^128."""
+    """A Hasher has one key. Unequal pages of one size collide under at most one key in 2^128."""
 
     def __init__(self, seed: bytes | None = None) -> None:
         self.seed = seed or os.urandom(SEED_BYTES)
@@ -71,7 +69,7 @@ class Hasher:
                 (self._on_cpu if gpu is None else self.kernel(gpu).run)(*part)
         return digests
 
-    def kernel(self, gpu: Gpu) -> GpuPageHasher:
+    def kernel(self, gpu: Gpu) -> "GpuPageHasher":
         if gpu.ordinal not in self._kernels:
             self._kernels[gpu.ordinal] = GpuPageHasher(Gpu(gpu.driver, gpu.ordinal), self._key)
         return self._kernels[gpu.ordinal]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import overspill
 from overspill import ArgumentError, CheckpointError, Space
 from overspill.memory.hashing import PAGE
-from overspill.state.job import items, page_table, values
+from overspill.state.job import items, schema
 
 RECORD = np.dtype([("id", "i8"), ("where", "f4", (3,)), ("tag", "S2")], align=True)
 
@@ -72,7 +72,7 @@ def test_later_checkpoints_write_only_what_changed_and_each_restores(rig, tmp_pa
 
 
 def test_a_random_history_restores_whatever_is_pruned(tmp_path, monkeypatch):
-    monkeypatch.setattr(page_table, "BATCH_BYTES", 2 * PAGE)
+    monkeypatch.setattr("overspill.state.job.pages.BATCH_BYTES", 2 * PAGE)
     choose, state, history = random.Random(0), {}, {}
     for _ in range(30):
         for name in choose.sample("abc", 2):
@@ -126,8 +126,8 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | 
 )
 def test_plain_values_come_back_as_they_were(value):
 
-    text = json.dumps(values.encode(value, "", lambda *_: None), allow_nan=False)
-    assert repr(values.decode(json.loads(text), {})) == repr(value)
+    text = json.dumps(schema.encode_value(value, "", lambda *_: None), allow_nan=False)
+    assert repr(schema.decode_value(json.loads(text), {})) == repr(value)
 
 
 def test_arrays_scalars_and_random_state_come_back(tmp_path):
@@ -207,7 +207,7 @@ def test_a_strided_array_is_copied_only_where_a_batch_needs_it(tmp_path, monkeyp
 
     covering, copied = items.covering_block, []
     monkeypatch.setattr(items, "covering_block", counting)
-    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)
+    monkeypatch.setattr("overspill.state.job.pages.BATCH_BYTES", PAGE)
     array = np.asfortranarray(np.arange(math.prod(shape), dtype=np.int32).reshape(shape))
     overspill.checkpoint(tmp_path, {"a": array})
     overspill.restore(tmp_path, {"a": (mine := np.zeros_like(array))})

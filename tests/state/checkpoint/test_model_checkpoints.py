@@ -9,7 +9,6 @@ from torch import nn
 import overspill
 from overspill import ArgumentError
 from overspill.memory.hashing import PAGE
-from overspill.state.job import page_table
 from overspill.torch import compat
 from tests.support.state_jobs import Generation, Training
 
@@ -92,7 +91,7 @@ def test_tensors_of_any_layout_come_back(device, tmp_path):
 
 
 def test_a_strided_tensor_comes_back_batch_by_batch(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)
+    monkeypatch.setattr("overspill.state.job.pages.BATCH_BYTES", PAGE)
     tensor = torch.randint(999, (1021, 515), dtype=torch.int16, device=device).T
     overspill.checkpoint(tmp_path, {"a": tensor})
     overspill.restore(tmp_path, {"a": (mine := torch.zeros_like(tensor))})

@@ -12,7 +12,8 @@ import pytest
 import overspill
 from overspill import CheckpointError, OverspillWarning
 from overspill.memory.hashing import PAGE
-from overspill.state.checkpoint import reader, scrubbing
+from overspill.state.checkpoint import folder as folders
+from overspill.state.checkpoint import maintenance
 
 
 def join():
@@ -24,9 +25,9 @@ def join():
 @pytest.fixture
 def large(monkeypatch):
     """A few pages count as a large state."""
-    monkeypatch.setattr(scrubbing, "_SMALL", 0)
-    monkeypatch.setattr(scrubbing, "_STRIPE", PAGE)
-    monkeypatch.setattr(reader, "_BATCH_PAGES", 2)
+    monkeypatch.setattr(maintenance, "_SMALL", 0)
+    monkeypatch.setattr(maintenance, "_STRIPE", PAGE)
+    monkeypatch.setattr(folders, "_BATCH_PAGES", 2)
     yield
     join()
 
@@ -78,9 +79,9 @@ def test_a_small_state_is_healed_by_the_next_save_even_if_warnings_are_errors(tm
 def test_damage_is_healed_within_keep_saves(
     tmp_path, large, state, monkeypatch, keep, pages, thread
 ):
-    monkeypatch.setattr(scrubbing, "_MAX_SAVES", 4)
+    monkeypatch.setattr(maintenance, "_MAX_SAVES", 4)
     if thread == "is killed":
-        monkeypatch.setattr(scrubbing, "_scrub", lambda *_: None)
+        monkeypatch.setattr(maintenance, "_scrub", lambda *_: None)
     for page in pages:
         save(folder := tmp_path / str(page), state, keep)
         join()
@@ -98,8 +99,8 @@ def test_a_save_does_not_read_what_the_thread_has(tmp_path, large, state, monkey
         read[direct] += len(to)
         return read_into(to, path, offset, direct)
 
-    read_into, read = reader._read_into, {True: 0, False: 0}
-    monkeypatch.setattr(reader, "_read_into", counting)
+    read_into, read = folders._read_into, {True: 0, False: 0}
+    monkeypatch.setattr(folders, "_read_into", counting)
     for _ in range(4):
         assert not save(tmp_path, state, 3)
         join()
@@ -128,13 +129,13 @@ def test_pruning_spares_the_last_intact_checkpoint(tmp_path, large, state, keep)
 def test_a_process_that_saves_once_finishes_its_reading(tmp_path):
     script = f"""if True:
         import time, numpy, overspill
-        from overspill.state.checkpoint import scrubbing
+        from overspill.state.checkpoint import maintenance
         def late(*arguments):
             time.sleep(0.2)
             with open({str(tmp_path / "000001.pages")!r}, "r+b") as file:
                 file.seek(33 << 20), file.write(b"x")
             scrub(*arguments)
-        scrub, scrubbing._scrub = scrubbing._scrub, late
+        scrub, maintenance._scrub = maintenance._scrub, late
         overspill.checkpoint({str(tmp_path)!r}, {{"a": numpy.ones(34 << 20, "u1")}}, keep=2)"""
     subprocess.run([sys.executable, "-c", script], check=True)
     assert (tmp_path / "000001.damaged").exists()
@@ -142,12 +143,12 @@ def test_a_process_that_saves_once_finishes_its_reading(tmp_path):
 
 @pytest.mark.usefixtures("large")
 def test_the_thread_puts_no_file_into_a_folder_that_is_being_removed(tmp_path, state, monkeypatch):
-    def late(*arguments, scrub=scrubbing._scrub):
+    def late(*arguments, scrub=maintenance._scrub):
         is_removed.wait()
         scrub(*arguments)
 
     is_removed = threading.Event()
-    monkeypatch.setattr(scrubbing, "_scrub", late)
+    monkeypatch.setattr(maintenance, "_scrub", late)
     save(tmp_path, state, 2)
     (tmp_path / "000001.pages").unlink()
     left = set(tmp_path.iterdir())

@@ -23,7 +23,6 @@ from overspill import (
 )
 from overspill.memory.hashing import PAGE
 from overspill.policy.paging import precopy
-from overspill.state.job import page_table
 from overspill.state.job.adapters import ObjectAdapter
 from overspill.state.migration import sender, source
 from overspill.state.migration.protocol import MessageChannel
@@ -65,7 +64,8 @@ def noise(pages, seed=0):
 
 
 def test_a_space_moves_while_kernels_write_to_it(rig, path, receive, monkeypatch):
-    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)  # There are more batches than buffers.
+    # There are more batches than buffers.
+    monkeypatch.setattr("overspill.state.job.pages.BATCH_BYTES", PAGE)
     monkeypatch.setattr(precopy, "_MARGIN", 0)  # It stops only after three rounds.
 
     def step():
@@ -108,7 +108,7 @@ def test_a_space_arrives_on_each_back_end(rig, path):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_arrays_may_grow_shrink_come_and_go_meanwhile(path, receive, monkeypatch, seed):
-    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)
+    monkeypatch.setattr("overspill.state.job.pages.BATCH_BYTES", PAGE)
     random = np.random.default_rng(seed)
     state = {name: noise(8, n).ravel() for n, name in enumerate("abc")}
 
@@ -139,7 +139,7 @@ def test_what_the_destination_has_is_not_sent(path, receive):
 def test_a_job_that_cannot_converge_is_refused_early_and_may_stop_and_copy(
     path, receive, monkeypatch
 ):
-    monkeypatch.setattr(page_table, "BATCH_BYTES", PAGE)
+    monkeypatch.setattr("overspill.state.job.pages.BATCH_BYTES", PAGE)
     monkeypatch.setattr(sender.MigrationSender, "bytes_per_second", property(lambda _: 16.0 * PAGE))
     monkeypatch.setattr(precopy, "_ENOUGH_BYTES", 0)
     arrival, state = receive(path), {"a": noise(64)}

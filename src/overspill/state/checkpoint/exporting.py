@@ -1,18 +1,20 @@
-"""This module streams a checkpoint's tensors to a safetensors file, which that library cannot."""
+"""This module exports a description of checkpoints as JSON, and their tensors as safetensors.
+
+It writes that format itself, because the library of that name cannot stream.
+"""
 
 import json
 import os
-import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 
-from overspill._base.errors import ArgumentError
-from overspill.state.checkpoint.folder import DAMAGED, MANIFEST, PAGES, CheckpointFolder
-from overspill.state.checkpoint.manifest import Manifest
-from overspill.state.checkpoint.reader import PageReader
-from overspill.state.job.schema import RANDOM, ItemSpec
+from overspill._base.errors import ArgumentError, CheckpointError
+from overspill._base.files import atomic_write
+from overspill.state.checkpoint.folder import CheckpointFolder, FileKind, PageReader
+from overspill.state.job.schema import RANDOM, ItemSpec, StateEntry
 
 NamedSpecs = list[tuple[str, ItemSpec]]
 
@@ -28,13 +30,43 @@ _DTYPES = {
 }
 
 
-def export(folder: CheckpointFolder, number: int | None, to: Path, only: str | None) -> NamedSpecs:
+def describe(path: Path, number: int | None) -> dict[str, Any]:
+    """Return a summary of each checkpoint, and the contents of that or of the last readable one."""
+    folder, state = CheckpointFolder(path), {}
+    summaries = [_summary(folder, each) for each in folder.checkpoints()]
+    last = max((each["number"] for each in summaries if not each["problem"]), default=None)
+    if (number := number or folder.named or last) is not None:
+        state = {key: _contents(entry) for key, entry in folder.open(number).schema.items()}
+    return {"checkpoints": summaries, "number": number, "state": state}
+
+
+def _summary(folder: CheckpointFolder, number: int) -> dict[str, Any]:
+    try:
+        manifest = folder.open(number)
+    except CheckpointError as error:
+        return {"number": number, "problem": str(error)}
+    sizes = {"total_bytes": manifest.total_bytes, "written_bytes": manifest.written_bytes}
+    return {"number": number, "problem": None, "time": manifest.time, **sizes}
+
+
+def _contents(entry: StateEntry) -> dict[str, Any]:
+    items = [
+        {"name": s.name, "dtype": s.dtype_name, "shape": s.unpermuted_shape, "bytes": s.nbytes}
+        for part in entry.parts
+        for s in part.items
+    ]
+    value = entry.parts[0].values
+    is_simple = entry.kind == "value" and not isinstance(value, dict | list)
+    return {"kind": entry.kind, "items": items} | ({"value": value} if is_simple else {})
+
+
+def export(path: Path, number: int | None, to: Path, only: str | None) -> NamedSpecs:
     """Write all items, or those of the key `only` without that prefix, and return them.
 
     A tied weight is written under each of its names, and a model alone without its gradients, so
     that the file is the model's `state_dict`.
     """
-    manifest = folder.open(number)
+    manifest = (folder := CheckpointFolder(path)).open(number)
     entries = {key: entry for key, entry in manifest.schema.items() if entry.kind != RANDOM}
     if only is not None and only not in entries:
         raise ArgumentError(f"It holds no {only!r}, but only {', '.join(map(repr, entries))}.")
@@ -47,19 +79,12 @@ def export(folder: CheckpointFolder, number: int | None, to: Path, only: str | N
             named += [*specs.items(), *((alias, specs[n]) for alias, n in part.aliases.items())]
     # The widest dtypes go first, so that every tensor is aligned.
     named.sort(key=lambda each: -each[1].itemsize if each[1].dtype_name in _DTYPES else -1)
-    unfinished = to.with_name(f".{to.name[:100]}.{os.getpid()}")
     try:
-        with unfinished.open("wb") as file:
+        with atomic_write(to) as file:
             file.write(_header(named, f"{only}." if only else ""))
-            file.writelines(_data(folder, manifest, named))
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(to)
+            file.writelines(_data(PageReader(folder, manifest), named))
     except OSError as error:
         raise ArgumentError(f"Cannot write to {to}: {error.strerror}. Name another.") from None
-    finally:
-        if os.path.lexists(unfinished):
-            unfinished.unlink()
     return named
 
 
@@ -67,8 +92,7 @@ def _may_replace(folder: CheckpointFolder, to: Path) -> bool:
     """Return false for a device, a folder, or a file of the checkpoints under any name."""
     if CheckpointFolder(to).named is not None or (to.exists() and not to.is_file()):
         return False
-    kinds = (MANIFEST, PAGES, DAMAGED)
-    own = [folder.file(n, kind) for kind in kinds for n in folder.numbers(kind)]
+    own = [folder.file(n, kind) for kind in get_args(FileKind) for n in folder.numbers(kind)]
     return os.path.realpath(to) not in map(os.path.realpath, [*own, folder.path / "lock"])
 
 
@@ -85,16 +109,15 @@ def _header(named: NamedSpecs, prefix: str) -> bytes:
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
+    return len(text).to_bytes(8, "little") + text
 
 
-def _data(folder: CheckpointFolder, manifest: Manifest, named: NamedSpecs) -> Iterator[memoryview]:
-    reader = PageReader(folder, manifest)
-    with folder.reporting_damage(manifest.number):
+def _data(reader: PageReader, named: NamedSpecs) -> Iterator[memoryview]:
+    with reader.folder.reporting_damage(reader.manifest.number):
         for _, spec in named:
             if spec.axes and spec.nbytes:
                 saved = reader.contents(spec.name).view(f"V{spec.itemsize}").reshape(spec.shape)
                 yield saved.transpose(np.argsort(spec.axes)).ravel().view(np.uint8).data
             else:
-                for pages in reader.stream(manifest.pages[spec.name]):
+                for pages in reader.stream(reader.manifest.pages[spec.name]):
                     yield from (page.data for page in pages)

@@ -5,12 +5,10 @@ from typing import Any
 
 from overspill._base.errors import CheckpointError
 from overspill.memory.hashing import differing
-from overspill.state.checkpoint.folder import CheckpointFolder
-from overspill.state.checkpoint.manifest import ALIGNMENT, DIGEST, Manifest
-from overspill.state.checkpoint.reader import PageReader
-from overspill.state.job.device_io import DeviceIO
+from overspill.state.checkpoint.folder import CheckpointFolder, PageReader
+from overspill.state.checkpoint.manifest import ALIGNMENT, DIGEST
 from overspill.state.job.job import JobState
-from overspill.state.job.page_table import batches
+from overspill.state.job.pages import DeviceIO, batches
 from overspill.state.job.restore_target import RestoreTarget
 from overspill.state.job.schema import Schema, specs_in
 
@@ -25,8 +23,8 @@ def restore_job(path: Any, job: JobState, number: int | None) -> dict[str, Any]:
         reader.verify(pages.select(specs_in(wanted)).rows)
     # What may yet reject its state is loaded first, so that the rest is then still untouched.
     for key in [key for key in wanted if key in job.adapters and job.adapters[key].may_reject]:
-        _load(folder, manifest, target, {key: wanted.pop(key)})
-    return _load(folder, manifest, target, wanted)
+        _load(reader, target, {key: wanted.pop(key)})
+    return _load(reader, target, wanted)
 
 
 def restore_space(path: Any, space: Any, number: int | None) -> None:
@@ -40,15 +38,13 @@ def restore_space(path: Any, space: Any, number: int | None) -> None:
     target = RestoreTarget(JobState(dict.fromkeys(spaces, space), with_random=False), may_skip=True)
     with folder.reporting_damage(manifest.number):
         target.check(spaces)
-    _load(folder, manifest, target, spaces)
+    _load(PageReader(folder, manifest), target, spaces)
 
 
-def _load(
-    folder: CheckpointFolder, manifest: Manifest, target: RestoreTarget, wanted: Schema
-) -> dict[str, Any]:
-    reader, pages = PageReader(folder, manifest), manifest.pages.select(specs_in(wanted))
-    with contextlib.closing(DeviceIO(manifest.seed)) as io:
-        with folder.reporting_damage(manifest.number):
+def _load(reader: PageReader, target: RestoreTarget, wanted: Schema) -> dict[str, Any]:
+    pages = reader.manifest.pages.select(specs_in(wanted))
+    with contextlib.closing(DeviceIO(reader.manifest.seed)) as io:
+        with reader.folder.reporting_damage(reader.manifest.number):
             target.prepare(wanted, io)
             is_stale = differing(io.scan(target.items).rows, pages.rows[:, DIGEST])
             runs, buffer = pages.runs(is_stale), io.new_buffer()

@@ -13,14 +13,13 @@ import numpy as np
 
 from overspill._base.errors import ArgumentError, CheckpointError, NoRoomError, warn
 from overspill.memory.hashing import differing
+from overspill.state.checkpoint import maintenance
 from overspill.state.checkpoint import manifest as manifests
-from overspill.state.checkpoint import pruning, scrubbing
-from overspill.state.checkpoint.folder import DAMAGED, MANIFEST, PAGES, UNFINISHED, CheckpointFolder
+from overspill.state.checkpoint.folder import CheckpointFolder
 from overspill.state.checkpoint.manifest import ALIGNMENT, DIGEST, FILE, OFFSET, SIZE, Manifest
-from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.items import Items
 from overspill.state.job.job import JobState, StateCapture
-from overspill.state.job.page_table import PageTable, batches
+from overspill.state.job.pages import DeviceIO, PageTable, batches
 from overspill.state.results import CheckpointInfo
 
 _log = logging.getLogger(__name__)
@@ -30,17 +29,17 @@ _HEALED = "{} is damaged, so this checkpoint is a full one. Earlier ones may not
 def save(path: Any, job: JobState, keep: int | None, *, full: bool = False) -> CheckpointInfo:
     folder, capture, notes = CheckpointFolder(path), job.capture(), list[str]()
     if keep is not None:
-        pruning.check_keep(keep)
+        maintenance.check_keep(keep)
     try:
         folder.create()
         with folder.locked():
             manifest = _add(folder, capture, keep, full, notes)
             try:
                 if keep is not None:
-                    pruning.prune_after_save(folder, keep)
+                    maintenance.prune_after_save(folder, keep)
             except (CheckpointError, OSError) as error:
                 notes.append(f"The checkpoint was written, but old ones were not pruned: {error}")
-            scrubbing.start(folder, manifest, keep)
+            maintenance.start_scrubbing(folder, manifest, keep)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise NoRoomError(
@@ -61,11 +60,11 @@ def save(path: Any, job: JobState, keep: int | None, *, full: bool = False) -> C
 def _add(
     folder: CheckpointFolder, capture: StateCapture, keep: int | None, full: bool, notes: list[str]
 ) -> Manifest:
-    number = max(folder.numbers(MANIFEST), default=0) + 1
+    number = max(folder.numbers("manifest"), default=0) + 1
     base = _intact_manifest(folder, number - 1, notes) if number > 1 else None
     base = None if full else base
-    page_file, unfinished = folder.file(number, PAGES), folder.file(number, UNFINISHED)
-    for leftover in (page_file, unfinished, folder.file(number, DAMAGED)):
+    page_file, unfinished = folder.file(number, "pages"), folder.file(number, "unfinished")
+    for leftover in (page_file, unfinished, folder.file(number, "damaged")):
         leftover.unlink(missing_ok=True)  # It may have another name, in a copy of the folder.
     try:
         with contextlib.closing(DeviceIO(base.seed if base else None)) as io:
@@ -75,7 +74,7 @@ def _add(
             manifest = Manifest(number, int(time.time()), io.hasher.seed, capture.schema, pages)
             if base:
                 _share_clean_pages(folder, pages, base, keep, notes)
-            scrubbing.stop(folder)
+            maintenance.stop_scrubbing(folder)
             with page_file.open("xb") as file:
                 _write_dirty_pages(file, manifest, capture.items, io)
         with unfinished.open("xb") as file:
@@ -87,7 +86,7 @@ def _add(
             with contextlib.suppress(OSError):
                 path.unlink()
         raise
-    unfinished.rename(folder.file(number, MANIFEST))
+    unfinished.rename(folder.file(number, "manifest"))
     folder.sync()
     return manifest
 
@@ -95,16 +94,13 @@ def _add(
 def _intact_manifest(folder: CheckpointFolder, number: int, notes: list[str]) -> Manifest | None:
     """Return a checkpoint if none of it is damaged. Where one page has rotted, others may have."""
     try:
-        manifest = folder.manifest(number)
+        damaged = folder.marked_files(manifest := folder.manifest(number))
     except manifests.NewerFormatError:
         raise
     except CheckpointError:
-        notes.append(_HEALED.format(folder.file(number, MANIFEST)))
-        return None
-    for file in (each for each in folder.numbers(DAMAGED) if each in manifest.pages.rows[:, FILE]):
-        notes.append(_HEALED.format(folder.file(file, PAGES)))
-        return None
-    return manifest
+        damaged = [folder.file(number, "manifest")]
+    notes += map(_HEALED.format, damaged[:1])
+    return None if damaged else manifest
 
 
 def _share_clean_pages(
@@ -116,8 +112,8 @@ def _share_clean_pages(
     for file, problem in folder.short_files(base).items():
         notes.append(f"{problem}, so its pages were written anew.")
         is_clean &= earlier[:, FILE] != file
-    if damaged := scrubbing.finish(folder, base, shared := earlier[is_clean], keep):
-        notes.append(_HEALED.format(folder.file(damaged, PAGES)))
+    if damaged := maintenance.scrub_due(folder, base, shared := earlier[is_clean], keep):
+        notes.append(_HEALED.format(folder.file(damaged, "pages")))
     else:
         pages.rows[is_clean] = shared
 

@@ -1,21 +1,29 @@
 """A state adapter gets and sets the state of one kind of object. These ones need no PyTorch."""
 
+import contextlib
+import gc
 import importlib.util
 import random
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
-from overspill.state.job.items import Items
+from overspill.arrays.array import Array
+from overspill.arrays.layout import Layout
+from overspill.arrays.pager import ArrayMemory
+from overspill.memory.hashing import PAGE
+from overspill.state.job.items import ArrayItem, Items, NumpyItem, StateItem, decode_dtype
+from overspill.state.job.pages import DeviceIO
 from overspill.state.job.schema import PLAIN, RANDOM, ItemSpec, expect
 
 CLASS = "(class)"
 MAX_PAGED_COPY_BYTES = 32 * MIB  # Beyond this, copies of paged tensors go to temporary files.
 
+_UNNAMED = "an array of the shape"  # `Space.array` starts an unnamed array's label with this.
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -34,11 +42,8 @@ class StateAdapter:
         self.value, self.key = value, key
         self.cast: set[int] = set()  # These are the ids of parameters saved in another dtype.
 
-    def part_count(self) -> int:
-        return 1
-
-    def part_name(self, part: int) -> str:
-        return self.key
+    def part_names(self) -> list[str]:
+        return [self.key]
 
     def state(self, part: int) -> Any:
         return self.value
@@ -98,6 +103,72 @@ class ObjectAdapter(StateAdapter):
 
     def load(self, part: int, state: Any) -> None:
         self.value.load_state_dict(state)
+
+
+class SpaceAdapter(StateAdapter):
+    """This adapts an `overspill.Space`, whose state is its named arrays."""
+
+    kind = "space"
+    loads_in_place = True
+
+    def __init__(self, space: Any, key: str) -> None:
+        super().__init__(space, key)
+        self._names = set(space)
+        self._referenced = {name for name in space if _is_referenced(space, name)}
+
+    def state(self, part: int) -> Any:
+        self.value._require_open()
+        return {name: self.value[name] for name in self.value}
+
+    def check(self, parts: Sequence[Any]) -> None:
+        for name in sorted(self._names - parts[0].keys()):
+            raise self.mismatch(f"the array {name!r} is only in this one")
+        for name in sorted(self._referenced):
+            array, saved = self.value[name], parts[0][name]
+            if (array.dtype, array.shape) != (decode_dtype(saved), saved.shape):
+                here = f"{array.dtype} {array.shape}"
+                raise self.mismatch(f"the array {name!r} is {here}, and was {saved.describe()}")
+
+    def allocate(self, spec: ItemSpec) -> Any:
+        array = self.value.array(spec.shape, decode_dtype(spec), page_size=spec.page_size or None)
+        self.value._rename(array, spec.name.removeprefix(self.key and f"{self.key}."))
+        return array
+
+    def load(self, part: int, state: Any) -> None:
+        for name in set(self.value) - self._names - state.keys():
+            del self.value[name]  # The source deleted it during the migration.
+        for name, array in state.items():
+            if name not in self.value or self.value[name] is not array:  # It has two names.
+                self.value._rename(array, name)
+
+    def require_no_loss(self, items: Collection[StateItem]) -> None:
+        """Raise if the space has an array with data that is not among the state's items."""
+        if self._unsaved_array(items):
+            gc.collect()  # The program may have dropped it.
+            if label := self._unsaved_array(items):
+                raise ArgumentError(
+                    f"The space has {label} with data but no name, which would be lost. Make it "
+                    "with name=, or give it a key of its own in the state. If it is scratch, drop "
+                    "it first or make it in another space."
+                )
+
+    def _unsaved_array(self, items: Collection[StateItem]) -> str | None:
+        """Return the label of such an array. One of zeros holds nothing that a new one lacks."""
+        with (pager := self.value._pager):
+            unnamed = [each for each in pager.residency.regions if each.label.startswith(_UNNAMED)]
+            starts = [item.footprint().start for item in items] if unnamed else []
+            for region in unnamed:
+                address, size = region.buffer.address, region.buffer.size
+                if any(address <= start < address + size for start in starts):
+                    continue
+                layout = Layout.packed((size,), np.dtype("uint8"))
+                array = ArrayItem(Array(ArrayMemory(pager.device, address), layout), "array")
+                zeros = NumpyItem(np.zeros(PAGE, np.uint8), "zeros")
+                with contextlib.closing(DeviceIO()) as io:
+                    digests = io.scan({"array": array, "zeros": zeros})
+                if (digests["array"] != digests["zeros"]).any():
+                    return str(region.label)
+        return None
 
 
 class GeneratorAdapter(StateAdapter):
@@ -169,6 +240,17 @@ class GlobalRngAdapter(StateAdapter):
                 gpus = dict(enumerate(state.get("gpus", [])[: torch.cuda.device_count()]))
                 for ordinal, saved in (gpus | {gpu: state["cuda"]}).items():
                     torch.cuda.set_rng_state(torch.ByteTensor(list(saved)), ordinal)
+
+
+def is_space(value: object) -> bool:
+    """Recognise a `Space` by its members, because that class is in a layer above this one."""
+    return hasattr(type(value), "_rename") and hasattr(value, "_pager")
+
+
+def _is_referenced(space: Any, name: str) -> bool:
+    """Return whether the program has the array or a view of it, and would miss its replacement."""
+    expected = 2  # The owner has one reference, and the argument of `getrefcount` is another.
+    return max(sys.getrefcount(space[name]), sys.getrefcount(space[name]._memory)) > expected
 
 
 def _numpy_state() -> Any:

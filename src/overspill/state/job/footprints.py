@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+NamedFootprint = tuple[str, "Footprint"]
 _MAX_WORK: Any = 100_000  # NumPy's type stubs allow only 0 and -1.
 
 
@@ -59,9 +60,6 @@ class Footprint(NamedTuple):
 
     def _extents(self) -> list[int]:
         return [step * (length - 1) for step, length in zip(self.strides, self.shape, strict=True)]
-
-
-NamedFootprint = tuple[str, Footprint]
 
 
 def overlapping_groups(footprints: Iterable[NamedFootprint]) -> list[list[NamedFootprint]]:

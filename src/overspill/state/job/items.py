@@ -1,4 +1,4 @@
-"""An item gives access to the bytes of one tensor or array. This module has NumPy's."""
+"""An item gives access to the bytes of one tensor or array. These ones need no PyTorch."""
 
 import contextlib
 import functools
@@ -10,13 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overspill._base.errors import ArgumentError, UnsupportedError
+from overspill.arrays import access
+from overspill.arrays.array import Array
+from overspill.arrays.devices import ArrayDevice
 from overspill.arrays.dtypes import DType, dtype_of
-from overspill.state.job import values
+from overspill.arrays.pager import PagedMemory
+from overspill.memory.hashing import ALIGNMENT
 from overspill.state.job.footprints import Footprint
-from overspill.state.job.schema import ItemSpec, expect, row_major
+from overspill.state.job.schema import ItemSpec, decode_value, encode_value, expect, row_major
 
 Buffer = NDArray[np.uint8]
 ByteRange = tuple[int, int]
+Items = dict[str, "StateItem"]
 
 
 class StateItem(Protocol):
@@ -47,9 +52,6 @@ class StateItem(Protocol):
         is_read_only = isinstance(self.value, np.ndarray) and not self.value.flags.writeable
         repeats = self.needs_copy and self.spec.nbytes and self.footprint().may_overlap_itself()
         return not (is_read_only or repeats)
-
-
-Items = dict[str, StateItem]
 
 
 class NumpyItem(StateItem):
@@ -93,6 +95,33 @@ class NumpyItem(StateItem):
         return NumpyItem(copy, saved.name)
 
 
+class ArrayItem(StateItem):
+    """This is an `overspill.Array`, whose pager is told of each access."""
+
+    can_be_copied = False
+
+    def __init__(self, array: Array, name: str) -> None:
+        if not array._layout.is_contiguous or array._address % ALIGNMENT:
+            raise ArgumentError(f"Cannot save the slice {name!r}. Give the whole array.")
+        self.value, memory = array, array._memory
+        self.ordinal = memory.device.ordinal if isinstance(memory.device, ArrayDevice) else None
+        elements = encode_dtype(array.dtype), array.dtype.itemsize, array.shape
+        self.spec = ItemSpec(name, "array", *elements, on_gpu=self.ordinal is not None)
+        self.spec.page_size = memory.region.page_size if isinstance(memory, PagedMemory) else 0
+        self.spec.strides = row_major(array.shape, array.dtype.itemsize)
+
+    @contextlib.contextmanager
+    def opened(self, part: ByteRange | None, *, writes: bool) -> Iterator[int]:
+        with contextlib.ExitStack() as declared:
+            if isinstance(memory := self.value._memory, PagedMemory):
+                window = memory.window(self.value._layout, writes=writes)
+                declared.enter_context(access.use(memory.pager, [window], promotes=False))
+            yield self.value._address
+
+    def footprint(self) -> Footprint:
+        return self.spec.footprint()._replace(address=self.value._address)
+
+
 def covering_block(spec: ItemSpec, part: ByteRange | None) -> tuple[tuple[slice, ...], int]:
     """Return the index of a block of the item that holds those bytes, and the block's offset."""
     index: list[slice] = []
@@ -110,7 +139,7 @@ def covering_block(spec: ItemSpec, part: ByteRange | None) -> tuple[tuple[slice,
 @functools.lru_cache(64)
 def encode_dtype(dtype: DType) -> Any:
     if dtype.names:
-        return values.encode(dtype.descr, "", lambda *_: None)
+        return encode_value(dtype.descr, "", lambda *_: None)
     with contextlib.suppress(ArgumentError):
         if dtype_of(dtype.name) == dtype:
             return dtype.name
@@ -119,7 +148,7 @@ def encode_dtype(dtype: DType) -> Any:
 
 def decode_dtype(spec: ItemSpec) -> DType:
     try:
-        dtype: DType = np.lib.format.descr_to_dtype(values.decode(spec.dtype, {}))
+        dtype: DType = np.lib.format.descr_to_dtype(decode_value(spec.dtype, {}))
     except (TypeError, ValueError, SyntaxError):
         raise UnsupportedError(
             f"This NumPy has no dtype {spec.dtype!r:.80}, which {spec.name!r} has. Upgrade it."

@@ -13,11 +13,10 @@ import numpy as np
 from overspill._base.errors import ArgumentError
 from overspill._base.optional import require
 from overspill.arrays.array import Array
-from overspill.state.job import adapters, schema, values
-from overspill.state.job.adapters import StateAdapter
-from overspill.state.job.items import Items, NumpyItem, StateItem, decode_dtype
-from overspill.state.job.schema import GRADIENT, PLAIN, RANDOM_KEY, ItemSpec, StatePart
-from overspill.state.job.spaces import ArrayItem, SpaceAdapter, is_space
+from overspill.state.job import adapters, schema
+from overspill.state.job.adapters import SpaceAdapter, StateAdapter
+from overspill.state.job.items import ArrayItem, Items, NumpyItem, StateItem, decode_dtype
+from overspill.state.job.schema import GRADIENT, PLAIN, RANDOM_KEY, ItemSpec, StatePart, walk_value
 
 
 class StateCapture(NamedTuple):
@@ -43,8 +42,8 @@ class JobState:
         """Describe the state as it is now. Its items still refer to the job's own memory."""
         found, items = capture = StateCapture({}, {})
         for key, adapter in self.adapters.items():
-            indices = range(adapter.part_count())
-            parts = [capture_part(adapter, n, adapter.state(n), items) for n in indices]
+            names = enumerate(adapter.part_names())
+            parts = [capture_part(adapter, name, adapter.state(n), items) for n, name in names]
             found[key] = schema.StateEntry(adapter.kind, parts)
         plain = schema.specs_in({key: each for key, each in found.items() if each.kind == PLAIN})
         if len(tensors := [items[spec.name] for spec in plain if spec.library == "torch"]) > 1:
@@ -65,17 +64,17 @@ class JobState:
 
     def decode(self, adapter: StateAdapter, index: int, part: StatePart, items: Any) -> Any:
         """Return a part's values, with an entry of `items` in place of each item."""
-        decoders: values.Decoders = {
+        decoders: schema.Decoders = {
             "item": items.__getitem__,
             "dtype": lambda name: torch_module("tensors").dtype_named(name),
             "size": lambda lengths: torch_module("tensors").torch.Size(lengths),
             "device": lambda kind: self._restored_device(kind, adapter),
         }
-        decoded = values.decode(part.values, decoders)
-        for path, each in values.walk(decoded, adapter.part_name(index)) if part.metadata else ():
+        decoded = schema.decode_value(part.values, decoders)
+        for path, each in walk_value(decoded, adapter.part_names()[index]) if part.metadata else ():
             if type(each) is OrderedDict and path in part.metadata:
                 vars(each)["_metadata"] = OrderedDict(
-                    (module, {"version": m} if type(m) is int else values.decode(m, decoders))
+                    (module, {"version": m} if type(m) is int else schema.decode_value(m, decoders))
                     for module, m in part.metadata[path].items()
                 )
         return decoded
@@ -112,7 +111,7 @@ def adapter_for(value: Any, key: str) -> StateAdapter:
     known = "torch" in sys.modules and torch_module("torch_adapters").adapter_for(value, key)
     if isinstance(known, StateAdapter):
         return known
-    if is_space(value):
+    if adapters.is_space(value):
         return SpaceAdapter(value, key)
     is_generator = isinstance(value, random.Random | np.random.Generator | np.random.RandomState)
     if is_generator and not isinstance(value, random.SystemRandom):  # That one has no state.
@@ -126,8 +125,8 @@ def is_array(value: object) -> bool:
     return isinstance(value, (tensor, np.ndarray, Array))
 
 
-def capture_part(adapter: StateAdapter, n: int, state: Any, items: Items) -> StatePart:
-    """Encode part `n`, and add its items to `items`. A tensor that it has twice is one item."""
+def capture_part(adapter: StateAdapter, part_name: str, state: Any, items: Items) -> StatePart:
+    """Encode a part, and add its items to `items`. A tensor that it has twice is one item."""
     part = StatePart(None, [], {})
     seen: dict[object, StateItem] = {}
 
@@ -148,7 +147,7 @@ def capture_part(adapter: StateAdapter, n: int, state: Any, items: Items) -> Sta
                 encode_other(value.grad, f"{name}.{GRADIENT}")
         return {"item": first.spec.name}
 
-    part.values = values.encode(state, adapter.part_name(n), encode_other)
+    part.values = schema.encode_value(state, part_name, encode_other)
     return part
 
 
@@ -168,7 +167,7 @@ def _encode_metadata(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:
     return {
         module: each["version"]
         if len(each) == 1 and type(each.get("version")) is int
-        else values.encode(dict(each), f"{name}._metadata", _encode_torch_value)
+        else schema.encode_value(dict(each), f"{name}._metadata", _encode_torch_value)
         for module, each in metadata.items()
     }
 

@@ -2,19 +2,19 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from overspill._base.errors import ArgumentError
-from overspill.state.job import schema, values
+from overspill.state.job import schema
 from overspill.state.job.adapters import StateAdapter
-from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.footprints import Footprint, NamedFootprint, overlapping_groups
 from overspill.state.job.items import Buffer, Items, NumpyItem, StateItem
 from overspill.state.job.job import JobState, adapter_for, capture_part, is_array, torch_module
-from overspill.state.job.schema import GRADIENT, PLAIN, RANDOM, ItemSpec, Schema, StatePart
+from overspill.state.job.pages import DeviceIO
+from overspill.state.job.schema import PLAIN, RANDOM, ItemSpec, Schema, StatePart, expect
 
 
 class RestoreTarget:
@@ -27,8 +27,9 @@ class RestoreTarget:
     def __init__(self, job: JobState, *, may_skip: bool) -> None:
         """With `may_skip`, a saved model or the like that the job lacks is not an error."""
         self.items: Items = {}  # They are in the schema's order.
+        self._earlier: Items = {}  # While `prepare` runs, these are the items that there were.
         self._job, self._may_skip = job, may_skip
-        self._schema: Schema = {}
+        self._parts: list[tuple[StateAdapter, int, StatePart]] = []  # They are to be loaded.
         self._adapters = job.adapters  # `prepare` adds those of plain values that the job lacks.
         self._tied: list[NamedFootprint] | None = None  # These share memory, and must stay.
         self._displaced: set[str] = set()  # These share memory, and so are replaced.
@@ -78,29 +79,26 @@ class RestoreTarget:
 
     def prepare(self, wanted: Schema, io: DeviceIO) -> None:
         """Find or allocate the items. One that is allocated anew keeps the bytes that it had."""
-        earlier, self.items, self._schema = self.items, {}, wanted
+        self._earlier, self.items, self._parts = self.items, {}, []
         self._adapters = {key: StateAdapter(None, key) for key in wanted} | self._job.adapters
         for key, entry in wanted.items():
             (adapter := self._adapters[key]).grow(len(entry.parts))
-            schema.expect(adapter.part_count() == len(entry.parts), f"the parts of {key!r:.80}")
-        for adapter, index, part in self._parts():
-            self._prepare_part(adapter, index, part, earlier, io)
+            expect(len(adapter.part_names()) == len(entry.parts), f"the parts of {key!r:.80}")
+            self._parts += ((adapter, index, part) for index, part in enumerate(entry.parts))
+        for adapter, index, part in self._parts:
+            self._prepare_part(adapter, index, part, io)
+        self._earlier = {}
 
     def finish(self, io: DeviceIO) -> dict[str, Any]:
         """Load the items, which now hold the saved bytes, into the job. Return its state."""
         self._restore_layouts()
-        for alias, name in (pair for *_, part in self._parts() for pair in part.aliases.items()):
+        for alias, name in (pair for *_, part in self._parts for pair in part.aliases.items()):
             own, item = self._duplicates.get(alias), self.items[name]
             if own and own.spec.is_like(item.spec) and own.spec.nbytes and own.is_writable():
                 io.copy_item(own, item)
-        for adapter, index, part in self._parts():
+        for adapter, index, part in self._parts:
             self._load(adapter, index, part)
         return {key: each.value for key, each in self._adapters.items() if each.kind != RANDOM}
-
-    def _parts(self) -> Iterator[tuple[StateAdapter, int, StatePart]]:
-        for key, entry in self._schema.items():
-            for index, part in enumerate(entry.parts):
-                yield self._adapters[key], index, part
 
     def _check_entry(self, adapter: StateAdapter, entry: schema.StateEntry) -> None:
         if adapter.kind != entry.kind:
@@ -115,8 +113,7 @@ class RestoreTarget:
             ]
             adapter.check(parts)
         except (AttributeError, LookupError, TypeError):
-            what = f"the values of {adapter.key!r:.80}"
-            raise schema.MalformedError(f"{what} cannot be right") from None
+            expect(False, f"the values of {adapter.key!r:.80}")
         if adapter.kind == PLAIN and self._tied is None:  # Later it may hold what has been loaded.
             _require_all_filled(adapter, parts[0])
 
@@ -124,7 +121,7 @@ class RestoreTarget:
         """Of tensors that share memory, let the one that is worst to replace keep it."""
         ranked = []  # It holds the items, so that no address is reused meanwhile.
         for adapter in self._job.adapters.values():
-            for index in range(adapter.part_count()):
+            for index in range(len(adapter.part_names())):
                 items, aliases = _items_in(adapter, index, adapter.targets(index))
                 if must_stay := adapter.loads_in_place and index == 0:
                     items |= {alias: items[name] for alias, name in aliases.items()}
@@ -142,15 +139,8 @@ class RestoreTarget:
                     self._displaced.add(name)
         self._displaced -= {name for name, _ in staying}
 
-    def _prepare_part(
-        self,
-        adapter: StateAdapter,
-        n: int,
-        part: StatePart,
-        earlier: Items,
-        io: DeviceIO,
-    ) -> None:
-        is_known = all(spec.name in earlier for spec in part.items)
+    def _prepare_part(self, adapter: StateAdapter, n: int, part: StatePart, io: DeviceIO) -> None:
+        is_known = all(spec.name in self._earlier for spec in part.items)
         own = {} if is_known else _items_in(adapter, n, adapter.targets(n))[0]
         names = {spec.name: spec.name for spec in part.items} | part.aliases
         alike = {s.name for s in part.items if s.name in own and own[s.name].spec.is_like(s)}
@@ -162,7 +152,7 @@ class RestoreTarget:
         large = adapter.file_backed([s for s in part.items if s.name in copies and s.nbytes], own)
         in_files, has_new = {spec.name for spec in large if spec.library == "torch"}, False
         for spec in part.items:
-            item = before = earlier.pop(spec.name, None)
+            item = before = self._earlier.pop(spec.name, None)
             if before is None and spec.name in alike and spec.name in copies:
                 before = own[spec.name]  # The copy starts from this, so equal pages need not come.
             elif before is None and spec.name in alike and spec.name not in self._displaced:
@@ -170,10 +160,10 @@ class RestoreTarget:
                 self._own.add(spec.name)
             if item is None or not (item.spec.is_like(spec) and item.is_writable()):
                 if spec.name in in_files:
-                    item = torch_module("loading").FileBackedItem(spec)
+                    item = torch_module("tensors").FileBackedItem(spec)
                 else:
                     item = self._job.allocate(adapter, spec)
-                schema.expect(item.spec.is_like(spec), f"the axes of {spec.name!r:.80}")
+                expect(item.spec.is_like(spec), f"the axes of {spec.name!r:.80}")
                 self._own.discard(spec.name)
                 has_new = True
                 if before is not None:
@@ -187,7 +177,7 @@ class RestoreTarget:
 
     def _restore_layouts(self) -> None:
         storages: dict[str, list[tuple[StateItem, ItemSpec]]] = {}
-        for spec in schema.specs_in(self._schema):
+        for spec in (spec for *_, part in self._parts for spec in part.items):
             item = self.items[spec.name]
             is_right = item.spec.strides == spec.strides and not (spec.offset or spec.storage)
             if is_right or spec.strides is None or not spec.nbytes:
@@ -207,11 +197,11 @@ class RestoreTarget:
             if adapter.loads_in_place and index == 0 and names:
                 own = (name for name in (*names, *part.aliases.values()) if name in self._own)
                 filled = (self.items[name].value for name in own)
-                stack.enter_context(torch_module("loading").InPlaceLoadMode(filled))
+                stack.enter_context(torch_module("tensors").InPlaceLoadMode(filled))
             adapter.load(index, self._decode(adapter, index, part))
         for name in names if adapter.kind == PLAIN else ():
             if getattr(tensor := self.items[name].value, "is_leaf", False):
-                gradient = f"{name}.{GRADIENT}"
+                gradient = f"{name}.{schema.GRADIENT}"
                 item = self.items.get(part.aliases.get(gradient, gradient))
                 tensor.grad = item and item.value.to(tensor.device)
 
@@ -224,7 +214,7 @@ def _items_in(adapter: StateAdapter, n: int, state: Any) -> tuple[Items, dict[st
     """Return the items of a part's state that might be filled in, and their aliases."""
     items: Items = {}
     try:
-        return items, capture_part(adapter, n, state, items).aliases
+        return items, capture_part(adapter, adapter.part_names()[n], state, items).aliases
     except ArgumentError:
         if adapter.loads_in_place and n == 0:  # Any other part is simply replaced.
             raise
@@ -235,7 +225,7 @@ def _require_all_filled(adapter: StateAdapter, saved: Any) -> None:
     """Raise if a plain value that was given holds something that would be left unfilled."""
     items: Items = {}
     try:
-        capture_part(adapter, 0, adapter.value, items)
+        capture_part(adapter, adapter.key, adapter.value, items)
     except ArgumentError as error:
         if not _holds_state(adapter.value, set()):
             return
@@ -243,13 +233,13 @@ def _require_all_filled(adapter: StateAdapter, saved: Any) -> None:
             f"Cannot fill in {adapter.key!r}. Leave it out, and load it from the state that is "
             f"returned. It has something that cannot have been saved. {error}"
         ) from None
-    saved_names = {name for name, _ in values.walk(saved, adapter.key)} if items else ()
+    saved_names = {name for name, _ in schema.walk_value(saved, adapter.key)} if items else ()
     for name, item in items.items():
         key = name.rpartition(".")[2]
         is_trained = getattr(item.value, "requires_grad", False) and item.value.is_leaf
         # A gradient may be dropped. So may a number in a series, such as a loss that is a tensor.
         is_number = key.isdigit() and not item.spec.shape and not is_trained
-        if not (name in saved_names or key == GRADIENT or is_number):
+        if not (name in saved_names or key == schema.GRADIENT or is_number):
             raise ArgumentError(
                 f"No {name!r} was saved, so it would not be filled in. Give only what was saved, "
                 f"or leave {adapter.key!r} out and take it from the state that is returned."

@@ -2,17 +2,22 @@
 
 Checkpoints and migrations carry it as JSON, in the form that docs/checkpoints.md gives. The `json`
 module reads and writes the text, because msgspec refuses the lone surrogates that a Python string
-may hold. msgspec then checks the types.
+may hold. msgspec then checks the types. Nothing is pickled, so decoding runs no code.
 """
 
+import base64
 import functools
 import json
 import math
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
+from overspill._base.errors import ArgumentError
 from overspill.memory.hashing import SEED_BYTES
 from overspill.state.job.footprints import Footprint
 
@@ -20,11 +25,29 @@ PLAIN, RANDOM = "value", "random"  # These kinds of entry need no object to be l
 RANDOM_KEY, GRADIENT = "(random)", "(grad)"
 
 _LARGEST = 1 << 48
+_TAGS: dict[type, str] = {kind: kind.__name__ for kind in (tuple, set, frozenset, dict)}
+_TAGS |= {OrderedDict: "ordered", Counter: "counter"}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_CONTAINERS = frozenset({list, defaultdict, *_TAGS})  # A subclass would come back as its base.
+_ATOMS = frozenset({type(None), bool, str})
+_MAX_INT_BITS = 64  # Python refuses to write very long integers in decimal.
+_MAX_DEPTH = 64
+_DECODERS: "Decoders" = {
+    **{tag: kind for kind, tag in _TAGS.items()},
+    "counter": lambda pairs: Counter(dict(pairs)),
+    "defaultdict": lambda body: defaultdict(_FACTORIES[body[0]], body[1]),
+    "int": lambda digits: int(digits, 16),
+    "float": float,
+    "bytes": base64.b64decode,
+    "scalar": lambda body: np.frombuffer(bytes.fromhex(body[1]), body[0])[0],
+}
 
 Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
 Distance = Annotated[int, Meta(ge=-_LARGEST, le=_LARGEST)]
 HexSeed = Annotated[str, Meta(pattern=f"^[0-9a-fA-F]{{{2 * SEED_BYTES}}}$")]
 Decoded = TypeVar("Decoded")
+Encoder = Callable[[Any, str], Any]  # It takes a value and its name, and returns JSON or None.
+Decoders = Mapping[str, Callable[[Any], Any]]
 
 
 class MalformedError(Exception):
@@ -75,7 +98,7 @@ class ItemSpec(Struct, forbid_unknown_fields=True):
 class StatePart(Struct):
     """A StatePart holds values that are loaded together, such as one `state_dict`."""
 
-    values: Any  # They are as `values.encode` returns them.
+    values: Any  # They are as `encode_value` returns them.
     items: list[ItemSpec]
     aliases: dict[str, str]  # This maps further names, such as a tied weight's, to an item's name.
     # JSON has the items' last three fields here, unless they are those of a row-major array.
@@ -127,7 +150,7 @@ def validated(schema: Schema) -> Schema:
 
 def expect(condition: object, what: str) -> None:
     if not condition:
-        raise MalformedError(f"{what} cannot be right")
+        raise MalformedError(f"{what} cannot be right") from None
 
 
 def _validate_item(spec: ItemSpec) -> None:
@@ -153,3 +176,71 @@ def _stored_fields(value: Struct) -> dict[str, Any]:
             if layout != (row_major(item["shape"], item["itemsize"]), 0, ""):
                 fields["layouts"][item["name"]] = layout
     return fields
+
+
+def encode_value(value: Any, name: str, fallback: Encoder, depth: int = 0) -> Any:
+    """Return what `json` can write. Each OrderedDict is also shown to `fallback`."""
+    if (kind := type(value)) in _ATOMS:
+        return value
+    if kind is int:
+        return value if value.bit_length() <= _MAX_INT_BITS else {"int": hex(value)}
+    if kind is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, np.generic) and value.dtype.kind in "biufc":
+        return {"scalar": [value.dtype.name, value.tobytes().hex()]}
+    if kind in _CONTAINERS and getattr(value, "default_factory", int) in _FACTORIES.values():
+        return _encode_container(value, name, fallback, depth)
+    if (encoded := fallback(value, name)) is None:
+        raise ArgumentError(
+            f"Cannot save {name!r}, which is a {kind.__name__}: nothing is pickled. Use numbers, "
+            "text, tensors, arrays, and plain lists, tuples, sets and dictionaries of those. A "
+            "model, an optimizer or a cache needs a key of its own in the state."
+        )
+    return encoded
+
+
+def _encode_container(value: Any, name: str, fallback: Encoder, depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        raise ArgumentError(f"{name!r:.80} is nested without end, or too deeply. Flatten it.")
+
+    def member(key: object, each: Any) -> Any:
+        if (kind := type(each)) in _ATOMS or (kind is int and each.bit_length() <= _MAX_INT_BITS):
+            return each  # This fast path spares the commonest members the building of a name.
+        return encode_value(each, f"{name}.{key}" if name else str(key), fallback, depth + 1)
+
+    if not isinstance(value, dict):
+        members = [member(index, each) for index, each in enumerate(value)]
+        return members if type(value) is list else {_TAGS[type(value)]: members}
+    pairs = [[member("(key)", key), member(key, each)] for key, each in value.items()]
+    if type(value) is OrderedDict:
+        fallback(value, name)
+    if isinstance(value, defaultdict) and value.default_factory:
+        return {"defaultdict": [value.default_factory.__name__, pairs]}
+    return {_TAGS[type(value)]: pairs}
+
+
+def walk_value(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield a value and all that it contains, each with the name that `encode_value` gives it."""
+    yield name, value
+    if type(value) in _CONTAINERS:
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk_value(each, f"{name}.{key}" if name else str(key))
+
+
+def decode_value(encoded: Any, fallbacks: Decoders) -> Any:
+    """Undo `encode_value`. `fallbacks` has a function for each tag that `fallback` wrote."""
+    try:
+        return _decode(encoded, {**_DECODERS, **fallbacks})
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise MalformedError(f"a value cannot be read ({error!r:.80})") from None
+
+
+def _decode(encoded: Any, decoders: Decoders) -> Any:
+    if isinstance(encoded, list):
+        return [_decode(each, decoders) for each in encoded]
+    if not isinstance(encoded, dict):
+        return encoded
+    ((tag, body),) = encoded.items()
+    return decoders[tag](_decode(body, decoders))

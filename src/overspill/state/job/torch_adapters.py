@@ -13,11 +13,11 @@ from torch import is_tensor, nn
 from torch.nn.parameter import is_lazy
 
 from overspill._base.errors import ArgumentError
-from overspill.state.job import loading
+from overspill.state.job import tensors
 from overspill.state.job.adapters import CLASS, MAX_PAGED_COPY_BYTES, GeneratorAdapter, StateAdapter
 from overspill.state.job.items import Items
 from overspill.state.job.schema import GRADIENT, ItemSpec
-from overspill.state.job.tensors import TensorItem, byte_strides, dtype_name, new_tensor
+from overspill.state.job.tensors import TensorItem, byte_strides, dtype_name
 from overspill.torch.compat import state_dicts
 from overspill.torch.storage import is_plain
 
@@ -42,11 +42,8 @@ class ModelAdapter(StateAdapter):
     def _custom_loaders(self) -> tuple[str, ...]:
         return state_dicts.custom_loader_prefixes(self.value)
 
-    def part_count(self) -> int:
-        return 2
-
-    def part_name(self, part: int) -> str:
-        return f"{self.key}.{GRADIENT}" if part else self.key
+    def part_names(self) -> list[str]:
+        return [self.key, f"{self.key}.{GRADIENT}"]
 
     def state(self, part: int) -> Any:
         if part:
@@ -67,7 +64,7 @@ class ModelAdapter(StateAdapter):
         self.may_reject = bool(difference)
 
     def needs_copies(self, part: int, names: Iterable[str]) -> set[str]:
-        prefix = self.part_name(part) and f"{self.part_name(part)}."
+        prefix = f"{start}." if (start := self.part_names()[part]) else ""
         loaders = [""] if self.may_reject else self._custom_loaders
         custom = tuple(prefix + each for each in loaders)
         return {
@@ -89,8 +86,8 @@ class ModelAdapter(StateAdapter):
             self._load_gradients(state)
             return
         ours = self.state(0)
-        tensors = (each for each in ours.values() if is_tensor(each) and not is_lazy(each))
-        is_inference = any(each.is_inference() for each in tensors)
+        weights = (each for each in ours.values() if is_tensor(each) and not is_lazy(each))
+        is_inference = any(each.is_inference() for each in weights)
         with torch.inference_mode() if is_inference else contextlib.nullcontext():
             backup = self._copy_of(ours) if self.may_reject else None
             try:
@@ -144,7 +141,7 @@ class ModelAdapter(StateAdapter):
         own: Items = {name: TensorItem(each, name) for name, each in plain.items() if each.numel()}
         copy = state_dicts.with_versions(state, like=state)
         for spec in self.file_backed([item.spec for item in own.values()], own):
-            copy[spec.name] = loading.file_backed_tensor(spec).copy_(plain.pop(spec.name))
+            copy[spec.name] = tensors.file_backed_tensor(spec).copy_(plain.pop(spec.name))
         copy.update({name: each.clone() for name, each in plain.items()})
         return copy
 
@@ -191,13 +188,13 @@ class OptimizerAdapter(StateAdapter):
 
     def allocate(self, spec: ItemSpec) -> Any:
         """Return a CPU tensor, which takes no memory until `adopt` has paged it."""
-        return new_tensor(spec, "cpu") if spec.library == "torch" else None
+        return tensors.new_tensor(spec, "cpu") if spec.library == "torch" else None
 
     def adopt(self, part: int, state: Any) -> Any:
         """Page the tensors through a bare optimizer, so that no hook sees them unfilled."""
         bare = _BareOptimizer([{"params": each["params"]} for each in self.value.param_groups], {})
         cast = self._cast_indices()
-        tensors = {
+        unfilled = {
             index: {name: each for name, each in entries.items() if is_tensor(each)}
             for index, entries in state["state"].items()
             if isinstance(entries, dict) and index not in cast
@@ -206,7 +203,7 @@ class OptimizerAdapter(StateAdapter):
             {key: group[key] for key in group.keys() & {"params", "capturable", "fused"}}
             for group in state["param_groups"]
         ]
-        bare.load_state_dict({"state": tensors, "param_groups": groups})
+        bare.load_state_dict({"state": unfilled, "param_groups": groups})
         return bare.state_dict()
 
     def load(self, part: int, state: Any) -> None:
@@ -216,7 +213,7 @@ class OptimizerAdapter(StateAdapter):
         """
         ours, cast = (CLASS, _SHAPES, _STRIDES, _DTYPES), self._cast_indices()
         try:  # The dispatch mode unmaps each file-backed tensor once it has been cast.
-            with loading.InPlaceLoadMode(()) if cast else contextlib.nullcontext():
+            with tensors.InPlaceLoadMode(()) if cast else contextlib.nullcontext():
                 self.value.load_state_dict({k: each for k, each in state.items() if k not in ours})
         except ValueError as error:
             if self.may_reject:
@@ -256,11 +253,8 @@ class CacheAdapter(StateAdapter):
     kind = "cache"
     adopts = True
 
-    def part_count(self) -> int:
-        return 1 + len(self.value.layers)
-
-    def part_name(self, part: int) -> str:
-        return f"{self.key}.layers.{part - 1}" if part else self.key
+    def part_names(self) -> list[str]:
+        return [self.key, *(f"{self.key}.layers.{n}" for n in range(len(self.value.layers)))]
 
     def state(self, part: int) -> Any:
         if part:
@@ -282,7 +276,7 @@ class CacheAdapter(StateAdapter):
                 raise self.mismatch(f"layer {index} {difference}")
 
     def grow(self, parts: int) -> None:
-        while self.part_count() < parts:
+        while 1 + len(self.value.layers) < parts:
             self.value.layers.append(state_dicts.cache_layer_class(self.value)())
 
     def load(self, part: int, state: Any) -> None:
@@ -351,7 +345,7 @@ def _describe(tensor: Any) -> str:
 
 
 def _is_equal(ours: Any, saved: Any) -> bool:
-    if loading.is_same_view(ours, saved):
+    if tensors.is_same_view(ours, saved):
         return True
     if not (isinstance(ours, str | bytes) or isinstance(saved, str | bytes)):
         with contextlib.suppress(AssertionError, TypeError):

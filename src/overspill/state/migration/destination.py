@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from overspill._base.errors import HandoverError, MigrationError, OverspillError
-from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.items import Buffer
 from overspill.state.job.job import JobState
-from overspill.state.job.page_table import PageRun
+from overspill.state.job.pages import DeviceIO, PageRun
 from overspill.state.job.restore_target import RestoreTarget
 from overspill.state.job.schema import MalformedError, Schema, expect, validated
-from overspill.state.migration import protocol
 from overspill.state.migration.protocol import NO_PAYLOAD, VERSION, MessageChannel, PeerError
 from overspill.state.migration.transport import MigrationEndpoint
 
@@ -86,7 +84,7 @@ def _write(target: RestoreTarget, io: DeviceIO, runs: list[PageRun], payload: Bu
 
 def _verify(target: RestoreTarget, io: DeviceIO, wanted: Schema, sums: dict[str, str]) -> None:
     target.require_ties_agree(wanted, sums.get, read=None)
-    for name, checksum in protocol.checksums(io.scan(target.items)).items():
+    for name, checksum in io.scan(target.items).checksums().items():
         if checksum != sums.get(name):
             raise MigrationError(
                 f"{name!r} is not on the destination what it is on the source. No other thread "

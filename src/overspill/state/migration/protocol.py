@@ -1,7 +1,6 @@
 """A message is two lengths, a JSON object with a type, and a payload. See docs/migration.md."""
 
 import contextlib
-import hashlib
 import socket
 import struct
 from typing import Any
@@ -12,7 +11,7 @@ from msgspec import Struct
 from overspill._base.errors import MigrationError
 from overspill.state.job import schema
 from overspill.state.job.items import Buffer
-from overspill.state.job.page_table import PageRun, PageTable
+from overspill.state.job.pages import PageRun
 from overspill.state.job.schema import HexSeed, MalformedError, Schema
 
 VERSION = 1
@@ -37,11 +36,6 @@ class MigrationMessage(Struct):
     runs: list[PageRun] | None = None
     sums: dict[str, str] | None = None
     reason: Any = None
-
-
-def checksums(pages: PageTable) -> dict[str, str]:
-    """Return the `sums` of a `finish` message."""
-    return {s.name: hashlib.sha256(pages[s.name].tobytes()).hexdigest() for s in pages.specs}
 
 
 class MessageChannel:

@@ -1,27 +1,26 @@
-"""The sender is the source's thread that owns the connection. It never touches the job or a GPU."""
+"""This module is the source's copy pipeline: a page producer fills buffers for a sender thread."""
 
 import queue
 import threading
 import time
+from collections import deque
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from overspill._base.errors import MigrationError
-from overspill.state.job.items import Buffer
-from overspill.state.job.schema import MalformedError, expect
+from overspill.state.job.items import Buffer, Items
+from overspill.state.job.pages import DeviceIO, PageRun, PageTable, batches
+from overspill.state.job.schema import MalformedError, Schema, expect
 from overspill.state.migration.protocol import NO_PAYLOAD, VERSION, MessageChannel
 from overspill.state.migration.transport import MigrationEndpoint
 
+Reply = Future[float]  # Its result is when the reply arrived, by the monotonic clock.
+
 _KEEPALIVE_SECONDS, _FAREWELL_SECONDS = 1.0, 0.5
+_MAX_BUFFERS = 16
 _STAYS = "The job stays here."
-
-
-class RequestTiming(NamedTuple):
-    seconds: float
-    ended: float
-
-
-Reply = Future[RequestTiming]
 
 
 class _SendRequest(NamedTuple):
@@ -33,10 +32,14 @@ class _SendRequest(NamedTuple):
 
 
 class MigrationSender:
-    """This sends requests in order. Once one has failed, every later one fails in the same way."""
+    """This thread owns the connection, and never touches the job or a GPU.
+
+    It sends requests in order. Once one has failed, every later one fails in the same way.
+    """
 
     def __init__(self, endpoint: MigrationEndpoint, seed: bytes) -> None:
         self.round_trip, self.sent_bytes, self._sending_seconds = 0.0, 0, 0.0
+        self.seconds: dict[str, float] = {}  # The last request of each kind took so long.
         self.failure: MigrationError | None = None
         self._endpoint = endpoint
         self._channel: MessageChannel | None = None
@@ -105,13 +108,71 @@ class MigrationSender:
             expect(message.type == "done" and len(received) == len(request.into), "a reply")
         except (OSError, MalformedError) as error:
             raise MigrationError(f"{self._channel.explain(error)}. {_STAYS}") from None
-        seconds = (ended := time.monotonic()) - began
+        seconds = self.seconds[request.kind] = time.monotonic() - began
         if request.kind == "ping":
             self.round_trip = min(self.round_trip or seconds, seconds)
         elif request.kind == "pages":
             self.sent_bytes += len(request.payload)
             self._sending_seconds += max(seconds - self.round_trip, seconds / 2)
-        request.reply.set_result(RequestTiming(seconds, ended))
+        request.reply.set_result(began + seconds)
+
+
+class PageProducer:
+    """This copies dirty pages out of the job between its steps, and hands them to the sender."""
+
+    def __init__(self, endpoint: MigrationEndpoint) -> None:
+        self.io = DeviceIO()
+        self.sender = MigrationSender(endpoint, self.io.hasher.seed)
+        self.pending: deque[list[PageRun]] = deque()  # These batches of the round are still to go.
+        self.local = self.io.scan({})  # This has the job's digests at the start of the round.
+        self._remote = self.local  # This has the digests of what the destination holds.
+        self.refreshed: Reply | None = None  # It is None until the first schema has been sent.
+        self._buffers: deque[tuple[Reply, Buffer]] = deque()  # The first was used longest ago.
+
+    @property
+    def has_buffer(self) -> bool:
+        return len(self._buffers) < _MAX_BUFFERS or self._buffers[0][0].done()
+
+    def send_schema(self, schema: Schema, pages: PageTable) -> None:
+        """Tell the destination the state's new shape. It keeps the pages that still fit."""
+        if self.refreshed:
+            self.refreshed.result()
+        self.local, self._remote = pages, PageTable(pages.specs, pages.rows_from(self._remote))
+        self.sender.send("layout", state=schema)
+        if not self.refreshed:
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Ask the destination for the digests of what it holds."""
+        self.refreshed = self.sender.send("digests", into=self._remote.rows.ravel().view(np.uint8))
+
+    def begin_round(self) -> int:
+        """Queue the pages that the destination lacks, and return their size."""
+        if self.refreshed:
+            self.refreshed.result()
+        runs = self.local.dirty_since(self._remote)
+        self.pending = deque(batches(runs))
+        return sum(run.size for run in runs)
+
+    def produce(self, items: Items, *, waits_until: float, ends_at: float) -> None:
+        """Send batches until `ends_at`, and wait for a free buffer only until `waits_until`."""
+        while self.pending and not self.sender.failure:
+            if not (self.has_buffer or arrives_by(self._buffers[0][0], waits_until)):
+                return
+            # An item that has shrunk or gone since the round began is left to the next round.
+            present = (run for run in self.pending.popleft() if run.name in items)
+            runs = [run for run in present if run.end <= items[run.name].spec.nbytes]
+            is_free = self._buffers and self._buffers[0][0].done()
+            buffer = self._buffers.popleft()[1] if is_free else self.io.new_buffer()
+            self._remote.rows[self._remote.indices(runs)] = self.io.hash(items, runs)
+            size = self.io.copy(items, runs, buffer, to_items=False)[-1]
+            self._buffers.append((self.sender.send("pages", buffer[:size], runs=runs), buffer))
+            if time.monotonic() >= ends_at:
+                return
+
+    def close(self, reason: str | None) -> None:
+        self.sender.close(reason)
+        self.io.close()
 
 
 def arrives_by(reply: Reply, deadline: float) -> bool:

@@ -12,13 +12,10 @@ from typing import Any, Self
 from overspill._base.errors import HandoverError, MigrationError, OverspillError, PauseError
 from overspill._base.sizes import format_size
 from overspill.policy.paging.precopy import STEPS_SAMPLED, PrecopyDecision, PrecopyPolicy
-from overspill.state.job.device_io import DeviceIO
 from overspill.state.job.items import Items
-from overspill.state.job.job import JobState, StateCapture
-from overspill.state.job.page_table import PageTable
-from overspill.state.migration.page_producer import PageProducer
-from overspill.state.migration.protocol import checksums
-from overspill.state.migration.sender import MigrationSender, Reply, arrives_by
+from overspill.state.job.job import JobState
+from overspill.state.job.pages import PageTable
+from overspill.state.migration.sender import PageProducer, Reply, arrives_by
 from overspill.state.migration.transport import MigrationEndpoint, seconds
 from overspill.state.results import MigrationProgress
 
@@ -49,13 +46,11 @@ class Migration:
     ) -> None:
         endpoint = MigrationEndpoint(address, secret, timeout)
         self._policy = PrecopyPolicy(seconds("max_pause", max_pause))
-        self._io = DeviceIO()
-        self._sender = MigrationSender(endpoint, self._io.hasher.seed)
-        self._producer = PageProducer(self._sender, self._io)
-        self._end = weakref.finalize(self, _end, self._sender, self._io, _CLOSED)
+        self._producer = PageProducer(endpoint)
+        self._sender = self._producer.sender
+        self._end = weakref.finalize(self, self._producer.close, _CLOSED)
         self._end.atexit = False
         self._sample: PageTable | None = None  # This is the last scan, while steps are sampled.
-        self._schema_reply: Reply | None = None
         self._overrun: tuple[float, Reply] | None = None  # An abandoned stop began and ended so.
         self._left_at = time.monotonic()
         self._pause: float | None = None
@@ -95,9 +90,9 @@ class Migration:
             self._error = None
         with self._guarded():
             if self._pause is None:
-                if self._schema_reply and not self._policy.rounds:
+                if self._producer.refreshed and not self._policy.rounds:
                     self._policy.rounds.append(self._producer.begin_round())
-                items = self._send_schema(job)
+                items = self._scan(job, sends_schema=True)
                 self._policy.rounds.append(self._producer.begin_round())
                 self._stop(items, began, math.inf)
 
@@ -105,7 +100,7 @@ class Migration:
         """End the migration. If the job has not moved, it stays, and the destination is told."""
         if self._end.detach():
             has_let_go = self._pause is not None or isinstance(self._error, HandoverError)
-            _end(self._sender, self._io, None if has_let_go else str(self._error or _CLOSED))
+            self._producer.close(None if has_let_go else str(self._error or _CLOSED))
 
     def __enter__(self) -> Self:
         return self
@@ -133,8 +128,8 @@ class Migration:
         policy, producer, items = self._policy, self._producer, None
         if self._sender.failure:
             raise self._sender.failure
-        if self._schema_reply is None:
-            self._send_schema(job)
+        if producer.refreshed is None:
+            self._scan(job, sends_schema=True)
             return
         if self._sender.last_reply.done() and not policy.rounds:
             policy.rounds.append(producer.begin_round())
@@ -143,7 +138,7 @@ class Migration:
         if self._pause is not None:
             return
         if items is None and len(policy.steps) < STEPS_SAMPLED:
-            items = self._scan(job)[0].items
+            items = self._scan(job, sends_schema=False)
         sent, rate = self._sender.sent_bytes, self._sender.bytes_per_second
         if rate and policy.judge_steps(rate, sent) is PrecopyDecision.REFUSE:
             raise self._refusal(f"each of its steps changes {format_size(min(policy.steps))}")
@@ -152,31 +147,25 @@ class Migration:
             items = items or job.capture(checks_spaces=False).items
             producer.produce(items, waits_until=waits_until, ends_at=began + policy.max_pause / 2)
 
-    def _scan(self, job: JobState) -> tuple[StateCapture, PageTable]:
+    def _scan(self, job: JobState, *, sends_schema: bool) -> Items:
         """Hash the state. The first few scans also measure how much one step changes."""
-        pages = self._io.scan((capture := job.capture()).items)
+        pages = self._producer.io.scan((capture := job.capture()).items)
         if self._sample is not None:
             self._policy.steps.append(sum(run.size for run in pages.dirty_since(self._sample)))
         self._sample = pages if len(self._policy.steps) < STEPS_SAMPLED else None
-        return capture, pages
-
-    def _send_schema(self, job: JobState) -> Items:
-        """Scan the state and send its schema. The first time, ask what the destination holds."""
-        (capture, pages), is_first = self._scan(job), self._schema_reply is None
-        self._schema_reply = self._producer.send_schema(capture.schema, pages)
-        if is_first:
-            self._producer.refresh()
+        if sends_schema:
+            self._producer.send_schema(capture.schema, pages)
         return capture.items
 
     def _end_round(self, job: JobState, began: float) -> Items:
         """Find the next round's pages, and decide whether to stop the job and send them now."""
-        policy, sender, preparing = self._policy, self._sender, self._sender.round_trip
+        policy, sender = self._policy, self._sender
         if self._overrun:
-            policy.overruns.append(self._overrun[1].result().ended - self._overrun[0])
+            policy.overruns.append(self._overrun[1].result() - self._overrun[0])
             self._overrun = None
-        if self._schema_reply and len(policy.rounds) > 1:  # The first schema takes far longer.
-            preparing = self._schema_reply.result().seconds
-        items, dirty = self._send_schema(job), self._producer.begin_round()
+        # The first schema takes far longer than later ones, and so predicts nothing.
+        preparing = sender.seconds["layout"] if len(policy.rounds) > 1 else sender.round_trip
+        items, dirty = self._scan(job, sends_schema=True), self._producer.begin_round()
         scanning = time.monotonic() - began  # The destination does the same, to verify.
         fixed, rate = 2 * scanning + preparing + 3 * sender.round_trip, sender.bytes_per_second
         decision = policy.judge_round(dirty, rate or math.inf, fixed, sender.sent_bytes)
@@ -193,7 +182,7 @@ class Migration:
         producer, sender = self._producer, self._sender
         producer.produce(items, waits_until=deadline, ends_at=deadline)
         if is_sent := not producer.pending:
-            last = sender.send("finish", sums=checksums(producer.local))
+            last = sender.send("finish", sums=producer.local.checksums())
         else:
             last = sender.send("ping")
         if sender.failure:
@@ -214,7 +203,7 @@ class Migration:
             "It may be running. The state is whole here too: go on with it only if it is not."
         )
         try:
-            self._pause = self._sender.send("commit").result().ended - began
+            self._pause = self._sender.send("commit").result() - began
         except MigrationError:
             raise self._error from None
         self._error = None
@@ -229,8 +218,3 @@ class Migration:
             "call stop_and_copy().",
             needed,
         )
-
-
-def _end(sender: MigrationSender, io: DeviceIO, reason: str | None) -> None:
-    sender.close(reason)
-    io.close()

@@ -1,7 +1,10 @@
 """This module makes authenticated connections: by user on a Unix socket, by a secret over TCP."""
 
 import contextlib
+import datetime
 import errno
+import functools
+import hashlib
 import math
 import os
 import re
@@ -23,6 +26,7 @@ _TCP = re.compile(r"(?:tcp://)?(?:\[([^/\s]+)\]|([^/:\s]*)):([0-9]{1,5})")
 _MIN_SECRET_LENGTH, _MAX_TIMEOUT = 16, 86400
 _HANDSHAKE_SECONDS, _RETRY_SECONDS = 5.0, 0.05
 _SOCKET_BUFFER = 4 << 20
+_PURPOSE = "Overspill migration 1"
 _FORMS = 'Give a socket\'s path, such as "/tmp/job.sock", or "HOST:PORT".'
 
 
@@ -111,10 +115,8 @@ class MigrationEndpoint:
         try:
             connection.settimeout(_HANDSHAKE_SECONDS if is_server else self.timeout)
             if self._tcp:
-                from overspill.state.migration import tls
-
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                context = tls.context(self._secret, is_server=is_server)
+                context = _tls_context(self._secret, is_server=is_server)
                 connection = context.wrap_socket(connection, server_side=is_server)
             elif (user := peer_of(connection)[1]) != os.geteuid():
                 raise PermissionError(errno.EPERM, f"it is user {user}'s")
@@ -164,3 +166,38 @@ def _secret(given: Any) -> bytes:
             f"same in secret= or {SECRET_VARIABLE}, such as what `openssl rand -hex 32` prints."
         )
     return secret
+
+
+def _tls_context(secret: bytes, *, is_server: bool) -> ssl.SSLContext:
+    """Set up mutual TLS, in which both sides derive one certificate from the secret."""
+    certificate, key = _identity(secret)
+    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+    made.minimum_version = ssl.TLSVersion.TLSv1_3
+    made.check_hostname, made.verify_mode = False, ssl.CERT_REQUIRED
+    made.load_verify_locations(cadata=certificate.decode())
+    with os.fdopen(os.memfd_create("identity"), "wb", buffering=0) as file:  # It needs a path.
+        file.write(certificate + key)
+        made.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    return made
+
+
+@functools.lru_cache(1)
+def _identity(secret: bytes) -> tuple[bytes, bytes]:
+    """Return the certificate and key. Ed25519 is deterministic, so both sides get the same ones."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    seed = hashlib.scrypt(secret, salt=_PURPOSE.encode(), n=1 << 14, r=8, p=1, dklen=32)
+    key = Ed25519PrivateKey.from_private_bytes(seed)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _PURPOSE)])
+    certificate = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=1,
+        not_valid_before=datetime.datetime(1970, 1, 1),
+        not_valid_after=datetime.datetime(9999, 12, 31),
+    ).sign(key, None)
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    return certificate.public_bytes(pem), key.private_bytes(pem, form, serialization.NoEncryption())

@@ -1,7 +1,7 @@
 import numpy as np
 
 from overspill.memory.hashing import DIGEST_WORDS, PAGE, page_count
-from overspill.state.job.page_table import PageTable
+from overspill.state.job.pages import PageTable
 from overspill.state.job.schema import ItemSpec
 
 

@@ -1,22 +1,118 @@
-"""This module hashes, reads and writes items' pages, on whichever devices they are."""
+"""This module divides items into pages, and hashes and copies those on whichever device.
+
+A page is dirty if its digest differs from that in an earlier `PageTable`.
+"""
 
 import contextlib
 import ctypes
+import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from overspill._base.sizes import GRANULE, MIB
+from overspill._base.sizes import GRANULE, MIB, round_up
 from overspill.arrays import devices
 from overspill.memory.gpu import Gpu
-from overspill.memory.hashing import DIGEST_WORDS, PAGE, Digests, Hasher, page_count, spans_of
+from overspill.memory.hashing import DIGEST_WORDS, PAGE, Hasher, differing, page_count, spans_of
 from overspill.state.job.items import Buffer, ByteRange, Items, StateItem
-from overspill.state.job.page_table import BATCH_BYTES, PageRun, PageTable, offsets_of
+from overspill.state.job.schema import Count, ItemSpec
 
-Runs = Sequence[PageRun]
+Rows = NDArray[np.uint64]
+Runs = Sequence["PageRun"]
 
+BATCH_BYTES = 16 * MIB
 _MAX_COPY_BYTES = 32 * MIB  # This bounds the contiguous copies of strided items that exist at once.
+_ONES = re.compile(b"\x01\x01*")  # A literal first byte makes the search fast.
+
+
+class PageRun(NamedTuple):
+    """A PageRun is `size` consecutive bytes of an item, from the start of its page `first` on."""
+
+    name: str
+    first: Count
+    size: Count
+
+    @property
+    def end(self) -> int:
+        return self.first * PAGE + self.size
+
+
+class PageTable:
+    """A PageTable has a row, which starts with a digest, for each page of some items.
+
+    All rows are in one array, because a call into NumPy for each item is slow.
+    """
+
+    def __init__(self, specs: Sequence[ItemSpec], rows: Rows) -> None:
+        self.specs, self.rows = specs, rows
+        self._places: dict[str, tuple[int, int]] = {}  # This has each item's first row and size.
+        first = 0
+        for spec in specs:
+            self._places[spec.name] = first, (nbytes := spec.nbytes)
+            first += page_count(nbytes)
+
+    def __getitem__(self, name: str) -> Rows:
+        first, nbytes = self._places[name]
+        return self.rows[first : first + page_count(nbytes)]
+
+    def select(self, specs: Sequence[ItemSpec]) -> "PageTable":
+        """Return a table of only these items."""
+        return PageTable(specs, np.concatenate([self.rows[:0], *(self[s.name] for s in specs)]))
+
+    def indices(self, runs: Iterable[PageRun]) -> list[int]:
+        """Return the row numbers of the runs' pages."""
+        starts = ((self._places[run.name][0] + run.first, run.size) for run in runs)
+        return [row for first, size in starts for row in range(first, first + page_count(size))]
+
+    def runs(self, is_chosen: NDArray[np.bool_]) -> list[PageRun]:
+        """Return the pages of the chosen rows."""
+        runs, flags = [], is_chosen.tobytes()
+        for name, (base, nbytes) in self._places.items():
+            for match in _ONES.finditer(flags, base, base + page_count(nbytes)):
+                first, end = match.start() - base, match.end() - base
+                runs.append(PageRun(name, first, min(nbytes, end * PAGE) - first * PAGE))
+        return runs
+
+    def rows_from(self, other: Self) -> Rows:
+        """Return the other table's row for each page of this one.
+
+        The row matches nothing if the other table lacks the page, or has it in another size,
+        because the digests of pages of different sizes prove nothing.
+        """
+        rows = ~self.rows
+        for name, (first, nbytes) in self._places.items():
+            its_first, its_bytes = other._places.get(name, (0, 0))
+            count = page_count(nbytes) if nbytes == its_bytes else min(nbytes, its_bytes) // PAGE
+            rows[first : first + count] = other.rows[its_first : its_first + count]
+        return rows
+
+    def checksums(self) -> dict[str, str]:
+        """Return the SHA-256 of each item's digests."""
+        return {name: hashlib.sha256(self[name].tobytes()).hexdigest() for name in self._places}
+
+    def dirty_since(self, other: Self) -> list[PageRun]:
+        return self.runs(differing(self.rows, self.rows_from(other)))
+
+
+def batches(runs: Iterable[PageRun], alignment: int = 1) -> Iterator[list[PageRun]]:
+    """Yield batches that each fit one buffer, with every run at a multiple of `alignment`."""
+    batch: list[PageRun] = []
+    room = BATCH_BYTES
+    for name, first, size in runs:
+        while size:
+            if part := size if size <= room else room - room % PAGE:
+                batch.append(PageRun(name, first, part))
+                first, size = first + part // PAGE, size - part
+                room -= round_up(part, alignment)
+            else:
+                yield batch
+                batch, room = [], BATCH_BYTES
+    if batch:
+        yield batch
 
 
 class DeviceIO:
@@ -44,7 +140,7 @@ class DeviceIO:
         runs = [PageRun(name, 0, item.spec.nbytes) for name, item in items.items()]
         return PageTable([item.spec for item in items.values()], self.hash(items, runs))
 
-    def hash(self, items: Items, runs: Runs) -> Digests:
+    def hash(self, items: Items, runs: Runs) -> Rows:
         """Return the digests of the runs' pages, in order."""
         firsts = [0, *itertools.accumulate(page_count(run.size) for run in runs)]
         digests = np.empty((firsts[-1], DIGEST_WORDS), np.uint64)
@@ -61,8 +157,8 @@ class DeviceIO:
     def copy(
         self, items: Items, batch: Runs, buffer: Buffer, *, to_items: bool, alignment: int = 1
     ) -> list[int]:
-        """Copy a batch into a buffer, or from there `to_items`. Return the runs' offsets in it."""
-        offsets = offsets_of(batch, alignment)
+        """Copy a batch into a buffer, or from there `to_items`. Return the runs' bounds in it."""
+        offsets = [0, *itertools.accumulate(round_up(run.size, alignment) for run in batch)]
         for group in _groups(items, batch):
             with self._opened(items, [batch[i] for i in group], writes=to_items) as (gpu, ranges):
                 for index, (address, size) in zip(group, ranges, strict=True):
