@@ -8,18 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from overspill import _api
-from overspill._api import (
-    checkpoint,
-    copy,
-    enable,
-    import_memory,
-    load,
-    offload,
-    receive,
-    release,
-    restore,
-    stats,
-)
+from overspill._api import checkpoint, enable, load, offload, receive, release, restore, stats
 from overspill._base.errors import (
     ArgumentError,
     BudgetError,
@@ -38,6 +27,8 @@ from overspill.state.results import CheckpointInfo, MigrationProgress
 if TYPE_CHECKING:
     from overspill._space import Space
     from overspill.arrays.array import Array, Chunk
+    from overspill.arrays.copying import copy
+    from overspill.arrays.external import import_memory
     from overspill.state.migration.source import Migration
     from overspill.torch.kv_cache.cache import KVCache
 
@@ -75,13 +66,15 @@ __all__ = [
 _NEED_NUMPY = {
     "Array": "arrays.array",
     "Chunk": "arrays.array",
+    "copy": "arrays.copying",
+    "import_memory": "arrays.external",
     "Space": "_space",
     "Migration": "state.migration.source",
 }
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> type:
+    def __getattr__(name: str) -> object:
         if name in _NEED_NUMPY:
             return getattr(importlib.import_module(f"overspill.{_NEED_NUMPY[name]}"), name)
         if name != "KVCache":

@@ -1,4 +1,4 @@
-"""The public functions. Each imports what it needs when it is called."""
+"""These are the public functions for models and checkpoints. Each imports on its first call."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from overspill.state.results import CheckpointInfo
 
 if TYPE_CHECKING:
     import torch
-
-    from overspill.arrays.array import Array
 
 Model = TypeVar("Model")
 
@@ -194,37 +192,6 @@ def stats(model: object = None) -> Stats:
     return stats_of(as_module(model))
 
 
-def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
-    """Copy between arrays of one shape and dtype, on any two GPUs or the host.
-
-    Each may be an `Array`, a NumPy array, or a GPU array of PyTorch, CuPy or Numba. Two GPUs need
-    no peer access. A copy between GPUs is only queued: it follows the work on each one's current
-    streams, and later work there waits for it. With the host at one end, it is done on return.
-
-    Args:
-        stream: Takes the place of the current streams, on the GPU that it belongs to.
-    """
-    from overspill.arrays import copying
-
-    copying.copy(dst, src, stream)
-
-
-def import_memory(fd: int, size: Size, device: Any, *, dedicated: bool = False) -> Array:
-    """Map GPU memory that Vulkan exported, and return it as an array of bytes.
-
-    It is never paged, and counts against no budget.
-
-    Args:
-        fd: From `vkGetMemoryFdKHR`, of the opaque type. It stays the caller's to close.
-        size: The whole `allocationSize`.
-        device: The GPU that Vulkan allocated on, best named by its UUID.
-        dedicated: Whether it is a dedicated allocation.
-    """
-    from overspill.arrays import external
-
-    return external.import_memory(fd, size, device, dedicated)
-
-
 def checkpoint(
     path: str | os.PathLike[str],
     state: Mapping[str, Any],
@@ -299,9 +266,8 @@ def receive(
     from overspill.state.migration.destination import receive_job
     from overspill.state.migration.transport import MigrationEndpoint
 
-    return receive_job(
-        MigrationEndpoint(address, secret, timeout), JobState({} if state is None else state)
-    )
+    endpoint = MigrationEndpoint(address, secret, timeout)
+    return receive_job(endpoint, JobState({} if state is None else state))
 
 
 def kv_cache_class() -> type:

@@ -1,13 +1,11 @@
 """This module defines the public `Space`, which joins arrays with their checkpoints."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import os
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from overspill._base import sizes
 from overspill._base.errors import ArgumentError, NoRoomError, OverspillError
@@ -57,9 +55,8 @@ class Space:
         tenant_options = TenantOptions(quota, name)
         if not isinstance(debug, bool):
             raise ArgumentError(f"debug= takes True or False, not {debug!r:.80}.")
-        pager = self._pager = ArrayPager(
-            budget, device, host_limit, spill_dir, tenant_options, debug
-        )
+        pager = ArrayPager(budget, device, host_limit, spill_dir, tenant_options, debug)
+        self._pager = pager
         self._named: dict[str, Array] = {}
         self._close = weakref.finalize(self, pager.defer, pager.close)
         self._close.atexit = False
@@ -149,7 +146,7 @@ class Space:
         *,
         number: int | None = None,
         **options: Any,
-    ) -> Space:
+    ) -> Self:
         """Make a space with the arrays of a folder's last checkpoint, or that of `number`.
 
         The budget and the other options are those of `Space`, and need not be what they were.
@@ -174,7 +171,7 @@ class Space:
             if self._close.detach():
                 self._pager.defer(self._pager.close, waits=True)
 
-    def __enter__(self) -> Space:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 import overspill
 from overspill import OverspillError
-from overspill.arrays import exports
+from overspill.arrays.array import _capsule_pointer
 from overspill.memory.native import AliasedChunk
 from overspill.memory.space import Buffer
 from tests.support.array_rigs import PAGE, rig_on
@@ -36,7 +36,7 @@ class View:
     def __init__(self, array, protocol="dlpack"):
         if protocol == "dlpack":
             self._owner = array.__dlpack__()
-            head = exports._capsule_pointer(self._owner, b"dltensor")
+            head = _capsule_pointer(self._owner, b"dltensor")
             self.address = c_uint64.from_address(head).value
         elif protocol == "cuda":
             self._owner = array[...]

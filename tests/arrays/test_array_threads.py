@@ -10,7 +10,7 @@ from ctypes import c_int, c_size_t, c_uint64, c_void_p
 import pytest
 
 from overspill import OverspillError, OverspillWarning
-from overspill.memory import threads
+from overspill.memory import native
 from overspill.policy.quotas.lease import Grant
 from overspill.quota.lease import QuotaLease
 from tests.support.array_rigs import PAGE, moved, pages, resident
@@ -99,7 +99,7 @@ def test_a_move_waits_for_a_thread_that_is_launching(any_gpu, calls):
 
 
 def test_a_busy_thread_puts_moves_off_and_nothing_is_lost(fake_gpu, calls, monkeypatch):
-    monkeypatch.setattr(threads, "_REQUIRED_SECONDS", 0.01)
+    monkeypatch.setattr(native, "_REQUIRED_SECONDS", 0.01)
     with fake_gpu.space(2) as space:
         fake_gpu.add(array := pages(space, 4), 1)
         core, buffer = space._pager.space, array._memory.region.buffer

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from overspill import NoRoomError, OverspillError, UnsupportedError
 from overspill.memory.address_space import Extent
-from overspill.memory.native import FAST, SLOW, BusyError
+from overspill.memory.native import FAST, SLOW, BusyError, core
 from overspill.memory.pipeline import Pipeline
 from overspill.memory.space import PageMove
 from tests.support.backends import MIB, FakeBackend
@@ -29,7 +29,7 @@ class Ledger:
         self.stream = fake.new_stream()
         self.space = fake.open(16 * MIB, 24 * MIB)
         if keeps_windows:
-            self.space.keep_copy_windows()
+            core().ovs_keep_copy_windows(self.space.handle)
         self.result = self.space.allocate(PAGE, PAGE)
         self.pipeline = Pipeline(self.space)
         self.stamps = {}
@@ -204,14 +204,14 @@ def test_a_page_that_cannot_be_mapped_back_keeps_its_bytes(fake):
 def test_a_move_that_cannot_drain_is_dropped(fake):
     with fake.open(PAGE) as space:
         buffer = space.allocate(PAGE, 0)
-        space.set_drain_timeout(0.01)
+        core().ovs_set_drain_timeout(space.handle, 10)
         with fake.setting("stuck", 1):
             fake.write(buffer.address, b"late")
             for attempt in (lambda: space.move(buffer.changes_to(PAGE)), buffer.free, space.close):
                 with pytest.raises(BusyError, match="still running"):
                     attempt()
         assert (buffer.tiers, space.counters().fast_bytes) == ([SLOW], 0)
-        space.set_drain_timeout(60)
+        core().ovs_set_drain_timeout(space.handle, 60_000)
         assert fake.read(buffer.address, 4) == b"late"
 
 

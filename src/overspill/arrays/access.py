@@ -1,19 +1,27 @@
-"""This module serves declared accesses. With no page faults, they are all that the pager sees."""
+"""This module serves what a program declares: its accesses, prefetches and advice.
+
+With no page faults, they are all that the pager sees. They change where pages go, and never what
+those hold.
+"""
 
 import contextlib
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
+from overspill._base.errors import ArgumentError, UnsupportedError
 from overspill._base.sizes import format_size
+from overspill.arrays.devices import ArrayDevice, ordinal_of
 from overspill.arrays.pager import ArrayPager
 from overspill.arrays.region import AccessKind, AccessWindow, ArrayPage, ArrayRegion, OpenAccess
 from overspill.memory import tracing
-from overspill.memory.native import BOTH, SLOW
+from overspill.memory.gpu import Gpu
+from overspill.memory.native import BOTH, FAST, SLOW, core
 from overspill.memory.tracing import UseFlags
 from overspill.policy.paging.prefetch import BUDGETS_PER_LOOKAHEAD, StrideHistory
 
 Windows = Sequence[AccessWindow]
+_DEVICE, _HOST = "device", "host"
 
 
 class use:  # noqa: N801 - It is called like a function.
@@ -93,8 +101,8 @@ def view_on_cpu(pager: ArrayPager, window: AccessWindow) -> tuple[int, OpenAcces
     return start, access
 
 
-def prefetch(pager: ArrayPager, window: AccessWindow, *, to_device: bool) -> None:
-    region, pages = window.region, window.pages
+def prefetch(pager: ArrayPager, window: AccessWindow, where: object) -> None:
+    region, pages, to_device = window.region, window.pages, _is_device(where, pager.device)
     with pager:
         if not to_device:
             pager.wait_for_other_threads(region, pages)
@@ -111,6 +119,36 @@ def prefetch(pager: ArrayPager, window: AccessWindow, *, to_device: bool) -> Non
                 f"of {format_size(pager.space.budget.limit)}, and is read zero-copy. Prefetch "
                 "a smaller slice, or sweep it with chunks().",
             )
+
+
+def advise(
+    pager: ArrayPager, window: AccessWindow, read_mostly: object, preferred: object, users: object
+) -> None:
+    """Check all of the advice, and then take it. `users` is `accessed_by`."""
+    region, pages, device = window.region, window.pages, pager.device
+    if read_mostly is not None and not isinstance(read_mostly, bool):
+        raise ArgumentError(f"read_mostly= takes True or False, not {read_mostly!r:.80}.")
+    on_device = None if preferred is None or preferred == "any" else _is_device(preferred, device)
+    listed = users if isinstance(users, Iterable) and not isinstance(users, str) else [users]
+    places = set() if users is None else {_place_of(user, device) for user in listed}
+    peers = [_peer(device, place) for place in places if isinstance(place, int)]
+    with pager:
+        for peer in peers:
+            core().ovs_enable_peer_access(pager.space.handle, peer.ordinal)
+            device.peers[peer.ordinal] = peer
+        if _HOST in places and device.gpu:
+            _pin_ahead(pager, window)
+        if users is not None:
+            _mark(region.zero_copy, pages, _DEVICE in places)
+        if read_mostly is False:
+            pager.wait_for_other_threads(region, pages)
+            pager.audit.check(region.pages_at(pages))
+            pager.residency.drop_copies(region, pages)
+        if read_mostly is not None:
+            _mark(region.read_mostly, pages, read_mostly)
+        if preferred is not None:
+            _mark(region.prefers_device, pages, on_device is True)
+            _mark(region.prefers_host, pages, on_device is False)
 
 
 def warn_of_views(region: ArrayRegion, pages: Iterable[int]) -> bool:
@@ -232,3 +270,52 @@ def _traced(window: AccessWindow, how: UseFlags) -> contextlib.AbstractContextMa
     for start, size in rest:
         tracing.use(start, size, how)
     return tracing.using(*first, how, region.label)
+
+
+def _is_device(where: object, device: ArrayDevice) -> bool:
+    """Return whether the user named the array's device, and not the host."""
+    if isinstance(place := _place_of(where, device), int):
+        raise ArgumentError(
+            f"The array's pages live on {device.name} or on the host, never on cuda:{place}. Use "
+            '"device" or "host", or overspill.copy() to reach another GPU.'
+        )
+    return place == _DEVICE
+
+
+def _place_of(where: object, device: ArrayDevice) -> str | int:
+    """Return `_DEVICE`, `_HOST`, or the ordinal of another GPU."""
+    if (word := str(where).strip().lower()) in (_DEVICE, _HOST):
+        return word
+    if device.gpu and word in ("cuda", "gpu"):
+        return _DEVICE
+    try:
+        ordinal = ordinal_of(word if where is None else where)
+    except (ArgumentError, UnsupportedError):
+        raise ArgumentError(f'{where!r:.80} is no place here. Use "device" or "host".') from None
+    return _DEVICE if ordinal == device.ordinal else _HOST if ordinal is None else ordinal
+
+
+def _peer(device: ArrayDevice, ordinal: int) -> Gpu:
+    if gpu := device.gpu:
+        peer = device.peers.get(ordinal) or Gpu(gpu.driver, ordinal)
+        if gpu.driver.ask("cuDeviceCanAccessPeer", peer.handle, gpu.handle):
+            return peer
+        peer.close()
+    raise UnsupportedError(
+        f"cuda:{ordinal} has no access to the memory of {device.name}. Give it an array of its "
+        "own, and use overspill.copy()."
+    )
+
+
+def _pin_ahead(pager: ArrayPager, window: AccessWindow) -> None:
+    """Create host pages for the resident ones, which is most of what the first `numpy()` costs."""
+    region = window.region
+    alone = [page for page in window.pages if region.buffer.tiers[page] == FAST]
+    pooled = pager.space.counters().pool_bytes // region.page_size
+    most = max(0, pager.residency.host_room() // region.page_size)
+    for page in region.pages_at(alone[pooled:most]):
+        pager.space.create_ahead(page.size, 0, page.size)
+
+
+def _mark(marked: set[int], pages: Sequence[int], is_marked: bool) -> None:
+    (marked.update if is_marked else marked.difference_update)(pages)

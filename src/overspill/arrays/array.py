@@ -1,22 +1,42 @@
-"""This module defines the public `Array`, and the `Chunk` that a sweep yields."""
+"""This module defines the public `Array` and `Chunk`, and how other libraries take their views."""
 
-from __future__ import annotations
-
+import ctypes
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from ctypes import c_char_p, c_int32, c_uint8, c_void_p, py_object
+from types import SimpleNamespace
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from overspill._base.errors import ArgumentError, UnsupportedError
-from overspill.arrays import access, advice, exports
-from overspill.arrays.dtypes import DType, dtype_of
+from overspill.arrays import access
+from overspill.arrays.devices import stream_of
+from overspill.arrays.dtypes import DType, dlpack_code, dtype_of
 from overspill.arrays.layout import Layout, SweepPlan
 from overspill.arrays.pager import ArrayMemory, PagedMemory
-from overspill.arrays.streams import stream_of
 from overspill.arrays.sweep import sweep
 
 _NO_ORDERING = -1  # With this stream, a consumer of DLPack asks for no synchronization.
+_DL_CPU, _DL_CUDA = 1, 2
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+
+_capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _TensorHead(ctypes.Structure):
+    """This is the start of a `DLTensor`."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+    )
 
 
 class Array:
@@ -94,7 +114,7 @@ class Array:
         region, _, pages, *_ = self._paged("resident_bytes").window(self._layout)
         return sum(page.size for page in region.pages_at(pages) if page.is_resident)
 
-    def __getitem__(self, index: Any) -> Array:
+    def __getitem__(self, index: Any) -> "Array":
         return Array(self._memory, self._layout.indexed(index))
 
     def __len__(self) -> int:
@@ -109,11 +129,11 @@ class Array:
     def __reduce__(self) -> NoReturn:
         raise TypeError("An array cannot be pickled or copied. Use overspill.copy(), or a.numpy().")
 
-    def reshape(self, *shape: int | Iterable[int]) -> Array:
+    def reshape(self, *shape: int | Iterable[int]) -> "Array":
         """Return the same elements in another shape, of which one length may be -1."""
         return Array(self._memory, self._layout.reshaped(shape[0] if len(shape) == 1 else shape))
 
-    def view(self, dtype: Any) -> Array:
+    def view(self, dtype: Any) -> "Array":
         """Return the same bytes as elements of another type."""
         return Array(self._memory, self._layout.retyped(dtype_of(dtype)))
 
@@ -126,10 +146,10 @@ class Array:
         memory, layout = self._memory, self._layout
         if not isinstance(memory, PagedMemory) and not memory.device.gpu:
             owner = memory.export(layout)
-            return exports.as_numpy(memory.address, layout, owner, writable=writable)
+            return _as_numpy(memory.address, layout, owner, writable=writable)
         memory = self._paged("numpy()")
         start, opened = access.view_on_cpu(memory.pager, memory.window(layout, writes=writable))
-        return exports.as_numpy(start, layout, (opened, memory), writable=writable)
+        return _as_numpy(start, layout, (opened, memory), writable=writable)
 
     def prefetch(self, where: Any = "device") -> None:
         """Wait for the GPU, and move the pages to `"device"` or `"host"`, evicting others.
@@ -138,8 +158,7 @@ class Array:
         Taking an address or a view then waits for them.
         """
         memory = self._paged("prefetch()")
-        to_device = advice.is_device(where, memory.device)
-        access.prefetch(memory.pager, memory.window(self._layout), to_device=to_device)
+        access.prefetch(memory.pager, memory.window(self._layout), where)
 
     def advise(
         self, *, read_mostly: bool | None = None, preferred: Any = None, accessed_by: Any = None
@@ -155,7 +174,7 @@ class Array:
                 a list of those.
         """
         window = (memory := self._paged("advise()")).window(self._layout)
-        advice.advise(memory.pager, window, read_mostly, preferred, accessed_by)
+        access.advise(memory.pager, window, read_mostly, preferred, accessed_by)
 
     def chunks(
         self,
@@ -165,7 +184,7 @@ class Array:
         writes: bool = True,
         halo: int = 0,
         stream: Any = None,
-    ) -> Chunks:
+    ) -> "Chunks":
         """Sweep the first axis in chunks, each in fast memory, with the next ones on their way.
 
         Args:
@@ -187,14 +206,14 @@ class Array:
             raise AttributeError("An array on the CPU has no CUDA interface. Use DLPack.")
         self._memory.use_on(None)
         self._export = self._memory.export(self._layout)  # The consumer holds this array.
-        interface = exports.interface(self._memory.address, self._layout) | {"stream": None}
+        interface = _interface(self._memory.address, self._layout) | {"stream": None}
         if self.dtype.names:
             interface["descr"] = self.dtype.descr
         return interface if self.size else interface | {"data": (0, False)}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         ordinal = self._memory.device.ordinal
-        return (exports.DL_CPU, 0) if ordinal is None else (exports.DL_CUDA, ordinal)
+        return (_DL_CPU, 0) if ordinal is None else (_DL_CUDA, ordinal)
 
     def __dlpack__(
         self,
@@ -210,8 +229,19 @@ class Array:
                 f"An array is shared on {self.device} as it is. Copy or move the view afterwards."
             )
         memory.use_on(None if stream == _NO_ORDERING else stream_of(stream or 0))
-        owner = memory.export(self._layout)
-        return exports.as_capsule(memory.address, self._layout, owner, device, max_version)
+        owner, dtype = memory.export(self._layout), self.dtype
+        if (code := dlpack_code(dtype)) is None:
+            raise BufferError(
+                f"DLPack has no type for {dtype}. Export a.view('uint8'), or use a.address."
+            )
+        # This corrects a capsule of NumPy's, whose deleter is safe on any thread and in an error.
+        view = _as_numpy(memory.address, self._layout, owner, writable=True)
+        stand_in = f"u{dtype.itemsize}" if dtype.itemsize <= 8 else f"c{dtype.itemsize}"
+        capsule = view.view(stand_in).__dlpack__(max_version=max_version)
+        name = _capsule_name(capsule)
+        head = _TensorHead.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+        (head.device_type, head.device_id), head.code = device, code
+        return capsule
 
     def _paged(self, purpose: str) -> PagedMemory:
         if not isinstance(self._memory, PagedMemory):
@@ -245,8 +275,26 @@ class Chunks(Iterator[Chunk]):
         """End the sweep, and keep what was written."""
         self._sweep.close()
 
-    def __enter__(self) -> Chunks:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _interface(start: int, layout: Layout, *, writable: bool = True) -> dict[str, Any]:
+    """Return what NumPy's array interface and CUDA's have in common."""
+    return {
+        "version": 3,
+        "shape": layout.shape,
+        "strides": None if layout.is_contiguous else layout.strides,
+        "typestr": layout.dtype.str,
+        "data": (start + layout.offset, not writable),
+    }
+
+
+def _as_numpy(start: int, layout: Layout, owners: object, *, writable: bool) -> NDArray[Any]:
+    """Return a NumPy view that keeps its owners alive."""
+    raw = layout._replace(dtype=np.dtype(f"V{layout.dtype.itemsize}"))
+    fields = _interface(start, raw, writable=writable)
+    return np.asarray(SimpleNamespace(__array_interface__=fields, owners=owners)).view(layout.dtype)

@@ -14,14 +14,13 @@ from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
 from overspill.arrays import access
 from overspill.arrays.array import Array
-from overspill.arrays.devices import driver
+from overspill.arrays.devices import current_streams, driver, stream_of
 from overspill.arrays.dtypes import DType
 from overspill.arrays.layout import Layout
 from overspill.arrays.pager import ArrayMemory, PagedMemory
-from overspill.arrays.streams import current_streams, stream_of
 from overspill.memory.budget import ClientCounters
-from overspill.memory.copy_streams import TwoWayPipeline
 from overspill.memory.gpu import Gpu
+from overspill.memory.pipeline import TwoWayPipeline
 
 _BOUNCE_BYTES, _BOUNCE_BUFFERS = 8 * MIB, 4
 _DEVICE_ORDINAL = 9
@@ -90,7 +89,16 @@ class _GpuCopier:
 copier = functools.cache(_GpuCopier)
 
 
-def copy(dst: Any, src: Any, stream: Any) -> None:
+def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
+    """Copy between arrays of one shape and dtype, on any two GPUs or the host.
+
+    Each may be an `Array`, a NumPy array, or a GPU array of PyTorch, CuPy or Numba. Two GPUs need
+    no peer access. A copy between GPUs is only queued: it follows the work on each one's current
+    streams, and later work there waits for it. With the host at one end, it is done on return.
+
+    Args:
+        stream: Takes the place of the current streams, on the GPU that it belongs to.
+    """
     to, source = _end(dst, "dst"), _end(src, "src")
     ours, theirs = to.layout.dtype, source.layout.dtype
     if to.layout.shape != source.layout.shape or not _is_alike(ours, theirs):

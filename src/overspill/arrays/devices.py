@@ -1,4 +1,4 @@
-"""This module finds a device by its name, and hides how the CPU and a GPU differ."""
+"""This module finds the devices and streams that a user names, for the CPU and GPUs alike."""
 
 import contextlib
 import ctypes
@@ -7,16 +7,17 @@ import os
 import re
 import sys
 from ctypes import byref, c_int, c_uint64
+from typing import Any
 
 from overspill._base.errors import ArgumentError, OverspillError, UnsupportedError, warn
 from overspill._base.ram import read_ram
-from overspill.arrays.streams import current_streams
 from overspill.machine.selection.default import default_gpu_selection
 from overspill.memory.driver import INTEGRATED, NO_DEVICE, Driver
 from overspill.memory.gpu import Gpu
 from overspill.memory.space import UNLIMITED
 
 _CUDA = re.compile(r"(?:cuda|gpu)(?::([0-9]{1,4}))?|([0-9]{1,4})")
+_LEGACY_STREAM = 1
 _SHARE_LEFT_FREE = 1 / 128  # The driver needs some room, such as to load a kernel.
 
 
@@ -122,3 +123,26 @@ def _default_ordinal() -> int:
     if len(uuids) < 2 or not (choice := default_gpu_selection(os.environ, sys.executable)):
         return 0
     return next((n for n, uuid in enumerate(uuids) if choice.gpus[0].matching_uuid(uuid)), 0)
+
+
+def stream_of(given: Any) -> int:
+    """Return the handle of any framework's stream."""
+    if protocol := getattr(given, "__cuda_stream__", None):
+        given = (protocol() if callable(protocol) else protocol)[1]
+    for attribute in ("cuda_stream", "ptr", "handle", "value"):
+        given = getattr(given, attribute, given)
+    if isinstance(given, bool) or not hasattr(given, "__int__") or not 0 <= int(given) < 1 << 64:
+        raise ArgumentError(
+            f"{given!r} is not a stream. Give one from PyTorch, CuPy or Numba, or its handle."
+        )
+    return 0 if int(given) == _LEGACY_STREAM else int(given)
+
+
+def current_streams(gpu: Gpu) -> list[int]:
+    """Return the default stream, and those that this thread's CuPy and PyTorch launch on."""
+    streams = [0]
+    if (cupy := sys.modules.get("cupy")) is not None:
+        streams.append(stream_of(cupy.cuda.get_current_stream(gpu.ordinal)))
+    if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+        streams.append(stream_of(torch.cuda.current_stream(gpu.ordinal)))
+    return list(dict.fromkeys(streams))

@@ -38,7 +38,17 @@ class BufferDescription(ctypes.Structure):
     _fields_ = (("offset", c_uint64), ("size", c_uint64), *_FLAGS_AND_RESERVED)
 
 
-def import_memory(fd: Any, size: Size, device: Any, dedicated: bool) -> Array:
+def import_memory(fd: int, size: Size, device: Any, *, dedicated: bool = False) -> Array:
+    """Map GPU memory that Vulkan exported, and return it as an array of bytes.
+
+    It is never paged, and counts against no budget.
+
+    Args:
+        fd: From `vkGetMemoryFdKHR`, of the opaque type. It stays the caller's to close.
+        size: The whole `allocationSize`.
+        device: The GPU that Vulkan allocated on, best named by its UUID.
+        dedicated: Whether it is a dedicated allocation.
+    """
     if (nbytes := parse_size(size, name="size")) <= 0:
         raise ArgumentError(f"Cannot import {size!r}. Give Vulkan's allocationSize.")
     if not (gpu := (found := ArrayDevice(ordinal_of(device))).gpu):

@@ -1,11 +1,9 @@
 """This module says where the elements and the chunks of an array lie in its memory, in bytes."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from overspill._base.errors import ArgumentError
 from overspill.arrays.dtypes import DType
@@ -21,7 +19,7 @@ class Layout(NamedTuple):
     dtype: DType
 
     @classmethod
-    def packed(cls, shape: tuple[int, ...], dtype: DType, offset: int = 0) -> Layout:
+    def packed(cls, shape: tuple[int, ...], dtype: DType, offset: int = 0) -> Self:
         sizes = [max(1, length) for length in shape]
         strides = (dtype.itemsize * math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
         return cls(offset, shape, tuple(strides), dtype)
@@ -39,7 +37,7 @@ class Layout(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.span == self.nbytes
 
-    def overlaps(self, other: Layout) -> bool:
+    def overlaps(self, other: Self) -> bool:
         ends = (self.offset + self.span, other.offset + other.span)
         return max(self.offset, other.offset) < min(ends)
 
@@ -52,7 +50,7 @@ class Layout(NamedTuple):
             return range(offset // page_size, (offset + strides[0] * shape[0] - 1) // page_size + 1)
         return _pages(offset, self._axes(), dtype.itemsize, page_size)
 
-    def indexed(self, index: Any) -> Layout:
+    def indexed(self, index: Any) -> Self:
         offset, shape, strides = self.offset, [], []
         keys = self._keys(index)
         for key, length, stride in zip(keys, self.shape, self.strides, strict=False):
@@ -66,21 +64,20 @@ class Layout(NamedTuple):
                 offset += key % length * stride
             else:
                 raise IndexError(f"The index {key} is outside an axis of length {length}.")
-        rest = slice(len(keys), None)
-        return Layout(
-            offset, (*shape, *self.shape[rest]), (*strides, *self.strides[rest]), self.dtype
-        )
+        shape += self.shape[len(keys) :]
+        strides += self.strides[len(keys) :]
+        return type(self)(offset, tuple(shape), tuple(strides), self.dtype)
 
-    def reshaped(self, given: Any) -> Layout:
+    def reshaped(self, given: Any) -> Self:
         self.require_contiguous("reshape")
         shape, count = shape_of(given, least=-1), math.prod(self.shape)
         if shape.count(-1) == 1 and (known := -math.prod(shape)):
             shape = tuple(count // known if length < 0 else length for length in shape)
         if math.prod(shape) != count or -1 in shape:
             raise ArgumentError(f"The shape {given!r} does not hold the array's {count} elements.")
-        return Layout.packed(shape, self.dtype, self.offset)
+        return self.packed(shape, self.dtype, self.offset)
 
-    def retyped(self, dtype: DType) -> Layout:
+    def retyped(self, dtype: DType) -> Self:
         if dtype.itemsize == self.dtype.itemsize and not self.offset % dtype.alignment:
             return self._replace(dtype=dtype)
         self.require_contiguous("view")
@@ -91,7 +88,7 @@ class Layout(NamedTuple):
                 f"The array's last axis does not start and end on whole elements of {dtype}. "
                 "Slice it so that it does."
             )
-        return Layout.packed((*outer, length), dtype, self.offset)
+        return self.packed((*outer, length), dtype, self.offset)
 
     def require_contiguous(self, purpose: str) -> None:
         if not self.is_contiguous:

@@ -19,6 +19,7 @@ from overspill.arrays.layout import Layout
 from overspill.arrays.region import AccessWindow, ArrayRegion, ExportedView
 from overspill.arrays.residency import Residency
 from overspill.memory import spill
+from overspill.memory.native import core
 from overspill.memory.space import OwnedSpace
 from overspill.policy.paging.prefetch import spread
 from overspill.quota.protocol import CPU
@@ -68,7 +69,7 @@ class ArrayPager:
             elif gpu:
                 pinned = min(pinned, lease.host_limit) if lease else pinned
                 space = OwnedSpace.on_gpu(gpu.ordinal, granted, pinned, gpu.driver.path)
-                space.keep_copy_windows()
+                core().ovs_keep_copy_windows(space.handle)  # This halves the cost of evicting.
             self.space, self._lease = space, lease
             self._unlocked = threading.Condition(space.lock)
             self.audit = WriteAudit(space, device, is_on=debug)

@@ -11,12 +11,10 @@ from overspill._base.sizes import GRANULE, round_up
 from overspill.arrays.layout import SweepPlan
 from overspill.arrays.pager import PagedMemory
 from overspill.arrays.region import AccessKind, ExportedView
-from overspill.arrays.slots import take_slots
-from overspill.arrays.staging import ChunkStager, StagedChunk
-from overspill.arrays.streams import SweepStreams
-from overspill.memory import native
+from overspill.arrays.staging import ChunkStager, StagedChunk, SweepStreams, take_slots
 from overspill.memory.address_space import Extent
 from overspill.memory.gpu import Gpu
+from overspill.memory.native import AliasedChunk
 from overspill.memory.pipeline import Pipeline
 
 _CHUNKS_IN_RAM = 3
@@ -120,8 +118,7 @@ class GpuSweepPrefetcher:
         if staged and self._stager:  # Only now does its slot hold what may be written back.
             self._stager.in_use.append(self._stager.fetched.popleft())
         self._staged = staged
-        streams.begin_chunk()
-        streams.add_user(self._plan.stream)
+        streams.begin_chunk(self._plan.stream)
 
     def use_on(self, stream: int | None) -> None:
         streams = self._streams
@@ -171,9 +168,7 @@ class GpuSweepPrefetcher:
             chunks = []
             for each in self._reachable():
                 owned = 0 if stager.missed_write and not each.is_dirty else each.owned
-                chunks.append(
-                    native.AliasedChunk(each.base + each.offset, each.offset, each.size, owned)
-                )
+                chunks.append(AliasedChunk(each.base + each.offset, each.offset, each.size, owned))
             try:
                 if chunks:
                     stager.slots.alias(self._memory, chunks, is_required)

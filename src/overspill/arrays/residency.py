@@ -12,7 +12,7 @@ from overspill.arrays.audit import WriteAudit
 from overspill.arrays.devices import ArrayDevice
 from overspill.arrays.region import AccessKind, ArrayPage, ArrayRegion
 from overspill.memory.hashing import GpuPageHasher, Hasher
-from overspill.memory.native import BOTH, FAST, SLOW, ThreadBusyError
+from overspill.memory.native import BOTH, FAST, SLOW, ThreadBusyError, core
 from overspill.memory.space import OwnedSpace, PageMove
 from overspill.policy.paging.eviction import Reuse
 
@@ -48,7 +48,8 @@ class Residency:
         if self._device.gpu:
             with contextlib.suppress(OverspillError):
                 self.hasher = self.hasher or Hasher()
-                self._space.set_hasher((kernel := self.hasher.kernel(self._device.gpu)).parts)
+                kernel = self.hasher.kernel(self._device.gpu)
+                core().ovs_set_hasher(self._space.handle, kernel.parts)
                 return kernel
         return None
 
@@ -59,7 +60,7 @@ class Residency:
             mode = byref(c_int(_RELAXED_CAPTURE))  # Else the wait would spoil a graph's capture.
             gpu.call("cuThreadExchangeStreamCaptureMode", mode)
             try:
-                self._space.await_moves()
+                core().ovs_await_moves(self._space.handle)
             finally:
                 gpu.call("cuThreadExchangeStreamCaptureMode", mode)
         region.is_arriving = False

@@ -1,7 +1,5 @@
 """A sweep is one pass over an array, chunk by chunk. This module begins and ends it."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Generator
@@ -18,7 +16,7 @@ from overspill.policy.paging.prefetch import spread
 
 _Prefetcher = CpuSweepPrefetcher | GpuSweepPrefetcher
 
-_on_last_chunk: dict[_Sweep, tuple[int, int]] = {}
+_on_last_chunk: dict["_Sweep", tuple[int, int]] = {}
 """These sweeps are in the order in which they got there, with their threads and chunk counts."""
 
 

@@ -22,8 +22,6 @@ class Allocation(Protocol):
     slow_bytes: int
     fetch: Fetch
 
-    def __hash__(self) -> int: ...
-
     def free(self) -> None: ...
 
 

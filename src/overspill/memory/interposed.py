@@ -27,17 +27,11 @@ class InterposedPage:
 class Span:
     """A span is an `Allocation` in the program's own memory. Spans may share pages."""
 
-    def __init__(
-        self, space: InterposedSpace, address: int, pages: dict[InterposedPage, int]
-    ) -> None:
-        self._space = space
-        self.address = address
-        self.pages = pages
-        """This gives the span's bytes in each of its pages."""
+    def __init__(self, space: InterposedSpace, start: int, pages: dict[InterposedPage, int]):
+        """`pages` gives the span's bytes in each of its pages."""
+        self._space, self.address, self.pages = space, start, pages
         self.size = sum(pages.values())
-        self.fetch: Fetch = functools.partial(
-            interposer().ovs_run_ring_fetch, space.ordinal, address
-        )
+        self.fetch: Fetch = functools.partial(interposer().ovs_run_ring_fetch, space.ordinal, start)
         self.count_spilled()
 
     def count_spilled(self) -> None:
@@ -53,11 +47,10 @@ class Span:
 
 
 class InterposedSpace:
-    """It caches each page's tier. An entry that is out of date only costs time."""
+    """This space caches each page's tier. An entry that is out of date only costs time."""
 
     def __init__(self, ordinal: int, account: DeviceStats) -> None:
-        self.ordinal = ordinal
-        self.account = account
+        self.ordinal, self.account = ordinal, account
         self.ring_bytes = self.ring_address = 0
         self._spans: set[Span] = set()
         self._pages: dict[int, InterposedPage] = {}
@@ -102,7 +95,7 @@ class InterposedSpace:
         self._pages = {page.address: page for span in self._spans for page in span.pages}
 
     def allocate(self, size: int, fast_bytes: int) -> Span:
-        """New memory is resident wherever there is room, until the next `place`."""
+        """Allocate memory, which is resident wherever there is room until the next `place`."""
         with self.driver() as driver:
             address = driver.make("cuMemAlloc_v2", size)
             if (span := self.span(address, size)) is None:
@@ -114,7 +107,7 @@ class InterposedSpace:
     def place(
         self, resident: Mapping[Span, Resident], ring_bytes: int, may_move: Callable[[], bool]
     ) -> bool:
-        """The interposer holds other threads' launches back, so they need not be idle."""
+        """Move pages. The interposer holds other threads' launches back, so none need be idle."""
         moves = [
             InterposedMove(page.address, FAST if page.spilled else SLOW)
             for span, fast in resident.items()
@@ -157,8 +150,7 @@ class InterposedSpace:
     @contextmanager
     def driver(self) -> Iterator[Driver]:
         """Make the GPU's primary context current. The calls pass through the interposer."""
-        driver = Driver()
-        with driver.primary_context(self.ordinal):
+        with (driver := Driver()).primary_context(self.ordinal):
             yield driver
 
     def _add(self, span: Span) -> Span:

@@ -19,7 +19,6 @@ from overspill.memory import native, spill
 from overspill.memory.address_space import Fetch, Resident
 from overspill.memory.budget import Budget
 from overspill.memory.native import BOTH, FAST, SLOW, FastTierFullError, ThreadBusyError, core
-from overspill.memory.threads import ThreadGate
 
 DRIVER = "libcuda.so.1"
 UNLIMITED = (1 << 64) - 1
@@ -50,11 +49,6 @@ class PageMove(NamedTuple):
     def size(self) -> int:
         return self.buffer.page_sizes[self.page]
 
-    @property
-    def needed_bytes(self) -> int:
-        """A page that is in both tiers needs no room in either."""
-        return 0 if self.buffer.tiers[self.page] == BOTH else self.size
-
 
 class OwnedSpace:
     """An owned space holds one budget on one device.
@@ -64,14 +58,14 @@ class OwnedSpace:
 
     def __init__(self, handle: c_void_p, budget: int, host_limit: int) -> None:
         self._handle = handle  # the core clears it
-        self.budget = Budget(budget, host_limit, lambda: _read_counters(handle).fast_bytes)
+        self.budget = Budget(budget, host_limit, lambda: self.counters().fast_bytes)
         self.ring_bytes = self.ring_address = 0
         self.link_bytes_per_second: float | None = None
         self.buffers: set[Buffer] = set()
         self.lock = threading.RLock()
         """It guards the buffers and their tiers, which a lease's thread changes too."""
         self.on_close: Callable[[], None] = lambda: None
-        self.gate = ThreadGate()
+        self.gate = native.ThreadGate()
         _open_spaces.add(self)
 
     @classmethod
@@ -95,7 +89,9 @@ class OwnedSpace:
 
     @property
     def handle(self) -> c_void_p:
-        return _require_open(self._handle)
+        if not self._handle:
+            raise OverspillError("This space is closed.")
+        return self._handle
 
     @property
     def is_open(self) -> bool:
@@ -115,70 +111,50 @@ class OwnedSpace:
         self.close()
 
     def counters(self) -> native.Counters:
-        return _read_counters(self._handle)
+        core().ovs_read_counters(self.handle, counters := native.Counters())
+        return counters
 
     def peek(self) -> native.Counters:
         """Return the counters to a thread that is not the owner's, and holds the lock."""
-        counters = native.Counters()
-        core().ovs_peek_counters(self.handle, counters)
+        core().ovs_peek_counters(self.handle, counters := native.Counters())
         return counters
 
     def set_budget(self, nbytes: int) -> None:
-        """PageMove the limit, without moving any page."""
+        """Change the limit, without moving any page."""
         core().ovs_set_budget(self.handle, nbytes)
         self.budget.limit = nbytes
 
     def reserve(self, capacity: int, page: int) -> Buffer:
         """Make a buffer of no size, which can grow to `capacity`."""
-        handle = c_void_p()
-        core().ovs_reserve(self.handle, capacity, page, handle)
-        return Buffer(self, handle, 0, page, capacity)
+        core().ovs_reserve(self.handle, capacity, page, handle := c_void_p())
+        return Buffer(self, handle, page, capacity)
 
     def allocate(self, size: int, fast_bytes: int, page: int | None = None) -> Buffer:
         """Make a buffer whose first `fast_bytes` are resident. Its contents are undefined."""
         handle, page = c_void_p(), page or page_size(size)
         core().ovs_alloc(self.handle, size, page, fast_bytes, handle)
-        return Buffer(self, handle, size, page, size)
+        return Buffer(self, handle, page, size)
 
     def allocate_pages(self, size: int, page: int, resident: Container[int]) -> Buffer:
         """Make a buffer with those pages resident, as far as the GPU has room."""
         buffer = self.reserve(size, page)
         try:
-            for index in range(len(page_sizes(size, page))):
-                end = min(size, (index + 1) * page)
-                with contextlib.suppress(FastTierFullError):
-                    core().ovs_grow(buffer.handle, end, end if index in resident else 0)
-                core().ovs_grow(buffer.handle, end, 0)
+            for index, start in enumerate(range(0, size, page)):
+                end = min(size, start + page)
+                buffer.extend(end, end if index in resident else 0)
         except BaseException:
             buffer.free()
             raise
-        with self.lock:
-            buffer.size, buffer.page_sizes = size, page_sizes(size, page)
-            buffer.refresh()
         return buffer
 
     def create_ahead(self, size: int, fast_bytes: int, page: int | None = None) -> None:
         """Put the host pages for such a buffer in the pool."""
         page = page or page_size(size)
-        for each in page_sizes(size, page)[-(-fast_bytes // page) :]:
-            core().ovs_pool_add(self.handle, each)
+        for start in range(round_up(fast_bytes, page), size, page):
+            core().ovs_pool_add(self.handle, min(page, size - start))
 
     def clear_pool(self, kept: int = 0) -> None:
         core().ovs_pool_trim(self.handle, kept)
-
-    def keep_copy_windows(self) -> None:
-        core().ovs_keep_copy_windows(self.handle)
-
-    def set_margin(self, nbytes: int) -> None:
-        """Buffers that are made from now on keep so many addresses free on each side."""
-        core().ovs_set_margin(self.handle, nbytes)
-
-    def set_hasher(self, kernel: native.HashKernel) -> None:
-        """Give the core the means to prove that a page's copy on the host is current."""
-        core().ovs_set_hasher(self.handle, kernel)
-
-    def enable_peer_access(self, ordinal: int) -> None:
-        core().ovs_enable_peer_access(self.handle, ordinal)
 
     def drain(self) -> None:
         for context in self.gate.other_contexts():
@@ -217,17 +193,17 @@ class OwnedSpace:
         promote: Iterable[PageMove],
         evict: Iterable[PageMove],
         may_move: Callable[[], bool] = lambda: True,
-        spare_on_card: Callable[[], int] = lambda: UNLIMITED,
-        most_up: int = _LARGEST_BATCH,
+        spare_on_gpu: Callable[[], int] = lambda: UNLIMITED,
+        largest_batch: int = _LARGEST_BATCH,
         waits: bool = True,
         is_required: bool = False,
     ) -> None:
-        """Promote and evict pages in batches, within both the budget and the host limit."""
+        """Promote and evict pages within both limits. `largest_batch` applies to promotions."""
         promote, evict = deque(promote), deque(evict)
         while promote or evict:
             # Promoting first fills the pool with the host pages that evicting needs.
             counters = self.counters()
-            fast_room = min(self.budget.limit - counters.fast_bytes, spare_on_card(), most_up)
+            fast_room = min(self.budget.limit - counters.fast_bytes, spare_on_gpu(), largest_batch)
             host_room = self.budget.host_limit - counters.slow_bytes + counters.pool_bytes
             batch = _take(promote, fast_room) or _take(evict, min(host_room, _LARGEST_BATCH))
             self.drain()  # other threads can still run during this long wait
@@ -256,10 +232,6 @@ class OwnedSpace:
                 for buffer, page, _ in changes:
                     buffer.refresh_page(page)
 
-    def await_moves(self) -> None:
-        """Wait for the pages that are on their way in, and for nothing else."""
-        core().ovs_await_moves(self.handle)
-
     def resize_ring(self, capacity: int) -> None:
         address = c_uint64(self.ring_address)
         try:
@@ -270,55 +242,38 @@ class OwnedSpace:
     def begin_staging(self, stream: int, every_stream: bool) -> None:
         core().ovs_ring_begin(self.handle, stream, every_stream)
 
-    def set_drain_timeout(self, seconds: float) -> None:
-        core().ovs_set_drain_timeout(self.handle, int(seconds * 1000))
-
     def set_stray_limit(self, nbytes: int) -> None:
         """Limit how much of the CPU's spill file stays in RAM after zero-copy reads."""
         core().ovs_set_stray_limit(self.handle, nbytes)
 
 
-def _require_open(handle: c_void_p) -> c_void_p:
-    if not handle:
-        raise OverspillError("This space is closed.")
-    return handle
-
-
-def _read_counters(handle: c_void_p) -> native.Counters:
-    core().ovs_read_counters(_require_open(handle), counters := native.Counters())
-    return counters
-
-
-def _take(changes: deque[PageMove], room: int) -> list[PageMove]:
-    batch = []
-    while changes and (needed := changes[0].needed_bytes) <= max(room, 0):
-        room -= needed
-        batch.append(changes.popleft())
+def _take(moves: deque[PageMove], room: int) -> list[PageMove]:
+    """Take the first moves that fit. A page that is in both tiers needs no room in either."""
+    batch, room = [], max(room, 0)
+    while moves:
+        buffer, page, _ = moves[0]
+        if (room := room - (0 if buffer.tiers[page] == BOTH else buffer.page_sizes[page])) < 0:
+            break
+        batch.append(moves.popleft())
     return batch
 
 
-def page_sizes(buffer_size: int, page: int) -> list[int]:
-    whole, rest = divmod(buffer_size, page)
-    return [page] * whole + [rest] * (rest > 0)
-
-
 class Buffer:
-    def __init__(
-        self, space: OwnedSpace, handle: c_void_p, size: int, page: int, capacity: int
-    ) -> None:
-        self.space = space
+    """A buffer is an `Allocation` in an owned space. It caches each page's size and tier."""
+
+    def __init__(self, space: OwnedSpace, handle: c_void_p, page: int, capacity: int) -> None:
+        self.space, self._page, self.capacity = space, page, capacity
         self._handle = handle  # the core clears it
-        self.size = size
-        self.capacity = capacity
-        self._page = page
         self.address: int = core().ovs_address(handle)
-        self.page_sizes = page_sizes(size, page)
+        self.size = self.slow_bytes = 0
+        self.page_sizes: list[int] = []
+        self.tiers: list[int] = []
         self.fetch: Fetch = functools.partial(core().ovs_ring_fetch, handle)
         self.held_pages: Callable[[], Container[int]] = tuple
         """It gives the pages that a lease must not evict."""
         self.is_private = False
         """It is true if the program has no pointer into it, and so cannot launch on it."""
-        self.refresh()
+        self._read_new_pages()
         with space.lock:
             space.buffers.add(self)
 
@@ -328,10 +283,12 @@ class Buffer:
             raise OverspillError("This buffer was freed.")
         return self._handle
 
-    def refresh(self) -> None:
-        pages = range(len(self.page_sizes))
-        self.tiers: list[int] = [core().ovs_page_tier(self.handle, page) for page in pages]
-        self.slow_bytes = sum(self.page_sizes[page] for page in pages if self.tiers[page] == SLOW)
+    def _read_new_pages(self) -> None:
+        while (tier := core().ovs_page_tier(self.handle, len(self.tiers))) >= 0:
+            self.tiers.append(tier)
+            self.page_sizes.append(size := min(self._page, self.capacity - self.size))
+            self.size += size
+            self.slow_bytes += size * (tier == SLOW)
 
     def refresh_page(self, page: int) -> None:
         if 0 <= page < len(self.tiers):
@@ -346,19 +303,18 @@ class Buffer:
     def grow(self, size: int, fast_bytes: int) -> None:
         """Grow to at least `size`. Only its start is resident, up to `fast_bytes`."""
         with self.space.lock:
-            self._grow(round_up(size, self._page), self.round_down(fast_bytes))
+            fast_bytes = 0 if self.slow_bytes else self.round_down(fast_bytes)
+            self.extend(round_up(size, self._page), fast_bytes)
 
-    def _grow(self, size: int, fast_bytes: int) -> None:
-        try:
-            with contextlib.suppress(FastTierFullError):
-                core().ovs_grow(self.handle, size, 0 if self.slow_bytes else fast_bytes)
-            core().ovs_grow(self.handle, size, 0)
-        finally:
-            while (tier := core().ovs_page_tier(self.handle, len(self.tiers))) >= 0:
-                self.tiers.append(tier)
-                self.page_sizes.append(self._page)
-                self.size += self._page
-                self.slow_bytes += self._page * (tier == SLOW)
+    def extend(self, size: int, fast_bytes: int) -> None:
+        """Add pages up to `size`. Those below `fast_bytes` are resident, if the GPU has room."""
+        with self.space.lock:
+            try:
+                with contextlib.suppress(FastTierFullError):
+                    core().ovs_grow(self.handle, size, fast_bytes)
+                core().ovs_grow(self.handle, size, 0)
+            finally:
+                self._read_new_pages()
 
     def round_down(self, nbytes: int) -> int:
         """Round down to whole pages."""
@@ -377,31 +333,19 @@ class Buffer:
             core().ovs_expose(self.handle, page, in_mirror, start)
         return start.value
 
-    def map_in_margin(self, address: int) -> None:
-        """Map it once more, at an address in its margin."""
-        core().ovs_map_in_margin(self.handle, address)
-
-    def alias(
-        self, backing: Buffer, pieces: Sequence[native.AliasedChunk], is_required: bool
-    ) -> None:
+    def alias(self, backing: Buffer, chunks: list[native.AliasedChunk], is_required: bool) -> None:
         """Write these copies back to `backing`, and map its pages in their places.
 
         This buffer is left with no pages of its own.
         """
-        alias = native.exclusive_core().ovs_alias
-        arguments = (
-            self.handle,
-            backing.handle,
-            (native.AliasedChunk * len(pieces))(*pieces),
-            len(pieces),
-        )
+        alias, listed = native.exclusive_core().ovs_alias, native.AliasedChunk * len(chunks)
+        unmap = functools.partial(alias, self.handle, backing.handle, listed(*chunks), len(chunks))
         with self.space.lock:
             try:
-                self.space.gate.call(functools.partial(alias, *arguments), is_required=is_required)
+                self.space.gate.call(unmap, is_required=is_required)
             finally:
                 if core().ovs_page_tier(self.handle, 0) < 0:
-                    self.size, self.page_sizes = 0, []
-                    self.refresh()
+                    self.size, self.slow_bytes, self.page_sizes, self.tiers = 0, 0, [], []
 
     def trim(self) -> None:
         """On the CPU, write back the spilled pages that were touched, and drop them from RAM."""

@@ -11,7 +11,7 @@ Ranges = Sequence[tuple[int, int]]  # Each is an offset and a size.
 
 LARGEST_PAGE = 128 * MIB
 MOST_SLOTS = 5
-BUDGETS_PER_LOOKAHEAD = 8
+BUDGETS_PER_LOOKAHEAD = 8  # Predicted pages take at most an eighth of the budget.
 
 _MOST_AHEAD = 64
 _CHUNKS_PER_SWEEP, _LARGEST_CHUNK = 64, 32 * MIB
@@ -42,14 +42,6 @@ class StrideHistory:
 def chunk_bytes(array_bytes: int) -> int:
     """Return a chunk's default size. If it depended on the budget, so would a sum over chunks."""
     return min(_LARGEST_CHUNK, max(GRANULE, array_bytes // _CHUNKS_PER_SWEEP))
-
-
-def slot_count(*, reads: bool, writes: bool) -> int:
-    """Count a slot in use, one that is written back, and one that absorbs jitter.
-
-    Fetching takes another, and so does waiting for the hashes of a chunk that is only read.
-    """
-    return 3 + reads + (not writes)
 
 
 def slots_bytes(chunks: Ranges, largest: int, count: int, most: int) -> int:
