@@ -16,7 +16,10 @@ from overspill.state.results import CheckpointInfo
 if TYPE_CHECKING:
     import torch
 
+    from overspill.torch.loading.settings import OffloadSettings
+
 Model = TypeVar("Model")
+_SETTINGS = ("budget", "host_limit", "keep", "spill_dir", "pack", "only_weights", "quota", "name")
 
 
 def offload(
@@ -64,20 +67,8 @@ def offload(
     require("torch")
     from overspill.torch.groups import as_module
     from overspill.torch.loading.offload import offload_model
-    from overspill.torch.loading.settings import OffloadSettings, choose_device
 
-    module = as_module(model)
-    settings = OffloadSettings(
-        device=choose_device(device, module),
-        budget=budget,
-        host_limit=host_limit,
-        keep=keep,
-        spill_dir=spill_dir,
-        pack=pack,
-        only_weights=only_weights,
-        quota=quota,
-        name=name,
-    )
+    settings = _settings(locals(), module := as_module(model))
     with settings.tenancy():
         offload_model(module, settings)
     return model
@@ -112,22 +103,19 @@ def load(
     require("torch", "transformers")
     from overspill.torch.loading.checkpoint import ModelCheckpoint
     from overspill.torch.loading.load import load_model
-    from overspill.torch.loading.settings import OffloadSettings, choose_device
 
-    settings = OffloadSettings(
-        device=choose_device(device),
-        budget=budget,
-        host_limit=host_limit,
-        keep=keep,
-        spill_dir=spill_dir,
-        pack=pack,
-        only_weights=only_weights,
-        quota=quota,
-        name=name,
-    )
+    settings = _settings(locals())
     checkpoint = ModelCheckpoint(name_or_folder, revision)
     with settings.tenancy():
         return load_model(checkpoint, settings, dtype)
+
+
+def _settings(arguments: Mapping[str, Any], module: object = None) -> OffloadSettings:
+    """Check the arguments that `offload` and `load` share."""
+    from overspill.torch.loading.settings import OffloadSettings, choose_device
+
+    device = choose_device(arguments["device"], module)
+    return OffloadSettings(device=device, **{name: arguments[name] for name in _SETTINGS})
 
 
 def release(model: Model) -> Model:

@@ -26,7 +26,7 @@ _LARGEST_ARRAY = 1 << 46
 _LONGEST_NAME = 1024
 
 
-class Space:
+class Space(contextlib.AbstractContextManager["Space"]):
     """A space holds arrays on one device, which together take at most `budget` of fast memory.
 
     Args:
@@ -55,10 +55,9 @@ class Space:
         tenant_options = TenantOptions(quota, name)
         if not isinstance(debug, bool):
             raise ArgumentError(f"debug= takes True or False, not {debug!r:.80}.")
-        pager = ArrayPager(budget, device, host_limit, spill_dir, tenant_options, debug)
-        self._pager = pager
+        self._pager = ArrayPager(budget, device, host_limit, spill_dir, tenant_options, debug)
         self._named: dict[str, Array] = {}
-        self._close = weakref.finalize(self, pager.defer, pager.close)
+        self._close = weakref.finalize(self, self._pager.defer, self._pager.close)
         self._close.atexit = False
 
     @property
@@ -154,7 +153,7 @@ class Space:
         from overspill.state.checkpoint.restoring import restore_space
 
         with contextlib.ExitStack() as undo:
-            restore_space(path, space := undo.enter_context(cls(budget, **options)), number)
+            restore_space(path, undo.push(space := cls(budget, **options)), number)
             undo.pop_all()
         return space
 
@@ -170,9 +169,6 @@ class Space:
             self._named.clear()
             if self._close.detach():
                 self._pager.defer(self._pager.close, waits=True)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

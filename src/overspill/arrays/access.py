@@ -312,7 +312,7 @@ def _pin_ahead(pager: ArrayPager, window: AccessWindow) -> None:
     region = window.region
     alone = [page for page in window.pages if region.buffer.tiers[page] == FAST]
     pooled = pager.space.counters().pool_bytes // region.page_size
-    most = max(0, pager.residency.host_room() // region.page_size)
+    most = max(0, pager.space.host_room() // region.page_size)
     for page in region.pages_at(alone[pooled:most]):
         pager.space.create_ahead(page.size, 0, page.size)
 

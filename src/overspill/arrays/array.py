@@ -2,9 +2,10 @@
 
 import ctypes
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from ctypes import c_char_p, c_int32, c_uint8, c_void_p, py_object
 from types import SimpleNamespace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -262,7 +263,7 @@ class Chunk(Array):
         self.start, self.stop = rows.start, rows.stop
 
 
-class Chunks(Iterator[Chunk]):
+class Chunks(Iterator[Chunk], AbstractContextManager["Chunks"]):
     """This is a sweep. It ends when it is exhausted, closed or dropped, or at the end of `with`."""
 
     def __init__(self, memory: PagedMemory, plan: SweepPlan) -> None:
@@ -274,9 +275,6 @@ class Chunks(Iterator[Chunk]):
     def close(self) -> None:
         """End the sweep, and keep what was written."""
         self._sweep.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

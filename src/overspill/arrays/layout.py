@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from overspill._base.errors import ArgumentError
+from overspill._base.sizes import GRANULE, MIB
 from overspill.arrays.dtypes import DType
-from overspill.policy.paging.prefetch import chunk_bytes
 
 _MOST_DIMENSIONS = 32
+_CHUNKS_PER_SWEEP, _LARGEST_CHUNK = 64, 32 * MIB
 
 
 class Layout(NamedTuple):
@@ -129,8 +130,9 @@ class SweepPlan(Sequence[tuple[int, int]]):
             raise ArgumentError("A sweep that neither reads nor writes does nothing. Drop one.")
         self.layout, self.reads, self.writes, self.stream = layout, reads, writes, stream
         self._row_bytes = layout.nbytes // max(1, length := layout.shape[0])
-        if rows is None:
-            rows = max(1, chunk_bytes(layout.nbytes) * length // max(1, layout.nbytes))
+        if rows is None:  # If the default depended on the budget, so would a sum over chunks.
+            size = min(_LARGEST_CHUNK, max(GRANULE, layout.nbytes // _CHUNKS_PER_SWEEP))
+            rows = max(1, size * length // max(1, layout.nbytes))
         self._starts = range(0, length, _count("rows", rows, least=1))
         self.halo = _count("halo", halo, least=0)
         self.largest = min(length, self._starts.step + 2 * self.halo) * self._row_bytes

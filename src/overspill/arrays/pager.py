@@ -13,10 +13,9 @@ from overspill._base import sizes
 from overspill._base.errors import BudgetError, NoRoomError, OverspillError, warn
 from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill._base.sizes import GRANULE, Size, format_enough, format_size, parse_size
-from overspill.arrays.audit import WriteAudit
 from overspill.arrays.devices import ArrayDevice, ordinal_of
 from overspill.arrays.layout import Layout
-from overspill.arrays.region import AccessWindow, ArrayRegion, ExportedView
+from overspill.arrays.region import AccessWindow, ArrayRegion, ExportedView, WriteAudit
 from overspill.arrays.residency import Residency
 from overspill.memory import spill
 from overspill.memory.native import core
@@ -184,7 +183,7 @@ class ArrayPager:
         more = spilled - self.space.counters().pool_bytes
         if self._folder is not None:
             spill.require_room(self._folder, size)
-        elif (short := spilled - self.residency.host_room()) > 0:
+        elif (short := spilled - self.space.host_room()) > 0:
             limit = self.space.budget.host_limit
             raise NoRoomError(
                 f"What does not fit the budget of {label} needs {format_size(spilled)} of pinned "

@@ -90,7 +90,7 @@ class GpuSweepPrefetcher:
         self._streams = SweepStreams(gpu, plan.stream, is_captured=is_captured)
         spills = not all(page in self._in_place or region.is_resident(page) for page in self._pages)
         can_stage = spills and not (is_captured or device.is_integrated or device.other_contexts())
-        if can_stage and (slots := take_slots(pager, gpu, region, plan)):
+        if can_stage and (slots := take_slots(memory, gpu, plan)):
             self._next = self._next_to_stage(0, slots.buffer.size)
             self._stager = ChunkStager(region, plan, self._streams, slots)
         region.slot_owners.append(self)

@@ -1,7 +1,9 @@
-"""A region is what the pager knows of one array's memory: its advice, and who is using it."""
+"""A region is what the pager knows of one array's memory: its advice, users and digests."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import itertools
 import threading
 import weakref
@@ -11,13 +13,17 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from overspill._base.errors import warn
+from overspill._base.errors import OverspillError, warn
+from overspill._base.sizes import MIB
+from overspill.arrays.devices import ArrayDevice
 from overspill.arrays.layout import Layout
 from overspill.memory.gpu import Run
 from overspill.memory.native import SLOW
-from overspill.memory.space import Buffer, PageMove
+from overspill.memory.space import Buffer, OwnedSpace, PageMove
 from overspill.policy.paging.prefetch import StrideHistory
 from overspill.policy.paging.thrashing import ThrashingDetector
+
+_AUDIT_BYTES = 16 * MIB
 
 
 class AccessKind(Enum):
@@ -129,12 +135,9 @@ class ArrayRegion:
             return set(range(len(self.pages)))
         return {page for view in list(self.exports) for page in view.pages}
 
-    def outlived_sweeps(self) -> list[SlotOwner]:
-        """Return the finished sweeps that keep their slots, since views of those still live."""
-        return [owner for owner in self.slot_owners if owner.is_finished]
-
     def unstage_finished(self, pages: Sequence[int]) -> None:
-        for owner in self.outlived_sweeps():
+        """Take those pages from finished sweeps, which keep their slots while views live."""
+        for owner in [each for each in self.slot_owners if each.is_finished]:
             owner.unstage(pages)
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -178,3 +181,46 @@ class AccessWindow(NamedTuple):
     pages: Sequence[int]
     writes: bool
     owner: object
+
+
+class WriteAudit:
+    """This is the debug mode, which finds undeclared writes by comparing the digests of pages."""
+
+    def __init__(self, space: OwnedSpace, device: ArrayDevice, *, is_on: bool) -> None:
+        self._space, self._device, self.is_on = space, device, is_on
+        self.digests: dict[ArrayRegion, dict[int, bytes]] = {}
+
+    def watch(self, region: ArrayRegion) -> None:
+        if self.is_on:
+            self.digests[region] = {}
+            self.check(region.pages)
+
+    def expect_write(self, region: ArrayRegion, pages: Iterable[int]) -> None:
+        """Forget those digests. The first check after the write takes the pages as they are."""
+        for page in pages:
+            self.digests[region].pop(page, None)
+
+    def check(self, pages: Iterable[ArrayPage]) -> None:
+        """Raise if one of the pages has changed, unless a declared write to it is open."""
+        if not self.is_on or self._device.is_capturing():
+            return
+        written, changed = functools.cache(ArrayRegion.written), []
+        for page in list(pages):
+            region, number, size = page.region, page.number, page.size
+            if region in self.digests and number not in written(region):
+                now = self.digest(region.buffer.address + (at := number * region.page_size), size)
+                if self.digests[region].get(number, now) != now:
+                    changed.append(f"{region.label}, between bytes {at:,} and {at + size:,}")
+                self.digests[region][number] = now
+        if changed:
+            raise OverspillError(
+                f"An undeclared write changed {changed[0]}. Make it inside space.use(writes=...), "
+                "or through numpy() or chunks()."
+            )
+
+    def digest(self, address: int, size: int) -> bytes:
+        self._space.drain()
+        digest = hashlib.sha256()
+        for offset in range(0, size, _AUDIT_BYTES):
+            digest.update(self._device.read(address + offset, min(_AUDIT_BYTES, size - offset)))
+        return digest.digest()

@@ -8,9 +8,8 @@ from ctypes import byref, c_int
 
 from overspill._base.errors import NoRoomError, OverspillError
 from overspill._base.sizes import format_enough, format_size
-from overspill.arrays.audit import WriteAudit
 from overspill.arrays.devices import ArrayDevice
-from overspill.arrays.region import AccessKind, ArrayPage, ArrayRegion
+from overspill.arrays.region import AccessKind, ArrayPage, ArrayRegion, WriteAudit
 from overspill.memory.hashing import GpuPageHasher, Hasher
 from overspill.memory.native import BOTH, FAST, SLOW, ThreadBusyError, core
 from overspill.memory.space import OwnedSpace, PageMove
@@ -67,10 +66,6 @@ class Residency:
 
     def room(self) -> int:
         return min(self._space.budget.room(), self._device.spare_bytes())
-
-    def host_room(self) -> int:
-        counters = self._space.counters()
-        return int(self._space.budget.host_limit - counters.slow_bytes + counters.pool_bytes)
 
     def make_room(self, nbytes: int) -> bool:
         """Evict pages if that frees so many bytes. Return whether those are free."""
@@ -153,9 +148,9 @@ class Residency:
 
     def _require_host_room(self, nbytes: int, region: ArrayRegion) -> None:
         for other in self.regions:
-            if other is not region and self.host_room() < nbytes:
+            if other is not region and self._space.host_room() < nbytes:
                 self.drop_copies(other, other.read_mostly - other.in_use(AccessKind.CPU_COPY))
-        if (short := nbytes - self.host_room()) > 0:
+        if (short := nbytes - self._space.host_room()) > 0:
             limit = self._space.budget.host_limit
             raise NoRoomError(
                 f"Bringing {format_size(nbytes)} of {region.label} to the host would pass the host "
@@ -168,7 +163,9 @@ class Residency:
         if self.room() < sum(sizes):
             self._trim()
         chosen, victims = self._choose_victims(sizes)
-        owners = [owner for region in self.regions for owner in region.outlived_sweeps()]
+        owners = [
+            each for region in self.regions for each in region.slot_owners if each.is_finished
+        ]
         if len(chosen) == len(sizes) or not owners:
             return chosen, victims
         with contextlib.suppress(ThreadBusyError):
@@ -217,10 +214,10 @@ class Residency:
             self.hash_kernel()
         self._space.drain()
         self._audit.check(evict)
-        began, spare = time.monotonic(), self._device.spare_bytes
+        began, most = time.monotonic(), lambda: min(self._device.spare_bytes(), _LARGEST_BATCH)
         try:
             down = [*(page.to(SLOW) for page in evict), *down]
-            self._space.exchange(up, down, lambda: True, spare, _LARGEST_BATCH, **how)
+            self._space.exchange(up, down, lambda: True, most, **how)
         finally:
             self.moving_seconds += time.monotonic() - began
             for page in evict:

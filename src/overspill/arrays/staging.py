@@ -122,10 +122,9 @@ class SweepSlots:
                 self.memory.region.pages.clear()
 
 
-def take_slots(
-    pager: ArrayPager, gpu: Gpu, region: ArrayRegion, plan: SweepPlan
-) -> SweepSlots | None:
+def take_slots(memory: PagedMemory, gpu: Gpu, plan: SweepPlan) -> SweepSlots | None:
     """Return slots for a sweep. They leave half the budget for a sweep beside this one."""
+    pager, region = memory.pager, memory.region
     half = pager.space.budget.limit // 2
     # One slot is in use, one is written back, and one absorbs jitter. Fetching takes another, and
     # so does waiting for the hashes of a chunk that is only read.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from ctypes import c_uint64
+from collections.abc import Callable, Iterable, Mapping
+from ctypes import byref, c_uint64
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -13,6 +12,7 @@ from overspill._base.errors import NoRoomError, OverspillError
 from overspill.memory import native
 from overspill.memory.address_space import Fetch, Resident
 from overspill.memory.driver import USES_HOST_PAGE_TABLES, Driver
+from overspill.memory.gpu import Gpu
 from overspill.memory.interposer import DeviceStats, InterposedMove, PageReport, interposer
 from overspill.memory.native import FAST, SLOW
 
@@ -41,9 +41,8 @@ class Span:
         """Free a span that came from `InterposedSpace.allocate`."""
         if self.pages:
             self._space.unclaim(self)
-            with self._space.driver() as driver:
-                driver.call("cuCtxSynchronize")
-                driver.call("cuMemFree_v2", self.address)
+            self._space.drain()
+            self._space.gpu().call("cuMemFree_v2", self.address)
 
 
 class InterposedSpace:
@@ -96,11 +95,10 @@ class InterposedSpace:
 
     def allocate(self, size: int, fast_bytes: int) -> Span:
         """Allocate memory, which is resident wherever there is room until the next `place`."""
-        with self.driver() as driver:
-            address = driver.make("cuMemAlloc_v2", size)
-            if (span := self.span(address, size)) is None:
-                driver.call("cuMemFree_v2", address)
-                raise NoRoomError("new memory cannot be paged")
+        self.gpu().call("cuMemAlloc_v2", byref(address := c_uint64()), size)
+        if (span := self.span(address.value, size)) is None:
+            self.gpu().call("cuMemFree_v2", address.value)
+            raise NoRoomError("new memory cannot be paged")
         self.forget([self.claim(span.pages)])
         return span
 
@@ -128,8 +126,7 @@ class InterposedSpace:
         return True
 
     def drain(self) -> None:
-        with self.driver() as driver:
-            driver.call("cuCtxSynchronize")
+        self.gpu().call("cuCtxSynchronize")
 
     def begin_staging(self, stream: int, every_stream: bool) -> None:
         interposer().ovs_run_ring_begin(self.ordinal, stream, every_stream)
@@ -144,14 +141,11 @@ class InterposedSpace:
                 span.count_spilled()
 
     def is_coherent(self) -> bool:
-        with self.driver() as driver:
-            return bool(driver.ask("cuDeviceGetAttribute", USES_HOST_PAGE_TABLES, self.ordinal))
+        return bool(Driver().ask("cuDeviceGetAttribute", USES_HOST_PAGE_TABLES, self.ordinal))
 
-    @contextmanager
-    def driver(self) -> Iterator[Driver]:
-        """Make the GPU's primary context current. The calls pass through the interposer."""
-        with (driver := Driver()).primary_context(self.ordinal):
-            yield driver
+    def gpu(self) -> Gpu:
+        """Hold the primary context while the result lives. Calls pass through the interposer."""
+        return Gpu(Driver(), self.ordinal)
 
     def _add(self, span: Span) -> Span:
         self._pages.update((page.address, page) for page in span.pages)

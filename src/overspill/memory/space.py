@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from ctypes import c_uint64, c_void_p
 from pathlib import Path
 from typing import NamedTuple
@@ -50,7 +50,7 @@ class PageMove(NamedTuple):
         return self.buffer.page_sizes[self.page]
 
 
-class OwnedSpace:
+class OwnedSpace(contextlib.AbstractContextManager["OwnedSpace"]):
     """An owned space holds one budget on one device.
 
     It must be closed explicitly, since only its owner knows that nothing points into its buffers.
@@ -82,9 +82,8 @@ class OwnedSpace:
 
     @classmethod
     def on_cpu(cls, folder: Path, budget: int) -> OwnedSpace:
-        handle = c_void_p()
         with spill.create_file(folder) as file:
-            core().ovs_open_cpu(file.fileno(), budget, handle)
+            core().ovs_open_cpu(file.fileno(), budget, handle := c_void_p())
         return cls(handle, budget, UNLIMITED)
 
     @property
@@ -104,9 +103,6 @@ class OwnedSpace:
                 self.buffers.pop().slow_bytes = 0
         self.on_close()
 
-    def __enter__(self) -> OwnedSpace:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -118,6 +114,11 @@ class OwnedSpace:
         """Return the counters to a thread that is not the owner's, and holds the lock."""
         core().ovs_peek_counters(self.handle, counters := native.Counters())
         return counters
+
+    def host_room(self) -> int:
+        """Return how much more can be evicted within the host limit. Pooled pages are free."""
+        counters = self.counters()
+        return int(self.budget.host_limit - counters.slow_bytes + counters.pool_bytes)
 
     def set_budget(self, nbytes: int) -> None:
         """Change the limit, without moving any page."""
@@ -136,7 +137,7 @@ class OwnedSpace:
         return Buffer(self, handle, page, size)
 
     def allocate_pages(self, size: int, page: int, resident: Container[int]) -> Buffer:
-        """Make a buffer with those pages resident, as far as the GPU has room."""
+        """Make a buffer with those pages resident, as far as there is room. Hold the lock."""
         buffer = self.reserve(size, page)
         try:
             for index, start in enumerate(range(0, size, page)):
@@ -193,43 +194,38 @@ class OwnedSpace:
         promote: Iterable[PageMove],
         evict: Iterable[PageMove],
         may_move: Callable[[], bool] = lambda: True,
-        spare_on_gpu: Callable[[], int] = lambda: UNLIMITED,
-        largest_batch: int = _LARGEST_BATCH,
+        most_promoted: Callable[[], int] = lambda: _LARGEST_BATCH,
         waits: bool = True,
         is_required: bool = False,
     ) -> None:
-        """Promote and evict pages within both limits. `largest_batch` applies to promotions."""
+        """Promote and evict pages in batches, within both the budget and the host limit."""
         promote, evict = deque(promote), deque(evict)
         while promote or evict:
             # Promoting first fills the pool with the host pages that evicting needs.
-            counters = self.counters()
-            fast_room = min(self.budget.limit - counters.fast_bytes, spare_on_gpu(), largest_batch)
-            host_room = self.budget.host_limit - counters.slow_bytes + counters.pool_bytes
-            batch = _take(promote, fast_room) or _take(evict, min(host_room, _LARGEST_BATCH))
+            room = min(self.budget.limit - self.counters().fast_bytes, most_promoted())
+            batch = _take(promote, room) or _take(evict, min(self.host_room(), _LARGEST_BATCH))
             self.drain()  # other threads can still run during this long wait
             if not batch or not may_move():
                 break
             self.move(batch, waits=waits, is_required=is_required)
 
-    def move(
-        self, changes: Sequence[PageMove], *, waits: bool = True, is_required: bool = False
-    ) -> None:
+    def move(self, moves: list[PageMove], *, waits: bool = True, is_required: bool = False) -> None:
         """Move pages as one batch, while other threads stand still.
 
         If they do not, it raises `ThreadBusyError`: soon, unless the move `is_required`. Unless it
         `waits`, it is later work on the GPU that waits for pages on their way in.
         """
         with self.lock:
-            batch = [native.Change(buffer.handle, page, tier) for buffer, page, tier in changes]
+            batch = [native.Change(buffer.handle, page, tier) for buffer, page, tier in moves]
             arguments = (self.handle, (native.Change * len(batch))(*batch), len(batch), not waits)
             move = functools.partial(native.exclusive_core().ovs_move_quiesced, *arguments)
             try:
-                if all(change.buffer.is_private for change in changes):
+                if all(buffer.is_private for buffer, _, _ in moves):
                     move(None)
                 else:
                     self.gate.call(move, is_required=is_required)
             finally:
-                for buffer, page, _ in changes:
+                for buffer, page, _ in moves:
                     buffer.refresh_page(page)
 
     def resize_ring(self, capacity: int) -> None:
@@ -307,17 +303,16 @@ class Buffer:
             self.extend(round_up(size, self._page), fast_bytes)
 
     def extend(self, size: int, fast_bytes: int) -> None:
-        """Add pages up to `size`. Those below `fast_bytes` are resident, if the GPU has room."""
-        with self.space.lock:
-            try:
-                with contextlib.suppress(FastTierFullError):
-                    core().ovs_grow(self.handle, size, fast_bytes)
-                core().ovs_grow(self.handle, size, 0)
-            finally:
-                self._read_new_pages()
+        """Add pages under the lock. Those below `fast_bytes` are resident, if the GPU has room."""
+        try:
+            with contextlib.suppress(FastTierFullError):
+                core().ovs_grow(self.handle, size, fast_bytes)
+            core().ovs_grow(self.handle, size, 0)
+        finally:
+            self._read_new_pages()
 
     def round_down(self, nbytes: int) -> int:
-        """Round down to whole pages."""
+        """Return so many bytes in whole pages, rounded down."""
         return nbytes - nbytes % self._page
 
     def changes_to(self, resident: Resident) -> list[PageMove]:

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from overspill.memory.space import OwnedSpace
-
-_PLAIN_SUMS = (
-    *("slow_bytes", "promoted_bytes", "demoted_bytes", "packed_bytes", "disk_bytes"),
-    *("disk_read_bytes", "cache_bytes", "optimizer_bytes", "sent_bytes", "returned_bytes"),
-)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,20 +69,21 @@ class Stats:
         possible = sum(c.staging_ns / 1e9 * link for c, _, link in core if link)
         exposed = [item for space in spaces for item in space.budget.exposed().items()]
         reads = total("expert_reads")
-        return cls(
-            budget_bytes=sum(budget.limit for _, budget, _ in core),
-            fast_bytes=total("fast_bytes") + sum(budget.unpaged.total for _, budget, _ in core),
-            peak_fast_bytes=sum(max(c.peak_fast_bytes, budget.peak) for c, budget, _ in core),
-            slot_bytes=total("ring_bytes") + total("scratch_bytes"),
-            staged_bytes=total("staged_bytes") + total("chunk_bytes"),
-            link_bytes_per_second=max((link for *_, link in core if link), default=None),
-            link_use=min(1.0, total("staged_bytes") / possible) if possible else None,
-            stall_seconds=total("stall_ns") / 1e9,
-            expert_hit_rate=total("expert_hits") / reads if reads else None,
-            exposed_bytes=sum(size for _, size in exposed),
-            exposed_reason=_explain(exposed) if exposed else None,
-            **{name: total(name) for name in _PLAIN_SUMS},
-        )
+        values: dict[str, Any] = {
+            "budget_bytes": sum(budget.limit for _, budget, _ in core),
+            "fast_bytes": total("fast_bytes") + sum(budget.unpaged.total for _, budget, _ in core),
+            "peak_fast_bytes": sum(max(c.peak_fast_bytes, budget.peak) for c, budget, _ in core),
+            "slot_bytes": total("ring_bytes") + total("scratch_bytes"),
+            "staged_bytes": total("staged_bytes") + total("chunk_bytes"),
+            "link_bytes_per_second": max((link for *_, link in core if link), default=None),
+            "link_use": min(1.0, total("staged_bytes") / possible) if possible else None,
+            "stall_seconds": total("stall_ns") / 1e9,
+            "expert_hit_rate": total("expert_hits") / reads if reads else None,
+            "exposed_bytes": sum(size for _, size in exposed),
+            "exposed_reason": _explain(exposed) if exposed else None,
+        }
+        sums = {each.name: total(each.name) for each in fields(cls) if each.name not in values}
+        return cls(**values, **sums)
 
 
 def _explain(exposed: Sequence[tuple[str, int]]) -> str:

@@ -14,7 +14,6 @@ MOST_SLOTS = 5
 BUDGETS_PER_LOOKAHEAD = 8  # Predicted pages take at most an eighth of the budget.
 
 _MOST_AHEAD = 64
-_CHUNKS_PER_SWEEP, _LARGEST_CHUNK = 64, 32 * MIB
 
 
 class StrideHistory:
@@ -37,11 +36,6 @@ class StrideHistory:
         """Return how far from the last use the next ones will start. Each hit doubles the count."""
         step = self._step if abs(self._step) >= page else page if self._step > 0 else -page
         return (step * count for count in range(1, self._ahead + 1))
-
-
-def chunk_bytes(array_bytes: int) -> int:
-    """Return a chunk's default size. If it depended on the budget, so would a sum over chunks."""
-    return min(_LARGEST_CHUNK, max(GRANULE, array_bytes // _CHUNKS_PER_SWEEP))
 
 
 def slots_bytes(chunks: Ranges, largest: int, count: int, most: int) -> int:
