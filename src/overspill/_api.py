@@ -1,4 +1,4 @@
-"""The public functions. Each imports what it needs when it is called."""
+"""These are the public functions for models and checkpoints. Each imports on its first call."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from overspill.state.results import CheckpointInfo
 if TYPE_CHECKING:
     import torch
 
-    from overspill.arrays.array import Array
+    from overspill.torch.loading.settings import OffloadSettings
 
 Model = TypeVar("Model")
+_SETTINGS = ("budget", "host_limit", "keep", "spill_dir", "pack", "only_weights", "quota", "name")
 
 
 def offload(
@@ -66,20 +67,8 @@ def offload(
     require("torch")
     from overspill.torch.groups import as_module
     from overspill.torch.loading.offload import offload_model
-    from overspill.torch.loading.settings import OffloadSettings, choose_device
 
-    module = as_module(model)
-    settings = OffloadSettings(
-        device=choose_device(device, module),
-        budget=budget,
-        host_limit=host_limit,
-        keep=keep,
-        spill_dir=spill_dir,
-        pack=pack,
-        only_weights=only_weights,
-        quota=quota,
-        name=name,
-    )
+    settings = _settings(locals(), module := as_module(model))
     with settings.tenancy():
         offload_model(module, settings)
     return model
@@ -114,22 +103,19 @@ def load(
     require("torch", "transformers")
     from overspill.torch.loading.checkpoint import ModelCheckpoint
     from overspill.torch.loading.load import load_model
-    from overspill.torch.loading.settings import OffloadSettings, choose_device
 
-    settings = OffloadSettings(
-        device=choose_device(device),
-        budget=budget,
-        host_limit=host_limit,
-        keep=keep,
-        spill_dir=spill_dir,
-        pack=pack,
-        only_weights=only_weights,
-        quota=quota,
-        name=name,
-    )
+    settings = _settings(locals())
     checkpoint = ModelCheckpoint(name_or_folder, revision)
     with settings.tenancy():
         return load_model(checkpoint, settings, dtype)
+
+
+def _settings(arguments: Mapping[str, Any], module: object = None) -> OffloadSettings:
+    """Check the arguments that `offload` and `load` share."""
+    from overspill.torch.loading.settings import OffloadSettings, choose_device
+
+    device = choose_device(arguments["device"], module)
+    return OffloadSettings(device=device, **{name: arguments[name] for name in _SETTINGS})
 
 
 def release(model: Model) -> Model:
@@ -192,37 +178,6 @@ def stats(model: object = None) -> Stats:
     from overspill.torch.loading.offload import stats_of
 
     return stats_of(as_module(model))
-
-
-def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
-    """Copy between arrays of one shape and dtype, on any two GPUs or the host.
-
-    Each may be an `Array`, a NumPy array, or a GPU array of PyTorch, CuPy or Numba. Two GPUs need
-    no peer access. A copy between GPUs is only queued: it follows the work on each one's current
-    streams, and later work there waits for it. With the host at one end, it is done on return.
-
-    Args:
-        stream: Takes the place of the current streams, on the GPU that it belongs to.
-    """
-    from overspill.arrays import copying
-
-    copying.copy(dst, src, stream)
-
-
-def import_memory(fd: int, size: Size, device: Any, *, dedicated: bool = False) -> Array:
-    """Map GPU memory that Vulkan exported, and return it as an array of bytes.
-
-    It is never paged, and counts against no budget.
-
-    Args:
-        fd: From `vkGetMemoryFdKHR`, of the opaque type. It stays the caller's to close.
-        size: The whole `allocationSize`.
-        device: The GPU that Vulkan allocated on, best named by its UUID.
-        dedicated: Whether it is a dedicated allocation.
-    """
-    from overspill.arrays import external
-
-    return external.import_memory(fd, size, device, dedicated)
 
 
 def checkpoint(
@@ -299,9 +254,8 @@ def receive(
     from overspill.state.migration.destination import receive_job
     from overspill.state.migration.transport import MigrationEndpoint
 
-    return receive_job(
-        MigrationEndpoint(address, secret, timeout), JobState({} if state is None else state)
-    )
+    endpoint = MigrationEndpoint(address, secret, timeout)
+    return receive_job(endpoint, JobState({} if state is None else state))
 
 
 def kv_cache_class() -> type:

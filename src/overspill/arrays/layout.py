@@ -1,17 +1,16 @@
 """This module says where the elements and the chunks of an array lie in its memory, in bytes."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from overspill._base.errors import ArgumentError
+from overspill._base.sizes import GRANULE, MIB
 from overspill.arrays.dtypes import DType
-from overspill.policy.paging.prefetch import chunk_bytes
 
 _MOST_DIMENSIONS = 32
+_CHUNKS_PER_SWEEP, _LARGEST_CHUNK = 64, 32 * MIB
 
 
 class Layout(NamedTuple):
@@ -21,7 +20,7 @@ class Layout(NamedTuple):
     dtype: DType
 
     @classmethod
-    def packed(cls, shape: tuple[int, ...], dtype: DType, offset: int = 0) -> Layout:
+    def packed(cls, shape: tuple[int, ...], dtype: DType, offset: int = 0) -> Self:
         sizes = [max(1, length) for length in shape]
         strides = (dtype.itemsize * math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
         return cls(offset, shape, tuple(strides), dtype)
@@ -39,7 +38,7 @@ class Layout(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.span == self.nbytes
 
-    def overlaps(self, other: Layout) -> bool:
+    def overlaps(self, other: Self) -> bool:
         ends = (self.offset + self.span, other.offset + other.span)
         return max(self.offset, other.offset) < min(ends)
 
@@ -52,7 +51,7 @@ class Layout(NamedTuple):
             return range(offset // page_size, (offset + strides[0] * shape[0] - 1) // page_size + 1)
         return _pages(offset, self._axes(), dtype.itemsize, page_size)
 
-    def indexed(self, index: Any) -> Layout:
+    def indexed(self, index: Any) -> Self:
         offset, shape, strides = self.offset, [], []
         keys = self._keys(index)
         for key, length, stride in zip(keys, self.shape, self.strides, strict=False):
@@ -66,21 +65,20 @@ class Layout(NamedTuple):
                 offset += key % length * stride
             else:
                 raise IndexError(f"The index {key} is outside an axis of length {length}.")
-        rest = slice(len(keys), None)
-        return Layout(
-            offset, (*shape, *self.shape[rest]), (*strides, *self.strides[rest]), self.dtype
-        )
+        shape += self.shape[len(keys) :]
+        strides += self.strides[len(keys) :]
+        return type(self)(offset, tuple(shape), tuple(strides), self.dtype)
 
-    def reshaped(self, given: Any) -> Layout:
+    def reshaped(self, given: Any) -> Self:
         self.require_contiguous("reshape")
         shape, count = shape_of(given, least=-1), math.prod(self.shape)
         if shape.count(-1) == 1 and (known := -math.prod(shape)):
             shape = tuple(count // known if length < 0 else length for length in shape)
         if math.prod(shape) != count or -1 in shape:
             raise ArgumentError(f"The shape {given!r} does not hold the array's {count} elements.")
-        return Layout.packed(shape, self.dtype, self.offset)
+        return self.packed(shape, self.dtype, self.offset)
 
-    def retyped(self, dtype: DType) -> Layout:
+    def retyped(self, dtype: DType) -> Self:
         if dtype.itemsize == self.dtype.itemsize and not self.offset % dtype.alignment:
             return self._replace(dtype=dtype)
         self.require_contiguous("view")
@@ -91,7 +89,7 @@ class Layout(NamedTuple):
                 f"The array's last axis does not start and end on whole elements of {dtype}. "
                 "Slice it so that it does."
             )
-        return Layout.packed((*outer, length), dtype, self.offset)
+        return self.packed((*outer, length), dtype, self.offset)
 
     def require_contiguous(self, purpose: str) -> None:
         if not self.is_contiguous:
@@ -132,8 +130,9 @@ class SweepPlan(Sequence[tuple[int, int]]):
             raise ArgumentError("A sweep that neither reads nor writes does nothing. Drop one.")
         self.layout, self.reads, self.writes, self.stream = layout, reads, writes, stream
         self._row_bytes = layout.nbytes // max(1, length := layout.shape[0])
-        if rows is None:
-            rows = max(1, chunk_bytes(layout.nbytes) * length // max(1, layout.nbytes))
+        if rows is None:  # If the default depended on the budget, so would a sum over chunks.
+            size = min(_LARGEST_CHUNK, max(GRANULE, layout.nbytes // _CHUNKS_PER_SWEEP))
+            rows = max(1, size * length // max(1, layout.nbytes))
         self._starts = range(0, length, _count("rows", rows, least=1))
         self.halo = _count("halo", halo, least=0)
         self.largest = min(length, self._starts.step + 2 * self.halo) * self._row_bytes

@@ -13,12 +13,12 @@ from overspill._base import sizes
 from overspill._base.errors import BudgetError, NoRoomError, OverspillError, warn
 from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill._base.sizes import GRANULE, Size, format_enough, format_size, parse_size
-from overspill.arrays.audit import WriteAudit
 from overspill.arrays.devices import ArrayDevice, ordinal_of
 from overspill.arrays.layout import Layout
-from overspill.arrays.region import AccessWindow, ArrayRegion, ExportedView
+from overspill.arrays.region import AccessWindow, ArrayRegion, ExportedView, WriteAudit
 from overspill.arrays.residency import Residency
 from overspill.memory import spill
+from overspill.memory.native import core
 from overspill.memory.space import OwnedSpace
 from overspill.policy.paging.prefetch import spread
 from overspill.quota.protocol import CPU
@@ -68,7 +68,7 @@ class ArrayPager:
             elif gpu:
                 pinned = min(pinned, lease.host_limit) if lease else pinned
                 space = OwnedSpace.on_gpu(gpu.ordinal, granted, pinned, gpu.driver.path)
-                space.keep_copy_windows()
+                core().ovs_keep_copy_windows(space.handle)  # This halves the cost of evicting.
             self.space, self._lease = space, lease
             self._unlocked = threading.Condition(space.lock)
             self.audit = WriteAudit(space, device, is_on=debug)
@@ -183,7 +183,7 @@ class ArrayPager:
         more = spilled - self.space.counters().pool_bytes
         if self._folder is not None:
             spill.require_room(self._folder, size)
-        elif (short := spilled - self.residency.host_room()) > 0:
+        elif (short := spilled - self.space.host_room()) > 0:
             limit = self.space.budget.host_limit
             raise NoRoomError(
                 f"What does not fit the budget of {label} needs {format_size(spilled)} of pinned "

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from ctypes import c_uint64
+from collections.abc import Callable, Iterable, Mapping
+from ctypes import byref, c_uint64
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -13,6 +12,7 @@ from overspill._base.errors import NoRoomError, OverspillError
 from overspill.memory import native
 from overspill.memory.address_space import Fetch, Resident
 from overspill.memory.driver import USES_HOST_PAGE_TABLES, Driver
+from overspill.memory.gpu import Gpu
 from overspill.memory.interposer import DeviceStats, InterposedMove, PageReport, interposer
 from overspill.memory.native import FAST, SLOW
 
@@ -27,17 +27,11 @@ class InterposedPage:
 class Span:
     """A span is an `Allocation` in the program's own memory. Spans may share pages."""
 
-    def __init__(
-        self, space: InterposedSpace, address: int, pages: dict[InterposedPage, int]
-    ) -> None:
-        self._space = space
-        self.address = address
-        self.pages = pages
-        """This gives the span's bytes in each of its pages."""
+    def __init__(self, space: InterposedSpace, start: int, pages: dict[InterposedPage, int]):
+        """`pages` gives the span's bytes in each of its pages."""
+        self._space, self.address, self.pages = space, start, pages
         self.size = sum(pages.values())
-        self.fetch: Fetch = functools.partial(
-            interposer().ovs_run_ring_fetch, space.ordinal, address
-        )
+        self.fetch: Fetch = functools.partial(interposer().ovs_run_ring_fetch, space.ordinal, start)
         self.count_spilled()
 
     def count_spilled(self) -> None:
@@ -47,17 +41,15 @@ class Span:
         """Free a span that came from `InterposedSpace.allocate`."""
         if self.pages:
             self._space.unclaim(self)
-            with self._space.driver() as driver:
-                driver.call("cuCtxSynchronize")
-                driver.call("cuMemFree_v2", self.address)
+            self._space.drain()
+            self._space.gpu().call("cuMemFree_v2", self.address)
 
 
 class InterposedSpace:
-    """It caches each page's tier. An entry that is out of date only costs time."""
+    """This space caches each page's tier. An entry that is out of date only costs time."""
 
     def __init__(self, ordinal: int, account: DeviceStats) -> None:
-        self.ordinal = ordinal
-        self.account = account
+        self.ordinal, self.account = ordinal, account
         self.ring_bytes = self.ring_address = 0
         self._spans: set[Span] = set()
         self._pages: dict[int, InterposedPage] = {}
@@ -102,19 +94,18 @@ class InterposedSpace:
         self._pages = {page.address: page for span in self._spans for page in span.pages}
 
     def allocate(self, size: int, fast_bytes: int) -> Span:
-        """New memory is resident wherever there is room, until the next `place`."""
-        with self.driver() as driver:
-            address = driver.make("cuMemAlloc_v2", size)
-            if (span := self.span(address, size)) is None:
-                driver.call("cuMemFree_v2", address)
-                raise NoRoomError("new memory cannot be paged")
+        """Allocate memory, which is resident wherever there is room until the next `place`."""
+        self.gpu().call("cuMemAlloc_v2", byref(address := c_uint64()), size)
+        if (span := self.span(address.value, size)) is None:
+            self.gpu().call("cuMemFree_v2", address.value)
+            raise NoRoomError("new memory cannot be paged")
         self.forget([self.claim(span.pages)])
         return span
 
     def place(
         self, resident: Mapping[Span, Resident], ring_bytes: int, may_move: Callable[[], bool]
     ) -> bool:
-        """The interposer holds other threads' launches back, so they need not be idle."""
+        """Move pages. The interposer holds other threads' launches back, so none need be idle."""
         moves = [
             InterposedMove(page.address, FAST if page.spilled else SLOW)
             for span, fast in resident.items()
@@ -135,8 +126,7 @@ class InterposedSpace:
         return True
 
     def drain(self) -> None:
-        with self.driver() as driver:
-            driver.call("cuCtxSynchronize")
+        self.gpu().call("cuCtxSynchronize")
 
     def begin_staging(self, stream: int, every_stream: bool) -> None:
         interposer().ovs_run_ring_begin(self.ordinal, stream, every_stream)
@@ -151,15 +141,11 @@ class InterposedSpace:
                 span.count_spilled()
 
     def is_coherent(self) -> bool:
-        with self.driver() as driver:
-            return bool(driver.ask("cuDeviceGetAttribute", USES_HOST_PAGE_TABLES, self.ordinal))
+        return bool(Driver().ask("cuDeviceGetAttribute", USES_HOST_PAGE_TABLES, self.ordinal))
 
-    @contextmanager
-    def driver(self) -> Iterator[Driver]:
-        """Make the GPU's primary context current. The calls pass through the interposer."""
-        driver = Driver()
-        with driver.primary_context(self.ordinal):
-            yield driver
+    def gpu(self) -> Gpu:
+        """Hold the primary context while the result lives. Calls pass through the interposer."""
+        return Gpu(Driver(), self.ordinal)
 
     def _add(self, span: Span) -> Span:
         self._pages.update((page.address, page) for page in span.pages)
