@@ -21,7 +21,7 @@ import overspill
 from overspill._base.sizes import format_size
 from overspill.diagnostics.plan.forecast import plan_job
 from overspill.diagnostics.plan.here import LocalMachine
-from overspill.diagnostics.plan.job import Forecast
+from overspill.diagnostics.plan.prediction import Forecast
 
 SHARES = (0.4, 0.65, 0.9)  # The budgets are these shares of the weights.
 SETTLING_TOKENS, PROMPTS, TOKENS_EACH = 20, 5, 16

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from dataclasses import replace
 
 from overspill.diagnostics.plan.meta_model import shape_of
 
@@ -57,8 +56,7 @@ def stacked(config, **changes):
     one = shape(config | changes, num_hidden_layers=1)
     inner = [index for index, weight in enumerate(one.weights) if ".layers." in weight.name]
     start, end = inner[0], inner[-1] + 1
-    return replace(
-        one,
+    return one._replace(
         weights=one.weights[:start] + one.weights[start:end] * count + one.weights[end:],
         cache=one.cache * count,
         layers=count,

@@ -9,30 +9,19 @@ from overspill._base.errors import ArgumentError
 from overspill.cli.output import OutputFile
 from overspill.cli.paths import expanded
 from overspill.cli.terminal import say
+from overspill.diagnostics.trace.file import gc_paused, read
+from overspill.diagnostics.trace.report.page import render
 
 _EARLIER_PAGE = rb"<!doctype html>.*<title>Overspill report</title>"
+_TRACE = typer.Argument(metavar="FILE", help="What --trace wrote.", readable=False)
+_HELP, _BESIDE = "Where to write the page.", "FILE, ending in .html"
+_PAGE = typer.Option(
+    "--output", "-o", metavar="PAGE", help=_HELP, show_default=_BESIDE, readable=False
+)
 
 
-def report(
-    trace: Annotated[
-        Path, typer.Argument(metavar="FILE", help="What --trace wrote.", readable=False)
-    ],
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="PAGE",
-            help="Where to write the page.",
-            show_default="FILE, ending in .html",
-            readable=False,
-        ),
-    ] = None,
-) -> None:
+def report(trace: Annotated[Path, _TRACE], output: Annotated[Path | None, _PAGE] = None) -> None:
     """Write a page that explains a trace: what cost most, and what to do about it."""
-    from overspill.diagnostics.trace.file import gc_paused, read
-    from overspill.diagnostics.trace.report.page import render
-
     with gc_paused():
         page = render(read(expanded(trace)))
     if output is None and not expanded(trace).is_file():

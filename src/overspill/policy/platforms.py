@@ -1,7 +1,6 @@
 """This module lists machines to plan for, with the speeds that work should reach on each."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from overspill._base.errors import ArgumentError
 
@@ -11,8 +10,7 @@ USUAL_LAYER_SECONDS = 1.02e-3
 _REACHED_FLOPS = 0.48  # An H200 reaches this share of its dense bf16 peak on a long prompt.
 
 
-@dataclass(frozen=True, slots=True)
-class Platform:
+class Platform(NamedTuple):
     """A Platform describes a machine. Its fields are the keys of `platform` in a plan's JSON."""
 
     name: str

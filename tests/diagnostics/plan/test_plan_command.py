@@ -177,9 +177,7 @@ def test_a_busy_or_full_gpu_is_not_measured(nvml, monkeypatch, state, words):
     card = nvml_gpu(PerformanceState=state, CurrentClocksEventReasons=0)
     nvml(card)
     seen = SimpleNamespace(uuid=card["UUID"][4:].lower(), total_memory=10 * GIB)
-    monkeypatch.setattr(
-        here.Settings, "of", lambda *_: SimpleNamespace(device=torch.device("cuda"))
-    )
+    monkeypatch.setattr(here, "choose_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: seen)
     monkeypatch.setattr(here, "backend_for", fail)
     machine = here.LocalMachine()

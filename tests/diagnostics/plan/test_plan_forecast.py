@@ -1,7 +1,5 @@
 """These tests check that forecasts keep to their limits, agree with the runtime, and work."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import transformers
@@ -15,7 +13,8 @@ from overspill.diagnostics.plan.forecast import (
     gain_without_packing,
     with_more_memory,
 )
-from overspill.diagnostics.plan.job import NO_LIMIT, Forecast, JobKind, PlanJob
+from overspill.diagnostics.plan.job import NO_LIMIT, JobKind, PlanJob
+from overspill.diagnostics.plan.prediction import Forecast
 from overspill.policy.platforms import PLATFORMS
 from tests.support.plan_models import GIB, MIB, SMALL, T5, TINY, shape
 
@@ -48,8 +47,8 @@ def test_the_limits_suggested_are_the_least():
     by_budget, by_host = forecast(model, PlanJob(20 * MIB, 16, 30 * MIB), CARD).remedies
     assert (by_budget.host_limit, by_host.budget) == (30 * MIB, 20 * MIB)
     for less in (
-        replace(by_budget, budget=by_budget.budget - GRANULE),
-        replace(by_host, host_limit=by_host.host_limit - GRANULE),
+        by_budget._replace(budget=by_budget.budget - GRANULE),
+        by_host._replace(host_limit=by_host.host_limit - GRANULE),
     ):
         assert isinstance(forecast(model, less, CARD), Infeasible)
 
@@ -57,15 +56,15 @@ def test_the_limits_suggested_are_the_least():
 def test_only_plain_weights_that_are_not_trained_go_to_disk():
     job = PlanJob(80 * MIB, 16, 4 * MIB)
     for work in (JobKind.GENERATE, JobKind.LORA):
-        assert forecast(shape(SMALL), replace(job, kind=work), CARD).parts["weights"].disk_bytes
-    assert "trained" in forecast(shape(SMALL), replace(job, kind=JobKind.FINE_TUNE), CARD).reason
+        assert forecast(shape(SMALL), job._replace(kind=work), CARD).parts["weights"].disk_bytes
+    assert "trained" in forecast(shape(SMALL), job._replace(kind=JobKind.FINE_TUNE), CARD).reason
     assert "quantized" in forecast(shape(AWQ), job, CARD).reason
 
 
 def test_quantized_weights_are_read_zero_copy_and_some_kernels_read_them_again():
     assert (shape(AWQ).kernels_reread, shape(NF4).kernels_reread) == (True, False)
     again, once = (
-        forecast(replace(shape(NF4), kernels_reread=rereads), PlanJob(30 * MIB, 4096), CARD).speeds
+        forecast(shape(NF4)._replace(kernels_reread=rereads), PlanJob(30 * MIB, 4096), CARD).speeds
         for rereads in (True, False)
     )
     assert again["prefill"].seconds > 3 * once["prefill"].seconds
@@ -74,21 +73,21 @@ def test_quantized_weights_are_read_zero_copy_and_some_kernels_read_them_again()
 
 def test_packing_needs_room_on_the_host():
     model, job = shape(SMALL), PlanJob(200 * MIB, 16)
-    slow = replace(CARD, link_bytes_per_second=5e9)
+    slow = CARD._replace(link_bytes_per_second=5e9)
     assert forecast(model, job, slow).packed_bytes
-    assert not forecast(model, replace(job, pack=False), slow).packed_bytes
-    assert not forecast(model, replace(job, host_limit=70 * MIB), slow).packed_bytes
+    assert not forecast(model, job._replace(pack=False), slow).packed_bytes
+    assert not forecast(model, job._replace(host_limit=70 * MIB), slow).packed_bytes
 
 
 def test_packing_is_said_not_to_pay_where_the_host_is_the_limit():
     model, job = shape(SMALL), PlanJob(200 * MIB, 16)
-    slow = replace(CARD, link_bytes_per_second=5e9)
+    slow = CARD._replace(link_bytes_per_second=5e9)
     assert gain_without_packing(model, forecast(model, job, slow), slow) is None
     assert gain_without_packing(model, forecast(model, job, CARD), CARD) > 1.05
 
 
 def test_an_encoder_spills_before_its_decoder():
-    slow = replace(CARD, link_bytes_per_second=1e9)
+    slow = CARD._replace(link_bytes_per_second=1e9)
     speeds = forecast(shape(T5), PlanJob(50 * MIB, 64, pack=False), slow).speeds
     assert (speeds["decode"].bound, speeds["decode"].floor_seconds) == ("host", 0)
     assert speeds["prefill"].bound == "link"
@@ -112,12 +111,12 @@ def test_more_memory_ends_where_nothing_spills_or_the_card_is_full():
     assert seconds == sorted(seconds, reverse=True)
     assert more[-1].total.host_bytes == 0
     assert with_more_memory(model, more[-1], CARD) == []
-    small = replace(CARD, fast_bytes=now.total.outside_bytes + 100 * MIB)
+    small = CARD._replace(fast_bytes=now.total.outside_bytes + 100 * MIB)
     assert with_more_memory(model, now, small)[-1].job.budget == 100 * MIB
 
 
 def test_a_budget_beyond_the_card_is_refused_but_training_gives_way():
-    model, small = shape(SMALL), replace(CARD, fast_bytes=GIB + 250 * MIB)
+    model, small = shape(SMALL), CARD._replace(fast_bytes=GIB + 250 * MIB)
     (remedy,) = forecast(model, PlanJob(GIB, 256), small).remedies
     assert 200 * MIB < remedy.budget < 250 * MIB
     assert forecast(model, PlanJob(GIB, 256, kind=JobKind.FINE_TUNE), small).job.budget < 250 * MIB
@@ -146,5 +145,5 @@ def test_the_runtime_places_a_model_as_planned(device, tmp_path, monkeypatch):
     assert planned.total.fast_bytes == stats.fast_bytes
     assert sum(planned.parts["weights"]) == stats.fast_bytes - stats.slot_bytes + stats.slow_bytes
     if device == "cpu":
-        full = replace(platform, disk_bytes=MIB)
+        full = platform._replace(disk_bytes=MIB)
         assert "spill file" in forecast(shape(config), job, full).reason

@@ -1,8 +1,6 @@
-"""What `plan` suggests keeps to the budget or says that it does not, and is no slower."""
+"""These tests check that a suggestion is no slower, and keeps to the budget or says otherwise."""
 
-from dataclasses import replace
-
-from overspill.diagnostics.plan import output
+from overspill.cli.plan import summary
 from overspill.diagnostics.plan.forecast import Infeasible, PlanReport, forecast, with_more_memory
 from overspill.diagnostics.plan.job import JobKind, PlanJob
 from overspill.policy.platforms import PLATFORMS
@@ -18,13 +16,13 @@ def test_remedies_keep_to_the_budget():
 
 
 def test_a_remedy_that_overflows_says_so():
-    refusal = Infeasible("", [replace(JOB, host_limit=500 * MIB)])
-    verdict = dict(output.summary(PlanReport(shape(SMALL), CARD, JOB, refusal, [], [])))["Can run"]
+    refusal = Infeasible("", [JOB._replace(host_limit=500 * MIB)])
+    verdict = dict(summary(PlanReport(shape(SMALL), CARD, JOB, refusal, [], [])))["Can run"]
     assert "--host-limit 500MiB if the GPU has" in verdict
 
 
 def test_more_memory_is_slower_only_where_it_ends_an_overflow():
-    now = forecast(model := shape(SMALL), replace(JOB, budget=316 * MIB), CARD)
+    now = forecast(model := shape(SMALL), JOB._replace(budget=316 * MIB), CARD)
     rows = with_more_memory(model, now, CARD)
     assert now.overflow_bytes
     assert rows

@@ -1,7 +1,5 @@
 """These tests compare forecasts with the measurements that their constants were fitted to."""
 
-from dataclasses import replace
-
 import pytest
 
 from overspill.diagnostics.plan.forecast import forecast
@@ -19,11 +17,11 @@ LLAMA_3B = LLAMA_8B | {
 
 
 def h200(link):
-    return replace(PLATFORMS["pcie5"], link_bytes_per_second=link * 1e9)
+    return PLATFORMS["pcie5"]._replace(link_bytes_per_second=link * 1e9)
 
 
 def h100(link):
-    return replace(h200(link), fast_bytes_per_second=3.35e12 * REACHED_SHARE)
+    return h200(link)._replace(fast_bytes_per_second=3.35e12 * REACHED_SHARE)
 
 
 def near(milliseconds):
@@ -32,7 +30,7 @@ def near(milliseconds):
 
 def speeds_of_8b(gib, **job):
     model = stacked(LLAMA_8B)  # Those runs kept no KV cache to speak of.
-    model = replace(model, cache=tuple(layer._replace(token_bytes=0) for layer in model.cache))
+    model = model._replace(cache=tuple(layer._replace(token_bytes=0) for layer in model.cache))
     return forecast(model, PlanJob(gib * GIB, 4096, **job), h200(55.5)).speeds
 
 

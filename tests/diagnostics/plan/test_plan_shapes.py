@@ -1,15 +1,14 @@
 """These tests check what a plan learns of a model from its config."""
 
 import os
-from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 from overspill import CheckpointError, UnsupportedError
+from overspill.diagnostics.plan.job import KVLayer, PassSize, WeightRole
 from overspill.diagnostics.plan.meta_model import shape_of
-from overspill.diagnostics.plan.shape import KVLayer, PassSize, WeightRole
 from overspill.torch.compat import meta_models
 from tests.support.plan_models import EXPERTS, LLAMA_8B, SMALL, T5, TINY, shape, stacked
 
@@ -28,15 +27,15 @@ def quantized(model):
 
 def test_llama_3_8b():
     model = stacked(LLAMA_8B)
-    assert model.nbytes == 2 * 8_030_261_248 + 512  # and the rotary frequencies
+    assert model.nbytes == 2 * 8_030_261_248 + 512  # The rotary frequencies take 512.
     assert model.token_bytes == pytest.approx(15.01e9, rel=1e-3)
     assert model.cache == (KVLayer(2 * 8 * 128 * 2),) * 32
 
 
 def test_one_layer_stands_for_all():
     def facts(model):
-        weights = [replace(weight, name="") for weight in model.weights]
-        return replace(model, weights=weights, parameters=0)
+        weights = [weight._replace(name="") for weight in model.weights]
+        return model._replace(weights=weights, parameters=0)
 
     assert facts(stacked(SMALL)) == facts(shape(SMALL))
 
@@ -66,7 +65,7 @@ def test_a_token_reads_only_its_experts():
 def test_latent_attention_keeps_what_transformers_keeps():
     sizes = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
     model = shape(ONE_LAYER, model_type="deepseek_v3", num_key_value_heads=16, **sizes)
-    latent, expanded = 2 * (32 + 8), 2 * 16 * (24 + 16)  # by its version
+    latent, expanded = 2 * (32 + 8), 2 * 16 * (24 + 16)  # Releases of transformers differ.
     assert model.cache[0].token_bytes in (latent, expanded)
     assert model.attention_width == 16 * 24
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from overspill.diagnostics.simulate.pagers import FramePool
+from overspill.diagnostics.simulate.replay import FramePool
 from overspill.diagnostics.simulate.scenario import EvictionName
 from overspill.policy.paging.eviction import Belady, Clock, Fifo, Lru, Reuse
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
 from overspill.diagnostics.trace import file
-from overspill.diagnostics.trace.file import TraceError, is_trace, read
+from overspill.diagnostics.trace.file import is_trace, read
 from overspill.diagnostics.trace.model import SpaceTrace, Trace, TracedBuffer, TraceEvent, TraceTier
 from overspill.memory.tracing import NameKind, UseFlags
 from tests.support.traces import write
@@ -82,7 +83,7 @@ def test_a_pipe_is_read_up_to_the_limit(path, monkeypatch):
 
     assert through_a_pipe() == everything()
     monkeypatch.setattr(file, "LARGEST_FILE", 2048)
-    with pytest.raises(TraceError, match="larger than 2 KiB"):
+    with pytest.raises(ArgumentError, match="larger than 2 KiB"):
         through_a_pipe()
 
 
@@ -111,9 +112,9 @@ def test_counters_follow_births_moves_and_frees(path):
         (lambda data: data.replace(b'"offset":8', b'"offset":-8'), r"`int` >= 0 .*\.offset"),
         (lambda data: data.replace(b'"offset":8', b'"offset":4194304'), "outside its buffer"),
         (lambda data: data.replace(b'"buffer":0', b'"buffer":1'), "missing or malformed"),
-        (lambda data: data.replace(b'"dur":0.05', b'"dur":NaN'), "float NaN"),
-        (lambda data: data.replace(b'"dur":0.05', b'"dur":-0.05'), r"`int` >= 0 .*\.duration_ns"),
-        (lambda data: data.replace(b'"dur":0.05', b'"dur":1e999'), "float infinity"),
+        (lambda data: data.replace(b'"dur":0.05', b'"dur":NaN'), "a time is negative, too"),
+        (lambda data: data.replace(b'"dur":0.05', b'"dur":-0.05'), "a time is negative, too"),
+        (lambda data: data.replace(b'"dur":0.05', b'"dur":1e999'), "a time is negative, too"),
         (lambda data: data.replace(b'"dur":0.05', b'"dur":"1"'), "missing or malformed"),
         (
             lambda data: data.replace(b'"device":"cpu"', b'"device":3'),
@@ -127,13 +128,13 @@ def test_counters_follow_births_moves_and_frees(path):
 )
 def test_a_bad_file_is_refused_with_the_reason(path, spoil, message):
     path.write_bytes(spoil(path.read_bytes()))
-    with pytest.raises(TraceError, match=message):
+    with pytest.raises(ArgumentError, match=message):
         read(path)
 
 
 def test_a_file_that_is_missing_or_too_large_is_refused(path, monkeypatch):
-    with pytest.raises(TraceError, match="No such file"):
+    with pytest.raises(ArgumentError, match="No such file"):
         read(path.with_name("other"))
     monkeypatch.setattr(file, "LARGEST_FILE", 2048)
-    with pytest.raises(TraceError, match="larger than 2 KiB"):
+    with pytest.raises(ArgumentError, match="larger than 2 KiB"):
         read(path)

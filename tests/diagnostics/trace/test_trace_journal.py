@@ -7,10 +7,14 @@ import re
 import pytest
 
 from overspill._base.sizes import MIB
-from overspill.diagnostics.trace import journal
-from overspill.diagnostics.trace.journal import convert
-from overspill.diagnostics.trace.range_map import RangeMap
-from overspill.diagnostics.trace.recording import Recording
+from overspill.diagnostics.trace.recording import (
+    HEAD,
+    LARGEST,
+    RangeMap,
+    Recording,
+    convert,
+    records,
+)
 from overspill.memory import tracing
 from overspill.memory.native import core
 from overspill.memory.tracing import JOURNAL, NameKind, RecordType, UseFlags
@@ -26,7 +30,7 @@ class Journal:
 
     def add(self, what, address=0, size=0, value=0, space=0, name=""):
         head = (what, address, size, value, len(self.data), 0, space, self.process, 0, len(name))
-        self.data += journal.HEAD.pack(*head) + name.encode()
+        self.data += HEAD.pack(*head) + name.encode()
 
     def open(self, space):
         self.add(RecordType.OPENED, size=1, space=space)
@@ -91,7 +95,7 @@ def test_an_address_that_is_used_again_is_another_buffer(log):
         log.add(RecordType.NAMED, BASE, PAGE, name=name)
         log.add(RecordType.USED, BASE, 8)
         log.add(RecordType.FREED, BASE)
-        log.add(RecordType.FETCHED, BASE, 8, 8)  # a GPU's times arrive late
+        log.add(RecordType.FETCHED, BASE, 8, 8)  # A GPU's times arrive late.
     (space,) = log.spaces()
     for events in (space.uses, space.fetches):
         assert [(event.buffer, event.name) for event in events] == [(0, "old"), (1, "new")]
@@ -149,18 +153,18 @@ def test_a_torn_journal_is_read_up_to_the_tear(log):
 def test_a_long_name_keeps_both_its_ends(kept):
     tracing.name(BASE, 8, "a\0" + "网" * 300 + "z")
     with open(kept[1], "rb") as file:  # noqa: PTH123
-        (record,) = journal.records(file.read())
+        (record,) = records(file.read())
     assert re.fullmatch(r"a\\0网+…网+z", record.name)
 
 
-@pytest.mark.parametrize("size", [journal.LARGEST - 1, None], ids=["full", "removed"])
+@pytest.mark.parametrize("size", [LARGEST - 1, None], ids=["full", "removed"])
 def test_recording_stops_with_its_journal_and_says_so(kept, size, monkeypatch):
     recording, path = kept
     if size:
         os.truncate(path, size)
         tracing.use(BASE, 8, UseFlags.READ)
         assert tracing.is_on()
-        monkeypatch.setattr(journal, "records", lambda _: ())  # a million empty ones
+        monkeypatch.setattr(f"{Recording.__module__}.records", lambda _: ())  # They are all empty.
     else:
         os.unlink(path)  # noqa: PTH108
     tracing.use(BASE, 8, UseFlags.READ)

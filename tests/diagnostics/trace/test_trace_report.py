@@ -10,9 +10,8 @@ from overspill import cli
 from overspill._base.sizes import MIB
 from overspill.diagnostics.trace.model import SpaceTrace, Trace, TracedBuffer, TraceEvent, TraceTier
 from overspill.diagnostics.trace.report.advice import Advisor, Remedy
-from overspill.diagnostics.trace.report.charts import Timeline
 from overspill.diagnostics.trace.report.costs import SpaceCosts
-from overspill.diagnostics.trace.report.page import render
+from overspill.diagnostics.trace.report.page import Timeline, render
 from overspill.memory.tracing import NameKind, UseFlags
 from tests.support.traces import write
 

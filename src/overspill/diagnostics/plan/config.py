@@ -11,6 +11,7 @@ from overspill._base.sizes import MIB, format_size
 
 Config = dict[str, Any]
 
+CORRECT_IT = "Correct the config, or download it again."
 _FILE = "config.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
 _HUB_ADDRESS = re.compile(r"https?://(?:huggingface|hf)\.co/([\w.-]+(?:/[\w.-]+)?).*")
@@ -39,9 +40,7 @@ def read_config(model: str) -> Config:
     try:
         config = json.loads(data, object_hook=_untagged)
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(
-            f"{path} is not valid JSON: {error}. Correct it, or download it again."
-        ) from None
+        raise CheckpointError(f"{path} is not valid JSON: {error}. {CORRECT_IT}") from None
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise CheckpointError(
             f"{path} names no model_type, and so is no transformers config. {_WHAT_TO_GIVE}"
@@ -89,7 +88,7 @@ def _clean(config: Config, path: Path, depth: int) -> None:
                 if value > most and pattern.fullmatch(key):
                     raise CheckpointError(
                         f"In {path}, {key} is {value:,}, and the most that can be planned is "
-                        f"{most:,}. Correct it, or download the file again."
+                        f"{most:,}. {CORRECT_IT}"
                     )
 
 

@@ -2,19 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from overspill._base.errors import ArgumentError
 from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill._base.sizes import GIB, GRANULE, format_size, is_percentage, parse_size, round_up
-from overspill.diagnostics.plan import here, inference, meta_model, placement, timing, training
+from overspill.diagnostics.plan import placement, prediction
 from overspill.diagnostics.plan.config import Config
-from overspill.diagnostics.plan.job import NO_LIMIT, Forecast, JobKind, MemoryUse, PlanJob
-from overspill.diagnostics.plan.shape import ModelShape
+from overspill.diagnostics.plan.job import NO_LIMIT, JobKind, ModelShape, PlanJob
+from overspill.diagnostics.plan.prediction import Forecast, predict, working_bytes
 from overspill.policy.platforms import THIS_MACHINE, Platform
 
-_RUNTIME_BYTES = GIB  # A CUDA context, or Python and PyTorch, takes this much outside the budget.
 _USUAL_CONTEXT = 4096
 _STEPS = (0.25, 0.5)  # Larger budgets are tried at these shares of the way to `most_budget`.
 _LEAST_GAIN = 1.05
@@ -40,6 +38,8 @@ def plan_job(
     config: Config, platform: Platform | None, budget: str, host_limit: str | None, **options: Any
 ) -> PlanReport:
     """Plan for a platform, or else for this machine. `options` are `PlanJob`'s other fields."""
+    from overspill.diagnostics.plan import here, meta_model  # They import PyTorch.
+
     if platform is None:
         machine = here.LocalMachine()
         shape = meta_model.shape_of(config, has_gpu=machine.gpu is not None)
@@ -50,7 +50,7 @@ def plan_job(
     context = _context(options.pop("context", None), shape)
     job = PlanJob(nbytes, context, _host_limit(host_limit, platform, notes), **options)
     if shape.quantization and job.kind is JobKind.FINE_TUNE:
-        job = replace(job, kind=JobKind.LORA)
+        job = job._replace(kind=JobKind.LORA)
         notes.append("Quantized weights cannot be trained, so this plan is for LoRA.")
     answer, more = forecast(shape, job, platform), []
     if isinstance(answer, Forecast):
@@ -60,7 +60,7 @@ def plan_job(
         if gain := gain_without_packing(shape, answer, platform):
             notes.append(f"Packing does not pay here: pack=False would be {gain:.2f} x as fast.")
         if platform.has_gpu and answer.total.disk_bytes:
-            speed = timing.DISK_BYTES_PER_SECOND / 1e9
+            speed = prediction.DISK_BYTES_PER_SECOND / 1e9
             notes.append(f"Only load and generate have a disk tier, taken to read {speed:g} GB/s.")
         if any(weight.is_quantized for weight in shape.weights):
             notes.append("Quantized kernels are timed as plain ones, though many are slower.")
@@ -68,12 +68,12 @@ def plan_job(
 
 
 def forecast(shape: ModelShape, job: PlanJob, platform: Platform) -> Forecast | Infeasible:
-    answer = _attempt(shape, job, platform)
+    answer = predict(shape, job, platform)
     if isinstance(answer, Forecast):
         return answer
     room = _room(shape, job, platform)
     if job.kind is not JobKind.GENERATE and job.budget // _MOST_SHRUNK <= room < job.budget:
-        shrunk = _attempt(shape, replace(job, budget=room), platform)
+        shrunk = predict(shape, job._replace(budget=room), platform)
         if isinstance(shrunk, Forecast):
             return shrunk
     return Infeasible(answer, _remedies(shape, job, platform))
@@ -90,7 +90,7 @@ def with_more_memory(shape: ModelShape, now: Forecast, platform: Platform) -> li
         unit = min(GIB, max(GRANULE, 1 << max(0, gap.bit_length() - 4)))
         budgets = {most, *(round_up(job.budget + int(gap * step), unit) for step in _STEPS)}
     larger = [budget for budget in sorted(budgets) if job.budget < budget <= most]
-    answers = [_attempt(shape, replace(job, budget=budget), platform) for budget in larger]
+    answers = [predict(shape, job._replace(budget=budget), platform) for budget in larger]
     if job.host_limit < 2 * now.whole_bytes and (roomy := _with_more_host(shape, job, platform)):
         frees_the_gpu = roomy.overflow_bytes < now.overflow_bytes
         if frees_the_gpu or roomy.speed.seconds * _LEAST_GAIN < now.speed.seconds:
@@ -110,67 +110,27 @@ def most_budget(shape: ModelShape, now: Forecast, platform: Platform) -> int:
 
 
 def overflow_of(shape: ModelShape, job: PlanJob, platform: Platform) -> int:
-    answer = _attempt(shape, job, platform)
+    answer = predict(shape, job, platform)
     return answer.overflow_bytes if isinstance(answer, Forecast) else 0
 
 
 def gain_without_packing(shape: ModelShape, now: Forecast, platform: Platform) -> float | None:
     """Return how much faster raw weights would be. The runtime's choice ignores the host's time."""
-    raw = _attempt(shape, replace(now.job, pack=False), platform) if now.packed_bytes else None
+    raw = predict(shape, now.job._replace(pack=False), platform) if now.packed_bytes else None
     gain = now.speed.seconds / raw.speed.seconds if isinstance(raw, Forecast) else 0
     return gain if gain > _LEAST_GAIN else None
 
 
-def _attempt(shape: ModelShape, job: PlanJob, platform: Platform) -> Forecast | str:
-    """Return the forecast, or the reason why the job cannot run."""
-    predict = inference.predict if job.kind is JobKind.GENERATE else training.predict
-    if (result := predict(shape, job, platform)) is None:
-        return _why_not_placed(shape, job)
-    result.parts["working"] = MemoryUse(outside_bytes=_working_bytes(shape, job))
-    total = result.total
-    if total.fast_bytes + total.outside_bytes > platform.fast_bytes:
-        return (
-            f"It needs {format_size(total.fast_bytes)} of the budget and "
-            f"{format_size(total.outside_bytes)} outside it, and the "
-            f"{'GPU' if platform.has_gpu else 'machine'} has {format_size(platform.fast_bytes)}."
-        )
-    spill_file = total.disk_bytes + total.fast_bytes
-    if platform.disk_bytes is not None and spill_file > platform.disk_bytes:
-        return (
-            f"The spill file needs {format_size(spill_file)}, and its disk has "
-            f"{format_size(platform.disk_bytes)} free."
-        )
-    return result
-
-
-def _why_not_placed(shape: ModelShape, job: PlanJob) -> str:
-    if job.budget < GRANULE:
-        return f"The budget is less than one page, of {format_size(GRANULE)}."
-    start = f"The weights take {format_size(shape.nbytes)}, which outgrows both limits"
-    if placement.can_use_disk(shape, job):
-        return f"{start}. The disk tier needs room to stage one matrix."
-    which = "quantized" if shape.quantization else "trained"
-    return f"{start}, and {which} ones cannot stay in the disk tier."
-
-
-def _working_bytes(shape: ModelShape, job: PlanJob) -> int:
-    working = inference.working_bytes if job.kind is JobKind.GENERATE else training.working_bytes
-    return _RUNTIME_BYTES + working(shape, job)
-
-
 def _room(shape: ModelShape, job: PlanJob, platform: Platform) -> int:
     """Return the largest round budget that leaves working memory."""
-    room = max(0, platform.fast_bytes - _working_bytes(shape, job))
+    room = max(0, platform.fast_bytes - working_bytes(shape, job))
     return room - room % (GIB if room > 4 * GIB else GRANULE)
 
 
 def _remedies(shape: ModelShape, job: PlanJob, platform: Platform) -> list[PlanJob]:
-    def runs(job: PlanJob) -> bool:
-        return isinstance(_attempt(shape, job, platform), Forecast)
-
     def is_possible(job: PlanJob) -> bool:
         is_in_ram = job.host_limit <= max(near.host_limit, platform.ram_bytes or NO_LIMIT)
-        return is_in_ram and runs(job)
+        return is_in_ram and isinstance(predict(shape, job, platform), Forecast)
 
     def least(start: int, changed: Callable[[int], PlanJob]) -> PlanJob:
         sizes = range(start, start + 2 * placement.whole_size(shape), GRANULE)
@@ -182,12 +142,12 @@ def _remedies(shape: ModelShape, job: PlanJob, platform: Platform) -> list[PlanJ
             roomy += round_up(overflow, GRANULE)
         return changed(roomy if roomy > size and is_possible(changed(roomy)) else size)
 
-    near = replace(job, budget=max(GRANULE, min(job.budget, _room(shape, job, platform))))
-    by_budget = least(near.budget - near.budget % GRANULE, lambda n: replace(near, budget=n))
-    remedies = [by_budget] if runs(by_budget) else []
+    near = job._replace(budget=max(GRANULE, min(job.budget, _room(shape, job, platform))))
+    by_budget = least(near.budget - near.budget % GRANULE, lambda n: near._replace(budget=n))
+    remedies = [by_budget] if is_possible(by_budget) else []
     if not platform.has_gpu or (remedies and by_budget.budget <= near.budget):
         return remedies
-    by_host = least(round_up(job.host_limit, GRANULE), lambda n: replace(near, host_limit=n))
+    by_host = least(round_up(job.host_limit, GRANULE), lambda n: near._replace(host_limit=n))
     if is_possible(by_host):
         return [*remedies, by_host]
     roomy = _with_more_host(shape, near, platform)
@@ -196,10 +156,10 @@ def _remedies(shape: ModelShape, job: PlanJob, platform: Platform) -> list[PlanJ
 
 def _with_more_host(shape: ModelShape, job: PlanJob, platform: Platform) -> Forecast | None:
     """Forecast the job with as much of the machine's RAM as it would take."""
-    result = _attempt(shape, replace(job, host_limit=platform.ram_bytes or NO_LIMIT), platform)
+    result = predict(shape, job._replace(host_limit=platform.ram_bytes or NO_LIMIT), platform)
     if not isinstance(result, Forecast) or result.total.host_bytes <= job.host_limit:
         return None
-    return result._replace(job=replace(job, host_limit=result.total.host_bytes))
+    return result._replace(job=job._replace(host_limit=result.total.host_bytes))
 
 
 def _context(given: int | None, shape: ModelShape) -> int:

@@ -49,7 +49,7 @@ class LocalMachine:
                 "There is no GPU here, so this plan pages between RAM and the disk, and its speeds "
                 f"may be off by a factor of two or more. {_GIVE_A_PLATFORM}, to plan for a GPU."
             )
-            return _cpu(CpuBackend(spill.choose_folder(None)), getattr(torch, dtype))
+            return _measured_cpu(getattr(torch, dtype))
         if coherency.is_integrated(self.gpu):
             raise UnsupportedError(
                 f"The {self.gpu.name} shares the CPU's memory, so there is nothing to page to, "
@@ -86,8 +86,7 @@ def _from_datasheets(gpu: GpuFacts, facts: Facts) -> tuple[Platform, str]:
     like = PLATFORMS[next((key for key in PLATFORMS if key in name.lower()), nearest)]
     link = pcie.link_of(gpu, facts)
     speed = link.bytes_per_second * REACHED_SHARE if link else like.link_bytes_per_second
-    platform = replace(
-        like,
+    platform = like._replace(
         name=THIS_MACHINE,
         description=f"this machine's {name}" + (f" on {link.name}" if link else ""),
         source="datasheet",
@@ -98,10 +97,11 @@ def _from_datasheets(gpu: GpuFacts, facts: Facts) -> tuple[Platform, str]:
     return platform, like.description
 
 
-def _cpu(backend: CpuBackend, dtype: torch.dtype) -> Platform:
+def _measured_cpu(dtype: torch.dtype) -> Platform:
+    backend = CpuBackend(spill.choose_folder(None))
     blank = Platform(THIS_MACHINE, "this machine's CPU", "measured", 0, 0, 0, backend.total_bytes())
-    platform = _measured(replace(blank, has_gpu=False), backend, dtype)
-    return replace(platform, disk_bytes=shutil.disk_usage(backend.folder).free)
+    platform = _measured(blank._replace(has_gpu=False), backend, dtype)  # It creates the folder.
+    return platform._replace(disk_bytes=shutil.disk_usage(backend.folder).free)
 
 
 def _measured(base: Platform, backend: Backend, dtype: torch.dtype) -> Platform:
@@ -119,8 +119,7 @@ def _measured(base: Platform, backend: Backend, dtype: torch.dtype) -> Platform:
 
         return min(timeit.repeat(run, repeat=3, number=1)) / queued
 
-    return replace(
-        base,
+    return base._replace(
         source="measured",
         link_bytes_per_second=link,
         fast_bytes_per_second=weight.nbytes / seconds(1),

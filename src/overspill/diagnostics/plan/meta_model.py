@@ -7,19 +7,18 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from overspill._base.errors import CheckpointError, UnsupportedError
 from overspill._base.sizes import GIB, format_size
-from overspill.diagnostics.plan.config import Config, first_sentence
+from overspill.diagnostics.plan.config import CORRECT_IT, Config, first_sentence
+from overspill.diagnostics.plan.job import KVLayer, ModelShape, TokenSet, WeightRole, WeightShape
 from overspill.diagnostics.plan.quantization import Quantization, quantization_of
-from overspill.diagnostics.plan.shape import KVLayer, ModelShape, TokenSet, WeightRole, WeightShape
 from overspill.torch.compat import meta_models
 from overspill.torch.packing.form import FORMS
 
@@ -36,7 +35,6 @@ _EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts", "moe_nu
 _TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
 _ENCODER = re.compile(r"\bencoder\.")
 _CROSS_KEYS_OR_VALUES = re.compile(r"(EncDecAttention|encoder_attn|cross_attn)\.[kv](_proj)?\.")
-_CORRECT_IT = "Correct the config, or download it again."
 
 
 def shape_of(config: Config, *, has_gpu: bool = True) -> ModelShape:
@@ -67,9 +65,7 @@ def shape_of(config: Config, *, has_gpu: bool = True) -> ModelShape:
     if quantization and not all(weight.is_quantized for weight in experts):
         notes.append("Experts are left unquantized.")
     if not is_decoder:
-        notes.append(
-            "The speeds rest on measurements of decoders, so they are rough for this model."
-        )
+        notes.append("The speeds rest on measurements of decoders, so they are rough here.")
     shape = ModelShape(
         kind=config["model_type"],
         dtype=dtype,
@@ -89,7 +85,11 @@ def shape_of(config: Config, *, has_gpu: bool = True) -> ModelShape:
     )
     if is_decoder:
         return shape
-    return _as_encoder_decoder(shape) if model.can_generate() else _as_encoder(shape)
+    if model.can_generate():
+        return _as_encoder_decoder(shape)
+    layers = max(layers, _count_layers(shape.body))  # It makes one pass, as to embed or classify.
+    weights = tuple(weight._replace(sees=TokenSet.PROMPT) for weight in weights)
+    return shape._replace(weights=weights, layers=layers, encoder_layers=layers)
 
 
 def _build(config: Config, default_dtype: torch.dtype) -> Any:
@@ -126,7 +126,7 @@ def _build(config: Config, default_dtype: torch.dtype) -> Any:
         raise UnsupportedError(f"{first_sentence(error)} Install it, and ask again.") from error
     except Exception as error:  # Its validators raise classes of their own.
         why = f"it does not know {error}." if isinstance(error, KeyError) else first_sentence(error)
-        message = f"transformers cannot build a model from this config: {why} {_CORRECT_IT}"
+        message = f"transformers cannot build a model from this config: {why} {CORRECT_IT}"
         raise CheckpointError(message) from error
 
 
@@ -199,9 +199,7 @@ def _weights(model: Any, text: Any, quantization: Quantization | None) -> Iterat
             yield quantization.applied(weight, role) if quantization and may_convert else weight
 
 
-def _role(
-    name: str, module: nn.Module, tensor: torch.Tensor, head: Any, experts: int
-) -> WeightRole:
+def _role(name: str, module: nn.Module, tensor: Tensor, head: Any, experts: int) -> WeightRole:
     if tensor is getattr(head, "weight", None):
         return WeightRole.LM_HEAD
     if isinstance(module, nn.Embedding):
@@ -243,20 +241,13 @@ def _longest_context(text: Any) -> int | None:
 
 def _check(weights: tuple[WeightShape, ...]) -> None:
     if not any(weight.role in (WeightRole.MATRIX, WeightRole.EXPERTS) for weight in weights):
-        raise CheckpointError(f"The model has no layers, or they have no size. {_CORRECT_IT}")
+        raise CheckpointError(f"The model has no layers, or they have no size. {CORRECT_IT}")
     if (total := sum(weight.nbytes for weight in weights)) > _LARGEST_MODEL:
         largest = max(weights, key=lambda weight: weight.nbytes)
         raise CheckpointError(
             f"The model would take {format_size(total)}, with {format_size(largest.nbytes)} in "
-            f"{largest.name} alone. {_CORRECT_IT}"
+            f"{largest.name} alone. {CORRECT_IT}"
         )
-
-
-def _as_encoder(shape: ModelShape) -> ModelShape:
-    """Return the shape of a model that makes one forward pass, as to embed or to classify."""
-    layers = max(shape.layers, _count_layers(shape.body))
-    weights = tuple(replace(weight, sees=TokenSet.PROMPT) for weight in shape.weights)
-    return replace(shape, weights=weights, layers=layers, encoder_layers=layers)
 
 
 def _as_encoder_decoder(shape: ModelShape) -> ModelShape:
@@ -268,10 +259,9 @@ def _as_encoder_decoder(shape: ModelShape) -> ModelShape:
             widths[weight.layer] += weight.outputs * shape.itemsize
         if weight.role not in (WeightRole.EMBEDDING, WeightRole.LM_HEAD):
             runs_once = is_cached or _ENCODER.search(weight.name)
-            weight = replace(weight, sees=TokenSet.PROMPT if runs_once else TokenSet.LAST)
+            weight = weight._replace(sees=TokenSet.PROMPT if runs_once else TokenSet.LAST)
         weights.append(weight)
-    return replace(
-        shape,
+    return shape._replace(
         weights=tuple(weights),
         cache=tuple(map(KVLayer, widths.values())),
         layers=_count_layers(shape.body),

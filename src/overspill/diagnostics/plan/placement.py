@@ -5,8 +5,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from overspill._base.sizes import GRANULE, page_size, round_up
-from overspill.diagnostics.plan.job import JobKind, MemoryUse, PlanJob
-from overspill.diagnostics.plan.shape import ModelShape, PassSize, TokenSet, WeightRole, WeightShape
+from overspill.diagnostics.plan.job import (
+    JobKind,
+    ModelShape,
+    PassSize,
+    PlanJob,
+    TokenSet,
+    WeightRole,
+    WeightShape,
+)
 from overspill.policy.platforms import Platform
 from overspill.policy.weights import disk_tier, layout, packing, placement
 from overspill.policy.weights.cost import CostModel, Profile, WeightAccess, WeightPlan
@@ -16,6 +23,19 @@ _DISK_HEAT = {WeightRole.EMBEDDING: disk_tier.TABLE_HEAT, WeightRole.EXPERTS: di
 _FIRST_GUESS = {WeightRole.EMBEDDING: WeightAccess.LOOKUP}
 _TOKENS_PER_PROMPT = 32  # An encoder is read this much less often than its decoder.
 _NO_DISK_TIER = disk_tier.DiskTierPlan(frozenset(), frozenset(), 0, 0)
+
+
+class MemoryUse(NamedTuple):
+    """A MemoryUse says where one kind of data is. `outside_bytes` are fast, beyond the budget."""
+
+    fast_bytes: int = 0
+    host_bytes: int = 0
+    disk_bytes: int = 0
+    outside_bytes: int = 0
+
+    @property
+    def slow_bytes(self) -> int:
+        return self.host_bytes + self.disk_bytes
 
 
 class PlacedWeights(NamedTuple):
@@ -46,16 +66,6 @@ class PlacedWeights(NamedTuple):
         return {"weights": weights, "slots": MemoryUse(slots, self.disk.buffer_bytes)}
 
 
-def place_beside(
-    parts: dict[str, MemoryUse], job: PlanJob, platform: Platform, size: int, share: int
-) -> MemoryUse:
-    """Place data in what `parts` leave of both limits. The rest stays in ordinary memory."""
-    fast = min(size, share, job.budget - sum(part.fast_bytes for part in parts.values()))
-    slow = min(size - fast, job.host_limit - sum(part.host_bytes for part in parts.values()))
-    host, disk = (slow, 0) if platform.has_gpu else (0, slow)
-    return MemoryUse(fast, host, disk, outside_bytes=size - fast - slow)
-
-
 def cost_model_of(platform: Platform) -> CostModel:
     """Return the cost model that the runtime plans with: its constants, and the link's speed."""
     return (CostModel.gpu if platform.has_gpu else CostModel.cpu)(platform.link_bytes_per_second)
@@ -71,9 +81,7 @@ def can_use_disk(shape: ModelShape, job: PlanJob) -> bool:
 
 
 def fits(shape: ModelShape, job: PlanJob, platform: Platform) -> bool:
-    """Return whether `place` would succeed, in less time than it takes."""
-    if job.budget < GRANULE:
-        return False
+    """Return whether `place` would succeed, in less time. The budget must hold a page."""
     # Whole pages can leave at most this much of the budget unused.
     slack = GRANULE + page_size(max(weight.nbytes for weight in shape.weights) + GRANULE)
     if whole_size(shape) <= job.budget + job.host_limit - slack:
@@ -90,12 +98,12 @@ def place(shape: ModelShape, job: PlanJob, platform: Platform) -> PlacedWeights 
     if (disk := _disk_plan(shape, job)) is None:
         return None
     held = [
-        replace(weight, nbytes=weight.packed_bytes) if index in disk.packed else weight
+        weight._replace(nbytes=weight.packed_bytes) if index in disk.packed else weight
         for index, weight in enumerate(shape.weights)
         if index not in disk.on_disk
     ]
     budget, host_limit = job.budget - disk.scratch_bytes, job.host_limit - disk.buffer_bytes
-    rest = _placed(held, replace(job, budget=budget, host_limit=host_limit), platform)
+    rest = _placed(held, job._replace(budget=budget, host_limit=host_limit), platform)
     packed, on_disk = ([shape.weights[i] for i in sorted(s)] for s in (disk.packed, disk.on_disk))
     return rest._replace(disk=disk, packed_alone=packed, on_disk=on_disk)
 

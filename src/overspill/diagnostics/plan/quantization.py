@@ -1,20 +1,19 @@
 """This module sizes each matrix under a `quantization_config`, without the quantizer's package."""
 
 import re
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from overspill._base.errors import CheckpointError, UnsupportedError
 from overspill.diagnostics.plan.config import Config, first_sentence
-from overspill.diagnostics.plan.shape import WeightRole, WeightShape
+from overspill.diagnostics.plan.job import WeightRole, WeightShape
 
 _LAYERS = (WeightRole.MATRIX, WeightRole.EXPERTS)
 _WITH_LM_HEAD = (*_LAYERS, WeightRole.LM_HEAD)
 _REMEDY = "Correct it, or remove it from a copy of the config to plan the model at full size."
 
 
-@dataclass(frozen=True, slots=True)
-class QuantFormat:
+class QuantFormat(NamedTuple):
     bits: int
     group: int = 0  # This many inputs share a scale, and 0 stands for all.
     group_bits: float = 16  # They hold a scale and its zero point.
@@ -27,13 +26,12 @@ class QuantFormat:
         return bits / 8
 
 
-@dataclass(frozen=True, slots=True)
-class Quantization:
+class Quantization(NamedTuple):
     """A Quantization gives each module the first format whose pattern matches its name's start."""
 
     name: str
     formats: dict[str, QuantFormat]
-    skipped: list[str] = field(default_factory=list)  # These are patterns too.
+    skipped: Sequence[str] = ()  # These are patterns too.
     roles: tuple[WeightRole, ...] = _LAYERS
     rereads: bool = True
     note: str | None = None
@@ -53,7 +51,7 @@ class Quantization:
         if form is None or role not in self.roles or any(map(matches, self.skipped)):
             return weight
         nbytes = int(weight.matrices * form.matrix_bytes(weight.inputs, weight.outputs))
-        return replace(weight, nbytes=nbytes, packed_bytes=0, is_quantized=True)
+        return weight._replace(nbytes=nbytes, packed_bytes=0, is_quantized=True)
 
 
 def quantization_of(settings: Any, *, has_gpu: bool) -> Quantization:
@@ -74,7 +72,7 @@ def quantization_of(settings: Any, *, has_gpu: bool) -> Quantization:
         problem = f"it lacks {error}." if isinstance(error, KeyError) else first_sentence(error)
         raise CheckpointError(f"Cannot use the quantization_config: {problem} {_REMEDY}") from error
     if found.name == "fp8" and not has_gpu:
-        return replace(found, formats={}, note="Without a GPU, transformers expands fp8 weights.")
+        return found._replace(formats={}, note="Without a GPU, transformers expands fp8 weights.")
     return found
 
 
@@ -142,9 +140,8 @@ def _gptq(settings: Config) -> Quantization:
 
 def _awq(settings: Config) -> Quantization:
     bits = _whole(settings, "bits", 8, 4)
-    form = QuantFormat(
-        bits, _group(settings, 128), 16 + bits * bool(settings.get("zero_point", True))
-    )
+    zero_point_bits = bits if settings.get("zero_point", True) else 0
+    form = QuantFormat(bits, _group(settings, 128), 16 + zero_point_bits)
     return Quantization(f"AWQ {bits}-bit", {"": form}, _listed(settings, "modules_to_not_convert"))
 
 
@@ -190,7 +187,7 @@ def _compressed_tensors(settings: Config) -> Quantization:
 def _compressed_format(weights: Config) -> QuantFormat:
     bits, strategy = _whole(weights, "num_bits", 16, 8), weights.get("strategy")
     if strategy == "block":
-        return replace(_block(weights["block_structure"], 16), bits=bits)
+        return _block(weights["block_structure"], 16)._replace(bits=bits)
     scale_bits = 8 if weights.get("type") == "float" and bits == 4 else 16
     scale_bits += 0 if weights.get("symmetric", True) else bits
     group = _group(weights, 1) if weights.get("group_size") else 0

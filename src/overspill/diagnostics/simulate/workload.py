@@ -14,6 +14,7 @@ from overspill.diagnostics.trace.file import gc_paused, is_trace, read
 from overspill.diagnostics.trace.model import SpaceTrace, Trace, TraceEvent, flags_with
 from overspill.memory.tracing import UseFlags
 
+MOST_TENANTS = 256
 MOST_REQUESTS = 10_000_000  # The limit is for all the tenants of a simulation together.
 LARGEST_FILE = 256 * MIB
 _STANDARD_INPUT = Path("-")
@@ -30,9 +31,7 @@ class Workload:
     A request touches `request_bytes` of its page on average. The notes say what is uncertain.
     """
 
-    def __init__(
-        self, name: str, steps: list[int], request_bytes: float, notes: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, name: str, steps: list[int], request_bytes: float, *notes: str) -> None:
         self.name, self.steps, self.request_bytes, self.notes = name, steps, request_bytes, notes
         self.requests = [step for step in steps if step >= 0]
         self.pages = set(self.requests)
@@ -40,13 +39,13 @@ class Workload:
 
 @gc_paused()
 def read_tenants(paths: Sequence[Path], copies: int, scenario: Scenario) -> list[Workload]:
-    scenario.check_tenants(len(paths) * copies)
+    _check_tenants(len(paths) * copies, scenario)
     tenants: list[Workload] = []
     for path in paths:
         name, before = "Standard input" if path == _STANDARD_INPUT else str(path), len(tenants)
         for workload in _read(path, name, scenario.page_bytes):
             tenants += [workload] * copies
-            scenario.check_tenants(len(tenants))
+            _check_tenants(len(tenants), scenario)
             if sum(len(tenant.requests) for tenant in tenants) > MOST_REQUESTS:
                 raise ArgumentError(
                     f"The tenants make more than {MOST_REQUESTS:,} requests in all. "
@@ -60,6 +59,18 @@ def read_tenants(paths: Sequence[Path], copies: int, scenario: Scenario) -> list
     return tenants
 
 
+def _check_tenants(count: int, scenario: Scenario) -> None:
+    if count > MOST_TENANTS:
+        raise ArgumentError(f"That is {count:,} tenants. Give at most {MOST_TENANTS}.")
+    if count > 1 and scenario.pager.is_ats:
+        raise ArgumentError(
+            f"Nothing is evicted under {scenario.pager}, so {count} tenants have no pool to "
+            "divide. Give one tenant, or another --pager."
+        )
+    if count > scenario.frames:
+        raise ArgumentError(f"Each tenant needs a frame. Give at least --frames {count}.")
+
+
 def _read(path: Path, name: str, page_bytes: int) -> Iterator[Workload]:
     if path != _STANDARD_INPUT and is_trace(path):
         yield from recorded_workloads(read(path), name, page_bytes)
@@ -71,9 +82,8 @@ def _read(path: Path, name: str, page_bytes: int) -> Iterator[Workload]:
             with path.open("rb") as file:
                 data = file.read(LARGEST_FILE + 1)
     except OSError as error:
-        raise ArgumentError(
-            f"Cannot read {name}: {error.strerror}. Name a file that you can read."
-        ) from None
+        problem = f"Cannot read {name}: {error.strerror}."
+        raise ArgumentError(f"{problem} Name a file that you can read.") from None
     if pages := page_numbers(data, name):
         yield Workload(name, pages, page_bytes)
 
@@ -119,7 +129,7 @@ def recorded_workloads(trace: Trace, name: str, page_bytes: int) -> Iterator[Wor
             notes.append(f"{name} has uses guessed from kernels' arguments, so counts are rough.")
         title = name if len(used) == 1 else f"{name} ({space.title})"
         request_bytes = sum(use.size for use in uses) / requests
-        yield Workload(title, _steps(space, uses, page_bytes), request_bytes, notes)
+        yield Workload(title, _steps(space, uses, page_bytes), request_bytes, *notes)
 
 
 def _steps(space: SpaceTrace, uses: list[TraceEvent], page_bytes: int) -> list[int]:

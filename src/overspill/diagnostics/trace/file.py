@@ -8,38 +8,31 @@ import gc
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from math import floor
 from operator import itemgetter
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Any, TextIO
 
 import msgspec
-from msgspec import Meta, Struct, convert
+from msgspec import convert
+from msgspec.structs import replace
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB, format_size
-from overspill.diagnostics.trace.model import (
-    ALL_FLAGS,
-    Count,
-    SpaceTrace,
-    Trace,
-    TracedBuffer,
-    TraceEvent,
-)
+from overspill.diagnostics.trace import model
+from overspill.diagnostics.trace.model import Count, SpaceTrace, Trace, TracedBuffer, TraceEvent
 from overspill.memory.tracing import NameKind
 
 VERSION = 1
 LARGEST_FILE = 512 * MIB
 _MARK = "overspill_trace"
 _HEAD_BYTES = 1024
-_RECORD_ONE = "Record one with `overspill run --trace FILE` or `overspill generate --trace FILE`."
+_REMEDY = "Record one with `overspill run --trace FILE` or `overspill generate --trace FILE`."
 _THREADS_PER_TRACK = 1000
-_FLAGS_TO_TEXT = {
-    how: "+".join(str(flag.name).lower() for flag in how) or "read" for how in ALL_FLAGS
-}
+_FLAGS_TO_TEXT = {how: str(how.name).lower().replace("|", "+") for how in model.ALL_FLAGS}
 _TEXT_TO_FLAGS = {text: how for how, text in _FLAGS_TO_TEXT.items()}
 _RANGE = ("buffer", "offset", "size")
 _TRACKS = {
@@ -52,32 +45,11 @@ _TRACKS = {
     "birth": ("New pages", "births", (*_RANGE, "tier", "copied")),
 }
 """Each `cat` has a title, a list in `SpaceTrace`, and the fields of `TraceEvent` in its `args`."""
-_READ_AS = {cat: (name, keys and itemgetter(*keys)) for cat, (_, name, keys) in _TRACKS.items()}
+_ARGS_OF = {cat: itemgetter(*keys) for cat, (_, _, keys) in _TRACKS.items() if keys}
 _SLICE_FIELDS = itemgetter("pid", "cat", "ts", "dur", "name")
 _BAD_VALUE = (ValueError, OverflowError, msgspec.ValidationError)
 _BAD_STRUCTURE = (LookupError, TypeError, AttributeError, RecursionError)
-
-_Microseconds = Annotated[float, Meta(ge=0, lt=2.0**64)]
-
-
-class _SpaceArgs(Struct):
-    process: Count
-    device: str
-    budget: Count | None
-    budgets: list[tuple[_Microseconds, Count | None]]
-
-
-class _BufferArgs(Struct):
-    name: str
-    address: Annotated[str, Meta(pattern="^0x[0-9a-fA-F]{1,16}$")]  # JavaScript rounds numbers.
-    size: Annotated[int, Meta(gt=0, le=(1 << 63) - 1)]
-    page_size: Annotated[int, Meta(gt=0, le=(1 << 63) - 1)]
-    born: _Microseconds
-    freed: _Microseconds | None
-
-
-class TraceError(ArgumentError):
-    """A file cannot be read as a trace."""
+_REMEMBERED_SLICES = 1 << 16
 
 
 @contextmanager
@@ -94,36 +66,34 @@ def gc_paused() -> Iterator[None]:
 
 def is_trace(path: Path) -> bool:
     """Return whether the file starts as a trace. A pipe never does, since looking consumes it."""
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return _has_mark(file.read(_HEAD_BYTES))
-    except OSError:
-        return False
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return _has_mark(file.read(_HEAD_BYTES))
+    return False
 
 
 def read(path: str | PathLike[str]) -> Trace:
     reader = _TraceReader(Path(path))
     try:
         json.loads(_read_text(reader.path), object_hook=reader.add)
-    except TraceError:
+    except ArgumentError:
         raise
     except json.JSONDecodeError as error:
-        raise TraceError(
+        raise ArgumentError(
             f"The trace {path} is cut short or damaged at line {error.lineno}. Copy it again, or "
             "record it again."
         ) from None
     except (*_BAD_VALUE, *_BAD_STRUCTURE) as error:
         problem = error if isinstance(error, _BAD_VALUE) else "a field is missing or malformed"
-        raise TraceError(
+        raise ArgumentError(
             f"The trace {path} is damaged at event {reader.count}: {problem}. Record it again."
         ) from None
     if reader.header is None:
-        raise TraceError(f"{path} is not a trace by Overspill. {_RECORD_ONE}")
+        raise ArgumentError(f"{path} is not a trace by Overspill. {_REMEDY}")
     for space in reader.spaces.values():
         space.sort()
-    return msgspec.structs.replace(reader.header, spaces=list(reader.spaces.values()))
+    return replace(reader.header, spaces=list(reader.spaces.values()))
 
 
 def dump(trace: Trace, file: TextIO) -> None:
@@ -145,10 +115,10 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
             if head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
-                raise TraceError(f"{path} is compressed. Unpack it first.")
+                raise ArgumentError(f"{path} is compressed. Unpack it first.")
             if not _has_mark(head):
                 what = "not a trace by Overspill" if head else "empty"
-                raise TraceError(f"{path} is {what}. {_RECORD_ONE}")
+                raise ArgumentError(f"{path} is {what}. {_REMEDY}")
             size = path.stat().st_size or LARGEST_FILE  # A pipe has no size, and may never end.
             if file.seekable():  # Reading the head again saves copying all the rest.
                 file.seek(0)
@@ -156,8 +126,8 @@ def _read_text(path: Path) -> str:
             if size <= LARGEST_FILE and len(data := head + file.read(size + 1)) <= LARGEST_FILE:
                 return data.decode(json.detect_encoding(data), "replace")
     except OSError as error:
-        raise TraceError(f"Cannot read the trace {path}: {error.strerror}. {_RECORD_ONE}") from None
-    raise TraceError(
+        raise ArgumentError(f"Cannot read the trace {path}: {error.strerror}. {_REMEDY}") from None
+    raise ArgumentError(
         f"The trace {path} is larger than {format_size(LARGEST_FILE)}, the most that is read. "
         "Give it as it was written, or record a shorter run."
     )
@@ -170,75 +140,75 @@ class _TraceReader:
         self.path, self.count = path, 0
         self.header: Trace | None = None
         self.spaces: dict[int, SpaceTrace] = {}
+        self._slice = lru_cache(_REMEMBERED_SLICES)(self._checked_slice)
 
     def add(self, event: dict[str, Any]) -> dict[str, Any] | None:
-        """Take one JSON object. Nearly all are slices or their `args`, so this makes few calls."""
+        """Take one JSON object. Most slices repeat an earlier one, so only their times are new."""
         if "ph" not in event:
             return event
         self.count += 1
         if event["ph"] == "X":
-            pid, category, start, duration, name = _SLICE_FIELDS(event)
-            space, args = self.spaces[pid], event.get("args", {})
-            attribute, require_args = _READ_AS[category]
-            if require_args:
-                require_args(args)
-            if attribute == "uses":
-                args["how"] = _TEXT_TO_FLAGS[args["how"]]
-            args["time_ns"] = floor(start * 1000.0 + 0.5)
-            args["duration_ns"] = floor(duration * 1000.0 + 0.5)
-            args["name"] = sys.intern(name)
-            added = convert(args, TraceEvent)
-            if require_args and added.offset + added.size > space.buffers[added.buffer].size:
-                raise ValueError("its range lies outside its buffer")
-            getattr(space, attribute).append(added)
+            pid, cat, start, duration, name = _SLICE_FIELDS(event)
+            values = _ARGS_OF[cat](event["args"]) if cat in _ARGS_OF else ()
+            track, untimed = self._slice(pid, cat, name, values)
+            track.append(replace(untimed, time_ns=_to_ns(start), duration_ns=_to_ns(duration)))
         elif event["ph"] == "M":
             self._add_metadata(event["name"], event["pid"], event["args"])
         return None
 
+    def _checked_slice(self, pid: int, cat: str, name: str, values: Any) -> tuple[Any, TraceEvent]:
+        """Return a slice's track, and its event without the times."""
+        space, (_, attribute, keys) = self.spaces[pid], _TRACKS[cat]
+        fields = dict(zip(keys, values, strict=True), name=sys.intern(name))
+        fields["how"] = _TEXT_TO_FLAGS[fields.get("how", "read")]
+        event = convert(fields, TraceEvent)
+        if keys and event.offset + event.size > space.buffers[event.buffer].size:
+            raise ValueError("its range lies outside its buffer")
+        return getattr(space, attribute), event
+
     def _add_metadata(self, name: str, pid: int, args: dict[str, Any]) -> None:
         if name == _MARK:
             if convert(args["version"], Count) > VERSION:
-                raise TraceError(
+                raise ArgumentError(
                     f"The trace {self.path} has format {args['version']}, and this Overspill "
                     f"reads up to {VERSION}. Upgrade Overspill, or record it again with this one."
                 )
             self.header = convert(args | {"spaces": []}, Trace)
         elif name == "overspill_space":
-            space = convert(args, _SpaceArgs)
-            self.spaces[pid] = SpaceTrace(space.process, space.device, space.budget)
-            self.spaces[pid].budgets = [(_nanoseconds(time), size) for time, size in space.budgets]
+            fields = {key: args[key] for key in ("process", "device", "budget")}
+            fields["budgets"] = [(_to_ns(time), size) for time, size in args["budgets"]]
+            self.spaces[pid] = convert(fields, SpaceTrace)
         elif name == "overspill_name":
-            fields = args["name"], args["kind"], args["size"]
-            text, kind, size = convert(fields, tuple[str, str, Count])
-            self.spaces[pid].names[text] = NameKind[kind.upper()], size
+            text, size = convert((args["name"], args["size"]), tuple[str, Count])
+            self.spaces[pid].names[text] = NameKind[args["kind"].upper()], size
         elif name == "overspill_buffer":
-            stored = convert(args, _BufferArgs)
-            added = TracedBuffer(
-                stored.name, int(stored.address, 16), stored.size, stored.page_size
-            )
-            added.born_ns = _nanoseconds(stored.born)
-            added.freed_ns = None if stored.freed is None else _nanoseconds(stored.freed)
-            self.spaces[pid].buffers.append(added)
+            args["address"], args["born_ns"] = int(args["address"], 16), _to_ns(args["born"])
+            args["freed_ns"] = None if args["freed"] is None else _to_ns(args["freed"])
+            self.spaces[pid].buffers.append(convert(args, TracedBuffer))
 
 
-def _nanoseconds(microseconds: float) -> int:
+def _to_ns(microseconds: float) -> int:
+    if not 0.0 <= microseconds < 2.0**64:
+        raise ValueError("a time is negative, too large or no number")
     return floor(microseconds * 1000.0 + 0.5)
 
 
 def _metadata(name: str, pid: int, args: object, tid: int = 0) -> str:
-    event = {"ph": "M", "name": name, "pid": pid, "tid": tid, "args": msgspec.to_builtins(args)}
+    event = {"ph": "M", "name": name, "pid": pid, "tid": tid, "args": args}
     return json.dumps(event, separators=(",", ":"))
 
 
 def _descriptions(space: SpaceTrace, pid: int) -> Iterator[str]:
     yield _metadata("process_name", pid, {"name": space.title})
     budgets = [(time_ns / 1000, size) for time_ns, size in space.budgets]
-    about = _SpaceArgs(space.process, space.device, space.budget, budgets)
-    yield _metadata("overspill_space", pid, about)
+    about = {"process": space.process, "device": space.device, "budget": space.budget}
+    yield _metadata("overspill_space", pid, about | {"budgets": budgets})
     for buffer in space.buffers:
-        life = buffer.born_ns / 1000, None if buffer.freed_ns is None else buffer.freed_ns / 1000
-        stored = _BufferArgs(buffer.name, hex(buffer.address), buffer.size, buffer.page_size, *life)
-        yield _metadata("overspill_buffer", pid, stored)
+        address, freed = hex(buffer.address), buffer.freed_ns  # JavaScript would round a number.
+        sizes = {"size": buffer.size, "page_size": buffer.page_size}
+        life = {"born": buffer.born_ns / 1000, "freed": None if freed is None else freed / 1000}
+        args = {"name": buffer.name, "address": address, **sizes, **life}
+        yield _metadata("overspill_buffer", pid, args)
     for name, (kind, size) in space.names.items():
         args = {"name": name, "kind": kind.name.lower(), "size": size}
         yield _metadata("overspill_name", pid, args)

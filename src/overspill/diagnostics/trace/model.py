@@ -6,11 +6,12 @@ from enum import Enum
 from operator import attrgetter, itemgetter
 from typing import Annotated
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from overspill.memory.tracing import NameKind, UseFlags
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+_Size = Annotated[int, Meta(gt=0, le=(1 << 63) - 1)]
 ALL_FLAGS = frozenset(map(UseFlags, range(sum(UseFlags) + 1)))
 
 
@@ -27,9 +28,9 @@ class TraceTier(Enum):
 
 class TracedBuffer(Struct):
     name: str
-    address: int
-    size: int
-    page_size: int
+    address: Annotated[int, Meta(ge=0)]
+    size: _Size
+    page_size: _Size
     born_ns: int = 0
     freed_ns: int | None = None
 
@@ -57,22 +58,19 @@ class TraceEvent(Struct, gc=False):
 class SpaceTrace(Struct):
     """A SpaceTrace holds the events of one budget of one process on one device, by track."""
 
-    process: int
+    process: Count
     device: str
-    budget: int | None
-    """This is the budget at the last use. None means no limit but the card's."""
-    buffers: list[TracedBuffer] = field(default_factory=list)
-    uses: list[TraceEvent] = field(default_factory=list)
-    moves: list[TraceEvent] = field(default_factory=list)
-    fetches: list[TraceEvent] = field(default_factory=list)
-    stalls: list[TraceEvent] = field(default_factory=list)
-    sends: list[TraceEvent] = field(default_factory=list)
-    pauses: list[TraceEvent] = field(default_factory=list)
-    births: list[TraceEvent] = field(default_factory=list)
-    budgets: list[tuple[int, int | None]] = field(default_factory=list)
-    """Each change of the budget is a time and a size."""
-    names: dict[str, tuple[NameKind, int]] = field(default_factory=dict)
-    """Each name that was given has a kind, and the size of the largest range that bore it."""
+    budget: Count | None  # It is the one at the last use. None means no limit but the card's.
+    buffers: list[TracedBuffer] = []
+    uses: list[TraceEvent] = []
+    moves: list[TraceEvent] = []
+    fetches: list[TraceEvent] = []
+    stalls: list[TraceEvent] = []
+    sends: list[TraceEvent] = []
+    pauses: list[TraceEvent] = []
+    births: list[TraceEvent] = []
+    budgets: list[tuple[int, Count | None]] = []  # Each change is a time and a size.
+    names: dict[str, tuple[NameKind, int]] = {}  # The size is that of a name's largest range.
 
     @property
     def kinds(self) -> set[NameKind]:
@@ -85,10 +83,8 @@ class SpaceTrace(Struct):
     @property
     def title(self) -> str:
         """Return a heading that tells a model's or an array's space from the program's own."""
-        kinds = self.kinds
-        what = (
-            "a model on " if NameKind.WEIGHT in kinds else "arrays on " * (NameKind.ARRAY in kinds)
-        )
+        what = "arrays on " if NameKind.ARRAY in self.kinds else ""
+        what = "a model on " if NameKind.WEIGHT in self.kinds else what
         return f"{what}{self.device} in process {self.process}"
 
     def sort(self) -> None:
@@ -120,6 +116,5 @@ class SpaceTrace(Struct):
 
 class Trace(Struct):
     spaces: list[SpaceTrace]
-    command: list[str] = field(default_factory=list)
-    truncated: bool = False
-    """This is true if the program went on after recording had stopped."""
+    command: list[str] = []
+    truncated: bool = False  # The program went on after recording had stopped.

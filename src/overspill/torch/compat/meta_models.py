@@ -6,27 +6,21 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
-
-_HUB_KERNELS = "USE_HUB_KERNELS"
 
 
 @contextmanager
 def quiet_and_offline() -> Iterator[None]:
     """Keep transformers from fetching kernels from the Hub and from printing a config's text."""
-    kernels, silenced = os.environ.get(_HUB_KERNELS), logging.root.manager.disable
-    os.environ[_HUB_KERNELS] = "NO"
+    silenced = logging.root.manager.disable
     logging.disable()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with patch.dict(os.environ, USE_HUB_KERNELS="NO"), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(silenced)
-        if kernels is None:
-            del os.environ[_HUB_KERNELS]
-        else:
-            os.environ[_HUB_KERNELS] = kernels
 
 
 def instantiate(model_class: Any, config: Any, dtype: torch.dtype) -> Any:

@@ -15,10 +15,7 @@ ZERO_COPY = ALL_FLAGS - flags_with(UseFlags.STAGED | UseFlags.BY_CPU)
 _BY_CPU, _WRITTEN = flags_with(UseFlags.BY_CPU), flags_with(UseFlags.WRITTEN)
 _USUAL_LINK, _USUAL_DISK = 25e9, 1e9  # These are the bytes a second of PCIe 4 and a modest SSD.
 _COPIES = (NameKind.PACKED, NameKind.SCRATCH)
-_GROWING = (
-    NameKind.CACHE,
-    NameKind.TRAINING,
-)  # Their names cover room to grow, or many small ranges.
+_GROWING = (NameKind.CACHE, NameKind.TRAINING)  # Their names cover spare room, or many ranges.
 
 
 class NameCost(Struct):
