@@ -81,7 +81,7 @@ def test_staging_starts_at_the_first_call_after_a_spill(run_on_fake, call):
         assert "overspill.torch.weights.discovery" in sys.modules
 
     outcome = run_on_fake([*script_of(program), call], "--budget", "4MiB")
-    # A CPU build has no CUDA kernels to stand in for. That is said, and the program goes on.
+    # A CPU build has no CUDA kernels to override. That is said, and the program goes on.
     assert ("will not be staged" in outcome.stderr) == (torch.version.cuda is None)
 
 

@@ -14,9 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from overspill import CheckpointError, NoRoomError
-from overspill.memory.disk import DirectFile, FileRegion, ReadAhead
-from overspill.memory.mappings import MappedFiles
-from overspill.torch.loading.file_offsets import FileOffsets
+from overspill.memory.disk import DirectFile, FileRegion, MappedFiles, ReadAhead
+from overspill.torch.loading.disk_loader import FileOffsets
 from tests.support.spill_files import limited
 
 DATA = random.Random(0).randbytes(300_001)

@@ -6,18 +6,20 @@ copy-on-write flag. Dropping low bytes stands in for the kernels, which interpre
 
 import ctypes
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+import overspill
 from overspill.memory.pipeline import Pipeline
 from overspill.torch.packing import codec
 from overspill.torch.storage import bytes_at, bytes_of
 
 
-def build_lender(folder):
+def build_cpu_allocator(folder):
     """Return a function like `compat.AddressAllocator.bytes_at`, for the CPU."""
     root, library = Path(torch.__file__).parent, folder / "copy_on_write.so"
     source = Path(__file__).with_name("copy_on_write.cpp")
@@ -64,3 +66,27 @@ def wait_at_slots(patch, synchronize):
         return address
 
     patch(Pipeline, "acquire", acquire)
+
+
+def assert_few_calls_per_staged_gemm(forward):
+    """What a test double does counts as the one call of ours that it replaces."""
+    package, gemms, stack = str(Path(overspill.__file__).parent), [], []
+
+    def profile(frame, event, _):
+        code = frame.f_code
+        if event == "return" and stack:
+            stack.pop()
+        elif event == "call" and (stack or code.co_qualname == "_gemm.<locals>.gemm"):
+            gemms.extend([] if stack else [[]])
+            if all(filename.startswith(package) for filename in stack):
+                gemms[-1].append(code.co_name)
+            stack.append(code.co_filename)
+
+    sys.setprofile(profile)
+    try:
+        forward()
+    finally:
+        sys.setprofile(None)
+    staged = [calls for calls in gemms[1:] if "acquire" in calls]
+    assert len(staged) > 1
+    assert all(len(calls) <= 12 for calls in staged), staged

@@ -4,7 +4,7 @@ import pytest
 
 from overspill.policy.weights.cost import CostModel
 from overspill.torch import backends
-from tests.support.packing_doubles import build_lender, use_test_doubles
+from tests.support.packing_doubles import build_cpu_allocator, use_test_doubles
 
 
 @pytest.fixture(autouse=True)
@@ -13,19 +13,19 @@ def _isolated(isolated):
 
 
 @pytest.fixture(scope="session")
-def cpu_lender(tmp_path_factory):
-    return build_lender(tmp_path_factory.mktemp("lender"))
+def cpu_allocator(tmp_path_factory):
+    return build_cpu_allocator(tmp_path_factory.mktemp("allocator"))
 
 
 @pytest.fixture(params=["fake", pytest.param("cuda", marks=pytest.mark.gpu)])
 def packing_device(request, monkeypatch, isolated):
     if request.param == "fake":
-        _use_the_fake(*map(request.getfixturevalue, ("fake", "cpu_lender")), monkeypatch)
+        _use_the_fake(*map(request.getfixturevalue, ("fake", "cpu_allocator")), monkeypatch)
     yield "cpu" if request.param == "fake" else "cuda"
     gc.collect()
 
 
-def _use_the_fake(fake, lend, monkeypatch):
+def _use_the_fake(fake, allocate_at, monkeypatch):
     class FakeGpu(backends.CpuBackend):
         can_pack = pins = True
 
@@ -33,7 +33,7 @@ def _use_the_fake(fake, lend, monkeypatch):
             return fake.open(budget, host_limit)
 
         def bytes_over(self, address, nbytes):
-            return lend(address, nbytes)
+            return allocate_at(address, nbytes)
 
         when_moved = backends.Backend.when_moved
 

@@ -111,17 +111,15 @@ def _summary(result: GenerationResult) -> list[tuple[str, str]]:
     stats = result.stats
     on_gpu = result.activation_bytes is not None
     fast, slow = (f"on the {result.device}", "in pinned RAM") if on_gpu else ("in RAM", "on disk")
+    parts = (
+        (", {} " + slow, stats.slow_bytes),
+        (", {} on disk", stats.disk_bytes),
+        (", staged through {} of slots", stats.slot_bytes),
+        ("; {} of weights are served packed", stats.packed_bytes),
+        ("; {} of all that is the KV cache", stats.cache_bytes),
+    )
     weights = f"{format_size(stats.fast_bytes - stats.slot_bytes)} {fast}"
-    if stats.slow_bytes:
-        weights += f", {format_size(stats.slow_bytes)} {slow}"
-    if stats.disk_bytes:
-        weights += f", {format_size(stats.disk_bytes)} on disk"
-    if stats.slot_bytes:
-        weights += f", staged through {format_size(stats.slot_bytes)} of slots"
-    if stats.packed_bytes:
-        weights += f"; {format_size(stats.packed_bytes)} of weights are served packed"
-    if stats.cache_bytes:
-        weights += f"; {format_size(stats.cache_bytes)} of all that is the KV cache"
+    weights += "".join(text.format(format_size(nbytes)) for text, nbytes in parts if nbytes)
     runtime = f"{format_size(result.runtime_bytes)} of RAM for Python and PyTorch"
     if result.activation_bytes is not None:
         runtime += f", {format_size(result.activation_bytes)} of GPU memory for activations"

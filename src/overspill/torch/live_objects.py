@@ -6,6 +6,7 @@ import itertools
 import operator
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -69,12 +70,10 @@ def untracked_objects(objects: Sequence[Any]) -> Iterator[Any]:
 
 def _local_variables() -> Iterator[Any]:
     """Yield the local variables of every running function, which the collector does not list."""
-    frame: FrameType | None
-    for frame in sys._current_frames().values():
-        while frame is not None:
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
             if frame.f_globals is not globals():
                 yield from _locals_of(frame)
-            frame = frame.f_back
 
 
 def _locals_of(frame: FrameType) -> list[Any]:

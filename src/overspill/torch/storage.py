@@ -58,15 +58,10 @@ def fills_storage(tensor: torch.Tensor) -> bool:
     return tensor.nbytes == span(tensor) == tensor.untyped_storage().nbytes()
 
 
-def is_in_shared_memory(tensor: torch.Tensor) -> bool:
-    """Return whether other processes may use its memory, so that it must stay there."""
-    return tensor.is_cpu and bool(tensor.is_shared())
-
-
 def is_alone(tensor: torch.Tensor) -> bool:
     """Return whether it fills a storage that no other tensor views, and so can be repointed."""
-    if not (is_plain(tensor) and fills_storage(tensor)) or is_in_shared_memory(tensor):
-        return False
+    if not (is_plain(tensor) and fills_storage(tensor)) or (tensor.is_cpu and tensor.is_shared()):
+        return False  # other processes may use shared memory
     return compat.tensors_on(tensor.untyped_storage()) == 1
 
 
@@ -103,6 +98,10 @@ def ordinary_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int
         elif tensor.layout is torch.strided:
             sizes[id(tensor)] = tensor.numel() * tensor.itemsize
     return sum(sizes.values())
+
+
+def byte_offset(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
 
 
 def span(tensor: torch.Tensor) -> int:

@@ -13,7 +13,11 @@ from overspill.torch.storage import bytes_at
 from overspill.torch.weights import interposed_pager
 from overspill.torch.weights.discovery import ModuleFinder
 from tests.support.driver_api import MIB, Cuda
-from tests.support.packing_doubles import make_packable, use_test_doubles
+from tests.support.packing_doubles import (
+    assert_few_calls_per_staged_gemm,
+    make_packable,
+    use_test_doubles,
+)
 
 cuda, cpu = Cuda().start(), torch.device("cpu")
 use_test_doubles(setattr, cuda.cuCtxSynchronize)
@@ -27,9 +31,9 @@ for index in range(len(model)):
 x = torch.randn(2, 2048).bfloat16()
 expected = model(x)
 for index in range(len(model)):
-    home = bytes_at(cuda.make("cuMemAlloc_v2", 16 * MIB), 16 * MIB, cpu).view(torch.bfloat16)
-    model[index].weight.data = home.view(shapes[index][::-1]).copy_(model[index].weight)
-del home
+    paged = bytes_at(cuda.make("cuMemAlloc_v2", 16 * MIB), 16 * MIB, cpu).view(torch.bfloat16)
+    model[index].weight.data = paged.view(shapes[index][::-1]).copy_(model[index].weight)
+del paged
 raw_bytes = cuda.account().allocated_bytes
 
 
@@ -53,6 +57,7 @@ hook = model[5].register_forward_pre_hook(lambda *_: cuda.allocate(32 * MIB) and
 staged_in_the_last_of(1)
 hook.remove()
 print(staged_in_the_last_of(2))
+assert_few_calls_per_staged_gemm(lambda: model(x))
 
 
 def copied_bytes():

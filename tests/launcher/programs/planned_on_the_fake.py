@@ -25,9 +25,9 @@ x = torch.randn(4, 1024)
 expected = model(x)
 addresses = [cuda.make("cuMemAlloc_v2", 8 * MIB) for _ in model]
 for index, address in enumerate(addresses):
-    home = bytes_at(address, 8 * MIB, cpu).view(torch.float32).view(shapes[index][::-1])
-    model[index].weight.data = home.copy_(model[index].weight)
-del home
+    paged = bytes_at(address, 8 * MIB, cpu).view(torch.float32).view(shapes[index][::-1])
+    model[index].weight.data = paged.copy_(model[index].weight)
+del paged
 
 
 def spilled_layers():
@@ -85,3 +85,16 @@ for _ in range(200):
     model(x)
 assert (stops, cuda.account().spilled_bytes, cuda.account().claimed_bytes) == ([1], 0, 0)
 assert not operators.gemm_overrides("cpu").is_applied
+
+# A pass that starts with a lookup, and whose GEMMs are all resident, makes room too.
+model = torch.nn.Sequential(torch.nn.Embedding(12288, 1024), *model)
+table = bytes_at(cuda.make("cuMemAlloc_v2", 48 * MIB), 48 * MIB, cpu).view(torch.float32)
+model[0].weight.data = table.view(-1, 1024).copy_(model[0].weight)
+tokens, addresses = torch.arange(4), addresses[:2]
+expected = model(tokens)
+ModuleFinder("cpu", lambda _: CpuBackend(Path()), lambda: None)
+assert all(torch.equal(model(tokens), expected) for _ in range(10))
+assert spilled_layers() == ".."
+cuda.allocate(40 * MIB)
+assert torch.equal(model(tokens), expected)
+assert "s" in spilled_layers(), "resident weights made no room"

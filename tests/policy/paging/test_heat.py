@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from overspill.policy.paging.heat import AccessReport, HeatPolicy, PageAccess
-from overspill.policy.weights import ownership
-from overspill.policy.weights.layout import BlockPriority
+from overspill.policy.weights.layout import BlockPriority, divide
 
 PAGE = 2 << 20
 
@@ -115,7 +114,7 @@ def test_pages_go_to_the_weights_that_fill_them():
         {"mostly other": 8192},
         {"shared": 8 * mib},
     ]
-    assert [(h.weights, h.pages, h.priority) for h in ownership.divide(weights, sizes)] == [
+    assert [(h.weights, h.pages, h.priority) for h in divide(weights, sizes)] == [
         ([0], ["a"], BlockPriority.ORDINARY),
         ([1], ["b"], BlockPriority.ORDINARY),
         ([2, 4], ["shared"], BlockPriority.SMALL),

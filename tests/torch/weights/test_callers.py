@@ -46,9 +46,9 @@ def test_autocast_keeps_no_cast_of_every_weight(device, monkeypatch):
         paged(**inputs).sum().backward()  # training that is over must not count
     casts, limit_cache = [], autocast.limit_cache
 
-    def spy(weight, partner):
+    def spy(weight, other):
         casts.append(weakref.ref(weight.untyped_storage()))
-        limit_cache(weight, partner)
+        limit_cache(weight, other)
 
     monkeypatch.setattr(autocast, "limit_cache", spy)
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
@@ -137,7 +137,7 @@ def test_a_compiled_function_is_one_call():
     torch.compiler.reset()
 
 
-def test_a_model_may_be_collected_inside_a_stand_in(device, monkeypatch):
+def test_a_model_may_be_collected_inside_an_override(device, monkeypatch):
     plain, paged, inputs = pair(zoo.mlp, device)
     doomed = [paged]
     del paged
@@ -146,7 +146,7 @@ def test_a_model_may_be_collected_inside_a_stand_in(device, monkeypatch):
     assert zoo.nothing_is_offloaded()
 
 
-def test_torch_compile_does_not_trace_the_stand_ins(device):
+def test_torch_compile_does_not_trace_the_overrides(device):
     plain, paged, inputs = pair(zoo.mlp, device)
 
     def run(model, x):

@@ -36,7 +36,7 @@ def layers(way, device):
 
 
 def hit_rate(plain, paged, inputs, calls, among):
-    """Of the calls that follow `calls` others. Whole periods of review make it exact."""
+    """Return it for the calls after `calls` others. Whole replan periods make it exact."""
     (space,) = {prefetcher.space for _, prefetcher in operators.WEIGHTS.values()}
 
     def run(count):

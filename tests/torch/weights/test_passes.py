@@ -1,21 +1,18 @@
 """A forward pass has a start and an end, and a repeated pass follows its schedule."""
 
 import logging
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import overspill
 from overspill.memory.pipeline import Pipeline
-from overspill.torch.weights import passes
+from overspill.torch.weights import passes, prefetcher
 from overspill.torch.weights.pager import pagers_of
 from overspill.torch.weights.planner import Planner
 from tests.support.packed_models import packed_pair
-from tests.support.zoo import assert_same_calls
-
-PACKAGE = str(Path(overspill.__file__).parent)
+from tests.support.packing_doubles import assert_few_calls_per_staged_gemm
+from tests.support.zoo import assert_same, assert_same_calls
 
 
 @pytest.fixture(params=[True, False], ids=["packed", "raw"])
@@ -53,28 +50,28 @@ def test_a_repeated_pass_has_the_same_slots_and_reads_the_stack_twice(settled, m
 
 @torch.no_grad()
 def test_a_staged_gemm_takes_at_most_twelve_python_calls(settled):
-    """What a test double does counts as the one call of ours that it replaces."""
     paged, inputs = settled
-    gemms, stack = [], []
+    assert_few_calls_per_staged_gemm(lambda: paged(**inputs))
 
-    def profile(frame, event, _):
-        code = frame.f_code
-        if event == "return" and stack:
-            stack.pop()
-        elif event == "call" and (stack or code.co_qualname == "_gemm.<locals>.gemm"):
-            gemms.extend([] if stack else [[]])
-            if all(filename.startswith(PACKAGE) for filename in stack):
-                gemms[-1].append(code.co_name)
-            stack.append(code.co_filename)
 
-    sys.setprofile(profile)
-    try:
-        paged(**inputs)
-    finally:
-        sys.setprofile(None)
-    staged = [calls for calls in gemms[1:] if "acquire" in calls]
-    assert len(staged) > 1
-    assert all(len(calls) <= 12 for calls in staged), staged
+@torch.no_grad()
+@pytest.mark.parametrize("settled", [False], indirect=True)
+def test_a_resident_gemm_of_another_thread_may_be_counted_at_any_moment(settled, monkeypatch):
+    """It takes no lock, so the trace can grow between any two looks at its length."""
+    paged, inputs = settled
+    expected, (pager,), looks = paged(**inputs), pagers_of(paged), []
+    for layer in paged:
+        layer.register_forward_pre_hook(lambda *_: looks.clear())
+
+    def racing_len(thing):
+        if thing is not pager.prefetcher.order.trace:
+            return len(thing)
+        looks.append(None)
+        return len(thing) + (len(looks) > before_the_race)
+
+    monkeypatch.setattr(prefetcher, "len", racing_len, raising=False)
+    for before_the_race in (4, 3, 2, 1):  # noqa: B007 - racing_len reads it
+        assert_same(paged(**inputs), expected)
 
 
 @torch.no_grad()

@@ -124,7 +124,7 @@ def test_a_changed_order_costs_only_time(device):
 
 
 def test_a_misaligned_weight_keeps_its_alignment():
-    """As a memory-mapped checkpoint has them. Eight bytes change a product's bits on the CPU."""
+    """A memory-mapped checkpoint has such weights. Eight bytes change a GEMM's bits on the CPU."""
     model, inputs = zoo.mlp(layers=4)
     for weight in model.parameters():
         storage = torch.empty(weight.numel() + 2).untyped_storage()[8:]

@@ -119,7 +119,7 @@ def test_a_replaced_weight_is_used_and_reported(device):
 
 
 @pytest.mark.gpu
-def test_a_resized_storage_is_not_read_from_its_old_home():
+def test_a_resized_storage_is_not_read_from_its_old_buffer():
     plain, paged, inputs = pair(zoo.mlp, "cuda", budget=16 * zoo.MIB)
     assert_same_calls(plain, paged, inputs)
     for weight in paged.parameters():

@@ -45,6 +45,11 @@ class BlockUse:
     """If the block is a packed copy, it unpacks to this size."""
 
     @property
+    def work(self) -> float:
+        """Return the arithmetic that a pass does with the block, in arbitrary units."""
+        return (self.raw_size or self.size) * self.heat * self.rows
+
+    @property
     def is_reread(self) -> bool:
         """Return whether a zero-copy read may fetch a byte repeatedly. Unpacking never does."""
         return self.access is WeightAccess.GEMM and not self.raw_size
@@ -101,11 +106,6 @@ class CostModel:
         return use.access is WeightAccess.GEMM and use.operand + self.ring_margin <= ring_bytes
 
 
-def work_of(use: BlockUse) -> float:
-    """Return the arithmetic that a pass does with a block, in arbitrary units."""
-    return (use.raw_size or use.size) * use.heat * use.rows
-
-
 def pass_seconds(
     profile: Profile, plan: WeightPlan, machine: CostModel, compute_seconds: float
 ) -> float:
@@ -113,7 +113,7 @@ def pass_seconds(
 
     Zero stands for decoding, where a GEMM takes only as long as reading its operand does.
     """
-    total_work = sum(map(work_of, profile.values()))
+    total_work = sum(use.work for use in profile.values())
     most_rows = max(use.rows for use in profile.values())
     row_scale = max(1.0, PREFILL_ROWS / most_rows) if compute_seconds else 0.0
     pipeline = _PipelineClocks(plan.ring_bytes)
@@ -122,9 +122,7 @@ def pass_seconds(
         if use.model != model:  # nothing is fetched for it before its pass begins
             model, pipeline.link = use.model, pipeline.compute
         read, raw = use.size * use.heat, (use.raw_size or use.size) * use.heat
-        compute = max(
-            raw / machine.fast_bytes_per_second, compute_seconds * work_of(use) / total_work
-        )
+        compute = max(raw / machine.fast_bytes_per_second, compute_seconds * use.work / total_work)
         if use.raw_size:
             compute += machine.unpack_seconds(raw, read / use.operand)
         crossing = read * (1 - plan.fast_bytes[block] / use.size) / machine.link_bytes_per_second

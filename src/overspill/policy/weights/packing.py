@@ -9,16 +9,12 @@ from dataclasses import replace
 from itertools import accumulate
 
 from overspill._base.sizes import GRANULE, round_up
-from overspill.policy.weights import placement
-from overspill.policy.weights.cost import (
-    BlockUse,
-    CostModel,
-    Profile,
-    WeightAccess,
-    WeightPlan,
-    pass_seconds,
-)
+from overspill.policy.weights import cost, placement
+from overspill.policy.weights.cost import BlockUse, CostModel, Profile, WeightAccess, WeightPlan
 from overspill.policy.weights.layout import BlockPriority
+
+Sizes = Mapping[int, int]
+"""This gives the size of each block's packed copy."""
 
 _MOST_HOST_PER_MODEL = 1.25
 _LEAST_GAIN = 0.1
@@ -28,12 +24,7 @@ _PINNING_COST = 15  # against a fetch of the same bytes
 
 
 def choose(
-    profile: Profile,
-    sizes: Mapping[int, int],
-    raw: WeightPlan,
-    budget: int,
-    machine: CostModel,
-    host: int,
+    profile: Profile, sizes: Sizes, raw: WeightPlan, budget: int, machine: CostModel, host: int
 ) -> WeightPlan:
     """Return `raw` or a clearly faster plan, given the packed `sizes` and the `host` limit."""
     host = min(host, int(placement.total_size(profile) * _MOST_HOST_PER_MODEL))
@@ -60,19 +51,18 @@ def worth_switching(
 
     moved = sum(abs(raw_bytes(now, block) - raw_bytes(then, block)) for block in profile)
     moved += sum(2 * profile[block].size for block in then.packed.keys() - now.packed.keys())
-    moved += sum(
-        abs(now.fast_bytes[b] - then.fast_bytes[b]) for b in then.packed.keys() & now.packed
-    )
+    still_packed = then.packed.keys() & now.packed
+    moved += sum(abs(now.fast_bytes[block] - then.fast_bytes[block]) for block in still_packed)
     pinned = max(0, host_bytes(profile, then) - host_bytes(profile, now))
-    cost = (moved + _PINNING_COST * pinned) / machine.link_bytes_per_second
-    return placement.repays(seconds(profile, now, machine), seconds(profile, then, machine), cost)
+    move = (moved + _PINNING_COST * pinned) / machine.link_bytes_per_second
+    return placement.repays(seconds(profile, now, machine), seconds(profile, then, machine), move)
 
 
 def seconds(profile: Profile, plan: WeightPlan, machine: CostModel) -> float:
     """Return the time of the lightest recent pass, which is the one the link holds up most."""
     work = sum(use.size * use.heat * use.fewest_rows for use in profile.values())
     served = as_served(profile, plan.packed)
-    return pass_seconds(served, plan, machine, work / machine.row_bytes_per_second)
+    return cost.pass_seconds(served, plan, machine, work / machine.row_bytes_per_second)
 
 
 def host_bytes(profile: Profile, plan: WeightPlan) -> int:
@@ -87,24 +77,22 @@ def _pays(use: BlockUse, packed_size: int, machine: CostModel) -> bool:
 
 
 def _plans(
-    profile: Profile, sizes: Mapping[int, int], scratch: int, budget: int, machine: CostModel
+    profile: Profile, sizes: Sizes, scratch: int, budget: int, machine: CostModel
 ) -> Iterator[WeightPlan]:
     """Yield plans that pack ever fewer blocks. The largest operands save most for each launch."""
     room = budget - scratch
     if room < placement.least_budget(profile):
         return
     blocks = sorted(sizes, key=lambda block: -profile[block].operand)
-    excess = (
-        sum(use.size for use in profile.values() if use.access is not WeightAccess.LOOKUP) - room
-    )
+    dense = sum(use.size for use in profile.values() if use.access is not WeightAccess.LOOKUP)
     savings = accumulate(profile[block].size - sizes[block] for block in blocks)
-    needed = min(len(blocks), 1 + sum(saved < excess for saved in savings))
+    needed = min(len(blocks), 1 + sum(saved < dense - room for saved in savings))
     for count in dict.fromkeys(max(1, round(needed * share)) for share in _SHARES_TRIED):
         yield place(profile, {b: sizes[b] for b in blocks[:count]}, scratch, budget, machine)
 
 
 def place(
-    profile: Profile, packed: Mapping[int, int], scratch: int, budget: int, machine: CostModel
+    profile: Profile, packed: Sizes, scratch: int, budget: int, machine: CostModel
 ) -> WeightPlan:
     """Return the best plan, once it is settled what is packed."""
     room = max(0, budget - scratch)
@@ -112,10 +100,9 @@ def place(
     return replace(plan, packed=packed, scratch_bytes=scratch)
 
 
-def as_served(profile: Profile, packed: Mapping[int, int]) -> Profile:
+def as_served(profile: Profile, packed: Sizes) -> Profile:
     def shrunk(use: BlockUse, size: int) -> BlockUse:
-        return replace(
-            use, size=size, operand=-(-use.operand * size // use.size), raw_size=use.size
-        )
+        operand = -(-use.operand * size // use.size)
+        return replace(use, size=size, operand=operand, raw_size=use.size)
 
     return {b: shrunk(use, packed[b]) if b in packed else use for b, use in profile.items()}

@@ -11,15 +11,8 @@ from dataclasses import replace
 from itertools import accumulate, groupby
 
 from overspill._base.sizes import GRANULE, page_size, round_up
-from overspill.policy.weights.cost import (
-    BlockUse,
-    CostModel,
-    Profile,
-    WeightAccess,
-    WeightPlan,
-    pass_seconds,
-    work_of,
-)
+from overspill.policy.weights import cost
+from overspill.policy.weights.cost import BlockUse, CostModel, Profile, WeightAccess, WeightPlan
 from overspill.policy.weights.layout import BlockPriority
 
 _OPERAND_SIZES_TRIED = 4
@@ -75,9 +68,9 @@ def worth_moving(
     return repays(before, after, _MOVE_COST * moved / machine.link_bytes_per_second)
 
 
-def repays(before: float, after: float, cost: float) -> bool:
-    """Return whether a change that takes `cost` seconds shortens a pass enough to be made."""
-    return before - after > max(_LEAST_GAIN * before, cost / _PASSES_TO_REPAY_A_MOVE)
+def repays(before: float, after: float, move_seconds: float) -> bool:
+    """Return whether a change that takes `move_seconds` shortens a pass enough to be made."""
+    return before - after > max(_LEAST_GAIN * before, move_seconds / _PASSES_TO_REPAY_A_MOVE)
 
 
 def _score(profile: Profile, plan: WeightPlan, budget: int, machine: CostModel) -> float:
@@ -87,7 +80,7 @@ def _score(profile: Profile, plan: WeightPlan, budget: int, machine: CostModel) 
     fetches, where any unevenness stalls one side.
     """
     balance = max(GRANULE, _least_crossing(profile, budget)) / machine.link_bytes_per_second
-    return sum(pass_seconds(profile, plan, machine, seconds) for seconds in (0, balance)) / 2
+    return sum(cost.pass_seconds(profile, plan, machine, seconds) for seconds in (0, balance)) / 2
 
 
 def _least_crossing(profile: Profile, budget: int) -> float:
@@ -129,7 +122,7 @@ def _place(profile: Profile, budget: int, ring: int, machine: CostModel) -> Weig
 
 def _progress(profile: Profile) -> dict[int, float]:
     """Return how much of a pass's work is done once each block has been used."""
-    return dict(zip(profile, accumulate(map(work_of, profile.values())), strict=True))
+    return dict(zip(profile, accumulate(use.work for use in profile.values()), strict=True))
 
 
 def _rank(use: BlockUse, ring: int, machine: CostModel) -> tuple[int, int, bool]:

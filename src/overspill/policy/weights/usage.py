@@ -112,23 +112,20 @@ class AccessTracker:
             if have_run and use.model not in have_run:
                 profile[block] = replace(use, heat=min(use.heat, _WAITING_HEAT))
             elif block not in profile:
-                heat = min(use.heat, _UNSEEN_HEAT)
-                profile[block] = BlockUse(
-                    use.size, use.priority, WeightAccess.UNKNOWN, heat, model=use.model
-                )
+                unseen = BlockUse(use.size, use.priority, WeightAccess.UNKNOWN, model=use.model)
+                profile[block] = replace(unseen, heat=min(use.heat, _UNSEEN_HEAT))
         return profile
 
 
 def guess_use(block: WeightBlock, weights: Sequence[tuple[int, WeightAccess]]) -> BlockUse:
     """Return what to expect of a block before any pass, from its weights' sizes and access."""
     operands = [size for size, access in weights if access is WeightAccess.GEMM]
+    size, priority = block.size, block.priority
     if operands:
-        return BlockUse(
-            block.size, block.priority, WeightAccess.GEMM, 1.0, max(operands), PREFILL_ROWS
-        )
+        return BlockUse(size, priority, WeightAccess.GEMM, 1.0, max(operands), PREFILL_ROWS)
     if all(access is WeightAccess.LOOKUP for _, access in weights):
-        return BlockUse(block.size, block.priority, WeightAccess.LOOKUP, _COLDEST)
-    return BlockUse(block.size, block.priority, WeightAccess.UNKNOWN)
+        return BlockUse(size, priority, WeightAccess.LOOKUP, _COLDEST)
+    return BlockUse(size, priority, WeightAccess.UNKNOWN)
 
 
 def _power_of_two(value: float) -> float:

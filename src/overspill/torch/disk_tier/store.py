@@ -1,7 +1,5 @@
 """This module reads or unpacks a weight for an operator, and no more of it than is needed."""
 
-from __future__ import annotations
-
 import mmap
 import threading
 import weakref
@@ -20,7 +18,7 @@ from overspill.policy.weights.order import OrderPredictor
 from overspill.torch import compat
 from overspill.torch.backends import Backend
 from overspill.torch.packing.scratch import Scratch
-from overspill.torch.storage import span, storage_key
+from overspill.torch.storage import byte_offset, span, storage_key
 from overspill.torch.weights import operators
 from overspill.torch.weights.buffers import BackingBuffers
 from overspill.torch.weights.registry import WEIGHTS
@@ -115,15 +113,14 @@ class DiskTierWeight:
         if not view.numel():
             shape, strides = view.shape, view.stride()
             return torch.empty_strided(shape, strides, dtype=view.dtype, device=view.device)
-        first = int(view.storage_offset()) * view.itemsize
+        first = byte_offset(view)
         start = first - first % ALIGNMENT  # alignment decides which kernel runs
         memory = self.read_bytes(start, first + span(view) - start, in_scratch=in_scratch)
         return _laid_out(memory[first - start :], view)
 
     def read_bytes(self, start: int, size: int, *, in_scratch: bool) -> torch.Tensor:
         if self.packed is not None:
-            entry = WEIGHTS.get(storage_key(self.packed))
-            if entry:  # the prefetcher stages the packed bytes as it would a GEMM's operand
+            if entry := WEIGHTS.get(storage_key(self.packed)):  # it is staged as a GEMM's operand
                 unpacked = entry[1].gemm(entry[0], 1, self._unpack, [self.packed], 0)
             else:
                 unpacked = self._unpack(self.packed)
@@ -144,7 +141,7 @@ class DiskTierWeight:
         rows = unique.tolist()
         if rows[0] < 0 or rows[-1] >= len(view):
             return None
-        table = self.source.extent.part(int(view.storage_offset()) * view.itemsize, view.nbytes)
+        table = self.source.extent.part(byte_offset(view), view.nbytes)
         memory = self.tier.room(view.nbytes // len(view) * len(rows))
         self.tier.read(table.rows(rows, view.nbytes // len(view)), memory)
         picked = memory.view(view.dtype).view(len(rows), *view.shape[1:])

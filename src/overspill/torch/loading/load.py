@@ -12,21 +12,15 @@ from torch.nn.modules import module as hooks
 
 from overspill._base import interrupts
 from overspill._base.errors import ArgumentError
-from overspill.memory.mappings import MappedFiles
+from overspill.memory.disk import MappedFiles
 from overspill.torch.compat.loading import load_synchronously, tied_weights
 from overspill.torch.loading.checkpoint import ModelCheckpoint
-from overspill.torch.loading.disk_loader import load_with_disk_tier
-from overspill.torch.loading.file_offsets import FileOffsets
+from overspill.torch.loading.disk_loader import FileOffsets, load_with_disk_tier
 from overspill.torch.loading.loader import Loader
 from overspill.torch.loading.offload import is_integrated, offload_model
 from overspill.torch.loading.settings import HostFullError, OffloadSettings
 from overspill.torch.patches import Patch
-from overspill.torch.weights.storages import (
-    WeightStorage,
-    find_storages,
-    is_pageable,
-    needs_compacting,
-)
+from overspill.torch.weights.storages import WeightStorage, find_storages, is_pageable
 
 _MOST_GROWTH = 4  # a weight may arrive in a wider type than was announced
 _log = logging.getLogger(__name__)
@@ -54,8 +48,7 @@ def load_model(
         if isinstance(target := receiver.target(model), Loader):
             target.finish(model)
         else:
-            files.spare_written()
-            load_with_disk_tier(model, settings, target, files.drop_pages)
+            load_with_disk_tier(model, settings, target)
     return model
 
 
@@ -115,6 +108,6 @@ class _WeightReceiver:
         if isinstance(target := self.target(self._model), FileOffsets):
             target.receive(value)
         elif module in self._names and not target.is_loaded(value):
-            storage = WeightStorage(module, needs_compacting(value, self._settings.device))
+            storage = WeightStorage.for_tensor(module, value, self._settings.device)
             storage.add(f"{self._names[module]}.{name}".lstrip("."), module, value)
             target.load(storage)

@@ -164,9 +164,8 @@ class Loader:
             "This first plan goes by shapes alone, and forward passes will correct it.",
             *map(format_size, (*sizes, pager.share, plan.ring_bytes)),
         )
-        pager.start(
-            profile, plan, [w for each, w in weights.items() if each.access is WeightAccess.GEMM]
-        )
+        operands = [weights[each] for each in weights if each.access is WeightAccess.GEMM]
+        pager.start(profile, plan, operands)
 
     def _copied(self, nbytes: int) -> None:
         self._since_progress += nbytes

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
 
-from overspill.memory.mappings import FileMapping, file_mappings
+from overspill.memory.disk import FileMapping, file_mappings
 from overspill.torch import compat
 from overspill.torch.live_objects import live_objects, untracked_objects
 from overspill.torch.storage import bytes_of, is_strided, storage_key

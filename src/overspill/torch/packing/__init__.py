@@ -1,1 +1,1 @@
-"""Lossless packing of weights. docs/packing.md gives the form."""
+"""This package packs weights losslessly, in the form that docs/packing.md gives."""

@@ -33,9 +33,8 @@ def survey(raw: torch.Tensor, form: Form) -> Survey:
     tiles = raw.numel() // form.raw_tile_bytes
     found = torch.zeros(tiles + 1, dtype=torch.int64, device=raw.device)
     if tiles:
-        kernels.overspill_survey[(tiles,)](
-            raw.data_ptr(), found, *_constants(form), num_warps=_WARPS_TO_PACK
-        )
+        arguments = (raw.data_ptr(), found, *_constants(form))
+        kernels.overspill_survey[(tiles,)](*arguments, num_warps=_WARPS_TO_PACK)
     counts = found >> 8
     headers = (counts.cumsum(0) - counts) << 8 | found & 255
     return Survey(form, headers, form.packed_bytes(raw.numel(), int(headers[-1]) >> 8))
@@ -49,14 +48,8 @@ def pack(raw: torch.Tensor, surveyed: Survey, packed: torch.Tensor) -> None:
     packed[start:end] = surveyed.headers.view(torch.uint8)
     packed[end : end + rest] = raw[raw.numel() - rest :]
     if tiles:
-        kernels.overspill_pack[(tiles,)](
-            raw.data_ptr(),
-            packed.data_ptr(),
-            tiles,
-            rest,
-            *_constants(form),
-            num_warps=_WARPS_TO_PACK,
-        )
+        arguments = (raw.data_ptr(), packed.data_ptr(), tiles, rest, *_constants(form))
+        kernels.overspill_pack[(tiles,)](*arguments, num_warps=_WARPS_TO_PACK)
 
 
 def unpack(

@@ -1,5 +1,5 @@
 # ruff: noqa: N803, N806 - Triton writes compile-time constants in capitals
-"""The Triton kernels. Each program takes one tile, and each 32-bit word holds two heads.
+"""These are the Triton kernels. Each program takes one tile, and a 32-bit word holds two heads.
 
 A thread keeps its columns through all rows, so every access is coalesced and no thread needs
 another's data. Memory is given by its address, which spares Triton a question to the driver.
@@ -10,13 +10,13 @@ import triton.language as tl
 
 
 @triton.jit
-def _bytes_at(address: tl.tensor) -> tl.tensor:
+def _bytes_at(address):
     return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(tl.uint8)), 16)
 
 
 @triton.jit
-def _heads_in_order(raw: tl.tensor, TAIL: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """The tile's heads, and their places in units of 16 bits."""
+def _heads_in_order(raw, TAIL: tl.constexpr, COLUMNS: tl.constexpr):
+    """Return the tile's heads, and their places in units of 16 bits."""
     places = tl.arange(0, 32 * COLUMNS) * (1 + TAIL) + TAIL
     halves = raw.to(tl.pointer_type(tl.uint16))
     start = tl.program_id(0).to(tl.int64) * (32 * COLUMNS * (1 + TAIL))
@@ -24,15 +24,13 @@ def _heads_in_order(raw: tl.tensor, TAIL: tl.constexpr, COLUMNS: tl.constexpr) -
 
 
 @triton.jit
-def _is_outside(heads: tl.tensor, base: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+def _is_outside(heads, base, SHIFT: tl.constexpr):
     code = ((heads & 0x7FFF) >> SHIFT) - base
     return ((code < 0) | (code > 7)).to(tl.int32)
 
 
 @triton.jit
-def overspill_survey(
-    raw: tl.tensor, found: tl.tensor, SHIFT: tl.constexpr, TAIL: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+def overspill_survey(raw, found, SHIFT: tl.constexpr, TAIL: tl.constexpr, COLUMNS: tl.constexpr):
     """Choose the tile's eight exponents. `found` gets its count of patches * 256 + the lowest."""
     heads, _ = _heads_in_order(_bytes_at(raw), TAIL, COLUMNS)
     exponents = (heads & 0x7FFF) >> SHIFT
@@ -45,7 +43,7 @@ def overspill_survey(
 
 
 @triton.jit
-def _lowered(words: tl.tensor, by: tl.tensor) -> tl.tensor:
+def _lowered(words, by):
     """Subtract from both magnitudes. The sign bits take any borrow, and are then put back."""
     signs = tl.full((), 0x80008000, tl.uint32)
     return (((words | signs) - by) & 0x7FFF7FFF) | (words & signs)
@@ -53,15 +51,9 @@ def _lowered(words: tl.tensor, by: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tiles", "rest"])
 def overspill_pack(
-    raw: tl.tensor,
-    packed: tl.tensor,
-    tiles: tl.tensor,
-    rest: tl.tensor,
-    SHIFT: tl.constexpr,
-    TAIL: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """The headers are in place already."""
+    raw, packed, tiles, rest, SHIFT: tl.constexpr, TAIL: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Pack one tile. The headers are in place already."""
     raw, packed = _bytes_at(raw), _bytes_at(packed)
     ROWS: tl.constexpr = 8 + (SHIFT - 4) + 16 * TAIL
     tile, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
@@ -78,10 +70,8 @@ def overspill_pack(
     low_bytes = tl.zeros((COLUMNS,), tl.uint32)
     for row in tl.static_range(16):
         if TAIL:
-            one, other = (
-                tl.load(source + 2 * row * COLUMNS),
-                tl.load(source + (2 * row + 1) * COLUMNS),
-            )
+            one = tl.load(source + 2 * row * COLUMNS)
+            other = tl.load(source + (2 * row + 1) * COLUMNS)
             tl.store(target + (ROWS - 16 + row) * COLUMNS, (one & 0xFFFF) | (other << 16))
             words = _lowered((one >> 16) | (other >> 16 << 16), by)
         else:
@@ -103,8 +93,8 @@ def overspill_pack(
 
 
 @triton.jit
-def _patch_at(patches: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The byte of the tile that it corrects, and that byte's value."""
+def _patch_at(patches, index, count):
+    """Return the byte of the tile that a patch corrects, and that byte's value."""
     patch, exists = patches + 3 * index, index < count
     place = tl.load(patch, exists).to(tl.int32) | (tl.load(patch + 1, exists).to(tl.int32) << 8)
     return 2 * place + 1, tl.load(patch + 2, exists)
@@ -112,15 +102,9 @@ def _patch_at(patches: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tens
 
 @triton.jit(do_not_specialize=["tiles", "rest"])
 def overspill_unpack(
-    packed: tl.tensor,
-    raw: tl.tensor,
-    tiles: tl.tensor,
-    rest: tl.tensor,
-    SHIFT: tl.constexpr,
-    TAIL: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """The program after the last tile's copies the rest."""
+    packed, raw, tiles, rest, SHIFT: tl.constexpr, TAIL: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Unpack one tile. One more program copies the bytes that fill no tile."""
     raw, packed = _bytes_at(raw), _bytes_at(packed)
     ROWS: tl.constexpr = 8 + (SHIFT - 4) + 16 * TAIL
     tile, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)

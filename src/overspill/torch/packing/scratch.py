@@ -1,7 +1,5 @@
 """The scratch is resident memory into which one weight at a time is unpacked or read from disk."""
 
-from __future__ import annotations
-
 import torch
 
 from overspill.memory import tracing

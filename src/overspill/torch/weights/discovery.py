@@ -1,12 +1,10 @@
 """Under `overspill run`, this module finds the modules of a program that spills."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -30,13 +28,10 @@ def start(on_stop: Callable[[], None]) -> None:
 
 
 class ModuleFinder:
-    """It looks through the whole heap, since a pass need not begin at a model's top module."""
+    """A finder searches the whole heap, since a pass need not begin at a model's top module."""
 
     def __init__(
-        self,
-        device_type: str,
-        backend_for: Callable[[torch.device], Backend],
-        on_stop: Callable[[], None],
+        self, device_type: str, backend_for: Callable[..., Backend], on_stop: Callable[[], None]
     ) -> None:
         self._device_type, self._backend_for, self._on_stop = device_type, backend_for, on_stop
         self._pagers: dict[torch.device, InterposedPager] = {}
@@ -60,7 +55,7 @@ class ModuleFinder:
             pager.register(())
 
     def _stop(self) -> None:
-        """Removing an override is not safe while another thread runs it."""
+        """Hand the weights back, unless another thread may be running one of the overrides."""
         if not passes.others_are_idle():
             return
         operators.discover = None
@@ -72,12 +67,12 @@ class ModuleFinder:
     def _search(self, device: torch.device) -> None:
         self._has_searched = True
         start = time.monotonic()
-        storages = list(_unknown_weights(device))
+        storages = _unknown_weights(device)
         searching = time.monotonic() - start
         if device not in self._pagers and (space := InterposedSpace.on(device.index or 0)):
             backend, host_limit = self._backend_for(device), os.environ.get("_OVERSPILL_HOST_LIMIT")
             packs = backend.can_pack and "_OVERSPILL_PACK" in os.environ and not space.is_coherent()
-            limit = int(host_limit) if packs and host_limit else None
+            limit = int(host_limit) if packs and host_limit else 0
             self._pagers[device] = InterposedPager(space, backend, limit, self._stop)
         if device in self._pagers:
             self._pagers[device].register(storages)
@@ -88,17 +83,19 @@ class ModuleFinder:
         self._rest *= 2
 
 
-def _unknown_weights(device: torch.device) -> Iterator[WeightStorage]:
-    """A module may be half built, or be changing in another thread, and its class may do anything.
-    None of that may raise into the program."""
+def _unknown_weights(device: torch.device) -> list[WeightStorage]:
+    """Return the storages of the program's modules that no pager has yet.
+
+    A module may be half built or changing in another thread, and must not raise into the program.
+    """
     with live_objects() as objects:
         modules = [thing for thing in objects if issubclass(type(thing), nn.Module)]
-    children = set()
+    children, unknown = set(), list[WeightStorage]()
     for module in modules:
         with contextlib.suppress(Exception):
             children |= {id(child) for child in module.children()}
     for root in (module for module in modules if id(module) not in children):
-        sources = []
         with contextlib.suppress(Exception):
-            sources = [source for source in find_storages(root, device) if source.device == device]
-        yield from (each for each in sources if id(each.storage) not in WEIGHTS)
+            found = [each for each in find_storages(root, device) if each.device == device]
+            unknown += (each for each in found if id(each.storage) not in WEIGHTS)
+    return unknown

@@ -4,9 +4,7 @@ A kernel reads only the chosen experts, zero-copy, so nothing else crosses the l
 on the device until a replan, since asking for the router's choice would make the host wait.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import islice
 
 import torch
@@ -26,7 +24,7 @@ class StackedExperts:
         self.count = count
         self.expert_bytes = expert_bytes
         self.is_routed = False
-        self._hits = [0.0] * count
+        self.hits = [0.0] * count
         self._by_slice = [0] * count
         with torch.inference_mode(False):
             self._chosen = torch.zeros(2, count, dtype=torch.int64, device=device)
@@ -55,18 +53,13 @@ class StackedExperts:
         # Some devices' grouped GEMMs come again as slices, so these are not added.
         new = list(map(max, by_index, by_group, self._by_slice))
         self._by_slice = [0] * self.count
-        self._hits = [old / 2 + count for old, count in zip(self._hits, new, strict=True)]
-        reads = [
-            hits * size
-            for hits, size in zip(self._by_page(new), self.buffer.page_sizes, strict=True)
-        ]
+        self.hits = [old / 2 + count for old, count in zip(self.hits, new, strict=True)]
+        pages = zip(self.by_page(new), self.buffer.page_sizes, strict=True)
+        reads = [hits * size for hits, size in pages]
         found = (read for read, tier in zip(reads, self.buffer.tiers, strict=True) if tier == FAST)
         return sum(reads), sum(found)
 
-    def page_hits(self) -> list[float]:
-        return self._by_page(self._hits)
-
-    def _by_page(self, hits: list[float]) -> list[float]:
+    def by_page(self, hits: list[float]) -> list[float]:
         sizes = self.buffer.page_sizes
         return experts.page_hits(hits, self.expert_bytes, sizes[0], len(sizes))
 
@@ -75,15 +68,10 @@ class StackedExperts:
         return rows <= _MOST_ROWS_PER_EXPERT * self.count
 
 
-def hottest_pages(stacks: Iterable[StackedExperts], room: int) -> dict[Buffer, list[bool]]:
-    """Layers share the room, so one whose traffic is more even may get less of it."""
-    stacks = list(stacks)
-    chosen = iter(
-        experts.choose(
-            [hits for stack in stacks for hits in stack.page_hits()],
-            [size for stack in stacks for size in stack.buffer.page_sizes],
-            [tier == FAST for stack in stacks for tier in stack.buffer.tiers],
-            room,
-        )
-    )
+def hottest_pages(stacks: Collection[StackedExperts], room: int) -> dict[Buffer, list[bool]]:
+    """Choose the resident pages. Layers share the room, so one with even traffic may get less."""
+    hits = [hits for stack in stacks for hits in stack.by_page(stack.hits)]
+    sizes = [size for stack in stacks for size in stack.buffer.page_sizes]
+    resident = [tier == FAST for stack in stacks for tier in stack.buffer.tiers]
+    chosen = iter(experts.choose(hits, sizes, resident, room))
     return {stack.buffer: list(islice(chosen, len(stack.buffer.tiers))) for stack in stacks}

@@ -1,7 +1,5 @@
 """This module pages weights under `overspill run`, where they stay in the program's own memory."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import weakref
@@ -14,9 +12,8 @@ from overspill.memory import tracing
 from overspill.memory.address_space import Extent
 from overspill.memory.budget import ClientCounters
 from overspill.memory.interposed import InterposedSpace, Span, anything_spills
-from overspill.policy.weights import ownership, packing, placement
+from overspill.policy.weights import layout, packing, placement
 from overspill.policy.weights.cost import CostModel, WeightAccess, WeightPlan
-from overspill.policy.weights.layout import SMALL_WEIGHT, BlockPriority, WeightBlock
 from overspill.policy.weights.order import OrderPredictor
 from overspill.policy.weights.usage import guess_use
 from overspill.torch.backends import Backend
@@ -38,26 +35,21 @@ _COPIES_DROPPED_AT = 7 / 8  # of the host limit
 
 
 class InterposedPager:
-    """There is one for each GPU. The weights get what the program's other memory leaves."""
+    """This pages one GPU's weights, in the memory that the program's other tensors leave."""
 
     def __init__(
-        self,
-        space: InterposedSpace,
-        backend: Backend,
-        host_limit: int | None,
-        on_fit: Callable[[], None],
+        self, space: InterposedSpace, backend: Backend, host_limit: int, on_fit: Callable[[], None]
     ) -> None:
-        """With no `host_limit`, nothing is packed. `on_fit` is called once nothing spills."""
+        """If `host_limit` is 0, nothing is packed. `on_fit` is called once nothing spills."""
         self._on_fit = on_fit
-        self._space, self._backend, self._host_limit = space, backend, host_limit or 0
+        self._space, self._backend, self._host_limit = space, backend, host_limit
         self._writes = LaunchTracker()
         self._copies = PackedCopies(space, backend, self._writes, ClientCounters())
         self._prefetcher = Prefetcher(space, backend, self._copies, self._between_passes)
         self._prefetcher.spills, self._prefetcher.poll = True, self._poll
         self._blocks: dict[int, Span] = {}
-        self._planner = Planner(
-            self._prefetcher, self._blocks, lambda: MACHINE, lambda: True, may_pack=bool(host_limit)
-        )
+        self._planner = Planner(self._prefetcher, self._blocks, lambda: MACHINE)
+        self._planner.may_pack = bool(host_limit)
         self._spans: dict[Weight, Span] = {}
         self._dead: list[Weight] = []
         self._operands: list[Weight] = []
@@ -69,8 +61,8 @@ class InterposedPager:
 
     def register(self, storages: Sequence[WeightStorage]) -> None:
         """Plan for these weights too. With none, this only forgets those that have died."""
-        if (storages or self._dead) and self._prefetcher.is_active():
-            self._prefetcher.locked(self._register, storages)
+        if storages or self._dead:
+            self._prefetcher.if_active(self._register, storages)
 
     def close(self) -> None:
         """Hand every weight back to the launcher's policy."""
@@ -116,15 +108,15 @@ class InterposedPager:
         shares = [self._spans[weight].pages for weight in weights]
         held = {page for block in self._blocks.values() for page in block.pages}
         sizes = {page: page.size for share in shares for page in share if page not in held}
-        for group in ownership.divide(shares, sizes):
+        for group in layout.divide(shares, sizes):
             block, members = next(self._block_numbers), [weights[i] for i in group.weights]
             for weight in members:
                 weight.block = block
             span = self._blocks[block] = self._space.claim(group.pages)
             reads = [(weight.nbytes, accesses[weight]) for weight in members]
-            use = guess_use(WeightBlock(group.priority, used=span.size), reads)
-            if all(weight.nbytes < SMALL_WEIGHT for weight in members):
-                use = replace(use, priority=BlockPriority.SMALL)
+            use = guess_use(layout.WeightBlock(group.priority, used=span.size), reads)
+            if all(weight.nbytes < layout.SMALL_WEIGHT for weight in members):
+                use = replace(use, priority=layout.BlockPriority.SMALL)
             self._planner.guess[block] = use
 
     def _note_death(self, key: int, weight: Weight) -> None:
@@ -167,15 +159,13 @@ class InterposedPager:
             return
         self._space.refresh()
         if self._polled[:2] != (account.allocated_bytes, account.budget_bytes):
-            if self._copies.allocations and (
-                account.spilled_bytes > self._host_limit * _COPIES_DROPPED_AT
-            ):
+            is_host_full = account.spilled_bytes > self._host_limit * _COPIES_DROPPED_AT
+            if is_host_full and self._copies.allocations:
                 self._prefetcher.reschedule(self._planner.drop_copies)
             self._empty_idle_cache()
             now = self._planner.current_plan()
-            excess = (
-                sum(now.fast_bytes.values()) + now.ring_bytes + now.scratch_bytes - self._share()
-            )
+            taken = sum(now.fast_bytes.values()) + now.ring_bytes + now.scratch_bytes
+            excess = taken - self._share()
             if self._blocks and excess > self._space.capacity() * _TOLERANCE:
                 self._prefetcher.reschedule(lambda: self._shed(now, excess))
         self._polled = (account.allocated_bytes, account.budget_bytes, account.moved_pages)
@@ -191,7 +181,7 @@ class InterposedPager:
         self._planner.place(then)
 
     def _empty_idle_cache(self) -> None:
-        """PyTorch empties its allocator's cache when an allocation fails, and here none does."""
+        """Empty PyTorch's allocator cache, as it would itself if allocations could fail here."""
         device = self._backend.device
         weights_fit = placement.total_size(self._planner.guess) <= self._share()
         if weights_fit or device.type != "cuda" or not passes.others_are_idle():
@@ -221,9 +211,8 @@ class InterposedPager:
         now, raw = planner.current_plan(), placement.plan_placement(profile, share, lambda: MACHINE)
         if passes.others_are_idle():
             others = account.spilled_bytes - packing.host_bytes(profile, now)
-            planner.improve(
-                profile, raw, share, int(self._host_limit * _MOST_OF_HOST_LIMIT) - others
-            )
+            host = int(self._host_limit * _MOST_OF_HOST_LIMIT) - others
+            planner.improve(profile, raw, share, host)
             return
         if not now.packed:  # packing drains the GPU, which would spoil another thread's capture
             planner.improve(profile, raw, share, None)
@@ -232,4 +221,4 @@ class InterposedPager:
     def _share(self) -> int:
         account = self._space.account
         others = account.allocated_bytes - account.claimed_bytes
-        return ownership.weights_share(self._space.capacity(), others)
+        return layout.weights_share(self._space.capacity(), others)

@@ -62,20 +62,18 @@ def gemm_overrides(device_type: str) -> Patch:
 
 @functools.cache
 def expert_overrides(device_type: str) -> Patch:
-    """These are a patch of their own, since all indexing passes through one of them."""
+    """Return the overrides that see routing. They are apart, since they slow all indexing."""
     wrappers = {"index.Tensor": _index, "_grouped_mm": _grouped_mm}
     return Patch(partial(_override, wrappers, device_type))
 
 
-def _override(
-    wrappers: Mapping[str, Callable[[Kernel], Kernel]], device_type: str, undo: ExitStack
-) -> None:
+def _override(wrappers: Mapping[str, Callable[..., Kernel]], device: str, undo: ExitStack) -> None:
     def wrap(name: str, original: Kernel) -> Kernel:
         kernel = compat.untraced(wrappers[name](original))
         positions = [operand.position for operand in GEMMS.get(name, ())]
         return trace_events.recorded(name, kernel, positions) if tracing.is_on() else kernel
 
-    override_kernels(wrappers, wrap, device_type.upper(), undo)
+    override_kernels(wrappers, wrap, device.upper(), undo)
 
 
 def _gemm(operands: tuple[GemmOperand, ...], original: Kernel) -> Kernel:

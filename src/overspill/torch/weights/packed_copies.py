@@ -1,9 +1,7 @@
 """This module keeps the losslessly packed copies of weights. Their buffers stay valid too."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ from overspill.torch.packing.form import FORMS, load_codec
 from overspill.torch.packing.scratch import Scratch
 from overspill.torch.storage import bytes_at
 from overspill.torch.weights.weight import Source, Weight
-from overspill.torch.weights.write_tracking import WriteTracker
+from overspill.torch.weights.write_tracking import ANY_TIME, WriteTracker
 
 _WRITES_BEFORE_GIVING_UP = 3  # a merge of adapters is worth packing again for, and training is not
 
@@ -41,32 +39,27 @@ class PackedCopies:
         self._weights: dict[Extent, Weight] = {}
         self._times_written: Counter[int] = Counter()
 
-    def candidates(
-        self, weights: Iterable[Weight], may_copy: Callable[[Weight], bool]
-    ) -> dict[int, list[Weight]]:
+    def candidates(self, weights: list[Weight], volatile: Set[Extent]) -> dict[int, list[Weight]]:
         """Return the weights of each block in which all can be packed."""
         blocks: dict[int, list[Weight]] = {}
+        ruled_out = {b for b, n in self._times_written.items() if n >= _WRITES_BEFORE_GIVING_UP}
         for weight in sorted(weights, key=lambda weight: weight.address):
             blocks.setdefault(weight.block, []).append(weight)
-        return {
-            block: members
-            for block, members in blocks.items()
-            if self._times_written[block] < _WRITES_BEFORE_GIVING_UP
-            and all(weight.read_as in FORMS and may_copy(weight) for weight in members)
-        }
+            is_steady = weight.read_as in FORMS and weight.extent not in volatile
+            if not is_steady or self.writes.last_write(weight) == ANY_TIME:
+                ruled_out.add(weight.block)
+        return {block: members for block, members in blocks.items() if block not in ruled_out}
 
     def size_of(self, block: int, weights: Sequence[Weight]) -> int:
         """Return a block's packed size as it was measured, or else the least that it could be."""
-        least = (FORMS[_dtype(weight)].packed_bytes(weight.nbytes, 0) for weight in weights)
+        least = (FORMS[weight.read_as].packed_bytes(weight.nbytes, 0) for weight in weights)
         return self.sizes.get(block) or round_up(sum(least), GRANULE)
 
     def measure(self, block: int, weights: Sequence[Weight]) -> list[Any]:
         """Learn a block's packed size, and return its weights' surveys."""
-        surveys = [
-            load_codec().survey(self._bytes(weight.extent), FORMS[_dtype(weight)])
-            for weight in weights
-        ]
-        size = sum(round_up(survey.packed_bytes, ALIGNMENT) for survey in surveys)
+        survey = load_codec().survey
+        surveys = [survey(self._bytes(weight.extent), FORMS[weight.read_as]) for weight in weights]
+        size = sum(round_up(each.packed_bytes, ALIGNMENT) for each in surveys)
         self.sizes[block] = round_up(size, GRANULE)
         return surveys
 
@@ -122,14 +115,9 @@ class PackedCopies:
         self._counters.packed_bytes -= read.size
 
     def _bytes(self, extent: Extent) -> torch.Tensor:
-        """It is no view of the weight's own storage, whose address must stay inside PyTorch."""
+        """Return the bytes without viewing the weight's storage, which would expose its address."""
         with torch.inference_mode(False):
             tensor = bytes_at(extent.address, extent.size, self._backend.device)
         if tensor.data_ptr() != extent.address:
             raise RuntimeError("PyTorch copied memory that it was to point at")
         return tensor
-
-
-def _dtype(weight: Weight) -> torch.dtype:
-    assert weight.read_as is not None
-    return weight.read_as

@@ -1,7 +1,5 @@
 """This module pages the weights of a model that was given to `offload` or `load`."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from contextlib import ExitStack
@@ -17,7 +15,7 @@ from overspill.policy.weights import placement
 from overspill.policy.weights.cost import BlockUse, CostModel, Profile, WeightAccess, WeightPlan
 from overspill.policy.weights.order import OrderPredictor
 from overspill.torch.backends import Backend
-from overspill.torch.weights import operators, outside_budget, passes, pointers, write_overrides
+from overspill.torch.weights import operators, outside_budget, pointers, write_overrides
 from overspill.torch.weights.buffers import BackingBuffers
 from overspill.torch.weights.packed_copies import PackedCopies
 from overspill.torch.weights.planner import Planner
@@ -26,16 +24,16 @@ from overspill.torch.weights.registry import WEIGHTS, weights_of
 from overspill.torch.weights.weight import Weight
 from overspill.torch.weights.write_tracking import ANY_TIME, FlagTracker
 
-_open_pagers: weakref.WeakSet[WeightPager] = weakref.WeakSet()
+_open_pagers: weakref.WeakSet["WeightPager"] = weakref.WeakSet()
 
 
-def pagers_of(model: nn.Module) -> list[WeightPager]:
+def pagers_of(model: nn.Module) -> list["WeightPager"]:
     weights = weights_of(model)
     return [pager for pager in list(_open_pagers) if not weights.isdisjoint(pager.weights)]
 
 
 class WeightPager:
-    """It refers to neither the model nor its tensors, and closes when its last weight dies."""
+    """A pager refers to neither the model nor its tensors, and closes with its last weight."""
 
     def __init__(self, space: OwnedSpace, backend: Backend, *, pack: bool) -> None:
         self.space, self.backend = space, backend
@@ -46,11 +44,9 @@ class WeightPager:
         copies = PackedCopies(space, backend, FlagTracker(), space.budget.counters)
         self.prefetcher = Prefetcher(space, backend, copies, self._between_passes)
         self.buffers = BackingBuffers(backend, self.prefetcher.lock, self._close)
-        blocks, may_pack = self.buffers.by_block, pack and backend.can_pack
-        self.planner = Planner(
-            self.prefetcher, blocks, self.machine, self.may_move, may_pack=may_pack
-        )
-        self.weights = self.planner.weights
+        self.planner = Planner(self.prefetcher, self.buffers.by_block, self.machine)
+        self.planner.may_pack &= pack
+        self.weights, self.may_move = self.planner.weights, self.planner.may_move
         self._process = os.getpid()
         self._lost_ring = False
         self._patches, self._overrides = ExitStack(), ExitStack()
@@ -125,10 +121,6 @@ class WeightPager:
             self.prefetcher.invalidate()
             self.space.resize_ring(0)
 
-    def may_move(self) -> bool:
-        """A GPU page is unmapped for a moment, and nothing keeps other threads' launches off it."""
-        return self.backend.device.type == "cpu" or passes.others_are_idle()
-
     def drop_copies(self) -> None:
         """Free the staged and the packed copies, which keep memory from being freed."""
         with self.prefetcher.lock:
@@ -138,10 +130,9 @@ class WeightPager:
 
     def last_pass_bytes(self) -> int:
         """Return the weight bytes that the latest pass read, as far as can be known."""
-        unknown = (
-            u.size for u in self.planner.profile().values() if u.access is WeightAccess.UNKNOWN
-        )
-        return sum(read.size for read in set(self.prefetcher.order.trace)) + sum(unknown)
+        uses = self.planner.profile().values()
+        unknown = sum(use.size for use in uses if use.access is WeightAccess.UNKNOWN)
+        return sum(read.size for read in set(self.prefetcher.order.trace)) + unknown
 
     def _between_passes(self, is_due: bool) -> None:
         planner, counters = self.planner, self.space.budget.counters
@@ -154,12 +145,10 @@ class WeightPager:
             reads, hits = experts.collect()
             counters.expert_reads += reads
             counters.expert_hits += hits
-        profile, host_limit = planner.profile(), self.space.budget.host_limit
+        profile, host = planner.profile(), self.space.budget.host_limit
         try:
             is_new = profile != planner.planned_for
-            if not (
-                is_new and planner.improve(profile, self.plan(profile), self.share, host_limit)
-            ):
+            if not (is_new and planner.improve(profile, self.plan(profile), self.share, host)):
                 planner.follow_router()
         except OverspillError as error:
             warn(f"The weights stay where they are, though a better plan was found: {error}.")
@@ -171,7 +160,7 @@ class WeightPager:
         self.space.set_stray_limit(round_up(max(spilled, default=0), GRANULE) + GRANULE)
 
     def _exposed_weights(self) -> dict[str, int]:
-        """An exposed address costs nothing while all is resident."""
+        """Return the weights whose address was taken. That costs nothing while all is resident."""
         weights = list(self.weights) if self.prefetcher.spills else ()
         exposed = (w for w in weights if self.prefetcher.copies.writes.last_write(w) == ANY_TIME)
         return {f"the weight {weight.name!r}": weight.nbytes for weight in exposed}

@@ -8,6 +8,7 @@ bits, and `torch.compile` and `copy.deepcopy` take them along.
 import itertools
 import sys
 import threading
+import traceback
 from dataclasses import dataclass, field
 from enum import Enum
 from types import FrameType
@@ -57,12 +58,5 @@ def others_are_idle() -> bool:
     """Return whether no other thread is in a forward or a backward pass."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    return not any(_is_in_pass(frame) for frame in frames.values())
-
-
-def _is_in_pass(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if frame.f_code in _STARTS_WORK or frame.f_code.co_name == compat.COMPILED_CALL:
-            return True
-        frame = frame.f_back
-    return False
+    codes = (frame.f_code for top in frames.values() for frame, _ in traceback.walk_stack(top))
+    return not any(code in _STARTS_WORK or code.co_name == compat.COMPILED_CALL for code in codes)

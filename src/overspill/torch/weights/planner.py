@@ -4,8 +4,6 @@ The decisions themselves are the pure functions in `overspill.policy.weights`. A
 since only its passes can show whether the link holds them up.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,25 +16,20 @@ from overspill.policy.weights import packing, placement
 from overspill.policy.weights.cost import BlockUse, CostModel, Profile, WeightPlan
 from overspill.torch.backends import return_freed_memory
 from overspill.torch.packing.form import load_codec, warn_unpacked
+from overspill.torch.weights import passes
 from overspill.torch.weights.experts import StackedExperts, hottest_pages
 from overspill.torch.weights.prefetcher import Prefetcher
 from overspill.torch.weights.weight import Weight
-from overspill.torch.weights.write_tracking import ANY_TIME
 
+Blocks = Mapping[int, Allocation]
 _log = logging.getLogger(__name__)
 
 
 class Planner:
-    """Its methods need the prefetcher's lock."""
+    """A planner keeps the plan of one set of weights. Its methods need the prefetcher's lock."""
 
     def __init__(
-        self,
-        prefetcher: Prefetcher,
-        blocks: Mapping[int, Allocation],
-        machine: Callable[[], CostModel],
-        may_move: Callable[[], bool],
-        *,
-        may_pack: bool,
+        self, prefetcher: Prefetcher, blocks: Blocks, machine: Callable[[], CostModel]
     ) -> None:
         """`blocks` is a live view of each block's backing buffer."""
         self.weights: set[Weight] = set()
@@ -48,13 +41,13 @@ class Planner:
         """If this is true, the next pass should replan whatever the access counts say."""
         self.was_put_off = False
         """If this is true, another thread kept the last plan from being applied."""
-        self.may_pack = may_pack
-        self._prefetcher, self._space, self._copies = (
-            prefetcher,
-            prefetcher.space,
-            prefetcher.copies,
-        )
-        self._blocks, self._machine, self._may_move = blocks, machine, may_move
+        self.may_pack = prefetcher.backend.can_pack
+        self._prefetcher, self._blocks, self._machine = prefetcher, blocks, machine
+        self._space, self._copies = prefetcher.space, prefetcher.copies
+
+    def may_move(self) -> bool:
+        """Return whether pages may be unmapped, which would fault another thread's GPU kernels."""
+        return self._prefetcher.backend.device.type == "cpu" or passes.others_are_idle()
 
     def live_guess(self) -> Profile:
         return {block: use for block, use in self.guess.items() if block in self._blocks}
@@ -64,10 +57,9 @@ class Planner:
         return self._prefetcher.usage.profile(self.live_guess())
 
     def current_plan(self) -> WeightPlan:
-        held = {**self._blocks, **self._copies.allocations}
-        resident = dict.fromkeys(self.guess, 0) | {
-            b: a.size - a.slow_bytes for b, a in held.items()
-        }
+        resident = dict.fromkeys(self.guess, 0)
+        for block, allocation in {**self._blocks, **self._copies.allocations}.items():
+            resident[block] = allocation.size - allocation.slow_bytes
         packed = {block: copy.size for block, copy in self._copies.allocations.items()}
         return WeightPlan(resident, self._space.ring_bytes, packed, self._copies.scratch.size)
 
@@ -79,10 +71,8 @@ class Planner:
         """Free the packed copies of weights that were written or have died."""
         self.is_due = False
         self._copies.retire_stale()
-        if self._copies.stale or self._copies.allocations.keys() - self._blocks.keys():
-            _log.info(
-                "%d packed blocks were written to, and are raw again.", len(self._copies.stale)
-            )
+        if (stale := self._copies.stale) or self._copies.allocations.keys() - self._blocks.keys():
+            _log.info("%d packed blocks were written to, and are raw again.", len(stale))
             self._prefetcher.invalidate()
             self.planned_for = {}
             self._copies.free_stale()
@@ -96,17 +86,15 @@ class Planner:
             self._copies.keep_only(set())
             self._copies.scratch.resize(0)
 
-    def improve(
-        self, profile: Profile, raw: WeightPlan, share: int, host_limit: int | None
-    ) -> bool:
+    def improve(self, profile: Profile, raw: WeightPlan, share: int, host: int | None) -> bool:
         """Switch to the plan `raw`, or to a packed one, if that repays the move.
 
-        Return whether it did. With no `host_limit`, nothing is packed.
+        Return whether it did. With no `host` limit, nothing is packed.
         """
         self.planned_for = profile
         now, machine, then = self.current_plan(), self._machine(), raw
-        if self.may_pack and host_limit is not None:
-            then = self._choose_packing(profile, now, raw, share, host_limit)
+        if self.may_pack and host is not None:
+            then = self._choose_packing(profile, now, raw, share, host)
         if now.scratch_bytes or then.packed:
             is_better = packing.worth_switching(profile, now, then, machine)
         else:
@@ -148,22 +136,18 @@ class Planner:
 
         The plan says how much of the experts is resident, and the router's choices say which.
         """
-        held = {**self._blocks, **self._copies.allocations}
+        raw, copies = dict(self._blocks), self._copies.allocations  # a block may die at any moment
+        served = {block: raw[block] for block in raw if block not in plan.packed} | copies
+        resident: dict[Any, Resident] = {raw[block]: 0 for block in plan.packed if block in raw}
+        resident |= {served[b]: nbytes for b, nbytes in plan.fast_bytes.items() if b in served}
         experts = {b: each for b, each in self.routed_experts().items() if b not in plan.packed}
-        resident: dict[Any, Resident] = {
-            self._blocks[b]: 0 for b in plan.packed if b in self._blocks
-        }
-        for block, fast_bytes in plan.fast_bytes.items():
-            if block in held and (block in self._copies.allocations or block not in plan.packed):
-                resident[held[block]] = fast_bytes
         room = sum(plan.fast_bytes.get(block, 0) for block in experts)
         self._move(resident | hottest_pages(experts.values(), room), plan.ring_bytes)
         _log.info(
             "Weights take %s of fast memory, staging slots %s and scratch %s. %d of %d blocks are "
             "served from packed copies.",
             *map(format_size, (sum(plan.fast_bytes.values()), plan.ring_bytes, plan.scratch_bytes)),
-            len(self._copies.allocations),
-            len(plan.fast_bytes),
+            *(len(copies), len(plan.fast_bytes)),
         )
 
     def follow_router(self) -> None:
@@ -176,10 +160,10 @@ class Planner:
     def _move(self, resident: Mapping[Any, Resident], ring_bytes: int) -> None:
         self._prefetcher.invalidate()
         try:
-            is_done = self._space.place(resident, ring_bytes, self._may_move)
+            is_done = self._space.place(resident, ring_bytes, self.may_move)
         except FastTierFullError:
             return_freed_memory(self._prefetcher.backend.device)
-            is_done = self._space.place(resident, ring_bytes, self._may_move)
+            is_done = self._space.place(resident, ring_bytes, self.may_move)
         self.was_put_off = not is_done
         if self.was_put_off:
             _log.info("The plan is put off until pages can move.")
@@ -224,11 +208,7 @@ class Planner:
         return plan
 
     def _candidates(self) -> dict[int, list[Weight]]:
-        def may_copy(weight: Weight) -> bool:
-            is_steady = weight.extent not in self._prefetcher.pipeline.on_demand
-            return is_steady and self._copies.writes.last_write(weight) != ANY_TIME
-
-        return self._copies.candidates(list(self.weights), may_copy)
+        return self._copies.candidates(list(self.weights), self._prefetcher.pipeline.on_demand)
 
     def _pack(self, plan: WeightPlan) -> None:
         candidates, now = self._candidates(), self._copies.writes.now()

@@ -5,8 +5,6 @@ for all streams. Any other weight is copied at its use, in the order of its read
 shows the kernel what the weight itself would. On the CPU a slot is the weight's own memory.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -20,7 +18,8 @@ from overspill.policy.weights.order import OrderPredictor
 from overspill.policy.weights.usage import AccessTracker
 from overspill.torch import compat
 from overspill.torch.backends import Backend
-from overspill.torch.storage import bytes_at, elements_spanned, span
+from overspill.torch.patches import Kernel
+from overspill.torch.storage import byte_offset, bytes_at, elements_spanned, span
 from overspill.torch.weights import buffers, passes
 from overspill.torch.weights.experts import StackedExperts
 from overspill.torch.weights.packed_copies import PackedCopies
@@ -28,18 +27,14 @@ from overspill.torch.weights.schedule import EMPTY, Step, compile_schedule
 from overspill.torch.weights.weight import Weight
 from overspill.torch.weights.write_tracking import ANY_TIME
 
-Kernel = Callable[..., Any]
+Replan = Callable[[bool], None]
 
 
 class Prefetcher:
     """A prefetcher learns the order in which passes read weights, and serves those reads."""
 
     def __init__(
-        self,
-        space: AddressSpace,
-        backend: Backend,
-        copies: PackedCopies,
-        between_passes: Callable[[bool], None],
+        self, space: AddressSpace, backend: Backend, copies: PackedCopies, between_passes: Replan
     ) -> None:
         """`between_passes` may replan. It is told whether the access counts make that due."""
         self.space, self.backend, self.copies = space, backend, copies
@@ -51,7 +46,7 @@ class Prefetcher:
         self.spills = False
         self.lock = threading.Lock()
         self.poll: Callable[[], None] | None = None
-        """It is called with the lock before each read that is not of a resident weight."""
+        """It is called with the lock before each read, apart from those on the fast path."""
         self.after_unlock: Callable[[], None] | None = None
         """It is called once, when the present operator has returned."""
         self._between_passes = between_passes
@@ -64,19 +59,18 @@ class Prefetcher:
         self._began_at = self._waited_at = -1
         self._rings: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
 
-    def is_active(self) -> bool:
-        """Return whether reads are served now. If not they are zero-copy, which is always right.
+    def if_active(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `action` with the lock, or return None if reads must be zero-copy now.
 
         A captured graph cannot ask whether a weight was written. A kernel may call GEMMs itself,
-        on the CPU from its worker threads too, and those must not wait for the lock.
+        on the CPU from its worker threads too, and those must not wait for the lock. This is no
+        context manager, since one of ours could lose the lock to Ctrl-C.
         """
         holder = self._holder
         if holder and (holder == threading.get_ident() or self.backend.device.type == "cpu"):
-            return False
-        return self.spills and not self.backend.is_capturing()
-
-    def locked(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `action` with the lock. A context manager of ours could lose the lock to Ctrl-C."""
+            return None
+        if not self.spills or self.backend.is_capturing():
+            return None
         with self.lock:
             try:
                 self._holder = threading.get_ident()
@@ -98,16 +92,11 @@ class Prefetcher:
         which it must not if it is nested in a longer pass. A pass that nobody announces, such as a
         backward pass, starts at its first read.
         """
-        if not (self.is_active() and compat.is_eager()):
-            return False
-        current = passes.current_pass()
-        self.locked(self._enter, current, entry)
-        return current.depth == 1
+        return compat.is_eager() and bool(self.if_active(self._begin, entry))
 
     @compat.untraced
     def end_pass(self) -> None:
-        if self.is_active():
-            self.locked(self._leave)
+        self.if_active(self._leave)
 
     def invalidate(self) -> None:
         """End the pass and drop its schedule. Call it with the lock, before a source changes."""
@@ -122,26 +111,27 @@ class Prefetcher:
         Fast path: most GEMMs read all of the predicted weight, and decoding is CPU-bound, so a
         resident one takes no lock. A race there can only spoil a count.
         """
-        trace, steps, tensor = self.order.trace, self._steps, args[position]
-        if len(trace) < len(steps) and tensor.nbytes == weight.nbytes:
-            read, source, is_staged = steps[len(trace)]
-            if read is weight.extent and source.extent is read and not is_staged:
+        trace, steps = self.order.trace, self._steps
+        if (done := len(trace)) < len(steps):
+            read, source, is_staged = steps[done]
+            is_resident = source.extent is read and not is_staged
+            if is_resident and read is weight.extent and args[position].nbytes == weight.nbytes:
                 trace.append(read)
                 self.usage.gemm(weight.block, weight.nbytes, rows)
                 return kernel(*args)
-        if not self.is_active():
-            return kernel(*args)
-        return self.locked(self._serve, weight, rows, kernel, args, position)
+        result = self.if_active(self._serve, weight, rows, kernel, args, position)
+        return kernel(*args) if result is None else result
 
     def lookup(self, weight: Weight, count_bytes: Callable[[], int]) -> None:
         """Note a sparse, zero-copy read, such as an embedding's or that of the chosen experts."""
 
         def note() -> None:
+            if self.poll:  # every GEMM after this may take the fast path
+                self.poll()
             self._follow_pass(weight.address)
             self.usage.lookup(weight.block, count_bytes())
 
-        if self.is_active():
-            self.locked(note)
+        self.if_active(note)
 
     def step_for(self, read: Extent) -> Step:
         return compile_schedule([read], self.copies.sources, self.pipeline.can_stage).steps[0]
@@ -163,13 +153,14 @@ class Prefetcher:
         trace, steps, tensor = self.order.trace, self._steps, args[position]
         size = elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
         is_whole = size == weight.nbytes and not tensor.storage_offset()
-        if is_whole and len(trace) < len(steps) and steps[len(trace)].read is weight.extent:
-            step = steps[len(trace)]
-            trace.append(step.read)
-        elif (unpredicted := self._unpredicted_step(weight, tensor)) is None:
-            return kernel(*args)
+        done = len(trace)  # only once, since the fast path of another thread may add to it
+        if is_whole and done < len(steps) and steps[done].read is weight.extent:
+            step: Step | None = steps[done]
+            trace.append(weight.extent)
         else:
-            step = unpredicted
+            step = self._unpredicted_step(weight, tensor)
+        if step is None:
+            return kernel(*args)
         self.usage.gemm(weight.block, size, rows)
 
         _, source, is_staged = step
@@ -213,7 +204,7 @@ class Prefetcher:
 
     def _unpredicted_step(self, weight: Weight, tensor: torch.Tensor) -> Step | None:
         """Return the step for a slice or a mispredicted read, unless it is outside the weight."""
-        offset, size = int(tensor.storage_offset()) * tensor.itemsize, span(tensor)
+        offset, size = byte_offset(tensor), span(tensor)
         if offset + size > weight.nbytes:
             return None
         read = weight.extent
@@ -222,7 +213,7 @@ class Prefetcher:
         else:
             weight.read_as = tensor.dtype
         done = len(self.order.trace)
-        if not (done < len(self._steps) and self._steps[done].read == read):
+        if done >= len(self._steps) or self._steps[done].read != read:
             self._follow_pass(read)
         self.order.record(read)
         if (experts := self.experts.get(weight.block)) and size <= experts.expert_bytes:
@@ -241,6 +232,10 @@ class Prefetcher:
             if learned is None and current.kind is passes.PassKind.FORWARD:
                 predicted = self.order.guess(read if isinstance(read, Extent) else None)
             self._start_prefetching(predicted or (), learned is not None)
+
+    def _begin(self, entry: Hashable) -> bool:
+        self._enter(current := passes.current_pass(), entry)
+        return current.depth == 1
 
     def _enter(self, current: passes.Pass, entry: Hashable) -> None:
         if current != self._pass:

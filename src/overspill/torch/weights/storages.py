@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -12,14 +12,7 @@ from overspill._base.sizes import MIB
 from overspill.policy.weights.cost import WeightAccess
 from overspill.torch import compat
 from overspill.torch.compat.loading import rewrap, wrapped_tensors
-from overspill.torch.storage import (
-    bytes_of,
-    fills_storage,
-    is_in_shared_memory,
-    is_strided,
-    storage_key,
-    view_on,
-)
+from overspill.torch.storage import bytes_of, fills_storage, is_strided, storage_key, view_on
 
 _CPU_ALIGNMENT = 64
 _LEAST_EXPERT = MIB // 2  # smaller ones share a page with too many others
@@ -36,6 +29,10 @@ class WeightStorage:
     tensors: list[torch.Tensor] = field(default_factory=list)
     access: WeightAccess = WeightAccess.LOOKUP
     """This is a guess from shapes, which the first forward passes correct."""
+
+    @classmethod
+    def for_tensor(cls, owner: nn.Module, tensor: torch.Tensor, device: torch.device) -> Self:
+        return cls(owner, compacted=tensor.device != device and not fills_storage(tensor))
 
     @property
     def device(self) -> torch.device:
@@ -106,11 +103,12 @@ def find_storages(model: nn.Module, device: torch.device) -> list[WeightStorage]
     """Return the storages that can be paged on `device`, in the order of their definition."""
     storages: dict[object, WeightStorage] = {}
     for name, module, tensor in named_leaves(model):
-        if not is_pageable(tensor) or (device.type == "cpu" and is_in_shared_memory(tensor)):
+        stays_on_cpu = device.type == "cpu" and tensor.is_cpu
+        if not is_pageable(tensor) or (stays_on_cpu and tensor.is_shared()):  # with other processes
             continue
-        compacted = needs_compacting(tensor, device)
-        key = ("tensor", id(tensor)) if compacted else storage_key(tensor)
-        storages.setdefault(key, WeightStorage(module, compacted)).add(name, module, tensor)
+        new = WeightStorage.for_tensor(module, tensor, device)
+        key = ("tensor", id(tensor)) if new.compacted else storage_key(tensor)
+        storages.setdefault(key, new).add(name, module, tensor)
     # A view kept as a plain attribute must go on seeing writes to its weight.
     for _, tensor in _attributes(model):
         here = isinstance(tensor, torch.Tensor) and tensor.device == device
@@ -207,10 +205,6 @@ def _leaves(value: Any, visited: set[int]) -> Iterator[tuple[str, torch.Tensor]]
 def _is_state(value: object) -> bool:
     attributes = {} if callable(value) else getattr(value, "__dict__", {})
     return any(isinstance(attribute, torch.Tensor) for attribute in attributes.values())
-
-
-def needs_compacting(tensor: torch.Tensor, device: torch.device) -> bool:
-    return tensor.device != device and not fills_storage(tensor)
 
 
 def _compact_layout(tensor: torch.Tensor) -> torch.Tensor:

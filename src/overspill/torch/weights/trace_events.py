@@ -1,7 +1,5 @@
 """This module records in a trace which weights operators read. It never runs without one."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +15,7 @@ from overspill.memory.native import Event
 from overspill.memory.tracing import RecordType, UseFlags
 from overspill.torch import compat
 from overspill.torch.patches import Kernel
-from overspill.torch.storage import span, storage_key
+from overspill.torch.storage import byte_offset, span, storage_key
 from overspill.torch.weights.registry import WEIGHTS, offloaded
 from overspill.torch.weights.weight import Weight
 
@@ -55,7 +53,7 @@ def recorded(name: str, override: Kernel, positions: Sequence[int]) -> Kernel:
                 tracing.use(*part, start + index * share, share)
         return result
 
-    return compat.untraced(record)
+    return record
 
 
 def copied(paged: Iterable[torch.Tensor], what: RecordType) -> None:
@@ -63,7 +61,7 @@ def copied(paged: Iterable[torch.Tensor], what: RecordType) -> None:
     how = UseFlags.STAGED | (UseFlags.WRITTEN if what is RecordType.SENT else UseFlags.READ)
     for tensor in paged:
         weight = offloaded(tensor)  # asking for its address would lower its copy-on-write flag
-        address = weight.address + _offset(tensor) if weight else tensor.data_ptr()
+        address = weight.address + byte_offset(tensor) if weight else tensor.data_ptr()
         tracing.record(Event(what, address, tensor.nbytes, tracing.ALL_SPILLED_BYTES))
         tracing.use(address, tensor.nbytes, how)
 
@@ -71,7 +69,7 @@ def copied(paged: Iterable[torch.Tensor], what: RecordType) -> None:
 def _gemm(weight: Weight, tensor: torch.Tensor, args: Sequence[Any]) -> Iterator[_Read]:
     _, prefetcher = WEIGHTS[storage_key(tensor)]
     buffer, offset, _ = weight.extent
-    step = prefetcher.step_for(Extent(buffer, offset + _offset(tensor), span(tensor)))
+    step = prefetcher.step_for(Extent(buffer, offset + byte_offset(tensor), span(tensor)))
     how = UseFlags.STAGED if step.is_staged and prefetcher.spills else UseFlags.READ
     yield step.source.extent.address, step.source.extent.size, how
 
@@ -104,7 +102,7 @@ _SPARSE_READS: dict[str, tuple[Sequence[int], Reads]] = {
 
 def _rows(weight: Weight, tensor: torch.Tensor, rows: Iterable[int]) -> Iterator[_Read]:
     """The rows that start in one granule count as lying together."""
-    start, size = weight.address + _offset(tensor), tensor.nbytes // len(tensor)
+    start, size = weight.address + byte_offset(tensor), tensor.nbytes // len(tensor)
     granules: dict[int, list[int]] = {}
     for row in sorted({row % len(tensor) for row in rows}):
         address = start + row * tensor.stride(0) * tensor.itemsize
@@ -117,10 +115,6 @@ def _weight_among(tensors: Sequence[torch.Tensor]) -> tuple[Weight | None, torch
     """A GEMM with no rows, as for an expert that nothing chose, reads nothing."""
     for tensor in tensors if all(tensor.numel() for tensor in tensors) else ():
         weight = WEIGHTS.get(storage_key(tensor), (None,))[0]
-        if weight and _offset(tensor) + span(tensor) <= weight.nbytes:
+        if weight and byte_offset(tensor) + span(tensor) <= weight.nbytes:
             return weight, tensor
     return None, tensors[0]
-
-
-def _offset(tensor: torch.Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.itemsize

@@ -1,7 +1,5 @@
 """This module describes a paged weight, and where an operator gets its bytes from."""
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
@@ -31,8 +29,8 @@ class Weight:
     """This is its module, unless Overspill itself has taken it out of that."""
     written_at: int = 0
     """An operator last wrote to it at this time, by the clock of `FlagTracker`."""
-    read_as: torch.dtype | None = None
-    """A GEMM last read all of it with this dtype."""
+    read_as: torch.dtype = torch.uint8
+    """A GEMM last read all of it with this dtype, if any has."""
     address: int = field(init=False)
     nbytes: int = field(init=False)
 

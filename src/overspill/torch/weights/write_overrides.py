@@ -4,18 +4,17 @@ Anything that is not overridden here still works. It leaves the weight's copy-on
 so that the weight is no longer prefetched or packed.
 """
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from overspill.torch import compat
-from overspill.torch.patches import Patch, override_kernels
+from overspill.torch.patches import Kernel, Patch, override_kernels
 from overspill.torch.weights.registry import WEIGHTS, offloaded
+from overspill.torch.weights.weight import Weight
 from overspill.torch.weights.write_tracking import FlagTracker
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
@@ -36,23 +35,6 @@ def overrides_on(device_type: str) -> Patch:
     return Patch(functools.partial(_override_kernels, device_type))
 
 
-@contextmanager
-def _writing(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Declare that the block writes to the tensors, and keeps no pointer into them."""
-    weights = [
-        (weight, tensor, compat.is_clean(tensor))
-        for tensor in tensors
-        if (weight := offloaded(tensor))
-    ]
-    try:
-        yield
-    finally:
-        for weight, tensor, was_private in weights:
-            # A graph that captures the write keeps the pointer.
-            is_private = was_private and not (tensor.is_cuda and compat.is_capturing())
-            FlagTracker.note_write(weight, tensor, kept_no_pointer=is_private)
-
-
 def _override_kernels(device_type: str, undo: ExitStack) -> None:
     lists = (
         name if overload == "default" else f"{name}.{overload}"
@@ -64,40 +46,36 @@ def _override_kernels(device_type: str, undo: ExitStack) -> None:
     override_kernels(["copy_"], _tracked, "ADInplaceOrView", undo)
 
 
-def _tracked(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _tracked(name: str, original: Kernel) -> Kernel:
+    """Wrap a kernel that writes to its first argument, and keeps no pointer into it."""
     takes_tensor = name == "copy_" or name.endswith("_.Tensor")
-
-    def run(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not takes_tensor or isinstance(args[1], torch.Tensor | list):
-            return original(keys, *args, **kwargs)
-        return _with_number(name, original, keys, args, kwargs)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         written = args[0] if isinstance(args[0], list) else args[:1]
-        weights = [tensor for tensor in written if _is_weight(tensor)]
-        if not weights:
-            return run(keys, args, kwargs)
-        with _writing(weights):
-            return run(keys, args, kwargs)
+        weights = [(w, view, compat.is_clean(view)) for view in written if (w := _weight_in(view))]
+        try:
+            if not takes_tensor or isinstance(args[1], torch.Tensor | list):
+                return original(keys, *args, **kwargs)
+            return _with_number(name, functools.partial(original, keys), args, kwargs)
+        finally:
+            for weight, view, was_private in weights:
+                # A graph that captures the write keeps the pointer.
+                is_private = was_private and not (view.is_cuda and compat.is_capturing())
+                FlagTracker.note_write(weight, view, kept_no_pointer=is_private)
 
     return kernel
 
 
-def _is_weight(tensor: torch.Tensor) -> bool:
+def _weight_in(tensor: torch.Tensor) -> Weight | None:
     try:
-        return id(tensor.untyped_storage()) in WEIGHTS
+        storage = tensor.untyped_storage()
     except (NotImplementedError, RuntimeError):  # a sparse tensor has no storage
-        return False
+        return None
+    return offloaded(storage) if id(storage) in WEIGHTS else None
 
 
-def _with_number(
-    name: str,
-    original: Callable[..., Any],
-    keys: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """PyTorch hands a Python kernel a number where its own kernels take a wrapped one."""
+def _with_number(name: str, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a kernel that takes a number wrapped in a tensor, which PyTorch has unwrapped for us."""
     tensor, number, *rest = args
     operator = name.partition("_.")[0]
     with compat.without_torch_function():
@@ -105,4 +83,4 @@ def _with_number(
             return getattr(torch, operator)(tensor, number, **kwargs, out=tensor)
         exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
         value = torch.tensor(number, dtype=exact, device="cpu")
-    return original(keys, tensor, value, *rest, **kwargs)
+    return kernel(tensor, value, *rest, **kwargs)

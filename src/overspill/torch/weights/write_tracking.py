@@ -1,9 +1,10 @@
-"""A write tracker knows when each weight was last written, which proves a copy current."""
+"""A write tracker knows when each weight was last written, which proves a copy current.
 
-from __future__ import annotations
+A write gets its time once it has been queued on a stream. So a copy is current if it was made after
+all the work that was queued at some `now`, and the weight's `last_write` is no later than that.
+"""
 
 import itertools
-from typing import Protocol
 
 import torch
 
@@ -16,22 +17,6 @@ ANY_TIME = (1 << 64) - 1
 """This is the time of the last write to a weight that could be written unseen."""
 
 _clock = itertools.count(1)
-
-
-class WriteTracker(Protocol):
-    """A write gets its time once it has been queued on a stream.
-
-    So a copy is current if it was made after all the work that was queued at some `now`, and the
-    weight's `last_write` is no later than that.
-    """
-
-    def now(self) -> int: ...
-
-    def last_write(self, weight: Weight, view: torch.Tensor | None = None) -> int:
-        """Any view of the weight that the caller has at hand makes this faster."""
-
-    def was_quiet(self) -> bool:
-        """Return whether nothing that could have written every weight ran since the last call."""
 
 
 class FlagTracker:
@@ -47,6 +32,7 @@ class FlagTracker:
         return next(_clock)
 
     def last_write(self, weight: Weight, view: torch.Tensor | None = None) -> int:
+        """Any view of the weight that the caller has at hand makes this faster."""
         if view is None:
             if (storage := weight.storage()) is None:
                 return ANY_TIME
@@ -89,5 +75,9 @@ class LaunchTracker:
         return int(self._interposer.ovs_run_last_write(weight.address, weight.nbytes))
 
     def was_quiet(self) -> bool:
+        """Return whether nothing that could have written every weight ran since the last call."""
         asked_at, self._asked_at = self._asked_at, self.now()
         return bool(self._interposer.ovs_run_last_unknown_write() <= asked_at)
+
+
+WriteTracker = FlagTracker | LaunchTracker
