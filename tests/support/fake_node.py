@@ -4,11 +4,12 @@ import contextlib
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import grpc
 
-from overspill.daemon.kubernetes.api import message_types, v1, v1beta1
+from overspill.daemon.kubernetes.plugin import message_types
 from tests.support.daemon_on_the_fake import uuid_of
 from tests.support.daemons import HERE, Machine, Tenant
 from tests.support.driver_api import eventually
@@ -44,7 +45,7 @@ class Kubelet:
         ):
             request, response = message_types(service, method)
             handler = grpc.unary_unary_rpc_method_handler(
-                answer, request.FromString, response.SerializeToString
+                partial(answer, response), request.FromString, response.SerializeToString
             )
             handlers = grpc.method_handlers_generic_handler(service, {method: handler})
             self._server.add_generic_rpc_handlers([handlers])
@@ -55,17 +56,17 @@ class Kubelet:
     def stop(self):
         self._server.stop(None).wait()
 
-    def _register(self, request, _):
+    def _register(self, response, request, _):
         self.registrations.append(request)
-        return v1beta1.Empty()
+        return response()
 
-    def _list(self, *_):
+    def _list(self, response, *_):
         def container(held):
             theirs = {"resource_name": "example.com/other", "device_ids": ["other"]}
             ours = [{"resource_name": RESOURCE, "device_ids": [unit]} for unit in held]
             return {"name": "main", "devices": [theirs, *ours]}
 
-        return v1.ListPodResourcesResponse(
+        return response(
             pod_resources=[
                 {"namespace": "team", "name": name, "containers": [container(held)]}
                 for name, held in dict(self.pods).items()

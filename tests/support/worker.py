@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 from overspill.memory.space import OwnedSpace
-from overspill.quota.lease import QuotaLease
+from overspill.quota.tenancy import TenantOptions
 from tests.support.driver_api import MIB, Cuda
 
 ARRAY, STAMPED = 4 * MIB, 64
@@ -97,7 +97,7 @@ class OnTheDriver(Worker):
 class OnTheCpu(Worker):
     def __init__(self):
         super().__init__()
-        self.lease = QuotaLease.inherited()
+        self.lease = TenantOptions().open_lease("cpu")
 
     def hold(self, mebibytes):
         self.space = OwnedSpace.on_cpu(Path.cwd(), self.lease.begin(1 << 40, mebibytes * MIB))

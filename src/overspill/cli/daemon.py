@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from overspill._base.errors import ArgumentError, UnsupportedError
+from overspill._base.errors import ArgumentError
+from overspill._base.optional import require
 from overspill._base.sizes import format_size
 from overspill.cli.paths import Socket, expanded
 from overspill.cli.terminal import say, stream
@@ -19,9 +20,16 @@ from overspill.cli.terminal import say, stream
 _POOL_HELP = "The most that tenants' pages take of each GPU, or of RAM if no GPU is served."
 _DEVICE_HELP = "Serve only this: an index, a UUID or cpu. It can be repeated."
 _METRICS_HELP = "Where Prometheus finds it, or off."
+_UNIT_HELP = "Print a systemd unit for this installation, and end."
+_PLUGIN_HELP = "Be a device plugin, so that pods can ask for overspill.dev/gpu-memory."
+_KUBELET_HELP = "Where device-plugins and pod-resources are."
+_STATE_HELP = "For what pods mount. It must outlast the daemon."
+_CDI_HELP = "Set pods up through CDI specs, written here."
+_FEATURE_HELP = "Node Feature Discovery's features.d."
 _CONFIG = "/etc/overspill/daemon.toml"
 _KUBELET_DIR, _STATE_DIR = Path("/var/lib/kubelet"), Path("/var/lib/overspill")
-_KUBERNETES = "On a Kubernetes node"
+_PANEL = "On a Kubernetes node"
+_KUBERNETES = typer.Option("--kubernetes", help=_PLUGIN_HELP, rich_help_panel=_PANEL)
 
 
 class _StderrHandler(logging.Handler):
@@ -30,14 +38,9 @@ class _StderrHandler(logging.Handler):
             say(f"overspill: {record.getMessage()}")
 
 
-def _option(metavar: str, meaning: str, default: object, panel: str | None = None) -> Any:
-    return typer.Option(
-        metavar=metavar, help=meaning, show_default=str(default), rich_help_panel=panel
-    )
-
-
-def _folder_option(meaning: str, default: object) -> Any:
-    return _option("DIR", meaning, default, _KUBERNETES)
+def _option(metavar: str, meaning: str, default: object) -> Any:
+    panel, shown = _PANEL if metavar == "DIR" else None, str(default)
+    return typer.Option(metavar=metavar, help=meaning, show_default=shown, rich_help_panel=panel)
 
 
 def daemon(
@@ -47,29 +50,12 @@ def daemon(
     policy: Annotated[str | None, _option("NAME", "lend, strict or lru.", "lend")] = None,
     config: Annotated[Path | None, _option("FILE", "Settings, in TOML.", _CONFIG)] = None,
     metrics: Annotated[str | None, _option("[HOST:]PORT", _METRICS_HELP, "127.0.0.1:9477")] = None,
-    unit: Annotated[
-        bool, typer.Option("--unit", help="Print a systemd unit for this installation, and end.")
-    ] = False,
-    kubernetes: Annotated[
-        bool,
-        typer.Option(
-            "--kubernetes",
-            help="Be a device plugin, so that pods can ask for overspill.dev/gpu-memory.",
-            rich_help_panel=_KUBERNETES,
-        ),
-    ] = False,
-    kubelet_dir: Annotated[
-        Path | None, _folder_option("Where device-plugins and pod-resources are.", _KUBELET_DIR)
-    ] = None,
-    state_dir: Annotated[
-        Path | None, _folder_option("For what pods mount. It must outlast the daemon.", _STATE_DIR)
-    ] = None,
-    cdi_dir: Annotated[
-        Path | None, _folder_option("Set pods up through CDI specs, written here.", "no CDI")
-    ] = None,
-    feature_dir: Annotated[
-        Path | None, _folder_option("Node Feature Discovery's features.d.", "no labels")
-    ] = None,
+    unit: Annotated[bool, typer.Option("--unit", help=_UNIT_HELP)] = False,
+    kubernetes: Annotated[bool, _KUBERNETES] = False,
+    kubelet_dir: Annotated[Path | None, _option("DIR", _KUBELET_HELP, _KUBELET_DIR)] = None,
+    state_dir: Annotated[Path | None, _option("DIR", _STATE_HELP, _STATE_DIR)] = None,
+    cdi_dir: Annotated[Path | None, _option("DIR", _CDI_HELP, "no CDI")] = None,
+    feature_dir: Annotated[Path | None, _option("DIR", _FEATURE_HELP, "no labels")] = None,
 ) -> None:
     """Share this machine's GPUs among jobs, under quotas."""
     from overspill.daemon import devices
@@ -82,14 +68,13 @@ def daemon(
     if any(folders) and not kubernetes:
         raise ArgumentError("A device plugin's folders need --kubernetes. Add it, or drop them.")
     if kubernetes:
-        _require_grpc()
+        require("grpc", "google", "google.protobuf", extra="kubernetes")
     if unit:
         template = importlib.resources.files("overspill.daemon") / "overspill.service"
         python = json.dumps(sys.executable, ensure_ascii=False).replace("%", "%%")
         stream(template.read_text().format(python=python))
         return
-    log = logging.getLogger("overspill.daemon")
-    log.handlers = [_StderrHandler()]
+    logging.getLogger("overspill.daemon").handlers = [_StderrHandler()]
     logging.getLogger("overspill.daemon.kubernetes").setLevel(logging.INFO)
     settings = read_config(config and expanded(config), pool=pool, policy=policy)
     path = socket_paths(socket)[-1]
@@ -108,15 +93,4 @@ def daemon(
             from overspill.daemon.metrics import serve_metrics
 
             ready += f"; {serve_metrics(metrics, service.status)}"
-        service.run(listener, lambda: log.warning(ready), plugin.run(service) if plugin else None)
-
-
-def _require_grpc() -> None:
-    try:
-        for module in ("grpc", "google.protobuf"):
-            importlib.import_module(module)
-    except ImportError:
-        raise UnsupportedError(
-            "--kubernetes needs grpcio and protobuf. In Overspill's checkout, run: "
-            'pip install ".[kubernetes]"'
-        ) from None
+        service.run(listener, ready, plugin.run(service) if plugin else None)

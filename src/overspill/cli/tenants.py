@@ -15,6 +15,7 @@ from rich.text import Text
 
 from overspill._base.errors import OverspillError
 from overspill._base.sizes import format_size, parse_size
+from overspill.cli.common import Json
 from overspill.cli.paths import Socket
 from overspill.cli.terminal import escape_controls, stream
 from overspill.quota import messages
@@ -23,14 +24,12 @@ from overspill.quota.client import DaemonClient
 _WIDTH_OF_A_PIPE = 1000
 _COLOURS = {"running": "green", "waiting": "yellow", "stuck": "red", "thrashing": "red"}
 _SIZES = ("quota", "resident", "spilled", "borrowed")
-
+_INTERVAL = typer.Option(metavar="SECONDS", min=0.1, max=3600, help="The time between updates.")
+_SIZE = typer.Argument(metavar="SIZE", help="8GiB, or 25% of the pool.")
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As overspill status shows it.")]
 
 
-def status(
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    socket: Socket = None,
-) -> None:
+def status(as_json: Json = False, socket: Socket = None) -> None:
     """Show the daemon's pools and tenants."""
     if as_json:
         stream(json.dumps(_status(socket), indent=2) + "\n")
@@ -38,13 +37,8 @@ def status(
         _console().print(_render(_status(socket)))
 
 
-def top(
-    interval: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0.1, max=3600, help="Between two looks.")
-    ] = 1.0,
-    socket: Socket = None,
-) -> None:
-    """Watch the tenants, the largest first, until Ctrl-C. Without a terminal it looks once."""
+def top(interval: Annotated[float, _INTERVAL] = 1.0, socket: Socket = None) -> None:
+    """Watch the tenants, the largest first, until Ctrl-C. Without a terminal it prints once."""
     console, first = _console(), _render(_status(socket), is_live=True)
     if not console.is_terminal:
         console.print(first)
@@ -53,10 +47,10 @@ def top(
     with contextlib.suppress(KeyboardInterrupt), screen:
         while True:
             screen.refresh()
-            time.sleep(interval if interval > 0 else 1)  # NaN passes the option's range
+            time.sleep(interval if interval > 0 else 1)  # NaN passes the option's range.
             try:
                 screen.update(_render(_status(socket), is_live=True))
-            except OverspillError as error:  # the daemon may come back
+            except OverspillError as error:  # The daemon may come back.
                 screen.update(Text(escape_controls(str(error))))
 
 
@@ -70,11 +64,7 @@ def resume(name: Name, socket: Socket = None) -> None:
     _change(messages.ResumeRequest(name), socket)
 
 
-def resize(
-    name: Name,
-    size: Annotated[str, typer.Argument(metavar="SIZE", help="8GiB, or 25% of the pool.")],
-    socket: Socket = None,
-) -> None:
+def resize(name: Name, size: Annotated[str, _SIZE], socket: Socket = None) -> None:
     """Change a tenant's quota while it runs."""
     parse_size(size, name="quota")
     _change(messages.ResizeRequest(name, size), socket)

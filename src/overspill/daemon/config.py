@@ -1,11 +1,10 @@
 """This module reads the daemon's settings, and names the line of any mistake."""
 
-import contextlib
 import difflib
 import pwd
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,23 +56,17 @@ def read_config(path: Path | None, **overrides: str | None) -> DaemonConfig:
     for key, value in _parse(path, text).items():
         line = _line_of(text, key)
         locations[key] = f"{path}, line {line}: "
-        with _located(path, line):
+        try:
             settings[key] = _check(key, value)
-        for user, size in value.items() if key == "user_caps" else ():
-            with _located(path, _line_of(text, user, after=line)):
+            for user, size in value.items() if key == "user_caps" else ():
+                line = _line_of(text, user, after=line)
                 settings[key] |= {_user_id(user): check_size(size, "cap")}
+        except ArgumentError as error:
+            raise ArgumentError(f"{path}, line {line}: {error}") from None
     for key, value in overrides.items():
         if value is not None:
             settings[key], locations[key] = _check(key, value), ""
     return DaemonConfig(**settings, locations=locations)
-
-
-@contextlib.contextmanager
-def _located(path: Path, line: int) -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise ArgumentError(f"{path}, line {line}: {error}") from None
 
 
 def _read(path: Path) -> str:
@@ -83,7 +76,7 @@ def _read(path: Path) -> str:
     except OSError as error:
         raise ArgumentError(f"Cannot read {path}: {error.strerror}. Check its path.") from None
     if len(data) > _LARGEST_FILE:
-        raise ArgumentError(f"{path} is over 256 KiB, so it is hardly the daemon's settings.")
+        raise ArgumentError(f"{path} is over 256 KiB, too large for settings. Check its path.")
     return clean_pasted(decode(data))
 
 

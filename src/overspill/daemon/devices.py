@@ -15,7 +15,7 @@ from overspill.daemon.config import DaemonConfig
 from overspill.machine import coherency, live
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.pcie import link_of
-from overspill.policy.quotas.pool import QuotaPool
+from overspill.policy.quotas.division import QuotaPool
 from overspill.policy.quotas.time_slices import Bandwidths
 from overspill.policy.weights.cost import CostModel
 from overspill.quota.protocol import CPU
@@ -108,7 +108,7 @@ def _pool_size(device: ServedDevice, config: DaemonConfig) -> int:
     if not 0 < size <= device.total:
         raise config.error_in(
             "pool",
-            f"A pool of {format_size(size)} cannot be had on {device.label}. Give more than "
+            f"A pool of {format_size(size)} is not possible on {device.label}. Give more than "
             f"nothing and at most its {format_size(device.total)}, or a percentage.",
         )
     cap = parse_size(config.user_cap or size, name="cap", whole=size)

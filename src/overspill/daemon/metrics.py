@@ -17,7 +17,7 @@ _OF_DEVICES = {
     "capacity_bytes": "What tenants' pages may take, given what else is on the card.",
     "reserved_bytes": "What is guaranteed to tenants.",
     "resident_bytes": "What tenants have resident.",
-    "other_bytes": "Contexts, and programs that are no tenants.",
+    "other_bytes": "Contexts, and programs that are not tenants.",
 }
 _OF_TENANTS = {
     "quota_bytes": "What is guaranteed.",
@@ -26,7 +26,7 @@ _OF_TENANTS = {
     "spilled_bytes": "What is in the slow tier.",
     "borrowed_bytes": "What is resident beyond the quota.",
     "pinned_bytes": "Host RAM, with the pages that would repay its loan.",
-    "is_thrashing": "Whether it spends much of its time moving pages to and fro.",
+    "is_thrashing": "Whether it spends much of its time moving pages in and out.",
 }
 _COUNTERS = {
     "traffic_bytes": "Moved and staged over the link.",

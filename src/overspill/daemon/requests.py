@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import logging
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -51,7 +52,9 @@ class RequestHandler:
             case messages.UsageReport(usage, pids, has_started, is_silent):
                 row = self._rows[caller]
                 row.pids, row.tenant.has_started = pids[:MOST_PIDS], has_started
-                row.tenant.record(usage, row.device.speeds, now, is_silent=is_silent)
+                row.tenant.record(usage, row.device.speeds, now)
+                if is_silent:  # One silent process makes its whole tenant stuck.
+                    row.tenant.heard_at = -math.inf
             case messages.JoinRequest(name):
                 if name is not None and check_name(name) in self._names():
                     raise ArgumentError(f"The name {name!r} is taken. Choose another, or none.")

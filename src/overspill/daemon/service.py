@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import logging
 import os
 import resource
 import signal
@@ -11,7 +12,7 @@ import stat
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -37,12 +38,9 @@ def listening_at(path: Path) -> Iterator[socket.socket]:
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
             stack.callback(os.close, lock := os.open(f"{path}.lock", flags, 0o600))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _remove_stale(path)
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(bytes(path))
+            _require_unused(path)
+            listener = stack.enter_context(open_listener(path, socket.SOCK_STREAM))
             stack.callback(path.unlink, missing_ok=True)
-            path.chmod(0o666)
-            listener.listen(socket.SOMAXCONN)
         except BlockingIOError:
             raise OverspillError(
                 f"A daemon is running at {path} already. Stop it, or give another --socket."
@@ -55,17 +53,22 @@ def listening_at(path: Path) -> Iterator[socket.socket]:
         yield listener
 
 
-def _remove_stale(path: Path) -> None:
-    if not os.path.lexists(path):
-        return
-    if not stat.S_ISSOCK(path.lstat().st_mode):
-        raise OSError("something that is no socket is there")
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        with contextlib.suppress(ConnectionRefusedError):
+def open_listener(path: Path, kind: int) -> socket.socket:
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX, kind)
+    listener.bind(bytes(path))
+    path.chmod(0o666)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def _require_unused(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+        if not stat.S_ISSOCK(path.lstat().st_mode):
+            raise OSError("the file there is not a socket")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
             probe.connect(bytes(path))
-            raise BlockingIOError
-    path.unlink()
+        raise BlockingIOError
 
 
 class DaemonService:
@@ -74,18 +77,13 @@ class DaemonService:
         self.connections: Counter[int] = Counter()  # This counts each user's.
         self._is_due, self._rests_until = False, 0.0
 
-    def run(
-        self,
-        listener: socket.socket,
-        on_ready: Callable[[], None],
-        plugin: Coroutine[None, None, object] | None = None,
-    ) -> None:
-        """Serve until SIGINT or SIGTERM, or until the plugin fails."""
+    def run(self, listener: socket.socket, greeting: str, plugin: Awaitable[None] | None) -> None:
+        """Log `greeting`, and serve until SIGINT or SIGTERM, or until the plugin fails."""
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         loop = self.loop
-        life = loop.create_task(plugin or asyncio.Event().wait())
+        life = asyncio.ensure_future(plugin or loop.create_future(), loop=loop)
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, life.cancel)
         server = loop.create_unix_server(lambda: _SocketCaller(self), sock=listener, backlog=4096)
@@ -93,7 +91,7 @@ class DaemonService:
         for device in self.handler.devices:
             threading.Thread(target=self._sample_card, args=(device,), daemon=True).start()
         loop.call_soon(self._tick)
-        on_ready()
+        logging.getLogger(__name__).warning(greeting)
         with contextlib.suppress(asyncio.CancelledError):
             loop.run_until_complete(life)
 

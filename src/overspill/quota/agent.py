@@ -11,9 +11,8 @@ import struct
 import time
 from functools import partial
 
+from overspill.policy.quotas.grants import STUCK_SECONDS, GroupMember, ProcessGroup
 from overspill.policy.quotas.lease import QuotaUsage
-from overspill.policy.quotas.per_process import GroupMember, ProcessGroup
-from overspill.policy.quotas.tenant import STUCK_SECONDS
 from overspill.quota import messages
 from overspill.quota.client import peer_of
 from overspill.quota.lease import GRANT, NONBLOCKING, USAGE
@@ -90,10 +89,8 @@ class LeaseServer:
     def _read(self, connection: socket.socket) -> None:
         try:
             while member := self.processes.get(connection):
-                usage = QuotaUsage._make(
-                    USAGE.unpack(connection.recv(USAGE.size, socket.MSG_DONTWAIT))
-                )
-                self.group.record(member, usage, time.monotonic())
+                figures = USAGE.unpack(connection.recv(USAGE.size, socket.MSG_DONTWAIT))
+                self.group.record(member, QuotaUsage(*figures), time.monotonic())
         except BlockingIOError:
             pass
         except (OSError, struct.error):

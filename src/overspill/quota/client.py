@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self, TypeVar
 
-from overspill._base.errors import ArgumentError, OverspillError
+from overspill._base.errors import ArgumentError, OverspillError, warn
 from overspill.memory import spill
 from overspill.quota import messages
 from overspill.quota.protocol import LONGEST_REPLY, LONGEST_REQUEST
 
 Expected = TypeVar("Expected")
+SocketPath = str | os.PathLike[str] | None
 
 LONGEST_PATH = 107
 
@@ -34,7 +35,7 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
     return pid, user
 
 
-def socket_paths(given: str | os.PathLike[str] | None) -> list[Path]:
+def socket_paths(given: SocketPath) -> list[Path]:
     """Return where a daemon may listen, the machine's own first. A new daemon takes the last."""
     if chosen := given or os.environ.get("OVERSPILL_SOCKET"):
         path = Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
@@ -53,7 +54,8 @@ def socket_paths(given: str | os.PathLike[str] | None) -> list[Path]:
 
 
 class DaemonClient:
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, path: SocketPath = None, note: Callable[[str], None] = warn) -> None:
+        self._note, self._is_queued = note, False
         self._connect(socket_paths(path))
 
     def __enter__(self) -> Self:
@@ -62,41 +64,29 @@ class DaemonClient:
     def __exit__(self, *_: object) -> None:
         self.connection.close()
 
-    def ask(
-        self,
-        request: messages.Request,
-        expected: type[Expected],
-        on_queued: Callable[[str], None] = lambda _: None,
-    ) -> Expected:
+    def ask(self, request: messages.Request, expected: type[Expected]) -> Expected:
         self.send(request)
         while isinstance(reply := self.receive(), messages.QueuedReply):
-            on_queued(reply.message)
+            if isinstance(request, messages.JoinRequest):
+                if not self._is_queued:
+                    self._note(f"{reply.message} Waiting.")
+                self._is_queued = True
+                self.connection.settimeout(None)
         if not isinstance(reply, expected):
             raise messages.ProtocolError(f"The daemon at {self.path} gave an unexpected answer.")
         return reply
 
-    def join(
-        self, request: messages.JoinRequest, note: Callable[[str], None]
-    ) -> messages.AdmittedReply:
+    def join(self, request: messages.JoinRequest) -> messages.AdmittedReply:
         """Wait to be admitted. Once queued, a request also waits for a restarted daemon."""
-        is_queued = False
-
-        def on_queued(reason: str) -> None:
-            nonlocal is_queued
-            if not is_queued:
-                note(f"{reason} Waiting.")
-            is_queued = True
-            self.connection.settimeout(None)
-
         while True:
             try:
-                if is_queued:
+                if self._is_queued:
                     self.connection.close()
                     time.sleep(_RETRY_SECONDS)
                     self._connect([self.path])
-                return self.ask(request, messages.AdmittedReply, on_queued)
+                return self.ask(request, messages.AdmittedReply)
             except NoDaemonError:
-                if not is_queued:
+                if not self._is_queued:
                     raise
 
     def send(self, request: messages.Request) -> None:

@@ -29,10 +29,7 @@ class SpawnedHelper(subprocess.Popen[bytes]):
     """A SpawnedHelper is a new Python with our import path and without the interposer."""
 
     def __init__(self, function: str, fds: list[int], *arguments: object) -> None:
-        path = [
-            *(entry for entry in sys.path if entry),
-            str(Path(str(package.__file__)).parents[1]),
-        ]
+        path = [*filter(None, sys.path), Path(str(package.__file__)).parents[1]]
         call = json.dumps([path, function, [fds, *arguments]], default=str)
         super().__init__(
             [sys.executable, "-P", "-c", _BOOTSTRAP, call],

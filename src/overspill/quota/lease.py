@@ -12,7 +12,6 @@ import socket
 import struct
 import threading
 import time
-import weakref
 from collections.abc import Callable
 
 from overspill._base.errors import OverspillError, warn
@@ -23,24 +22,12 @@ from overspill.policy.quotas.lease import Grant, QuotaUsage
 from overspill.quota.protocol import HEARTBEAT_SECONDS
 
 USAGE, GRANT = (struct.Struct(f"{len(kind._fields)}Q") for kind in (QuotaUsage, Grant))
-CPU_AGENT = "_OVERSPILL_CPU_AGENT"
 NONBLOCKING = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
 _TICK_SECONDS, _TIMEOUT_SECONDS, _FIRST_TIMEOUT_SECONDS = 0.05, 3.0, 30.0
 _BUSY_SHARE_OF_A_CORE = 0.2
 _LARGEST_SPILL_FILE = 1 << 50
 _LARGEST_BATCH = 128 * MIB
-
-_connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    """Close every lease's socket in a forked child, or the tenant would outlive its process."""
-    for connection in _connections:
-        connection.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
 
 
 class QuotaLease:
@@ -65,15 +52,9 @@ class QuotaLease:
         self._waiters = self._stall_ns = self._moving_ns = 0
         self._is_active, self._is_open, self._was_deferred = False, True, False
         self._sent, self._sent_at = QuotaUsage(), 0.0
-        _connections.add(self._connection)
+        # A forked child must not keep the socket, or the tenant would outlive its process.
+        os.register_at_fork(after_in_child=self._connection.close)
         threading.Thread(target=self._run, name="overspill", daemon=True).start()
-
-    @classmethod
-    def inherited(cls) -> "QuotaLease | None":
-        """Return a lease under the CPU tenant that this process belongs to, if there is one."""
-        with contextlib.suppress(KeyError, OSError):
-            return cls(os.environ[CPU_AGENT], has_gate=True)
-        return None
 
     @property
     def host_limit(self) -> int:
@@ -214,13 +195,12 @@ class QuotaLease:
             with self._updated:
                 demand = min(self._most, max(usage.demand, usage.resident))
                 self._asked_for = min(self._asked_for, demand)
+                budget = max(self._grant.budget, self._budget + self.unpaged_bytes)
                 usage = usage._replace(
                     serial=self._grant.serial,
                     asks=self._asks,
                     active=self._is_active,
-                    holding=max(
-                        self._grant.budget, self._budget + self.unpaged_bytes, usage.resident
-                    ),
+                    holding=max(budget, usage.resident),
                     demand=demand,
                     working=demand,
                     repayable=demand * self._has_gate,  # The spill file has room for every page.

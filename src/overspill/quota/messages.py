@@ -128,11 +128,9 @@ _TUPLE_SCHEMAS = {
 
 
 def encode(message: Request | Reply) -> bytes:
-    fields = {"version": VERSION, "type": message.__struct_config__.tag}
-    values = msgspec.structs.astuple(message)
-    for key, value in zip(message.__struct_encode_fields__, values, strict=True):
-        schema = _TUPLE_SCHEMAS.get(key)
-        fields[key] = msgspec.to_builtins(schema(*value)) if schema else value
+    fields = {"version": VERSION, **msgspec.to_builtins(message)}
+    for key in _TUPLE_SCHEMAS.keys() & fields.keys():
+        fields[key] = msgspec.to_builtins(_TUPLE_SCHEMAS[key](*fields[key]))
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 

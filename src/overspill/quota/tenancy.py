@@ -19,13 +19,13 @@ from overspill._base.sizes import Size, parse_size
 from overspill.machine.quick_facts import ROOT, VISIBLE, is_container
 from overspill.policy.quotas.lease import UNLIMITED, QuotaUsage
 from overspill.quota.helpers import Helper, SpawnedHelper, gpu_uuids
-from overspill.quota.lease import CPU_AGENT, QuotaLease
+from overspill.quota.lease import QuotaLease
 from overspill.quota.protocol import CPU, LONGEST_NAME, check_name
 
 if TYPE_CHECKING:
     from overspill.quota.client import DaemonClient
 
-_GPU_AGENT = "_OVERSPILL_GPU_AGENT"
+_CPU_AGENT, _GPU_AGENT = "_OVERSPILL_CPU_AGENT", "_OVERSPILL_GPU_AGENT"
 _LIKELY_BUDGET_IN_QUOTAS = 8
 _CLOSE_TIMEOUT_SECONDS = 5.0
 
@@ -70,10 +70,11 @@ class TenantOptions:
         """Make a whole program a tenant. One that asked nothing of the daemon can do without it."""
         from overspill.quota.client import DaemonClient, NoDaemonError
 
+        limit = UNLIMITED if settings.host_limit is None else settings.host_limit
         try:
-            with DaemonClient(self.socket) as client:
+            with DaemonClient(self.socket, self.note) as client:
                 devices = self._devices(environment, has_driver)
-                tenancy = Tenancy(client, self, program, devices, settings.host_limit)
+                tenancy = Tenancy(client, self, program, devices=devices, host_limit=limit)
         except NoDaemonError:
             if self.needs_daemon:
                 raise
@@ -81,11 +82,11 @@ class TenantOptions:
         except UnsupportedError as error:
             if self.needs_daemon:
                 raise UnsupportedError(f"{error} Choose one of those, or do without it.") from None
-            self.note(f"{error} The program runs as no tenant.")
+            self.note(f"{error} The program runs without a quota.")
             return None
         except OverspillError as error:
             if not self.needs_daemon:
-                error.args = (f"{error} With --no-daemon, the program runs as no tenant.",)
+                error.args = (f"{error} With --no-daemon, the program runs without a quota.",)
             raise
         if devices != [CPU] and tenancy.device == CPU:
             self.note("The daemon serves no GPU, so the quota is of RAM, and binds no GPU memory.")
@@ -98,16 +99,18 @@ class TenantOptions:
         """
         is_cpu = device == CPU
         if not self.needs_daemon:
-            return QuotaLease.inherited() if is_cpu else None
-        if (CPU_AGENT if is_cpu else _GPU_AGENT) in os.environ:
+            with contextlib.suppress(KeyError, OSError):
+                return QuotaLease(os.environ[_CPU_AGENT], has_gate=True) if is_cpu else None
+            return None
+        if (_CPU_AGENT if is_cpu else _GPU_AGENT) in os.environ:
             raise ArgumentError(
                 "This process is a tenant already, and its quota covers this too. Drop quota= and "
                 "name=."
             )
         from overspill.quota.client import DaemonClient
 
-        with DaemonClient(self.socket) as client:
-            tenancy = Tenancy(client, self, sys.argv[0], [device], has_gate=is_cpu)
+        with DaemonClient(self.socket, self.note) as client:
+            tenancy = Tenancy(client, self, sys.argv[0], devices=[device], has_gate=is_cpu)
         with tenancy:
             return QuotaLease(tenancy.agent, has_gate=is_cpu)
 
@@ -130,27 +133,18 @@ class TenantOptions:
 class Tenancy:
     """A tenant lasts while its Tenancy is open, and after that while a process holds memory."""
 
-    def __init__(
-        self,
-        client: "DaemonClient",
-        options: TenantOptions,
-        program: str,
-        devices: list[str] | None,
-        host_limit: int | None = None,
-        has_gate: bool = True,
-    ) -> None:
+    def __init__(self, client: "DaemonClient", options: TenantOptions, program: str, **fields: Any):
+        """Join, and start the agent. `fields` are the rest of the `JoinRequest`."""
         from overspill.quota.messages import JoinRequest, RejoinRequest, encode
 
         program = Path(program).name[: LONGEST_NAME // 2]
         asked = None if options.quota is None else str(options.quota)
-        limit = UNLIMITED if host_limit is None else host_limit
-        request = JoinRequest(options.name, program, asked, devices, has_gate, options.waits, limit)
-        reply = client.join(request, options.note)
-        self.name, self.device = reply.name, reply.device
-        self._pool, self._quota = reply.pool, reply.quota
+        join = JoinRequest(options.name, program, asked, waits=options.waits, **fields)
+        reply = client.join(join)
+        self.name, self.device, self._reply = reply.name, reply.device, reply
         self.agent = f"overspill-{secrets.token_hex(12)}"
         rejoin = RejoinRequest(
-            self.name, self.device, reply.quota, has_gate, limit, False, QuotaUsage()
+            self.name, self.device, reply.quota, join.has_gate, join.host_limit, False, QuotaUsage()
         )
         self._lifeline, far_end = socket.socketpair()
         with far_end, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
@@ -177,5 +171,5 @@ class Tenancy:
 
     def environment(self) -> dict[str, str]:
         if self.device == CPU:
-            return {CPU_AGENT: self.agent}
-        return gpu_environment(self.device, self.agent, self._pool, self._quota)
+            return {_CPU_AGENT: self.agent}
+        return gpu_environment(self.device, self.agent, self._reply.pool, self._reply.quota)

@@ -17,8 +17,8 @@ from overspill.launcher import injection
 from overspill.machine.facts import GpuFacts
 from overspill.machine.live.xids import unhealthy_reason
 from overspill.memory import native
+from overspill.policy.quotas.division import QuotaPool
 from overspill.policy.quotas.lease import UNLIMITED, QuotaUsage
-from overspill.policy.quotas.pool import QuotaPool
 from overspill.policy.quotas.time_slices import Bandwidths
 from overspill.quota.messages import RejoinRequest, ResizeRequest
 from tests.support.backends import ROOT

@@ -8,16 +8,18 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from overspill.policy.quotas.division import POLICIES
-from overspill.policy.quotas.grants import fair_shares
-from overspill.policy.quotas.lease import Grant, QuotaUsage
-from overspill.policy.quotas.per_process import GroupMember, ProcessGroup
-from overspill.policy.quotas.pool import QuotaPool
+from overspill.policy.quotas.division import POLICIES, QuotaPool
+from overspill.policy.quotas.grants import GroupMember, ProcessGroup, fair_shares
+from overspill.policy.quotas.lease import UNLIMITED, Grant, QuotaUsage
 from overspill.policy.quotas.tenant import Tenant
 from overspill.policy.quotas.time_slices import Bandwidths
 
 SIZE = 100
 SPEEDS = Bandwidths(fast=40_000, link=1000)
+
+
+def no_cap(_):
+    return UNLIMITED
 
 
 class Process:
@@ -104,7 +106,7 @@ class World:
         return job
 
     def decide(self):
-        grants = self.pool.decide(self.now)
+        grants = self.pool.decide(self.now, no_cap)
         for job in self.jobs:
             job.inbox.append(grants[job.tenant])
 
@@ -380,8 +382,8 @@ def test_zero_copy_readers_pause_for_a_refill_but_not_for_long():
     usages = QuotaUsage(demand=30), QuotaUsage(demand=90), QuotaUsage(demand=30, filling=1)
     for tenant, usage in zip(pool.tenants, usages, strict=True):
         tenant.record(usage, SPEEDS, 10)
-    assert [grant.held for grant in pool.decide(10.1).values()] == [0, 1, 0]
-    assert [grant.held for grant in pool.decide(10.6).values()] == [0, 0, 0]
+    assert [grant.held for grant in pool.decide(10.1, no_cap).values()] == [0, 1, 0]
+    assert [grant.held for grant in pool.decide(10.6, no_cap).values()] == [0, 0, 0]
 
 
 def test_contexts_and_other_programs_are_counted_but_not_a_report_that_is_late():

@@ -10,9 +10,12 @@ import socket
 import time
 from pathlib import Path
 
-from overspill.daemon.kubernetes.container_spec import AGENT_SOCKET, PLACEMENT_SOCKET
-from overspill.daemon.kubernetes.state_folder import ContainerAllocation
-from overspill.daemon.service import DaemonService
+from overspill.daemon.kubernetes.state_folder import (
+    AGENT_SOCKET,
+    PLACEMENT_SOCKET,
+    ContainerAllocation,
+)
+from overspill.daemon.service import DaemonService, open_listener
 from overspill.launcher.server import PlacementServer
 from overspill.policy.quotas.lease import UNLIMITED, Grant
 from overspill.quota import messages
@@ -35,8 +38,10 @@ class ContainerAgent:
         self._service = service
         folder.mkdir(exist_ok=True)
         folder.chmod(0o755)
-        self._server = LeaseServer(_listen(folder / AGENT_SOCKET, socket.SOCK_SEQPACKET), None)
-        self._placer = PlacementServer(_listen(folder / PLACEMENT_SOCKET, socket.SOCK_STREAM))
+        self._server = LeaseServer(
+            open_listener(folder / AGENT_SOCKET, socket.SOCK_SEQPACKET), None
+        )
+        self._placer = PlacementServer(open_listener(folder / PLACEMENT_SOCKET, socket.SOCK_STREAM))
         self._placer.start()
         service.loop.add_reader(self._server.selector, self._on_readable)
 
@@ -99,12 +104,3 @@ class ContainerAgent:
     def _on_readable(self) -> None:
         self._server.poll()
         self.exchange()
-
-
-def _listen(path: Path, kind: int) -> socket.socket:
-    path.unlink(missing_ok=True)
-    listener = socket.socket(socket.AF_UNIX, kind)
-    listener.bind(bytes(path))
-    path.chmod(0o666)
-    listener.listen(socket.SOMAXCONN)
-    return listener

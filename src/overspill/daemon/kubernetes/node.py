@@ -12,13 +12,11 @@ import os
 import secrets
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from overspill._base.errors import ArgumentError, NoRoomError, OverspillError
 from overspill.daemon.kubernetes import units
 from overspill.daemon.kubernetes.container_agent import ContainerAgent
-from overspill.daemon.kubernetes.container_spec import cdi_spec_path, prepare_container
 from overspill.daemon.kubernetes.state_folder import ContainerAllocation, StateFolder
 from overspill.daemon.service import DaemonService
 from overspill.quota.protocol import CPU, LONGEST_NAME
@@ -35,8 +33,8 @@ _log = logging.getLogger(__name__)
 
 
 class NodeAllocator:
-    def __init__(self, service: DaemonService, state: StateFolder, cdi: Path | None) -> None:
-        self._service, self._state, self._cdi = service, state, cdi
+    def __init__(self, service: DaemonService, state: StateFolder) -> None:
+        self._service, self._state = service, state
         self._gpus = {device.id: device for device in service.handler.devices if device.id != CPU}
         self._units = {gpu: units.units_of(gpu, device.pool) for gpu, device in self._gpus.items()}
         self._unhealthy: set[str] = set()
@@ -72,7 +70,7 @@ class NodeAllocator:
         remedy = "Reset or replace it, then restart this daemon."
         _log.warning("%s is unhealthy, and takes no new pod: %s. %s", name, reason, remedy)
 
-    async def allocate(self, asked: Collection[str]) -> Any:
+    async def allocate(self, asked: Collection[str]) -> dict[str, Any]:
         """Admit a container with the units `asked`, and return its `ContainerAllocateResponse`."""
         self._check(asked)
         number = self._agents[-1].number + 1 if self._agents else 1
@@ -158,9 +156,9 @@ class NodeAllocator:
         self._agents.append(agent)
         return agent
 
-    def _prepare(self, allocation: ContainerAllocation) -> Any:
+    def _prepare(self, allocation: ContainerAllocation) -> dict[str, Any]:
         pool = gpu.pool.size if (gpu := self._gpus.get(allocation.gpu)) else allocation.quota
-        return prepare_container(allocation, pool, self._state, self._cdi)
+        return self._state.prepare(allocation, pool)
 
     def _remove_idle(self, agents: Iterable[ContainerAgent]) -> None:
         for agent in agents:
@@ -171,8 +169,6 @@ class NodeAllocator:
         self._agents.remove(agent)
         agent.close()
         self._state.remove(agent.allocation)
-        if self._cdi:
-            cdi_spec_path(self._cdi, agent.allocation).unlink(missing_ok=True)
         self._prune_bundles()
 
     def _prune_bundles(self) -> None:

@@ -1,19 +1,31 @@
-"""This module sets the device plugin up, and runs its parts."""
+"""This module is the device plugin. It checks the node, and speaks gRPC with the kubelet.
+
+`kubelet_api.binpb` holds the compiled `api.proto` of the device plugin API (v1beta1) and of the pod
+resources API (v1), from k8s.io/kubelet of Kubernetes 1.34.3: Copyright The Kubernetes Authors,
+under the Apache License, Version 2.0. `scripts/kubelet_api.py` regenerates it.
+"""
 
 import asyncio
+import fcntl
 import logging
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
-from overspill._base.errors import ArgumentError, UnsupportedError
+import grpc
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+
+from overspill._base.errors import ArgumentError, OverspillError, UnsupportedError
 from overspill.daemon.devices import NVML_TIMEOUT_SECONDS, ServedDevice
 from overspill.daemon.kubernetes import labels, units
-from overspill.daemon.kubernetes.container_spec import AGENT_SOCKET
-from overspill.daemon.kubernetes.kubelet import PLUGIN_SOCKET, KubeletLink
 from overspill.daemon.kubernetes.node import ID_DIGITS, NodeAllocator
-from overspill.daemon.kubernetes.state_folder import TENANTS, StateFolder, lock_for_life, publish
+from overspill.daemon.kubernetes.state_folder import AGENT_SOCKET, TENANTS, StateFolder, publish
 from overspill.daemon.requests import REJOIN_SECONDS
 from overspill.daemon.service import DaemonService
 from overspill.launcher import injection
@@ -23,7 +35,27 @@ from overspill.machine.live.deadline import Deadline
 from overspill.quota.client import LONGEST_PATH
 from overspill.quota.protocol import CPU
 
+_SOCKET, _SERVICE = Path("device-plugins/overspill.sock"), "v1beta1.DevicePlugin"
+_REGISTER = ("device-plugins/kubelet.sock", "v1beta1.Registration", "Register")
+_LIST_PODS = ("pod-resources/kubelet.sock", "v1.PodResourcesLister", "List")
+_OPTIONS = {"get_preferred_allocation_available": True}
+_POLL_SECONDS, _RETRY_SECONDS, _TIMEOUT_SECONDS = 0.2, 1.0, 5.0
+_CHANNEL_OPTIONS = [
+    ("grpc.default_authority", "localhost"),  # The default is the path, which Go refuses.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", 16 << 20),
+]
+
+_DEFINITIONS = (files("overspill.daemon.kubernetes") / "kubelet_api.binpb").read_bytes()
+_pool = descriptor_pool.DescriptorPool()
+_classes = message_factory.GetMessages(FileDescriptorSet.FromString(_DEFINITIONS).file, _pool)
 _log = logging.getLogger(__name__)
+
+
+def message_types(service: str, method: str) -> tuple[Any, Any]:
+    """Return the classes of a gRPC method's request and response."""
+    found = _pool.FindServiceByName(service).methods_by_name[method]
+    return _classes[found.input_type.full_name], _classes[found.output_type.full_name]
 
 
 class DevicePlugin:
@@ -37,9 +69,10 @@ class DevicePlugin:
     ) -> None:
         """Do all that is slow, before the wait for an earlier daemon's tenants begins.
 
-        Containers mount parts of `state`, so its path must be the host's.
+        Containers mount parts of the state folder, so its path must be the host's.
         """
-        self._kubelet, self._cdi = kubelet, cdi
+        self._kubelet, self._watched_at = kubelet, 0.0
+        self._problems: dict[str, str] = {}
         counts = {d.id: len(units.units_of(d.id, d.pool)) for d in devices if d.id != CPU}
         _check_socket_paths(kubelet, state)
         if not counts or (driver := injection.find_driver(os.environ)) is None:
@@ -52,12 +85,13 @@ class DevicePlugin:
         facts = live.read_machine(Deadline(NVML_TIMEOUT_SECONDS))
         self._faults = {gpu: xids.unhealthy_reason(facts.gpu_with(gpu)) for gpu in counts}
         try:
-            lock_for_life(state)
-            self._state = StateFolder(state, driver)
-            if cdi:
-                cdi.mkdir(parents=True, exist_ok=True)
+            state.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(os.open(state, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._state = StateFolder(state, driver, cdi)
             if features:
                 publish(features / "overspill", labels.feature_file(facts, largest))
+        except BlockingIOError:
+            raise OverspillError(f"Another daemon has pods in {state}. Stop it first.") from None
         except OSError as error:
             raise ArgumentError(
                 f"Cannot write {error.filename}: {error.strerror}. --state-dir, --cdi-dir and "
@@ -67,7 +101,7 @@ class DevicePlugin:
             _log.warning(advice)
 
     async def run(self, service: DaemonService) -> None:
-        node = NodeAllocator(service, self._state, self._cdi)
+        node = self._node = NodeAllocator(service, self._state)
 
         def watch(gpu: str) -> None:
             try:
@@ -82,19 +116,129 @@ class DevicePlugin:
             else:
                 threading.Thread(target=watch, args=(gpu,), daemon=True).start()
         await asyncio.sleep(REJOIN_SECONDS / 2)  # Processes reconnect, and report what they hold.
-        link = KubeletLink(self._kubelet, node)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(node.keep_reconciled())
-                tasks.create_task(link.follow_pods())
+                tasks.create_task(self._follow_pods())
                 await asyncio.sleep(REJOIN_SECONDS)
-                tasks.create_task(link.stay_registered())
+                tasks.create_task(self._stay_registered())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
+    async def _stay_registered(self) -> None:
+        """Register again if a new kubelet deletes our socket, or the kubelet stops watching."""
+        path = self._kubelet / _SOCKET
+        while True:
+            server = grpc.aio.server(handlers=[self._handlers()])
+            try:
+                path.unlink(missing_ok=True)
+                server.add_insecure_port(f"unix:{path}")
+            except (OSError, RuntimeError):
+                raise OverspillError(
+                    f"Cannot listen at {path}. Run as the kubelet's user, which is usually root."
+                ) from None
+            await server.start()
+            try:
+                while path.exists() and not await self._register():
+                    await asyncio.sleep(_RETRY_SECONDS)
+                while path.exists() and time.monotonic() - self._watched_at < _TIMEOUT_SECONDS:
+                    await asyncio.sleep(_POLL_SECONDS)
+            finally:
+                await server.stop(None)
+
+    async def _follow_pods(self) -> None:
+        while True:
+            asked_at = time.monotonic()
+            if (response := await self._call(*_LIST_PODS)) is not None:
+                self._node.record_containers(_containers(response), asked_at)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _register(self) -> bool:
+        us = {"version": "v1beta1", "endpoint": _SOCKET.name, "resource_name": units.RESOURCE}
+        if await self._call(*_REGISTER, options=_OPTIONS, **us) is None:
+            return False
+        self._watched_at = time.monotonic()
+        _log.info("registered %s with the kubelet", units.RESOURCE)
+        return True
+
+    async def _call(self, socket: str, service: str, method: str, **fields: object) -> Any:
+        """Return the response, or None after a failure, which is logged once."""
+        path, (request, response) = self._kubelet / socket, message_types(service, method)
+        # Each call has a new channel, so that there is no backoff to wait out.
+        async with grpc.aio.insecure_channel(f"unix:{path}", _CHANNEL_OPTIONS) as channel:
+            codec = request.SerializeToString, response.FromString
+            call = channel.unary_unary(f"/{service}/{method}", *codec)
+            try:
+                answer = await call(request(**fields), timeout=_TIMEOUT_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                is_away = error.code() == grpc.StatusCode.UNAVAILABLE
+                problem = "does not answer" if is_away else f"says {error.details()!r}"
+                if self._problems.get(socket) != problem:
+                    _log.warning("the kubelet %s at %s. Retrying.", problem, path)
+                self._problems[socket] = problem
+                return None
+        self._problems.pop(socket, None)
+        return answer
+
+    def _handlers(self) -> grpc.GenericRpcHandler:
+        """Return the gRPC methods. Each answers with a dictionary of its response's fields."""
+        once, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods: dict[str, tuple[Any, Any]] = {
+            "GetDevicePluginOptions": (once, self._get_options),
+            "ListAndWatch": (stream, self._list_and_watch),
+            "GetPreferredAllocation": (once, self._get_preferred_allocation),
+            "Allocate": (once, self._allocate),
+        }
+        handlers = {}
+        for method, (kind, function) in methods.items():
+            request, response = message_types(_SERVICE, method)
+            handlers[method] = kind(function, request.FromString, partial(_encode, response))
+        return grpc.method_handlers_generic_handler(_SERVICE, handlers)
+
+    async def _get_options(self, *_: object) -> Any:
+        return _OPTIONS
+
+    async def _list_and_watch(self, *_: object) -> AsyncIterator[Any]:
+        sent = None
+        while True:
+            self._watched_at = time.monotonic()
+            if (health := self._node.health()) != sent:
+                sent, words = health, {True: "Healthy", False: "Unhealthy"}
+                yield {"devices": [{"ID": unit, "health": words[sent[unit]]} for unit in sent]}
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _get_preferred_allocation(self, request: Any, _: object) -> Any:
+        choices = (
+            units.prefer(c.available_deviceIDs, c.must_include_deviceIDs, c.allocation_size)
+            for c in request.container_requests
+        )
+        return {"container_responses": [{"deviceIDs": chosen} for chosen in choices]}
+
+    async def _allocate(self, request: Any, context: Any) -> Any:
+        try:
+            answers = [await self._node.allocate(c.devices_ids) for c in request.container_requests]
+        except (OverspillError, OSError) as error:  # `kubectl describe pod` shows the text.
+            _log.warning("a container was refused: %s", error)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return {"container_responses": answers}
+
+
+def _encode(kind: Any, fields: dict[str, Any]) -> Any:
+    return kind(**fields).SerializeToString()
+
+
+def _containers(response: Any) -> dict[frozenset[str], str]:
+    """Return each container's name by the units that it holds."""
+    names = {}
+    for pod in response.pod_resources:
+        for container in pod.containers:
+            ours = (d.device_ids for d in container.devices if d.resource_name == units.RESOURCE)
+            names[frozenset().union(*ours)] = f"{pod.namespace}/{pod.name}/{container.name}"
+    return names
+
 
 def _check_socket_paths(kubelet: Path, state: Path) -> None:
-    plugin, agent = kubelet / PLUGIN_SOCKET, state / TENANTS / ("0" * ID_DIGITS) / AGENT_SOCKET
+    plugin, agent = kubelet / _SOCKET, state / TENANTS / ("0" * ID_DIGITS) / AGENT_SOCKET
     if not plugin.parent.is_dir():
         raise ArgumentError(
             f"There is no {plugin.parent}. Run this on a Kubernetes node, or name the kubelet's "

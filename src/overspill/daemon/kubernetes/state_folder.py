@@ -1,30 +1,34 @@
-"""This module keeps the plugin's state on disk, since the kubelet reuses our answers after we end.
+"""This module keeps what containers start with on disk, since the kubelet reuses it after we end.
 
 The folder has a record and a socket folder for each allocation, and a bundle for each release in
 use. A bundle is the copy of Overspill and of the driver that a container loads the interposer
 from, so an upgrade changes nothing beneath a running pod.
 """
 
-import fcntl
 import filecmp
 import hashlib
+import json
 import logging
-import os
 import shutil
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
 
-from overspill._base import package
-from overspill._base.errors import OverspillError
-from overspill.daemon.kubernetes.units import UNIT, gpu_of
+from overspill._base import package, ram
+from overspill.daemon.kubernetes.units import DOMAIN, RESOURCE, UNIT, gpu_of
 from overspill.launcher import injection
+from overspill.launcher.settings import POD_ROOT, PREFIX, ram_reserve
+from overspill.machine.quick_facts import VISIBLE
 from overspill.memory.space import DRIVER
+from overspill.quota.tenancy import gpu_environment
 
-BUNDLE_MOUNT = PurePosixPath("/opt/overspill/kit")
-PACKAGE, PRELOAD, TENANTS = "overspill", "ld.so.preload", "tenants"
+TENANTS, AGENT_SOCKET, PLACEMENT_SOCKET = "tenants", "agent", "heat"
+
+_BUNDLE_MOUNT, _TENANT_MOUNT = Path("/opt/overspill/kit"), Path("/opt/overspill/tenant")
+_PACKAGE, _PRELOAD = "overspill", "ld.so.preload"
+_TOOLKIT_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 _log = logging.getLogger(__name__)
 
@@ -60,16 +64,12 @@ def publish(path: Path, text: str) -> None:
     temporary.replace(path)
 
 
-def lock_for_life(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise OverspillError(f"Another daemon has its pods in {folder}. Stop it first.") from None
-
-
 class StateFolder:
-    def __init__(self, folder: Path, driver: Path) -> None:
+    def __init__(self, folder: Path, driver: Path, cdi: Path | None = None) -> None:
+        """With a folder `cdi`, containers are set up through CDI specs that are written there."""
+        if cdi:
+            cdi.mkdir(parents=True, exist_ok=True)
+        self._cdi = cdi
         self.tenants, self.bundles = folder / TENANTS, folder / "kits"
         self.tenants.mkdir(mode=0o700, exist_ok=True)  # A container mounts only its own subfolder.
         self.bundles.mkdir(exist_ok=True)
@@ -100,6 +100,34 @@ class StateFolder:
     def remove(self, allocation: ContainerAllocation) -> None:
         shutil.rmtree(self.tenants / allocation.id, ignore_errors=True)
         (self.tenants / f"{allocation.id}.json").unlink(missing_ok=True)
+        if self._cdi:
+            (self._cdi / f"{DOMAIN}-{allocation.id}.json").unlink(missing_ok=True)
+
+    def prepare(self, allocation: ContainerAllocation, pool: int) -> dict[str, Any]:
+        """Write the files that a container needs, and return its `ContainerAllocateResponse`."""
+        bundle, sockets = self.bundles / allocation.bundle, self.tenants / allocation.id
+        variables = _variables(allocation, pool)
+        # native/interposer/process.c reads this file in a process that has lost its environment.
+        publish(sockets / "settings", "".join(f"{k}={value}\0" for k, value in variables.items()))
+        mounts = {
+            str(_BUNDLE_MOUNT): str(bundle),
+            str(_TENANT_MOUNT): str(sockets),
+            # LD_PRELOAD would replace the image's own, and give way to the pod's. This does not.
+            f"/etc/{_PRELOAD}": str(bundle / _PRELOAD),
+        }.items()
+        if self._cdi is None:
+            binds = [{"container_path": c, "host_path": h, "read_only": True} for c, h in mounts]
+            return {"envs": variables | {_TOOLKIT_DEVICES: allocation.gpu}, "mounts": binds}
+        # The GPU itself then comes from NVIDIA's CDI spec, and its runtime must add no other.
+        variables[_TOOLKIT_DEVICES] = "void"
+        name, options = f"tenant-{allocation.id}", ["bind", "ro", "nosuid", "nodev"]
+        binds = [{"containerPath": c, "hostPath": h, "options": options} for c, h in mounts]
+        edits = {"env": [f"{k}={value}" for k, value in variables.items()], "mounts": binds}
+        devices = [{"name": name, "containerEdits": edits}]
+        spec = {"cdiVersion": "0.5.0", "kind": RESOURCE, "devices": devices}
+        publish(self._cdi / f"{DOMAIN}-{allocation.id}.json", json.dumps(spec, indent=2) + "\n")
+        names = (f"nvidia.com/gpu={allocation.gpu}", f"{RESOURCE}={name}")
+        return {"cdi_devices": [{"name": name} for name in names]}
 
     def prune_bundles(self, in_use: set[str]) -> None:
         for path in self.bundles.iterdir():
@@ -120,12 +148,29 @@ class StateFolder:
         if not (bundle := self.bundles / digest.hexdigest()[:16]).exists():
             shutil.rmtree(new := self.bundles / "new", ignore_errors=True)
             for name, source in files.items():
-                (new / PACKAGE / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, new / PACKAGE / name)
-            (new / PRELOAD).write_text(f"{BUNDLE_MOUNT / DRIVER}\n")
+                (new / _PACKAGE / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, new / _PACKAGE / name)
+            (new / _PRELOAD).write_text(f"{_BUNDLE_MOUNT / DRIVER}\n")
             for path in (new, *new.rglob("*")):  # A pod may run as any user.
                 path.chmod(0o755 if path.is_dir() else 0o644)
             for link, target in injection.LINKS.items():
-                (new / link).symlink_to(Path(PACKAGE, target))
+                (new / link).symlink_to(Path(_PACKAGE, target))
             new.rename(bundle)
         return bundle.name
+
+
+def _variables(allocation: ContainerAllocation, pool: int) -> dict[str, str]:
+    package, agent = _BUNDLE_MOUNT / _PACKAGE, str(_TENANT_MOUNT / AGENT_SOCKET)
+    variables = gpu_environment(allocation.gpu, agent, pool, allocation.quota)
+    del variables[VISIBLE]  # The runtime shows one GPU anyway, and vLLM takes this for a number.
+    return {
+        **variables,
+        **injection.GROW_AS_NEEDED,
+        POD_ROOT: "/",
+        PREFIX + "LAUNCHER": str(_TENANT_MOUNT / PLACEMENT_SOCKET),
+        PREFIX + "MEMINFO": f"/{ram.MEMINFO}",
+        PREFIX + "RAM_RESERVE": str(ram_reserve(ram.machine_total())),
+        PREFIX + "PACK": "1",
+        PREFIX + "PYTHONPATH": str(_BUNDLE_MOUNT),
+        PREFIX + "PACKAGE": f"{package / '__init__.py'}\n{package}",
+    }

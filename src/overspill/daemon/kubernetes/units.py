@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from overspill._base.sizes import GIB
-from overspill.policy.quotas.pool import QuotaPool
+from overspill.policy.quotas.division import QuotaPool
 
 DOMAIN = "overspill.dev"
 RESOURCE = f"{DOMAIN}/gpu-memory"

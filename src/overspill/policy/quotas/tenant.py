@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from overspill.policy.quotas.grants import GrantLedger
+from overspill.policy.quotas.grants import STUCK_SECONDS, GrantLedger
 from overspill.policy.quotas.lease import UNLIMITED, Grant, QuotaUsage
 from overspill.policy.quotas.time_slices import Bandwidths, QueuePlace
 
-STUCK_SECONDS = 1.0  # A holder is stuck once it is silent, or repays nothing, for this long.
 _GROWTH_SECONDS = 0.25
 _DISTRUST_SECONDS = 5.0
 
@@ -62,6 +61,10 @@ class Tenant:
             return self.own
         return max(self.own, min(self.usage.demand, self.reserved + self.usage.repayable))
 
+    @property
+    def working(self) -> int:
+        return min(self.ceiling, max(self.own, self.usage.working))
+
     def yieldable(self, now: float) -> int:
         """Return how much of `own` it has host room for, or 0 if it lately failed to repay."""
         if now - self._stuck_at < _DISTRUST_SECONDS:
@@ -78,10 +81,7 @@ class Tenant:
     def is_filling(self, now: float) -> bool:
         return bool(self.usage.filling) and now - self._filled_at < STUCK_SECONDS / 2
 
-    def record(
-        self, usage: QuotaUsage, speeds: Bandwidths, now: float, *, is_silent: bool = False
-    ) -> None:
-        """Record a report. `is_silent` says that one of the tenant's processes has gone silent."""
+    def record(self, usage: QuotaUsage, speeds: Bandwidths, now: float) -> None:
         if usage.active and not self.usage.active and not self.is_busy(speeds, now):
             self.place = QueuePlace(now)
         if usage.active or self.usage.active:
@@ -93,8 +93,7 @@ class Tenant:
             self._filled_at = now
         if usage.holding < self.usage.holding:
             self._repaid_at = now
-        self.usage = usage
-        self.heard_at = min(self.heard_at, now - 2 * STUCK_SECONDS) if is_silent else now
+        self.usage, self.heard_at = usage, now
         self.ledger.acknowledge(usage.serial, usage.holding)
 
     def check_progress(self, now: float) -> None:
