@@ -16,6 +16,7 @@ from overspill.policy.quotas.tenant import Tenant
 from overspill.quota.messages import ErrorReply, JoinRequest, QueuedReply, Reply
 from overspill.quota.protocol import CPU
 
+_Placement = tuple[ServedDevice, int]  # This is a device, and the quota that fits it, in bytes.
 _LINGERING_SECONDS = 1.5  # A card may show an ended tenant's memory for this long.
 
 _log = logging.getLogger(__name__)
@@ -35,9 +36,7 @@ class Caller(Protocol):
 class AdmissionError(NoRoomError):
     """A quota does not fit. If it `blocks_queue`, other users' tenants ending would make it fit."""
 
-    def __init__(
-        self, cause: str, remedy: str, *, can_wait: bool = True, blocks_queue: bool = True
-    ) -> None:
+    def __init__(self, cause: str, remedy: str, can_wait: bool = True, blocks_queue: bool = True):
         super().__init__(f"{cause} {remedy}")
         self.cause, self.can_wait, self.blocks_queue = cause, can_wait, blocks_queue
 
@@ -49,11 +48,61 @@ def user_name(user: int) -> str:
         return str(user)
 
 
+@dataclass(slots=True)
+class _PendingJoin:
+    request: JoinRequest
+    candidates: list[ServedDevice]
+    since: float
+    is_queued: bool = False
+
+
 class AdmissionControl:
-    """AdmissionControl checks quotas against the pools and the users' caps."""
+    """AdmissionControl checks quotas against the pools and the users' caps, and queues joins."""
 
     def __init__(self, devices: Sequence[ServedDevice], config: DaemonConfig) -> None:
         self._devices, self._config = devices, config
+        self.pending: dict[Caller, _PendingJoin] = {}  # These are neither admitted nor refused.
+
+    def enqueue(self, caller: Caller, request: JoinRequest, now: float) -> None:
+        candidates = self.candidates(request.devices)
+        self.quota_on(candidates[0], request.quota)  # This refuses a malformed quota.
+        self.pending[caller] = _PendingJoin(request, candidates, now)
+
+    def admit(self, now: float) -> Iterator[tuple[Caller, JoinRequest, ServedDevice, int]]:
+        """Yield each request that fits. The consumer must add it to its pool before the next.
+
+        Requests that wait for one device never overtake each other, so a large quota gets in.
+        """
+        awaited: set[ServedDevice] = set()
+        for caller, join in list(self.pending.items()):
+            try:
+                device, quota = self._place(join, caller.user, awaited)
+            except AdmissionError as refusal:
+                freed_at = min(join.since, max(device.left_at for device in join.candidates))
+                if refusal.can_wait and join.request.waits:
+                    awaited.update(join.candidates if refusal.blocks_queue else ())
+                    if not join.is_queued:
+                        join.is_queued = True
+                        caller.send(QueuedReply(refusal.cause))
+                elif not refusal.can_wait or now >= freed_at + _LINGERING_SECONDS:
+                    _log.info("refused a tenant: %s", refusal.cause)
+                    del self.pending[caller]
+                    caller.send(ErrorReply.of(refusal))
+            else:
+                del self.pending[caller]
+                yield caller, join.request, device, quota
+
+    def queue_status(self, now: float) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": join.request.name or join.request.program,
+                "user": user_name(caller.user),
+                "quota_bytes": self.quota_on(join.candidates[0], join.request.quota),
+                "waited_seconds": now - join.since,
+            }
+            for caller, join in self.pending.items()
+            if join.is_queued
+        ]
 
     def candidates(self, words: list[str] | None) -> list[ServedDevice]:
         """Return the devices named. Among several, the CPU counts only if no GPU is served."""
@@ -72,20 +121,6 @@ class AdmissionControl:
         quota = check_size(default if asked is None else asked, "quota")
         return parse_size(quota, name="quota", whole=device.pool.room_if_empty())
 
-    def place(
-        self, asked: str | None, user: int, candidates: Sequence[ServedDevice]
-    ) -> tuple[ServedDevice, int]:
-        """Return the least loaded device where the quota fits, and the quota in bytes."""
-        refusals = []
-        for device in sorted(candidates, key=_load):
-            quota = self.quota_on(device, asked)
-            try:
-                self.require(device, user, quota)
-                return device, quota
-            except AdmissionError as refusal:
-                refusals.append(refusal)
-        raise max(refusals, key=lambda refusal: refusal.can_wait)
-
     def require_possible(self, device: ServedDevice, user: int, quota: int) -> None:
         """Raise unless the quota would fit if it were the only one."""
         most, cap = device.pool.largest_quota, self._cap(device, user)
@@ -98,10 +133,8 @@ class AdmissionControl:
                 can_wait=False,
             )
 
-    def require(
-        self, device: ServedDevice, user: int, quota: int, tenant: Tenant | None = None
-    ) -> None:
-        """Raise unless `tenant`, or else a new one, can have the quota now."""
+    def require(self, device: ServedDevice, user: int, quota: int, tenant: Tenant | None) -> None:
+        """Raise unless `tenant`, or a new one if that is None, can have the quota now."""
         self.require_possible(device, user, quota)
         pool, asked = device.pool, f"A quota of {format_size(quota)}"
         reserved, has, newcomers = (tenant.reserved, tenant.committed, 0) if tenant else (0, 0, 1)
@@ -129,6 +162,26 @@ class AdmissionControl:
         tenants = (tenant for each in self._under_one_cap(device) for tenant in each.pool.tenants)
         return max(0, self._cap(device, user) - sum(t.reserved for t in tenants if t.user == user))
 
+    def _place(self, join: _PendingJoin, user: int, awaited: set[ServedDevice]) -> _Placement:
+        device, quota = self._least_loaded(join.request.quota, user, join.candidates)
+        if not join.request.waits or device not in awaited:
+            return device, quota
+        if others := [device for device in join.candidates if device not in awaited]:
+            with contextlib.suppress(AdmissionError):
+                return self._least_loaded(join.request.quota, user, others)
+        raise AdmissionError("Others are ahead in the queue.", "")
+
+    def _least_loaded(self, asked: str | None, user: int, among: list[ServedDevice]) -> _Placement:
+        refusals = []
+        for device in sorted(among, key=_load):
+            quota = self.quota_on(device, asked)
+            try:
+                self.require(device, user, quota, None)
+                return device, quota
+            except AdmissionError as refusal:
+                refusals.append(refusal)
+        raise max(refusals, key=lambda refusal: refusal.can_wait)
+
     def _cap(self, device: ServedDevice, user: int) -> int:
         if (cap := self._config.user_caps.get(user, self._config.user_cap)) is None:
             return UNLIMITED
@@ -138,74 +191,6 @@ class AdmissionControl:
     def _under_one_cap(self, device: ServedDevice) -> list[ServedDevice]:
         """A cap applies to all GPUs together, and once more to the CPU."""
         return [each for each in self._devices if (each.id == CPU) == (device.id == CPU)]
-
-
-@dataclass(slots=True)
-class _PendingJoin:
-    request: JoinRequest
-    candidates: list[ServedDevice]
-    since: float
-    is_queued: bool = False
-
-
-class AdmissionQueue:
-    """An AdmissionQueue holds the join requests that have been neither admitted nor refused."""
-
-    def __init__(self, control: AdmissionControl) -> None:
-        self._control = control
-        self.pending: dict[Caller, _PendingJoin] = {}
-
-    def add(self, caller: Caller, request: JoinRequest, now: float) -> None:
-        candidates = self._control.candidates(request.devices)
-        self._control.quota_on(candidates[0], request.quota)  # This refuses a malformed quota.
-        self.pending[caller] = _PendingJoin(request, candidates, now)
-
-    def admit(self, now: float) -> Iterator[tuple[Caller, JoinRequest, ServedDevice, int]]:
-        """Yield each request that fits. The consumer must add it to its pool before the next.
-
-        Requests that wait for one device never overtake each other, so a large quota gets in.
-        """
-        awaited: set[ServedDevice] = set()
-        for caller, join in list(self.pending.items()):
-            try:
-                device, quota = self._place(join, caller.user, awaited)
-            except AdmissionError as refusal:
-                freed_at = min(join.since, max(device.left_at for device in join.candidates))
-                if refusal.can_wait and join.request.waits:
-                    awaited.update(join.candidates if refusal.blocks_queue else ())
-                    if not join.is_queued:
-                        join.is_queued = True
-                        caller.send(QueuedReply(refusal.cause))
-                elif not refusal.can_wait or now >= freed_at + _LINGERING_SECONDS:
-                    _log.info("refused a tenant: %s", refusal.cause)
-                    del self.pending[caller]
-                    caller.send(ErrorReply.of(refusal))
-            else:
-                del self.pending[caller]
-                yield caller, join.request, device, quota
-
-    def status(self, now: float) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": join.request.name or join.request.program,
-                "user": user_name(caller.user),
-                "quota_bytes": self._control.quota_on(join.candidates[0], join.request.quota),
-                "waited_seconds": now - join.since,
-            }
-            for caller, join in self.pending.items()
-            if join.is_queued
-        ]
-
-    def _place(
-        self, join: _PendingJoin, user: int, awaited: set[ServedDevice]
-    ) -> tuple[ServedDevice, int]:
-        device, quota = self._control.place(join.request.quota, user, join.candidates)
-        if not join.request.waits or device not in awaited:
-            return device, quota
-        if others := [device for device in join.candidates if device not in awaited]:
-            with contextlib.suppress(AdmissionError):
-                return self._control.place(join.request.quota, user, others)
-        raise AdmissionError("Others are ahead in the queue.", "")
 
 
 def _load(device: ServedDevice) -> tuple[int, int]:

@@ -25,7 +25,7 @@ from overspill._base.errors import ArgumentError, OverspillError, UnsupportedErr
 from overspill.daemon.devices import NVML_TIMEOUT_SECONDS, ServedDevice
 from overspill.daemon.kubernetes import labels, units
 from overspill.daemon.kubernetes.node import ID_DIGITS, NodeAllocator
-from overspill.daemon.kubernetes.state_folder import AGENT_SOCKET, TENANTS, StateFolder, publish
+from overspill.daemon.kubernetes.state_folder import StateFolder, publish
 from overspill.daemon.requests import REJOIN_SECONDS
 from overspill.daemon.service import DaemonService
 from overspill.launcher import injection
@@ -238,8 +238,8 @@ def _containers(response: Any) -> dict[frozenset[str], str]:
 
 
 def _check_socket_paths(kubelet: Path, state: Path) -> None:
-    plugin, agent = kubelet / _SOCKET, state / TENANTS / ("0" * ID_DIGITS) / AGENT_SOCKET
-    if not plugin.parent.is_dir():
+    agent = state / StateFolder.TENANTS / ("0" * ID_DIGITS) / StateFolder.AGENT
+    if not (plugin := kubelet / _SOCKET).parent.is_dir():
         raise ArgumentError(
             f"There is no {plugin.parent}. Run this on a Kubernetes node, or name the kubelet's "
             "folder with --kubelet-dir."

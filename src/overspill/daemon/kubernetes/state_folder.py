@@ -24,8 +24,6 @@ from overspill.machine.quick_facts import VISIBLE
 from overspill.memory.space import DRIVER
 from overspill.quota.tenancy import gpu_environment
 
-TENANTS, AGENT_SOCKET, PLACEMENT_SOCKET = "tenants", "agent", "heat"
-
 _BUNDLE_MOUNT, _TENANT_MOUNT = Path("/opt/overspill/kit"), Path("/opt/overspill/tenant")
 _PACKAGE, _PRELOAD = "overspill", "ld.so.preload"
 _TOOLKIT_DEVICES = "NVIDIA_VISIBLE_DEVICES"
@@ -65,12 +63,14 @@ def publish(path: Path, text: str) -> None:
 
 
 class StateFolder:
+    TENANTS, AGENT, PLACER = "tenants", "agent", "heat"  # A tenant's folder has these two sockets.
+
     def __init__(self, folder: Path, driver: Path, cdi: Path | None = None) -> None:
         """With a folder `cdi`, containers are set up through CDI specs that are written there."""
         if cdi:
             cdi.mkdir(parents=True, exist_ok=True)
         self._cdi = cdi
-        self.tenants, self.bundles = folder / TENANTS, folder / "kits"
+        self.tenants, self.bundles = folder / self.TENANTS, folder / "kits"
         self.tenants.mkdir(mode=0o700, exist_ok=True)  # A container mounts only its own subfolder.
         self.bundles.mkdir(exist_ok=True)
         self.current_bundle = self._build_bundle()
@@ -160,14 +160,14 @@ class StateFolder:
 
 
 def _variables(allocation: ContainerAllocation, pool: int) -> dict[str, str]:
-    package, agent = _BUNDLE_MOUNT / _PACKAGE, str(_TENANT_MOUNT / AGENT_SOCKET)
+    package, agent = _BUNDLE_MOUNT / _PACKAGE, str(_TENANT_MOUNT / StateFolder.AGENT)
     variables = gpu_environment(allocation.gpu, agent, pool, allocation.quota)
     del variables[VISIBLE]  # The runtime shows one GPU anyway, and vLLM takes this for a number.
     return {
         **variables,
         **injection.GROW_AS_NEEDED,
         POD_ROOT: "/",
-        PREFIX + "LAUNCHER": str(_TENANT_MOUNT / PLACEMENT_SOCKET),
+        PREFIX + "LAUNCHER": str(_TENANT_MOUNT / StateFolder.PLACER),
         PREFIX + "MEMINFO": f"/{ram.MEMINFO}",
         PREFIX + "RAM_RESERVE": str(ram_reserve(ram.machine_total())),
         PREFIX + "PACK": "1",

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from overspill.policy.quotas.grants import fund, raise_fairly
 from overspill.policy.quotas.lease import UNLIMITED, Grant
 from overspill.policy.quotas.tenant import Tenant
-from overspill.policy.quotas.time_slices import Bandwidths, SliceDemand, TimeSlicer
+from overspill.policy.quotas.time_slices import Bandwidths, TimeSlicer
 
+Tenants = Sequence[Tenant]
 Targets = dict[Tenant, int]
 
 _CARD_PER_HEADROOM = 128  # The interposer leaves as much free for the driver.
@@ -87,7 +88,7 @@ class QuotaPool:
 class StrictPolicy:
     """Each tenant has its quota and no more, so it evicts only its own pages."""
 
-    def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
+    def divide(self, tenants: Tenants, capacity: int, now: float) -> Targets:
         return {tenant: tenant.reserved for tenant in tenants}
 
 
@@ -96,7 +97,7 @@ class GlobalLruPolicy:
 
     _round_began = -_LRU_ROUND_SECONDS
 
-    def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
+    def divide(self, tenants: Tenants, capacity: int, now: float) -> Targets:
         missing = [t for t in tenants if t.usage.active and t.ledger.budget < t.ceiling]
         if missing and now - self._round_began >= _LRU_ROUND_SECONDS:
             self._round_began = now
@@ -115,7 +116,7 @@ class LendPolicy:
     def __init__(self, speeds: Bandwidths) -> None:
         self._speeds, self._slicer = speeds, TimeSlicer(speeds)
 
-    def divide(self, tenants: Sequence[Tenant], capacity: int, now: float) -> Targets:
+    def divide(self, tenants: Tenants, capacity: int, now: float) -> Targets:
         # A tenant that lacks some of its own quota is funded first.
         tenants = sorted(tenants, key=lambda tenant: tenant.ledger.charge >= tenant.own)
         busy = [tenant for tenant in tenants if tenant.is_busy(self._speeds, now)]
@@ -145,9 +146,7 @@ class LendPolicy:
             targets = lend(kept_by_stuck) | asked
         return targets
 
-    def _schedule_slices(
-        self, tenants: Sequence[Tenant], busy: Sequence[Tenant], spare: int, now: float
-    ) -> list[Tenant]:
+    def _schedule_slices(self, tenants: Tenants, busy: Tenants, spare: int, now: float) -> Tenants:
         """Set what each tenant yields, and return those that wait for a time slice, in order."""
         borrowers = {tenant.place: tenant for tenant in busy if tenant.working > tenant.own}
         # A tenant that falls idle during time slicing goes on yielding, as if it waited.
@@ -156,7 +155,7 @@ class LendPolicy:
             for tenant in set(tenants).difference(busy)
             if borrowers and tenant.usage.demand > tenant.reserved and not tenant.ledger.is_stuck
         }
-        demands = {place: _slice_demand(tenant, now) for place, tenant in borrowers.items()}
+        demands = [tenant.slice_demand(now) for tenant in borrowers.values()]
         queue = self._slicer.decide(demands, spare + sum(yields.values()), now)
         for tenant in tenants:
             tenant.place.is_waiting &= tenant.place in borrowers
@@ -169,11 +168,6 @@ POLICIES: dict[str, Callable[[Bandwidths], LendPolicy | StrictPolicy | GlobalLru
     "strict": lambda _: StrictPolicy(),
     "lru": lambda _: GlobalLruPolicy(),
 }
-
-
-def _slice_demand(tenant: Tenant, now: float) -> SliceDemand:
-    sizes = tenant.working, tenant.ceiling, tenant.own, tenant.yieldable(now)
-    return SliceDemand(*sizes, bool(tenant.usage.active), bool(tenant.usage.filling))
 
 
 def _raise_evenly(targets: Targets, capacity: int, goals: Targets) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from overspill.policy.quotas.grants import STUCK_SECONDS, GrantLedger
 from overspill.policy.quotas.lease import UNLIMITED, Grant, QuotaUsage
-from overspill.policy.quotas.time_slices import Bandwidths, QueuePlace
+from overspill.policy.quotas.time_slices import Bandwidths, QueuePlace, SliceDemand
 
 _GROWTH_SECONDS = 0.25
 _DISTRUST_SECONDS = 5.0
@@ -71,6 +71,10 @@ class Tenant:
             return 0
         host_room = self.usage.spillable - self.usage.demand + self.own
         return max(0, min(self.own - self.secured, host_room))
+
+    def slice_demand(self, now: float) -> SliceDemand:
+        sizes = self.working, self.ceiling, self.own, self.yieldable(now)
+        return SliceDemand(self.place, *sizes, bool(self.usage.active), bool(self.usage.filling))
 
     def is_busy(self, speeds: Bandwidths, now: float) -> bool:
         if self.is_suspended or self.ledger.is_stuck:

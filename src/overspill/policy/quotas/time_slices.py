@@ -1,6 +1,5 @@
 """This module time-slices a GPU among busy tenants whose working sets do not fit together."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +37,7 @@ class QueuePlace:
 
 
 class SliceDemand(NamedTuple):
+    place: QueuePlace
     working: int
     whole: int
     own: int  # Its quota holds this much.
@@ -56,18 +56,16 @@ class TimeSlicer:
         self._is_slicing = False
         self._decided_at = 0.0
 
-    def decide(
-        self, demands: Mapping[QueuePlace, SliceDemand], spare: int, now: float
-    ) -> dict[QueuePlace, int]:
+    def decide(self, asked: list[SliceDemand], spare: int, now: float) -> dict[QueuePlace, int]:
         """Mark who waits, and return the run queue with how much of its quota each one yields.
 
         The queue is empty if all should run at once.
         """
         passed, self._decided_at = now - self._decided_at, now
+        demands = {demand.place: demand for demand in asked}
         for place, demand in demands.items():
             if not (place.is_waiting or demand.is_filling):
                 place.served += min(passed, now - place.queued_at)
-        asked = list(demands.values())
         yields = self._yields(asked, spare)
         self._is_slicing = self._is_faster_sliced(asked, yields, spare)
         if not self._is_slicing:
@@ -104,7 +102,7 @@ class TimeSlicer:
             place.is_waiting = waits
         return {place: yielded[place] for place in queue}
 
-    def _yields(self, demands: Sequence[SliceDemand], spare: int) -> list[int]:
+    def _yields(self, demands: list[SliceDemand], spare: int) -> list[int]:
         """Return what each yields: nothing, unless all then run resident and all yielders gain."""
         nothing, count = [0] * len(demands), len(demands)
         lacks = sorted((max(0, demand.loan - spare) for demand in demands), reverse=True)
@@ -121,9 +119,7 @@ class TimeSlicer:
                 return nothing
         return nothing if _spilled(demands, yields, spare) else yields
 
-    def _is_faster_sliced(
-        self, demands: Sequence[SliceDemand], yields: Sequence[int], spare: int
-    ) -> bool:
+    def _is_faster_sliced(self, demands: list[SliceDemand], yields: list[int], spare: int) -> bool:
         """Compare the times to read every working set once, with and without time slices."""
         lacking = sum(demand.loan for demand in demands) - spare
         if len(demands) < 2 or lacking <= 0:
@@ -135,7 +131,7 @@ class TimeSlicer:
         return resident + lacking / link > sliced * (1 if self._is_slicing else _GAIN_TO_BEGIN)
 
 
-def _spilled(demands: Sequence[SliceDemand], yields: Sequence[int], spare: int) -> int:
+def _spilled(demands: list[SliceDemand], yields: list[int], spare: int) -> int:
     """Return the sum of what the tenants would have spilled during their own time slices."""
     room = spare + sum(yields)
     return sum(max(0, each.loan + part - room) for each, part in zip(demands, yields, strict=True))
