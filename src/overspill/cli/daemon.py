@@ -58,8 +58,8 @@ def daemon(
     feature_dir: Annotated[Path | None, _option("DIR", _FEATURE_HELP, "no labels")] = None,
 ) -> None:
     """Share this machine's GPUs among jobs, under quotas."""
-    from overspill.daemon import devices
     from overspill.daemon.config import read_config
+    from overspill.daemon.devices import open_devices
     from overspill.daemon.requests import RequestHandler
     from overspill.daemon.service import DaemonService, listening_at
     from overspill.quota.client import socket_paths
@@ -78,8 +78,7 @@ def daemon(
     logging.getLogger("overspill.daemon.kubernetes").setLevel(logging.INFO)
     settings = read_config(config and expanded(config), pool=pool, policy=policy)
     path = socket_paths(socket)[-1]
-    gpus = [] if device == ["cpu"] else devices.find_gpus()
-    served, plugin = devices.open_devices(gpus, device or (), settings), None
+    served, plugin = open_devices(device or [], settings), None
     with listening_at(path) as listener:
         if kubernetes:
             from overspill.daemon.kubernetes.plugin import DevicePlugin

@@ -1,7 +1,7 @@
 """This module finds the devices to serve. It reads GPUs through NVML, and opens no context."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -79,10 +79,9 @@ def find_gpus() -> list[ServedDevice]:
     return found
 
 
-def open_devices(
-    gpus: Sequence[ServedDevice], chosen: Sequence[str], config: DaemonConfig
-) -> list[ServedDevice]:
+def open_devices(chosen: list[str], config: DaemonConfig) -> list[ServedDevice]:
     """Give each chosen device its pool. The size set is for each GPU, or for the CPU if alone."""
+    gpus = [] if chosen == [CPU] else find_gpus()
     cpu = ServedDevice(CPU, None, "CPU", read_ram().total, _speeds(CostModel.cpu(_USUAL_DISK)))
     words = [word for each in chosen for word in each.split(",")]
     for word in words:

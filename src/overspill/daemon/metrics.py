@@ -27,11 +27,10 @@ _OF_TENANTS = {
     "borrowed_bytes": "What is resident beyond the quota.",
     "pinned_bytes": "Host RAM, with the pages that would repay its loan.",
     "is_thrashing": "Whether it spends much of its time moving pages in and out.",
-}
-_COUNTERS = {
     "traffic_bytes": "Moved and staged over the link.",
     "stall_seconds": "Time spent waiting for a time slice, for pages or for slots.",
 }
+_COUNTERS = ("traffic_bytes", "stall_seconds")
 
 
 def serve_metrics(address: str | None, status: Callable[[], dict[str, Any]]) -> str:
@@ -67,7 +66,7 @@ class _StatusCollector(Collector):
             yield gauge
         labels = ["tenant", "user", "device"]
         tenants = [([t["name"], t["user"], t["device"]], t) for t in status["tenants"]]
-        for key, meaning in (_OF_TENANTS | _COUNTERS).items():
+        for key, meaning in _OF_TENANTS.items():
             kind = CounterMetricFamily if key in _COUNTERS else GaugeMetricFamily
             family = kind(f"overspill_tenant_{key}", meaning, labels=labels)
             for values, tenant in tenants:

@@ -19,7 +19,7 @@ from overspill.policy.quotas.grants import GrantLedger
 from overspill.policy.quotas.lease import UNLIMITED, Grant, QuotaUsage
 from overspill.policy.quotas.tenant import Tenant
 from overspill.quota import messages
-from overspill.quota.messages import DoneReply, ErrorReply, GrantReply, QueuedReply
+from overspill.quota.messages import DoneReply, ErrorReply, GrantReply, ProtocolError, QueuedReply
 from overspill.quota.protocol import CPU, LONGEST_NAME, MOST_PIDS, check_name
 
 REJOIN_SECONDS = 0.5  # A new daemon grants nothing for this long, while earlier tenants rejoin.
@@ -127,12 +127,11 @@ class TenantRow:
 
     def _require_host_room(self, kept: int, purpose: str) -> None:
         usage = self.tenant.usage
-        if (spilled := usage.spilled + usage.resident - kept) > usage.spillable:
+        if (spilled := usage.spilled + usage.resident - kept) > (most := usage.spillable):
             raise NoRoomError(
                 f"{self.tenant.name!r} cannot {purpose}: {format_size(spilled)} of it would have "
-                "to be in host RAM, where its limit and the machine leave "
-                f"{format_size(usage.spillable)}. Free some RAM, or start it with a higher "
-                "--host-limit."
+                f"to be in host RAM, where its limit and the machine leave {format_size(most)}. "
+                "Free some RAM, or start it with a higher --host-limit."
             )
 
 
@@ -184,9 +183,7 @@ class RequestHandler:
         """Act on a request, or raise what the caller should be told. `decide` must follow."""
         is_report = isinstance(request, messages.UsageReport)
         if is_report != (caller in self._rows) or caller in self.admission.pending:
-            raise messages.ProtocolError(
-                "A tenant's connection carries reports, and no other does."
-            )
+            raise ProtocolError("A tenant's connection carries reports, and no other does.")
         match request:
             case messages.UsageReport(usage, pids, has_started, is_silent):
                 row = self._rows[caller]

@@ -7,7 +7,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from overspill._base.errors import ArgumentError, OverspillError, warn
 from overspill.memory import spill
@@ -53,13 +53,10 @@ def socket_paths(given: SocketPath) -> list[Path]:
     return [_SYSTEM_SOCKET]
 
 
-class DaemonClient:
+class DaemonClient(contextlib.AbstractContextManager["DaemonClient"]):
     def __init__(self, path: SocketPath = None, note: Callable[[str], None] = warn) -> None:
         self._note, self._is_queued = note, False
         self._connect(socket_paths(path))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.connection.close()

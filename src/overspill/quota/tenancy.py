@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from overspill._base.errors import ArgumentError, OverspillError, UnsupportedError, warn
 from overspill._base.sizes import Size, parse_size
@@ -130,7 +130,7 @@ class TenantOptions:
         return [uuids.get(word, word) for word in words] + [CPU] * (self.gpu is None)
 
 
-class Tenancy:
+class Tenancy(contextlib.AbstractContextManager["Tenancy"]):
     """A tenant lasts while its Tenancy is open, and after that while a process holds memory."""
 
     def __init__(self, client: "DaemonClient", options: TenantOptions, program: str, **fields: Any):
@@ -157,9 +157,6 @@ class Tenancy:
             except OSError as error:
                 raise OverspillError(f"Cannot start the tenant agent: {error.strerror}.") from None
         os.register_at_fork(after_in_child=self._lifeline.close)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         """Return once the quota is free again, or the agent says that a process still needs it."""

@@ -7,12 +7,12 @@ under the Apache License, Version 2.0. `scripts/kubelet_api.py` regenerates it.
 
 import asyncio
 import fcntl
+import inspect
 import logging
 import os
 import threading
 import time
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ _SOCKET, _SERVICE = Path("device-plugins/overspill.sock"), "v1beta1.DevicePlugin
 _REGISTER = ("device-plugins/kubelet.sock", "v1beta1.Registration", "Register")
 _LIST_PODS = ("pod-resources/kubelet.sock", "v1.PodResourcesLister", "List")
 _OPTIONS = {"get_preferred_allocation_available": True}
+_HEALTH = {True: "Healthy", False: "Unhealthy"}
 _POLL_SECONDS, _RETRY_SECONDS, _TIMEOUT_SECONDS = 0.2, 1.0, 5.0
 _CHANNEL_OPTIONS = [
     ("grpc.default_authority", "localhost"),  # The default is the path, which Go refuses.
@@ -86,7 +87,8 @@ class DevicePlugin:
         self._faults = {gpu: xids.unhealthy_reason(facts.gpu_with(gpu)) for gpu in counts}
         try:
             state.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(os.open(state, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = os.open(state, os.O_RDONLY)  # This stays open until the process ends.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._state = StateFolder(state, driver, cdi)
             if features:
                 publish(features / "overspill", labels.feature_file(facts, largest))
@@ -128,8 +130,15 @@ class DevicePlugin:
     async def _stay_registered(self) -> None:
         """Register again if a new kubelet deletes our socket, or the kubelet stops watching."""
         path = self._kubelet / _SOCKET
+        methods = {
+            "GetDevicePluginOptions": self._get_options,
+            "ListAndWatch": self._list_and_watch,
+            "GetPreferredAllocation": self._get_preferred_allocation,
+            "Allocate": self._allocate,
+        }
+        table = {method: _handler(method, function) for method, function in methods.items()}
         while True:
-            server = grpc.aio.server(handlers=[self._handlers()])
+            server = grpc.aio.server(None, [grpc.method_handlers_generic_handler(_SERVICE, table)])
             try:
                 path.unlink(missing_ok=True)
                 server.add_insecure_port(f"unix:{path}")
@@ -180,21 +189,6 @@ class DevicePlugin:
         self._problems.pop(socket, None)
         return answer
 
-    def _handlers(self) -> grpc.GenericRpcHandler:
-        """Return the gRPC methods. Each answers with a dictionary of its response's fields."""
-        once, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        methods: dict[str, tuple[Any, Any]] = {
-            "GetDevicePluginOptions": (once, self._get_options),
-            "ListAndWatch": (stream, self._list_and_watch),
-            "GetPreferredAllocation": (once, self._get_preferred_allocation),
-            "Allocate": (once, self._allocate),
-        }
-        handlers = {}
-        for method, (kind, function) in methods.items():
-            request, response = message_types(_SERVICE, method)
-            handlers[method] = kind(function, request.FromString, partial(_encode, response))
-        return grpc.method_handlers_generic_handler(_SERVICE, handlers)
-
     async def _get_options(self, *_: object) -> Any:
         return _OPTIONS
 
@@ -203,8 +197,8 @@ class DevicePlugin:
         while True:
             self._watched_at = time.monotonic()
             if (health := self._node.health()) != sent:
-                sent, words = health, {True: "Healthy", False: "Unhealthy"}
-                yield {"devices": [{"ID": unit, "health": words[sent[unit]]} for unit in sent]}
+                sent = health
+                yield {"devices": [{"ID": unit, "health": _HEALTH[sent[unit]]} for unit in sent]}
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _get_preferred_allocation(self, request: Any, _: object) -> Any:
@@ -223,8 +217,12 @@ class DevicePlugin:
         return {"container_responses": answers}
 
 
-def _encode(kind: Any, fields: dict[str, Any]) -> Any:
-    return kind(**fields).SerializeToString()
+def _handler(method: str, function: Any) -> Any:
+    """Return the gRPC handler of a function that answers with a dictionary of fields."""
+    request, response = message_types(_SERVICE, method)
+    once, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+    kind = stream if inspect.isasyncgenfunction(function) else once
+    return kind(function, request.FromString, lambda fields: response(**fields).SerializeToString())
 
 
 def _containers(response: Any) -> dict[frozenset[str], str]:
