@@ -1,7 +1,7 @@
 """This module finds the devices to serve. It reads GPUs through NVML, and opens no context."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from overspill.daemon.config import DaemonConfig
 from overspill.machine import coherency, live
 from overspill.machine.live.deadline import Deadline
 from overspill.machine.pcie import link_of
-from overspill.policy.quotas.pool import QuotaPool
+from overspill.policy.quotas.division import QuotaPool
 from overspill.policy.quotas.time_slices import Bandwidths
 from overspill.policy.weights.cost import CostModel
 from overspill.quota.protocol import CPU
@@ -79,10 +79,9 @@ def find_gpus() -> list[ServedDevice]:
     return found
 
 
-def open_devices(
-    gpus: Sequence[ServedDevice], chosen: Sequence[str], config: DaemonConfig
-) -> list[ServedDevice]:
+def open_devices(chosen: list[str], config: DaemonConfig) -> list[ServedDevice]:
     """Give each chosen device its pool. The size set is for each GPU, or for the CPU if alone."""
+    gpus = [] if chosen == [CPU] else find_gpus()
     cpu = ServedDevice(CPU, None, "CPU", read_ram().total, _speeds(CostModel.cpu(_USUAL_DISK)))
     words = [word for each in chosen for word in each.split(",")]
     for word in words:
@@ -108,7 +107,7 @@ def _pool_size(device: ServedDevice, config: DaemonConfig) -> int:
     if not 0 < size <= device.total:
         raise config.error_in(
             "pool",
-            f"A pool of {format_size(size)} cannot be had on {device.label}. Give more than "
+            f"A pool of {format_size(size)} is not possible on {device.label}. Give more than "
             f"nothing and at most its {format_size(device.total)}, or a percentage.",
         )
     cap = parse_size(config.user_cap or size, name="cap", whole=size)
