@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from overspill.launcher import server, stats
+from overspill.launcher import server
 from overspill.memory import interposer, native
 from overspill.policy.quotas.lease import Grant, QuotaUsage
 from tests.support.backends import CC, ROOT, build_fake
@@ -88,7 +88,7 @@ def test_typed_wrappers_have_cuda_hs_signatures(cuda_h):
 
 def test_python_and_c_agree_on_the_shared_structures(tmp_path):
     facts = {
-        "sizeof(struct shared_stats)": ctypes.sizeof(stats.SharedStats),
+        "sizeof(struct shared_stats)": ctypes.sizeof(server.SharedStats),
         "sizeof(struct access_report)": server.REPORT.size,
         "sizeof(struct page_report)": server.PAGE.size,
         "sizeof(struct migration_commands)": server.COMMANDS.size,
@@ -98,7 +98,7 @@ def test_python_and_c_agree_on_the_shared_structures(tmp_path):
         fields = mirror._fields
         facts[f"sizeof(struct {name})"] = 8 * len(fields)
         facts |= {f"offsetof(struct {name}, {f})": 8 * at for at, f in enumerate(fields)}
-    facts |= {f"DIAGNOSTIC_{kind.upper()}": number for number, kind in enumerate(stats.DIAGNOSTICS)}
+    facts |= {f"DIAGNOSTIC_{kind.upper()}": at for at, kind in enumerate(server.DIAGNOSTICS)}
     for name, mirror in {
         "device_stats": interposer.DeviceStats,
         "page_report": interposer.PageReport,

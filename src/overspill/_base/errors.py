@@ -1,4 +1,4 @@
-"""What Overspill raises and warns of."""
+"""This module defines Overspill's exceptions and its warning."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class OverspillError(Exception):
-    """The base of every error that Overspill raises."""
+    """This is the base of every error that Overspill raises."""
 
 
 class ArgumentError(OverspillError, ValueError):
@@ -17,7 +17,7 @@ class ArgumentError(OverspillError, ValueError):
 
 
 class BudgetError(OverspillError, ValueError):
-    """The budget is below the least that works."""
+    """The budget is below the minimum that works."""
 
 
 class NoRoomError(OverspillError, MemoryError):
@@ -29,11 +29,11 @@ class CheckpointError(OverspillError):
 
 
 class MigrationError(OverspillError):
-    """The state did not move. The source has it whole and goes on, and the destination must not."""
+    """The migration failed. The source keeps the whole state, and the destination must not run."""
 
 
 class PauseError(MigrationError):
-    """The job cannot move within `max_pause`. It would stand still for `needed_seconds`."""
+    """The job cannot move within `max_pause`. It would pause for `needed_seconds`."""
 
     def __init__(self, message: str, needed_seconds: float = 0.0) -> None:
         super().__init__(message)
@@ -58,7 +58,7 @@ class OverspillWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn, blaming the nearest caller outside this package and its context managers."""
+    """Issue a warning that points at the nearest caller outside this package and contextlib."""
     ours = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.contextmanager.__code__.co_filename)
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(ours):

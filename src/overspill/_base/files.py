@@ -1,4 +1,4 @@
-"""This module writes files that another process may read at any moment."""
+"""This module reads files that may be missing, and writes files that others may be reading."""
 
 import os
 from collections.abc import Iterator
@@ -28,3 +28,10 @@ def atomic_write(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def text_or_empty(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C until a point at which nothing can be lost or leaked.
+"""This module defers Ctrl-C and other signals to a point where nothing can be lost or leaked.
 
 Python runs a signal's handler between almost any two steps. An exception from it is dropped if a
 finalizer is running, and leaks whatever had been made but not yet stored.
@@ -20,7 +20,7 @@ _pending: list[int] = []
 _depth = 0
 
 
-def _put_off(number: int, frame: FrameType | None) -> None:
+def _defer(number: int, frame: FrameType | None) -> None:
     if _depth:
         _pending.append(number)
     else:
@@ -28,16 +28,16 @@ def _put_off(number: int, frame: FrameType | None) -> None:
 
 
 def _set_handler(number: int, handler: _Handler) -> None:
-    """`signal.signal` would also replace a handler in C, such as `faulthandler`'s."""
+    """Replace the Python handler, but keep any handler in C, such as `faulthandler`'s."""
     sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
     sigaction(number, None, action)
     signal.signal(number, handler)
     sigaction(number, action, None)
 
 
-def _put_back() -> None:
+def _restore_handlers() -> None:
     for number, handler in _handlers.items():
-        if signal.getsignal(number) is _put_off:
+        if signal.getsignal(number) is _defer:
             _set_handler(number, handler)
 
 
@@ -55,22 +55,22 @@ def deferred() -> Iterator[None]:
     try:
         _depth = 1
         for number in signal.valid_signals():
-            if callable(handler := signal.getsignal(number)) and handler is not _put_off:
+            if callable(handler := signal.getsignal(number)) and handler is not _defer:
                 _handlers[number] = handler
-                _set_handler(number, _put_off)
+                _set_handler(number, _defer)
         yield
     finally:
         try:
-            _put_back()
+            _restore_handlers()
         finally:
             _depth = 0
-            _put_back()  # the first handler to be back may have raised before the others were
+            _restore_handlers()  # A restored handler may have raised before all were restored.
             deliver()
 
 
 @contextmanager
 def allowed() -> Iterator[None]:
-    """Handlers run at once within the block, which may wait for long and holds nothing."""
+    """Run handlers at once within the block. Use it for a long wait that holds no resources."""
     global _depth
     if not _is_main_thread():
         yield
@@ -85,7 +85,7 @@ def allowed() -> Iterator[None]:
 
 
 def deliver() -> None:
-    """Run the handlers of the signals that were put off."""
+    """Run the handlers of the signals that were deferred."""
     if _pending and _is_main_thread():
         number = _pending.pop(0)
         try:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from overspill._base.files import text_or_empty
+
 MEMINFO = "proc/meminfo"
 DEFAULT_PINNED_SHARE = 0.75  # Without a host limit, this much of the available RAM may be pinned.
 _CgroupFiles = tuple[list[str], str, str]  # These name the limits, the usage and the stats' prefix.
@@ -63,7 +65,7 @@ def process_resident_bytes() -> int:
 
 def _cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
     """Yield our memory cgroup and all above it, since a container may mount its own at the top."""
-    for line in _lines(root / "proc/self/cgroup"):
+    for line in text_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if "memory" in controllers.split(","):
             mount, files = root / "sys/fs/cgroup/memory", _CGROUP_V1
@@ -76,19 +78,12 @@ def _cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
             yield mount / level, files
 
 
-def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text().splitlines()
-    except OSError:
-        return []
-
-
 def read_table(path: Path) -> dict[str, int]:
     """Return the numbers of a file such as /proc/meminfo or memory.stat, by name."""
-    rows = (line.split() for line in _lines(path))
+    rows = (line.split() for line in text_or_empty(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1}
 
 
 def _number(path: Path) -> int | None:
-    text = "".join(_lines(path))
+    text = text_or_empty(path).strip()
     return int(text) if text.isdigit() else None

@@ -17,7 +17,9 @@ _SHARING = {"rich_help_panel": "Sharing a GPU"}
 _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
     "generate": ("generate", {}),
     "run": ("run", {"context_settings": {"allow_interspersed_args": False}}),
-    **{name: (name, {}) for name in ("doctor", "configure", "select", "checkpoint", "bench")},
+    **{name: ("host", {}) for name in ("doctor", "configure", "select")},
+    "checkpoint": ("checkpoint", {}),
+    "bench": ("host", {}),
     **{name: (name, _EXPLAINING) for name in ("plan", "report", "simulate")},
     "daemon": ("daemon", _SHARING),
     **dict.fromkeys(("status", "top", "suspend", "resume", "resize"), ("tenants", _SHARING)),

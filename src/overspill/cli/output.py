@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Self, TextIO
+from typing import TextIO
 
 from overspill._base.errors import ArgumentError
 from overspill._base.sizes import MIB
@@ -26,7 +26,7 @@ def files_named_by(command: Sequence[str]) -> Iterator[Path]:
         yield from map(Path, filter(None, names))
 
 
-class OutputFile:
+class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
     """An OutputFile is opened before the work, so that a wrong path fails early, and written last.
 
     If another program has written the file by then, it is left alone, and `path` becomes a new one.
@@ -38,18 +38,14 @@ class OutputFile:
         try:
             self._fd = os.open(expanded(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
-            raise ArgumentError(
-                f"Cannot write {what} to {path}: {error.strerror}. Name a file that you can write."
-            ) from None
+            problem = f"Cannot write {what} to {path}: {error.strerror}."
+            raise ArgumentError(f"{problem} Name a file that you can write.") from None
         self._replaces = stat.S_ISREG(os.fstat(self._fd).st_mode)
         for output in (1, 2):  # /dev/stdout may be a file that holds the program's output.
             with contextlib.suppress(OSError):
                 self._replaces &= not os.path.sameopenfile(self._fd, output)
         self._opened_as = self._version()
         self._is_written = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         """Remove the file if it was created here and never written."""
@@ -71,9 +67,8 @@ class OutputFile:
         """
         problem = f"{self._what.capitalize()} would replace {self.path}, which"
         if any(map(self.replaces, inputs)):
-            raise ArgumentError(
-                f"{problem} the command names too. Give {option} a file of its own."
-            )
+            remedy = f"Give {option} a file of its own."
+            raise ArgumentError(f"{problem} the command names too. {remedy}")
         if self._replaces and os.fstat(self._fd).st_size and not self._starts_with(earlier):
             remedy = f"Give {option} another name, or remove the file."
             raise ArgumentError(f"{problem} holds something else. {remedy}")
@@ -82,9 +77,7 @@ class OutputFile:
     def writing(self) -> Iterator[TextIO]:
         """Yield the emptied file, or a new one if another program wrote to it. Call this once."""
         version = self._version()
-        was_written = (
-            version != self._opened_as and version[0]
-        )  # An empty file has nothing to lose.
+        was_written = version != self._opened_as and version[0]  # An empty file loses nothing.
         if self._replaces and (was_written or not self.replaces(self.path)):
             fd, self._fd = self._fd, self._create_another()
             os.close(fd)

@@ -18,61 +18,35 @@ from overspill.cli.tracing import TraceOption, TraceWriter
 
 _NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # These are a shell's exit statuses.
 _EARLIER_STATS = rb'\{\s*"command": \[.*"exit_code": -?\d+,\s*"driver_found":'
-_size_option = partial(typer.Option, metavar="SIZE")
+_COMMAND = typer.Argument(metavar="COMMAND", help="The program and its arguments, after --.")
+_BUDGET_HELP = "The most GPU memory that a process takes on each GPU: 8GiB, 1.5GB, 50%."
+_BUDGET = typer.Option(metavar="SIZE", help=_BUDGET_HELP, show_default="until the card is full")
+_LIMIT_HELP = "The most RAM that a process pins."
+_LIMIT = typer.Option(metavar="SIZE", help=_LIMIT_HELP, show_default="3/4 of what is available")
+_STATS = typer.Option(metavar="FILE", help="Write the detail here, as JSON.")
+_STAGING = typer.Option(help="Plan and stage the weights of PyTorch modules that spill.")
+_PACK = typer.Option(help="Pack those weights losslessly to spare the link. It takes RAM.")
 _tenant_option = partial(typer.Option, rich_help_panel="As a tenant")
+_QUOTA_HELP = "The GPU memory that the daemon guarantees: 8GiB, or 25% of the pool."
+_QUOTA = _tenant_option(metavar="SIZE", help=_QUOTA_HELP, show_default="the daemon's")
+_NAME = _tenant_option(
+    "--name", metavar="NAME", help="The tenant's name.", show_default="the program's"
+)
+_GPU_HELP, _GPU_DEFAULT = "An index, a UUID or cpu.", "the one with the most room"
+_GPU = _tenant_option("--gpu", metavar="GPU", help=_GPU_HELP, show_default=_GPU_DEFAULT)
 
 
 def run(
-    command: Annotated[
-        list[str],
-        typer.Argument(metavar="COMMAND", help="The program and its arguments, after --."),
-    ],
-    budget: Annotated[
-        str | None,
-        _size_option(
-            help="The most GPU memory that a process takes on each GPU: 8GiB, 1.5GB, 50%.",
-            show_default="until the card is full",
-        ),
-    ] = None,
-    host_limit: Annotated[
-        str | None,
-        _size_option(
-            help="The most RAM that a process pins.", show_default="3/4 of what is available"
-        ),
-    ] = None,
-    stats: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the detail here, as JSON.")
-    ] = None,
+    command: Annotated[list[str], _COMMAND],
+    budget: Annotated[str | None, _BUDGET] = None,
+    host_limit: Annotated[str | None, _LIMIT] = None,
+    stats: Annotated[Path | None, _STATS] = None,
     trace: TraceOption = None,
-    staging: Annotated[
-        bool, typer.Option(help="Plan and stage the weights of PyTorch modules that spill.")
-    ] = True,
-    pack: Annotated[
-        bool, typer.Option(help="Pack those weights losslessly to spare the link. It takes RAM.")
-    ] = True,
-    quota: Annotated[
-        str | None,
-        _tenant_option(
-            metavar="SIZE",
-            help="The GPU memory that the daemon guarantees: 8GiB, or 25% of the pool.",
-            show_default="the daemon's",
-        ),
-    ] = None,
-    name: Annotated[
-        str | None,
-        _tenant_option(
-            "--name", metavar="NAME", help="The tenant's name.", show_default="the program's"
-        ),
-    ] = None,
-    gpu: Annotated[
-        str | None,
-        _tenant_option(
-            "--gpu",
-            metavar="GPU",
-            help="An index, a UUID or cpu.",
-            show_default="the one with the most room",
-        ),
-    ] = None,
+    staging: Annotated[bool, _STAGING] = True,
+    pack: Annotated[bool, _PACK] = True,
+    quota: Annotated[str | None, _QUOTA] = None,
+    name: Annotated[str | None, _NAME] = None,
+    gpu: Annotated[str | None, _GPU] = None,
     wait: Annotated[bool, _tenant_option("--wait", help="Queue until the quota fits.")] = False,
     daemon: Annotated[bool, _tenant_option(help="Join the daemon, if one is running.")] = True,
     socket: Socket = None,
@@ -90,16 +64,13 @@ def run(
     )
     if not daemon and tenant_options.needs_daemon:
         raise ArgumentError("A tenant's options need the daemon. Drop them, or --no-daemon.")
+    inputs = list(files_named_by(command)) if stats or trace else []
     with contextlib.ExitStack() as stack:
         stats_file = None if stats is None else stack.enter_context(OutputFile(stats, "the stats"))
         if stats_file:
-            stats_file.refuse_to_overwrite(files_named_by(command), "--stats", _EARLIER_STATS)
-        tracer = (
-            None
-            if trace is None
-            else stack.enter_context(TraceWriter(trace, files_named_by(command)))
-        )
-        if stats_file and tracer and stats_file.replaces(tracer.path):
+            stats_file.refuse_to_overwrite(inputs, "--stats", _EARLIER_STATS)
+        tracer = None if trace is None else stack.enter_context(TraceWriter(trace, inputs))
+        if stats_file and tracer and stats_file.replaces(tracer.output.path):
             raise ArgumentError("--stats and --trace name the same file. Give each its own.")
         try:
             tracing = tracer.environment if tracer else {}

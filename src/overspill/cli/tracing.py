@@ -10,33 +10,22 @@ import typer
 from overspill.cli.output import OutputFile
 
 _EARLIER_TRACE = rb'\{"traceEvents":\[\s*\{"ph":"M","name":"overspill_trace"'
-
-TraceOption = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE",
-        help="Record uses, moves and stalls here, for Perfetto and `overspill report`.",
-        readable=False,
-    ),
-]
+_HELP = "Record uses, moves and stalls here, for Perfetto and `overspill report`."
+TraceOption = Annotated[Path | None, typer.Option(metavar="FILE", help=_HELP, readable=False)]
 
 
 class TraceWriter(contextlib.AbstractContextManager["TraceWriter"]):
-    """A Tracer records a child process's journal, and turns it into a trace file."""
+    """A TraceWriter records a child process's journal, and turns it into a trace file."""
 
     def __init__(self, path: Path, inputs: Iterable[Path] = ()) -> None:
         from overspill.diagnostics.trace.recording import Recording
 
         with contextlib.ExitStack() as stack:
-            self._output = stack.enter_context(OutputFile(path, "the trace"))
-            self._output.refuse_to_overwrite(inputs, "--trace", _EARLIER_TRACE)
+            self.output = stack.enter_context(OutputFile(path, "the trace"))
+            self.output.refuse_to_overwrite(inputs, "--trace", _EARLIER_TRACE)
             self._recording = stack.enter_context(contextlib.closing(Recording()))
             self._stack = stack.pop_all()
         self.environment = self._recording.environment()
-
-    @property
-    def path(self) -> Path:
-        return self._output.path
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
@@ -48,13 +37,13 @@ class TraceWriter(contextlib.AbstractContextManager["TraceWriter"]):
         try:
             with gc_paused():
                 trace = self._recording.trace(command)
-                with self._output.writing() as file:
+                with self.output.writing() as file:
                     dump(trace, file)
         except (OSError, MemoryError) as error:
             reason = getattr(error, "strerror", "out of memory")
-            return f"the trace could not be written to {self.path}: {reason}"
+            return f"the trace could not be written to {self.output.path}: {reason}"
         if not trace.spaces:
-            return f"the trace in {self.path} is empty: no use of paged memory was seen"
+            return f"the trace in {self.output.path} is empty: no use of paged memory was seen"
         if trace.truncated:
-            return f"the trace in {self.path} is cut short: its journal was full or removed"
-        return f"the trace is in {self.path}"
+            return f"the trace in {self.output.path} is cut short: its journal was full or removed"
+        return f"the trace is in {self.output.path}"

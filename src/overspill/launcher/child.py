@@ -29,7 +29,7 @@ class StartError(OSError):
 
 
 class ChildProcess:
-    """A Child is the running program. Create it before any thread, which must inherit its mask."""
+    """A ChildProcess is the running program. Create it before any thread, which needs its mask."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
@@ -116,19 +116,17 @@ class _GroupSignalProbe:
 
 
 def _spawn(command: Sequence[str], environment: Mapping[str, str], mask: Iterable[int]) -> int:
-    def spawn(*words: str) -> int:
-        return os.posix_spawnp(
-            words[0], words, environment, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON
-        )
-
     if not command[0]:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     try:
-        return spawn(*command)
+        return os.posix_spawnp(
+            command[0], list(command), environment, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON
+        )
     except OSError as error:
-        if error.errno != errno.ENOEXEC:
+        if error.errno != errno.ENOEXEC or command[0] == "/bin/sh":
             raise
-    return spawn("/bin/sh", shutil.which(command[0]) or command[0], *command[1:])  # So do shells.
+    script = shutil.which(command[0]) or command[0]  # Shells too run a file without #! this way.
+    return _spawn(["/bin/sh", script, *command[1:]], environment, mask)
 
 
 def _release_descriptors() -> None:

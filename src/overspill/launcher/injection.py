@@ -80,25 +80,22 @@ def _make_links(driver: Path) -> Path:
 
 
 def inject(
-    environment: Mapping[str, str],
-    settings: LaunchSettings,
-    driver: Path,
-    launcher: str,
-    program: str,
+    environment: dict[str, str], settings: LaunchSettings, driver: Path, socket: str, program: str
 ) -> dict[str, str]:
-    """Return the environment that pages a program. `launcher` names the placement socket."""
+    """Return the environment that pages a program. `socket` names the placement socket."""
     if choice := default_gpu_selection(environment, program):
-        environment = {**environment, **choice.environment}
+        environment = environment | choice.environment
     links = _make_links(driver)
     result = _without_injection(environment) | settings.environment()
-    result |= {LINKS_FOLDER: str(links), PREFIX + "LAUNCHER": launcher}
+    result |= {LINKS_FOLDER: str(links), PREFIX + "LAUNCHER": socket}
     result["LD_PRELOAD"] = _joined(result.get("LD_PRELOAD"), str(links / DRIVER))
     # AddressSanitizer otherwise refuses to start behind any preloaded library.
     result["ASAN_OPTIONS"] = _joined("verify_asan_link_order=0", result.get("ASAN_OPTIONS"))
     if settings.staging:
         result["PYTHONPATH"] = _joined(str(links), result.get("PYTHONPATH"))
         result[PREFIX + "PACKAGE"] = "\n".join([str(package.__file__), *package.__path__])
-    return GROW_AS_NEEDED | result if settings.has_budget else result
+    has_budget = settings.budget is not None or settings.budget_ppm is not None
+    return GROW_AS_NEEDED | result if has_budget else result
 
 
 def _without_injection(environment: Mapping[str, str]) -> dict[str, str]:

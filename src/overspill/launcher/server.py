@@ -1,5 +1,6 @@
-"""This server tells each process which pages to evict and promote. run.h defines the protocol."""
+"""This module is the launcher's side of run.h: it places each process's pages, and reads stats."""
 
+import ctypes
 import os
 import secrets
 import socket
@@ -9,10 +10,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from overspill.launcher.stats import ProcessStats
-from overspill.memory.interposer import MAX_DEVICES
+from overspill.memory.interposer import MAX_DEVICES, DeviceStats
 from overspill.memory.native import FAST, SLOW
 from overspill.policy.paging.heat import AccessReport, HeatPolicy, MigrationCommands, PageAccess
 from overspill.quota.client import peer_of
@@ -23,6 +23,64 @@ _MAX_PAGES = 1 << 22
 _HANDSHAKE_SECONDS = 2
 _PAUSE_PER_CPU_SECOND = 9  # The policy takes at most a tenth of a core for each process.
 _MAX_PAUSE_SECONDS = 5
+# These are the kinds of `enum diagnostic` in run.h, in order, each with its text in the summary.
+DIAGNOSTICS = {
+    "managed": "{size} of managed memory passed through, outside the budget",
+    "communication": "{size} for NCCL or the like stayed resident",
+    "array": "{size} of CUDA arrays stayed resident",
+    "graph_memory": "{size} that graphs allocate themselves stayed resident",
+    "special_memory": "{size} of exportable, compressed or sparse memory stayed resident",
+    "sharing_refused": "sharing paged memory (CUDA IPC) was refused {times}",
+    "host_full": "host RAM or its limit ran out {times}",
+    "cannot_page": "a GPU could not page",
+    "ungated_call": "nothing could move: the driver has calls that this Overspill cannot gate",
+    "move_failed": "a move failed {times}",
+    "unknown_write": "copies of weights were dropped {times}, since a graph or a kernel from "
+    "outside PyTorch could have written to them",
+}
+_CURRENT_VALUES = ("allocated_bytes", "spilled_bytes", "unpaged_bytes", "claimed_bytes")
+_GPU_KEYS = [field[0] for field in DeviceStats._fields_ if field[0] not in _CURRENT_VALUES]
+
+
+class SharedStats(ctypes.Structure):
+    _fields_ = (
+        ("diagnostics", ctypes.c_uint64 * 2 * len(DIAGNOSTICS)),
+        ("devices", DeviceStats * MAX_DEVICES),
+    )
+
+
+class ProcessStats:
+    """A ProcessStats reads one process's statistics from shared memory, even after `kill -9`."""
+
+    def __init__(self, pid: int, fd: int) -> None:
+        self._pid = pid
+        self._fd = fd
+        self._final: SharedStats | None = None
+        self._lock = threading.Lock()
+
+    def freeze(self) -> SharedStats:
+        """Take the final reading, and close the descriptor, of which a long run has too many."""
+        size = ctypes.sizeof(SharedStats)
+        with self._lock:
+            if self._final is None:
+                data = os.pread(self._fd, size, 0).ljust(size, b"\0")
+                self._final = SharedStats.from_buffer_copy(data)
+                os.close(self._fd)
+            return self._final
+
+    def as_json(self) -> dict[str, Any]:
+        shared = self.freeze()
+        gpus = [
+            {"ordinal": ordinal} | {key: getattr(device, key) for key in _GPU_KEYS}
+            for ordinal, device in enumerate(shared.devices)
+            if device.card_bytes
+        ]
+        diagnostics = [
+            {"kind": kind, "count": count, "bytes": nbytes}
+            for kind, (count, nbytes) in zip(DIAGNOSTICS, shared.diagnostics, strict=True)
+            if count
+        ]
+        return {"pid": self._pid, "gpus": gpus, "remarks": diagnostics}
 
 
 def listen() -> tuple[socket.socket, str]:

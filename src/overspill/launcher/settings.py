@@ -27,9 +27,7 @@ class LaunchSettings:
     pack: bool = True
 
     @classmethod
-    def of(
-        cls, budget: Size | None, host_limit: Size | None, staging: bool = True, pack: bool = True
-    ) -> Self:
+    def of(cls, budget: Size | None, host_limit: Size | None, staging: bool, pack: bool) -> Self:
         if host_limit is not None:
             host_limit = parse_size(host_limit, name="host limit", whole=ram.read_ram().total)
         if budget is None:
@@ -43,10 +41,6 @@ class LaunchSettings:
                 "unit, or 0 to keep everything in host RAM."
             )
         return cls(amount, None, host_limit, staging, pack)
-
-    @property
-    def has_budget(self) -> bool:
-        return self.budget is not None or self.budget_ppm is not None
 
     def environment(self, root: Path = Path("/")) -> dict[str, str]:
         memory = ram.read_ram(root)

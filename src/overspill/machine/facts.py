@@ -9,13 +9,24 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
+from overspill._base.sizes import format_size
+
 Addressing = Literal["ats", "hmm", "none"]
 Slowdown = Literal["power_cap", "power_brake", "heat", "hardware_heat", "hardware"]
+FaultKind = Literal["xid", "iommu", "lost", "no_start"]
 _Item = TypeVar("_Item")
 
 NO_NODE = -1
 UUID = re.compile(r"(?:GPU|MIG)-[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 ADDRESS = r"(?:[0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?"
+# Each reason for lower clocks has a bit in NVML's mask, and a name in nvidia-smi's output.
+SLOWDOWNS: dict[Slowdown, tuple[int, str]] = {
+    "power_cap": (0x04, "sw_power_cap"),
+    "hardware": (0x08, "hw_slowdown"),
+    "heat": (0x20, "sw_thermal_slowdown"),
+    "hardware_heat": (0x40, "hw_thermal_slowdown"),
+    "power_brake": (0x80, "hw_power_brake_slowdown"),
+}
 _GPU_IDENTIFIERS = ("address", "uuid", "index")
 
 
@@ -91,6 +102,13 @@ class GpuFacts:
         place = self.address or self.index
         return "GPU" if place is None else f"GPU {place}"
 
+    @property
+    def description(self) -> str:
+        mode = self.addressing.upper() if self.addressing in ("ats", "hmm") else self.addressing
+        size = format_size(self.memory_bytes) if self.memory_bytes else None
+        parts = ", ".join(filter(None, (self.name or "name unknown", self.address, size)))
+        return f"{parts}, addressing mode {mode or 'unknown'}"
+
 
 @dataclass(slots=True)
 class PciDevice:
@@ -116,7 +134,7 @@ class NumaNode:
 
 @dataclass(slots=True)
 class LoggedFault:
-    kind: Literal["xid", "iommu", "lost", "no_start"]
+    kind: FaultKind
     address: str | None
     code: int | None = None
     driver: str | None = None
@@ -183,6 +201,9 @@ class Facts:
     def driver_predates(self, version: tuple[int, ...]) -> bool:
         """Return whether the driver is known to be older than `version`."""
         return (parse_version(self.driver) or version) < version
+
+    def why_unread(self, gpu: GpuFacts, fact: str) -> str | None:
+        return gpu.unread.get(fact) or gpu.unread.get("gpu") or self.unread.get("gpus")
 
     def gpu_with(self, uuid: str) -> GpuFacts | None:
         return next((gpu for gpu in self.gpus if gpu.matching_uuid(uuid)), None)

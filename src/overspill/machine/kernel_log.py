@@ -4,13 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from overspill.machine.facts import ADDRESS, Facts, LoggedFault, pci_address
+from overspill.machine.facts import ADDRESS, Facts, FaultKind, LoggedFault, pci_address
 
 _IN_HEX = ADDRESS.replace("[0-9a-fA-F]{2}", "(?:0x)?[0-9a-fA-F]{2}")  # Linux 5.14 wrote it so.
 _XID = re.compile(rf"NVRM: +Xid +\((?:PCI:)?({ADDRESS})[^)\n]{{0,40}}\): +([0-9]{{1,4}}),")
-_DEAD = re.compile(
-    rf"NVRM: GPU (?:at )?({ADDRESS}):? (?:GPU )?(has fallen off|RmInitAdapter failed)"
-)
+_FAILURES: dict[str, FaultKind] = {"has fallen off": "lost", "RmInitAdapter failed": "no_start"}
+_FAILURE = re.compile(rf"NVRM: GPU (?:at )?({ADDRESS}):? (?:GPU )?({'|'.join(_FAILURES)})")
 _NVIDIA_DEVICE = re.compile(rf"(?:NVRM: GPU at PCI:|nvidia )({ADDRESS}): ")
 _INTEL = re.compile(rf"DMAR: +\[DMA [^]\n]{{1,40}}\] +Request device +\[({_IN_HEX})\]")
 _AMD = re.compile(rf"AMD-Vi: +Event logged +\[IO_PAGE_FAULT(?: +device=({ADDRESS}))?")
@@ -29,11 +28,8 @@ _DECODED_WITHIN = 600  # Newer kernels dump an event, then decode it within so m
 def parse_kernel_log(text: str) -> Facts | None:
     xids = Counter((pci_address(address), int(code)) for address, code in _XID.findall(text))
     faults = [LoggedFault("xid", *event, count=count) for event, count in xids.items()]
-    for (address, what), count in Counter(_DEAD.findall(text)).items():
-        fault = LoggedFault(
-            "lost" if "fallen" in what else "no_start", pci_address(address), count=count
-        )
-        faults.append(fault)
+    for (address, what), count in Counter(_FAILURE.findall(text)).items():
+        faults.append(LoggedFault(_FAILURES[what], pci_address(address), count=count))
     events = Counter((at and pci_address(at), driver) for at, driver in _iommu_faults(text))
     gpus = set(map(pci_address, set(_NVIDIA_DEVICE.findall(text)))) if events else set()
     for (address, driver), count in events.items():

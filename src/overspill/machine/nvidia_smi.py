@@ -1,39 +1,27 @@
-"""This module parses `nvidia-smi -q`, as text or XML, and the values that all its formats share.
+"""This module parses nvidia-smi's output: `-q` as text or XML, its tables, and its errors.
 
 A parser makes a row for each GPU, keyed by the names of `--query-gpu`. A value must match whole,
 with its unit, so that a truncated one is unknown and not wrong.
 """
 
 import contextlib
+import csv
 import re
 from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from overspill._base.sizes import MIB
-from overspill.machine.facts import (
-    ADDRESS,
-    UUID,
-    Addressing,
-    Facts,
-    GpuFacts,
-    Slowdown,
-    pci_address,
-)
+from overspill.machine import facts
+from overspill.machine.facts import ADDRESS, NO_NODE, UUID, Facts, GpuFacts, merge, pci_address
 
-SmiRow = dict[str, str]
+_Row = dict[str, str]
+_Columns = list[tuple[str, str]]  # Each column of a CSV table has a name and a unit.
 
-UNCORRECTED = "ecc.errors.uncorrected.volatile."
+_UNCORRECTED = "ecc.errors.uncorrected.volatile."
 _REASON = "clocks_event_reasons."
-_ADDRESSING: dict[str, Addressing] = {"ATS": "ats", "HMM": "hmm", "None": "none"}
+_ADDRESSING: dict[str, facts.Addressing] = {"ATS": "ats", "HMM": "hmm", "None": "none"}
 _SWITCH = dict.fromkeys(("Enabled", "Yes", "Active", "1"), True)
 _SWITCH |= dict.fromkeys(("Disabled", "No", "Not Active", "0"), False)
-_SLOWDOWNS: dict[str, Slowdown] = {
-    "sw_power_cap": "power_cap",
-    "hw_slowdown": "hardware",
-    "hw_thermal_slowdown": "hardware_heat",
-    "hw_power_brake_slowdown": "power_brake",
-    "sw_thermal_slowdown": "heat",
-}
 _REPAIRS = ("remapped_rows", "retired_pages", "channel_repair", "tpc_repair")
 _WORN_OUT = ("remapped_rows.failure", "sram_threshold_exceeded", "unrepairable_memory")
 _TROUBLE = re.compile(r"GPU is lost|GPU requires (reset|restart)|ERR!")
@@ -41,7 +29,7 @@ _QUOTED_IF_UNKNOWN = {
     "addressing": "addressing_mode",
     "width": "pcie.link.width.current",
     "generation": "pcie.link.gen.current",
-    "uncorrected_errors": UNCORRECTED + "dram",
+    "uncorrected_errors": _UNCORRECTED + "dram",
     "slowdowns": _REASON + "hw_slowdown",
 }
 # These are each field's labels in the text, in snake case, and its XML tag if that differs. A
@@ -60,11 +48,11 @@ _LABELS = {
     "pcie.link.width.current": ["link_width/current", "current_link_width"],
     "pcie.link.width.max": ["link_width/max", "max_link_width"],
     "ecc.mode.current": ["ecc_mode/current", "current_ecc"],
-    UNCORRECTED + "total": ["double_bit/total"],
-    UNCORRECTED + "dram": ["volatile/dram_uncorrectable"],
-    UNCORRECTED + "sram": ["volatile/sram_uncorrectable"],
-    UNCORRECTED + "parity": ["volatile/sram_uncorrectable_parity"],
-    UNCORRECTED + "ecc": ["volatile/sram_uncorrectable_secded"],
+    _UNCORRECTED + "total": ["double_bit/total"],
+    _UNCORRECTED + "dram": ["volatile/dram_uncorrectable"],
+    _UNCORRECTED + "sram": ["volatile/sram_uncorrectable"],
+    _UNCORRECTED + "parity": ["volatile/sram_uncorrectable_parity"],
+    _UNCORRECTED + "ecc": ["volatile/sram_uncorrectable_secded"],
     "retired_pages.pending": ["pending_page_blacklist", "pending_blacklist"],
     "remapped_rows.uncorrectable": ["remapped_rows/uncorrectable_error", "remapped_row_unc"],
     "remapped_rows.pending": ["remapped_rows/pending", "remapped_row_pending"],
@@ -72,24 +60,49 @@ _LABELS = {
     "channel_repair.pending": ["channel_repair_pending"],
     "tpc_repair.pending": ["tpc_repair_pending"],
     _REASON + "gpu_idle": ["idle", "gpu_idle"],
-    **{_REASON + name: [name] for name in _SLOWDOWNS},
+    **{_REASON + name: [name] for _, name in facts.SLOWDOWNS.values()},
     **{name: [name] for name in ("addressing_mode", "gpu_recovery_action", *_WORN_OUT[1:])},
 }
 _FIELDS = {label: name for name, labels in _LABELS.items() for label in labels}
 _GPU_HEADING = re.compile(rf"GPU +({ADDRESS})")
 _REASON_PREFIX = re.compile(r"clocks_(event|throttle)_reason_")
 _DRIVER = [rf"{name}(?<!\w{name}) *:[ \t]*(\S+)\s" for name in ("KMD Version", "Driver Version")]
-_LONGEST_LINE = 200
+_LISTED = re.compile(
+    rf"GPU +([0-9]{{1,4}}): +([^\n]{{1,100}}?) +\(UUID: +(?=GPU)({UUID.pattern})"
+    rf"|MIG [^\n]{{1,60}}\(UUID: +(?=MIG)({UUID.pattern})"
+)
+_SUMMARY_ROW = re.compile(
+    rf"\| +([0-9]{{1,4}}) +(\S[^|\n]{{0,40}}?) +(?:On|Off) +\| +({ADDRESS}) "
+    r"(?:[^|\n]{0,20}\| +(\S+) +\|)?[^\n]{0,60}"
+    r"(?:\n[^|\n]{0,16}\|([^|\n]{0,60})\|(?:[^|/\n]{0,30}/ +([0-9]+)MiB| +(Not Supported)))?"
+)
+_TOPOLOGY_HEADER = re.compile(r"GPU0\s[^\n]{0,2000}?CPU\s+Affinity([^\n]{0,60})")
+_TOPOLOGY_ROW = re.compile(
+    r"GPU([0-9]{1,4})(?:[ \t]+(?:X|SYS|NODE|PHB|PXB|PIX|NV[0-9]+|C2C|SOC))+"
+    r"((?:[ \t]+(?:N/A|[0-9][0-9,-]*))*)"
+)
+_NO_HANDLE = re.compile(
+    rf"Unable to determine the device handle for GPU ?(?:[0-9]+: )?({ADDRESS}): ([\w ]{{0,40}})"
+)
+_NO_DRIVER = ("Driver/library version mismatch", "couldn't communicate with the NVIDIA driver")
+_CSV_COLUMN = re.compile(r"([a-zA-Z][\w.]*)(?: \[([^]]{1,8})\])?")
+_CSV_KNOWN = re.compile(
+    r"(pcie?|memory|ecc|remapped_rows|mig|c2c|utilization|temperature|power|clocks\w*)\.[a-z_.]+"
+    r"|addressing_mode|driver_version"
+)
+_CSV_WITHIN = 1 << 20  # A log from --loop only repeats itself after that.
+_LONGEST_QUERY_LINE, _LONGEST_CSV_LINE = 200, 8192
+_MOST_TABLES = 64
 
 
 def parse_query(text: str) -> Facts | None:
     """Parse `nvidia-smi -q` by its headings, since pasting often loses the indentation."""
     if not any(mark in text for mark in ("NVSMI LOG", "Product Name", "Addressing Mode")):
         return None
-    rows: list[SmiRow] = []
+    rows: list[_Row] = []
     heading, in_mig_device = "", False
     for line in text.split("\n"):
-        line = " ".join(line[:_LONGEST_LINE].split())
+        line = " ".join(line[:_LONGEST_QUERY_LINE].split())
         key, colon, value = (part.strip() for part in line.partition(":"))
         key = key.lower().replace(" ", "_").replace("sec-ded", "secded")
         if gpu := _GPU_HEADING.fullmatch(line):
@@ -109,17 +122,17 @@ def parse_query(text: str) -> Facts | None:
                 rows[-1].setdefault(name, value)
     rows = [row for row in rows if row.keys() != {"name"}]  # dmidecode has a "Product Name" too.
     driver = next((found[1] for pattern in _DRIVER if (found := re.search(pattern, text))), None)
-    return facts_from_rows(rows, driver) if rows or driver else None
+    return _facts_from(rows, driver) if rows or driver else None
 
 
-def parse_xml(text: str) -> Facts | None:
+def _parse_xml(text: str) -> Facts | None:
     """Parse `nvidia-smi -q -x`, up to the first damage."""
     if not (start := re.search("<nvidia_smi_log>|<gpu id=", text)):
         return None
     parser: ElementTree.XMLPullParser[ElementTree.Element]
     parser = ElementTree.XMLPullParser(("start", "end"))
     parser.feed("<paste>" + text[start.start() :])  # Without the doctype, no entity can expand.
-    rows: list[SmiRow] = []
+    rows: list[_Row] = []
     driver = None
     path: list[str] = []
     with contextlib.suppress(ElementTree.ParseError):
@@ -136,15 +149,122 @@ def parse_xml(text: str) -> Facts | None:
                 driver = value if value[:1].isdigit() else driver
             elif is_of_gpu and (name := _FIELDS.get(f"{path[-1]}/{tag}") or _FIELDS.get(tag)):
                 rows[-1].setdefault(name, value)
-    return facts_from_rows(rows, driver)
+    return _facts_from(rows, driver)
 
 
-def facts_from_rows(rows: list[SmiRow], driver: str | None) -> Facts:
+def _parse_list(text: str) -> Facts | None:
+    gpus: list[GpuFacts] = []
+    for index, name, uuid, instance in _LISTED.findall(text) if "(UUID:" in text else ():
+        if uuid:
+            gpus.append(GpuFacts(name, uuid, index=int(index)))
+        elif gpus:
+            gpus[-1].has_mig = True
+            gpus[-1].mig_uuids.append(instance)
+    return Facts(gpus=_deduplicate(gpus)) if gpus else None
+
+
+def _parse_summary(text: str) -> Facts | None:
+    if not (version := re.search(r"NVIDIA-SMI [^\n]{0,60}(?:Driver|KMD) Version: +(\S+)\s", text)):
+        return None
+    rows = []
+    for index, name, address, errors, readings, size, unsupported in _SUMMARY_ROW.findall(text):
+        row = {"index": index, "name": name, "pci.bus_id": address, _UNCORRECTED + "total": errors}
+        rows.append(row | {"memory.total": unsupported or f"{size} MiB", "readings": readings})
+    return _facts_from(rows, version[1])
+
+
+def _parse_topology(text: str) -> Facts | None:
+    """Parse `topo -m` by the cells' contents, since its rows and header differ in their tabs."""
+    if "Affinity" not in text or not (header := _TOPOLOGY_HEADER.search(text)):
+        return None
+    gpus = []
+    for index, rest in _TOPOLOGY_ROW.findall(text, header.end()):
+        cells = rest.split()
+        if len(cells) == 2 and "GPU" in header[1] and "\t\t" in rest.strip():
+            cells.insert(1, "")  # The nearest node's cell is empty.
+        cpus, near, own = [*cells, "", "", ""][:3]
+        gpu = GpuFacts(index=int(index), near_cpus=cpus if cpus[:1].isdigit() else None)
+        if first := re.match("[0-9]{1,5}", near):  # Some drivers list the GPU's own nodes after it.
+            gpu.near_node = int(first[0])
+        if "GPU" in header[1] and (first := re.match("[0-9]{1,5}|N/A", own)):
+            gpu.own_node = NO_NODE if own == "N/A" else int(first[0])
+        gpus.append(gpu)
+    return Facts(gpus=_deduplicate(gpus))
+
+
+def _parse_errors(text: str) -> Facts | None:
+    """Parse what nvidia-smi prints when it cannot reach a GPU, or the driver."""
+    gpus = [
+        GpuFacts(address=pci_address(at), trouble=f"nvidia-smi cannot reach it ({cause.strip()})")
+        for at, cause in _NO_HANDLE.findall(text)
+    ]
+    failure = next((cause for cause in _NO_DRIVER if cause in text), None)
+    return Facts(gpus=_deduplicate(gpus), cuda_failure=failure) if gpus or failure else None
+
+
+def _parse_csv(text: str) -> Facts | None:
+    """Parse each table of `--query-gpu=... --format=csv` that has its header."""
+    lines = text[:_CSV_WITHIN].split("\n")
+    tables: list[list[_Row]] = []
+    columns, delimiter = None, ","
+    for number, line in enumerate(lines, 1):
+        if not line.strip(" \t,;") or len(line) > _LONGEST_CSV_LINE:
+            continue
+        if header := _csv_header(line, commonest := max(",;\t", key=line.count)):
+            columns, delimiter = header, commonest
+            tables.append([])
+        elif columns and not _add_row(tables[-1], columns, line, delimiter, number == len(lines)):
+            columns = None
+    del tables[_MOST_TABLES:]
+    parts = [_facts_from(rows, rows[0].get("driver_version") if rows else None) for rows in tables]
+    return merge(parts) if parts else None
+
+
+def _csv_cells(line: str, delimiter: str) -> list[str]:
+    reader = csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True)
+    cells = [cell.strip() for cell in next(reader, [])]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _csv_header(line: str, delimiter: str) -> _Columns | None:
+    matches = [_CSV_COLUMN.fullmatch(cell) for cell in _csv_cells(line, delimiter)]
+    columns = [(m[1].lower().replace("throttle", "event"), m[2] or "") for m in matches if m]
+    names = {name for name, _ in columns}
+    is_smi = any(map(_CSV_KNOWN.fullmatch, names)) or {"name"} < names <= {"index", "name", "uuid"}
+    return columns if is_smi and all(matches) else None
+
+
+def _add_row(rows: list[_Row], columns: _Columns, line: str, delimiter: str, is_last: bool) -> bool:
+    """Return whether the line belongs to the table. The file's last line may be truncated."""
+    cells = _csv_cells(line, delimiter)
+    if re.search(r"nvidia-smi|[$#] |[$#]$|```", line):  # This is the next prompt.
+        return False
+    if len(cells) != len(columns):
+        if not (is_last and 1 < len(cells) < len(columns)):
+            return False
+        cells.pop()
+    row = {}
+    for (name, unit), cell in zip(columns, cells, strict=False):
+        unit = "x" if ".width." in name else unit and f" {unit.replace('MIB', 'MiB')}"
+        row[name] = cell + unit if cell.isdigit() else cell.strip("[]")
+    # A bare number at the very end may have lost digits, unless the row above has as many.
+    last = columns[-1][0]
+    above = rows[-1].get(last, "") if rows else ""
+    is_measure = last.startswith(("memory.", "pcie.link.width")) and line[-1].isdigit()
+    if is_last and is_measure and len(row.get(last, "")) != len(above):
+        row.pop(last, None)
+    rows.append(row)
+    return True
+
+
+def _facts_from(rows: list[_Row], driver: str | None) -> Facts:
     version = re.match(r"[0-9]{3}\.[0-9.]{2,12}", driver or "")
-    return Facts(gpus=deduplicate(map(_gpu_from, rows)), driver=version[0] if version else None)
+    return Facts(gpus=_deduplicate(map(_gpu_from, rows)), driver=version[0] if version else None)
 
 
-def deduplicate(gpus: Iterable[GpuFacts]) -> list[GpuFacts]:
+def _deduplicate(gpus: Iterable[GpuFacts]) -> list[GpuFacts]:
     """Keep the first entry for each GPU, since a paste may hold several runs of one command."""
     found: dict[object, GpuFacts] = {}
     for position, gpu in enumerate(gpus):
@@ -153,7 +273,7 @@ def deduplicate(gpus: Iterable[GpuFacts]) -> list[GpuFacts]:
     return list(found.values())
 
 
-def _gpu_from(row: SmiRow) -> GpuFacts:
+def _gpu_from(row: _Row) -> GpuFacts:
     def text(name: str, pattern: str = r"(?!N/A|Unknown Error).{1,100}") -> str | None:
         return row[name] if re.fullmatch(pattern, row.get(name, "")) else None
 
@@ -189,12 +309,12 @@ def _gpu_from(row: SmiRow) -> GpuFacts:
         repair_failed=any(map(switch, _WORN_OUT)) or switch("remapped_rows.failure"),
         recovery_action=text("gpu_recovery_action", "(?i)none|.*(reset|reboot|p2p)"),
     )
-    errors = {key.removeprefix(UNCORRECTED): number(key) for key in row if UNCORRECTED in key}
+    errors = {key.removeprefix(_UNCORRECTED): number(key) for key in row if _UNCORRECTED in key}
     total = errors.get("total") or sum(filter(None, errors.values()))
     all_are_known = errors.get("dram") == 0 and None not in errors.values()
     if total or errors.get("total") == 0 or all_are_known:
         gpu.uncorrected_errors = total
-    states = {slowdown: switch(_REASON + name) for name, slowdown in _SLOWDOWNS.items()}
+    states = {slowdown: switch(_REASON + name) for slowdown, (_, name) in facts.SLOWDOWNS.items()}
     if any(states.values()) or None not in (states["hardware"], states["heat"]):
         gpu.slowdowns = [slowdown for slowdown, is_active in states.items() if is_active]
     if gpu.repair_failed is None and switch("retired_pages.pending") is not None:
@@ -209,3 +329,7 @@ def _gpu_from(row: SmiRow) -> GpuFacts:
         if getattr(gpu, fact) is None and name in row:
             gpu.unread[fact] = f"nvidia-smi says {row[name][:60]!r}"
     return gpu
+
+
+_TABLE_PARSERS = (_parse_csv, _parse_list, _parse_summary, _parse_topology)
+PARSERS = (_parse_xml, parse_query, *_TABLE_PARSERS, _parse_errors)

@@ -1,9 +1,10 @@
 """This module holds the few checks that every `overspill run` makes. It must stay quick to load."""
 
-import contextlib
 import os
 import re
 from pathlib import Path
+
+from overspill._base.files import text_or_empty
 
 ROOT = Path("/")
 VISIBLE, MODALITY = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MODALITY"
@@ -14,11 +15,8 @@ _UNIT_FOLDERS = ("etc/systemd/system", "usr/lib/systemd/system", "lib/systemd/sy
 
 def has_one_gpu_model(root: Path) -> bool:
     """Return whether all GPUs are of one model. Unlike NVML, this wakes no GPU."""
-    models = set()
-    with contextlib.suppress(OSError):
-        for folder in (root / "proc/driver/nvidia/gpus").iterdir():
-            models.add(tuple(re.findall(r"(?m)^Model:.*", text_or_empty(folder / "information"))))
-    return len(models) == 1
+    texts = (text_or_empty(gpu / "information") for gpu in root.glob("proc/driver/nvidia/gpus/*"))
+    return len({tuple(re.findall(r"(?m)^Model:.*", text)) for text in texts}) == 1
 
 
 def is_container(root: Path) -> bool:
@@ -31,10 +29,3 @@ def has_station_service(root: Path) -> bool:
     units = [root / folder / STATION_SERVICE for folder in _UNIT_FOLDERS]
     is_masked = os.path.realpath(units[0]) == os.devnull
     return not is_masked and any(map(os.path.exists, [*units, root / STATION_ENVIRONMENT]))
-
-
-def text_or_empty(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

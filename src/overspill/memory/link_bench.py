@@ -76,9 +76,8 @@ def measure_link(gpu: str, size: int) -> tuple[int, str, int, dict[str, float]]:
     try:
         driver = Driver()
     except OverspillError as error:
-        raise UnsupportedError(
-            f"There is no link to test: {error}. Run overspill doctor."
-        ) from None
+        problem = f"There is no link to measure: {error}."
+        raise UnsupportedError(f"{problem} Run overspill doctor.") from None
     uuids, size = driver.uuids(), size - size % GRANULE
     ordinal = _ordinal_of(gpu, uuids)
     try:

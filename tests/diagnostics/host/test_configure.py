@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from overspill import OverspillError
-from overspill.diagnostics.host.configure import Purpose, plan_for, plan_undo
+from overspill.diagnostics.host import Purpose
+from overspill.diagnostics.host.configure import plan_for, plan_undo
 from overspill.diagnostics.host.edits import write_all
 from overspill.machine.facts import Facts
 from tests.support.machines import SUPERCHIP, contents, overspill, query, section, write

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from overspill import ArgumentError
 from overspill._base.sizes import MIB
 from overspill.diagnostics.host.doctor import run_checks
-from overspill.diagnostics.host.saved.bundle import to_bundle
+from overspill.diagnostics.host.saved import to_bundle
 from overspill.machine import coherency
 from tests.support.machines import (
     CARD,

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from overspill import ArgumentError
-from overspill.diagnostics.host.explain import DeviceOrder
+from overspill.diagnostics.host.select import DeviceOrder
 from overspill.diagnostics.host.workbench import update_project
 from overspill.machine.selection.choice import choose
 from overspill.machine.selection.default import default_gpu_selection

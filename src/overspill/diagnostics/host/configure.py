@@ -5,11 +5,11 @@ keeps whatever was edited in between.
 """
 
 import re
-from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
 from overspill._base.errors import ArgumentError, UnsupportedError
+from overspill.diagnostics.host import Purpose
 from overspill.diagnostics.host.edits import FileEdit, read_text
 from overspill.machine import coherency
 from overspill.machine.facts import Facts
@@ -32,14 +32,6 @@ _NO_MODE = (
     "No GPU here has memory that is coherent with the CPU's, so there is no memory mode to choose: "
     "the driver always owns GPU memory."
 )
-
-
-class Purpose(StrEnum):
-    KUBERNETES = "kubernetes"
-    TRAINING = "training"
-    OS_MANAGED = "os-managed"
-
-
 _ADVICE = {
     Purpose.KUBERNETES: "CDMM suits Kubernetes. In NUMA mode GPU memory counts as the node's RAM, "
     "so the scheduler overcommits, pod limits cover both, and pods can fill each other's GPUs.",

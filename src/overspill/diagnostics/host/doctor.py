@@ -1,9 +1,12 @@
-"""This module reads a machine for `overspill doctor`, runs the checks, and builds the report."""
+"""This module reads a machine for `overspill doctor`, runs the checks, and writes the reports."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import get_args
 
-from overspill.diagnostics.host.checks import DoctorFinding, bus, memory_mode, system
+from overspill._base.sizes import counted, format_size
+from overspill.diagnostics.host.checks import DoctorFinding, system
 from overspill.diagnostics.host.checks.gpu import HEALTH_CHECKS, SETUP_CHECKS
 from overspill.machine import coherency, live
 from overspill.machine.facts import Facts
@@ -11,10 +14,11 @@ from overspill.machine.live.deadline import Deadline
 from overspill.machine.live.xids import Severity
 from overspill.memory.probe import CudaProbe
 
-_CHECKS = (*SETUP_CHECKS, *memory_mode.CHECKS, *HEALTH_CHECKS, *bus.CHECKS, *system.CHECKS)
+_CHECKS = (*SETUP_CHECKS, *system.MEMORY_MODE_CHECKS, *HEALTH_CHECKS, *system.CHECKS)
 
 
-def read_live(deadline: Deadline) -> Facts:
+def read_live(seconds: float) -> Facts:
+    deadline = Deadline(seconds)
     probe = CudaProbe(deadline)  # CUDA starts in another process while the rest is read.
     facts = live.read_machine(deadline)
     probe.add_to(facts)
@@ -52,3 +56,42 @@ def json_report(facts: Facts, findings: list[DoctorFinding]) -> dict[str, object
         "gpu_bytes_in_mem_total": coherency.gpu_bytes_in_ram(facts),
         "findings": [asdict(finding) for finding in findings],
     }
+
+
+def text_report(facts: Facts, findings: list[DoctorFinding]) -> Iterator[tuple[str, str]]:
+    """Yield each paragraph's label and text: the machine, the findings by severity, the totals."""
+    yield from _machine_rows(facts)
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        label = "unknown" if finding.is_unknown else finding.severity
+        if not counts[label]:
+            yield "", ""
+        counts[label] += 1
+        message = finding.message.replace(": unknown (", " (", finding.is_unknown)
+        if finding.severity == "info":
+            yield label, f"{message} {finding.remedy}"
+        else:
+            yield from ((label, message), ("", f"Remedy: {finding.remedy}"))
+    errors, warnings = (counted(counts[label], label) for label in ("error", "warning"))
+    yield "", ""
+    yield "", f"{errors}, {warnings}, {counts['unknown']} unknown."
+
+
+def _machine_rows(facts: Facts) -> Iterator[tuple[str, str]]:
+    for gpu in facts.gpus:
+        yield "GPU" if gpu.index is None else f"GPU {gpu.index}", gpu.description
+    if facts.driver:
+        modules = {True: ", open modules", False: ", proprietary modules", None: ""}
+        yield "Driver", facts.driver + modules[facts.has_open_modules]
+    if facts.kernel or facts.processor:
+        yield "Linux", " on ".join(filter(None, (facts.kernel, facts.processor)))
+    requested, active = coherency.requested_mode(facts), coherency.mode_in_force(facts)
+    yield "Memory mode", f"{system.MODES[active.mode]} ({active.reason})"
+    if active.mode != "not_applicable":
+        yield "Asked for", f"{system.MODES[requested.mode]} ({requested.reason})"
+    if facts.ram_bytes:
+        share = coherency.gpu_bytes_in_ram(facts)
+        part = "an unknown part" if share is None else format_size(share) if share else "none"
+        if share and coherency.some_nodes_are_missing(facts):
+            part = f"at least {part}"
+        yield "MemTotal", f"{format_size(facts.ram_bytes)}, of which {part} is GPU memory"

@@ -15,12 +15,12 @@ from overspill.machine.quick_facts import ROOT, is_container
 def read_machine(deadline: Deadline, root: Path = ROOT) -> Facts:
     """Return all the facts. Under another root, only the files of that tree are read."""
     if root != ROOT:
-        return linux.read_files(root)
+        return merge(linux.read_files(root))
     query = NvmlQuery(deadline)
     memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     xnack = os.environ.get("HSA_XNACK", "")[:8]
     process = Facts(processor=platform.machine(), memlock_bytes=memlock, xnack=xnack)
-    files, log = linux.read_files(root), linux.read_kernel_log(deadline)
+    files, log = merge(linux.read_files(root)), linux.read_kernel_log(deadline)
     nvml = query.result()
     listed = {gpu.address for gpu in nvml.gpus}
     if "gpus" not in nvml.unread and None not in listed:

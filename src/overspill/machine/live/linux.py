@@ -8,17 +8,8 @@ import zlib
 from pathlib import Path
 
 from overspill._base import ram
-from overspill.machine import procfs
-from overspill.machine.facts import (
-    ADDRESS,
-    UUID,
-    AmdGpu,
-    Facts,
-    GpuFacts,
-    NumaNode,
-    PciDevice,
-    merge,
-)
+from overspill.machine import linux_text
+from overspill.machine.facts import ADDRESS, UUID, AmdGpu, Facts, GpuFacts, NumaNode, PciDevice
 from overspill.machine.kernel_log import parse_kernel_log
 from overspill.machine.live.deadline import BackgroundCommand, Deadline
 from overspill.machine.quick_facts import has_station_service
@@ -77,11 +68,11 @@ class _SysfsReader:
         self.unread = dict.fromkeys(facts, reason) | self.unread
 
 
-def read_files(root: Path) -> Facts:
-    """Return what /proc, /sys, /boot and /dev show under `root`."""
+def read_files(root: Path) -> list[Facts]:
+    """Return what each part of /proc, /sys, /boot and /dev shows under `root`."""
     files = _SysfsReader(root)
     parts = [*_read_driver(files), _read_kernel(files), _read_memory(files), _read_devices(files)]
-    return merge([*filter(None, parts), Facts(unread=files.unread)])
+    return [*filter(None, parts), Facts(unread=files.unread)]
 
 
 def read_kernel_log(deadline: Deadline, device: str = "/dev/kmsg") -> Facts:
@@ -118,23 +109,23 @@ def _read_driver(files: _SysfsReader) -> list[Facts | None]:
         hmm_is_disabled=None if hmm_switch is None else hmm_switch in ("Y", "1"),
         has_station_service=has_station_service(files.root),
     )
-    version = files.text(_DRIVER / "version", "driver") or ""
+    version = linux_text.parse_driver_version(files.text(_DRIVER / "version", "driver") or "")
     parameters = files.text(_DRIVER / "params", "mode_parameter") or ""
     files.note("this driver has no CoherentGPUMemoryMode", "mode_parameter")
-    return [facts, procfs.parse_driver_version(version), procfs.parse_driver_parameters(parameters)]
+    return [facts, version, linux_text.parse_driver_parameters(parameters)]
 
 
 def _read_gpu(files: _SysfsReader, address: str) -> GpuFacts:
     folder = _DRIVER / "gpus" / address
     information = files.text(folder / "information") or ""
-    name, uuid = procfs.value_of("Model", r"(\S[^\n]*)", information), UUID.search(information)
+    name, uuid = linux_text.value_of("Model", r"(\S.*)", information), UUID.search(information)
     gpu = GpuFacts(name, uuid[0] if uuid else None, address, node_status="absent" if name else None)
     if files.allows(folder / "numa_status"):
         status = files.text(folder / "numa_status") or ""  # It cannot be read under MIG.
-        gpu.node_status = procfs.value_of("Status", r"(\w+)", status) or "present"
-        if node := procfs.value_of("Node", "([0-9]+)", status):
+        gpu.node_status = linux_text.value_of("Status", r"(\w+)", status) or "present"
+        if node := linux_text.value_of("Node", "([0-9]+)", status):
             gpu.own_node = int(node)
-        if size := procfs.value_of("Size", "(?:0x)?([0-9a-fA-F]+)", status):
+        if size := linux_text.value_of("Size", "(?:0x)?([0-9a-fA-F]+)", status):
             gpu.node_bytes = int(size, 16)
     return gpu
 
@@ -168,7 +159,7 @@ def _kernel_options(files: _SysfsReader, kernel: str | None) -> dict[str, bool] 
 
 def _read_memory(files: _SysfsReader) -> Facts:
     meminfo = files.text(ram.MEMINFO, "ram_bytes", "huge_page_bytes")
-    facts = procfs.parse_meminfo(meminfo or "") or Facts()
+    facts = linux_text.parse_meminfo(meminfo or "") or Facts()
     if facts.ram_bytes is not None and files.text("proc/self/cgroup", "container_bytes"):
         limits = (group.limit for group in ram.limiting_groups(files.root))
         is_mounted = files.names("sys/fs/cgroup", "container_bytes")
@@ -177,7 +168,7 @@ def _read_memory(files: _SysfsReader) -> Facts:
     names = [name for name in files.names(_NODES, "nodes") or () if re.fullmatch(r"node\d+", name)]
     for number in sorted(int(name.removeprefix("node")) for name in names):
         cpus = files.text(_NODES / f"node{number}/cpulist")
-        size = procfs.size_of("MemTotal", files.text(_NODES / f"node{number}/meminfo") or "")
+        size = linux_text.size_of("MemTotal", files.text(_NODES / f"node{number}/meminfo") or "")
         facts.nodes.append(NumaNode(number, None if cpus is None else bool(cpus), size))
     facts.node_count = len(facts.nodes) or None
     if files.names("sys/bus", "cxl_nodes") is not None:

@@ -7,20 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from overspill.machine.facts import UUID, Addressing, Facts, GpuFacts, Slowdown, merge, pci_address
+from overspill.machine.facts import SLOWDOWNS, UUID, Addressing, Facts, GpuFacts, merge, pci_address
 from overspill.machine.live.deadline import BackgroundCommand, Deadline
 
 _ADDRESSING: dict[int, Addressing] = {0: "none", 1: "hmm", 2: "ats"}
 _ARCHITECTURES = dict(enumerate(("Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ampere"), 2))
 _ARCHITECTURES |= {8: "Ada Lovelace", 9: "Hopper", 10: "Blackwell", 13: "Rubin"}
 _IDLE = 0x1
-_SLOWDOWNS: dict[int, Slowdown] = {
-    0x04: "power_cap",
-    0x08: "hardware",
-    0x20: "heat",
-    0x40: "hardware_heat",
-    0x80: "power_brake",
-}
 _RECOVERIES = {0: "None", 1: "Reset", 2: "Reboot", 3: "Drain P2P", 4: "Drain and Reset"}
 _UNCORRECTED, _VOLATILE = 1, 0
 _C2C_LINKS, _C2C_LINK_MEGABYTES, _RECOVERY = 170, 172, 230
@@ -73,10 +66,13 @@ class NvmlQuery:
         if not all(gpu.addressing for gpu in facts.gpus):  # NVML has it only from CUDA 13.0.
             from overspill.machine.nvidia_smi import parse_query  # It would slow every `run`.
 
-            if report := parse_query(
-                BackgroundCommand(["nvidia-smi", "-q"], self._deadline).output()
-            ):
+            query = BackgroundCommand(["nvidia-smi", "-q"], self._deadline)
+            if report := parse_query(query.output()):
                 facts.gpus = merge([Facts(gpus=facts.gpus), report]).gpus
+
+
+def _slowdowns(mask: int) -> list[str]:
+    return [slowdown for slowdown, (bit, _) in SLOWDOWNS.items() if mask & bit]
 
 
 def _start_thread(target: Callable[[], None]) -> threading.Thread:
@@ -136,7 +132,7 @@ class _NvmlGpuReader:
             width=lambda: get("CurrPcieLinkWidth"),
             max_width=lambda: get("MaxPcieLinkWidth"),
             is_idle=lambda: get("PerformanceState") > 2 or bool(self._clock_reasons() & _IDLE),
-            slowdowns=self._slowdowns,
+            slowdowns=lambda: _slowdowns(self._clock_reasons()),
             has_ecc=lambda: bool(get("EccMode")[0]),
             uncorrected_errors=lambda: get("TotalEccErrors", _UNCORRECTED, _VOLATILE),
             repair_is_pending=self._read_repairs,
@@ -165,10 +161,6 @@ class _NvmlGpuReader:
         reasons = self._get_optional("CurrentClocksEventReasons")  # Driver 535 brought this name.
         return int(self._get("CurrentClocksThrottleReasons") if reasons is None else reasons)
 
-    def _slowdowns(self) -> list[Slowdown]:
-        reasons = self._clock_reasons()
-        return [slowdown for bit, slowdown in _SLOWDOWNS.items() if reasons & bit]
-
     def _read_repairs(self) -> bool:
         """Record remapped rows and failed repairs, and return whether a repair is pending."""
         if rows := self._get_optional("RemappedRows"):
@@ -191,9 +183,7 @@ class _NvmlGpuReader:
         return self._field(_C2C_LINKS) * self._field(_C2C_LINK_MEGABYTES) * 10**6 or None
 
     def _mig_uuids(self) -> list[str]:
-        numbers = range(
-            self._get("MaxMigDeviceCount") if self.gpu.has_mig else 0
-        )  # They have gaps.
-        instances = (self._get_optional("MigDeviceHandleByIndex", number) for number in numbers)
+        count = self._get("MaxMigDeviceCount") if self.gpu.has_mig else 0  # The indices have gaps.
+        instances = (self._get_optional("MigDeviceHandleByIndex", index) for index in range(count))
         uuids = (self.nvml.nvmlDeviceGetUUID(each) for each in instances if each is not None)
         return list(filter(UUID.fullmatch, uuids))

@@ -12,6 +12,7 @@ RESEAT = "Reboot. Check its power, cooling and seating."
 _DEBUG = "Most often a program's fault: run it under compute-sanitizer."
 _REPLACE = f"{RESET} If it comes again, have the GPU replaced."
 _WATCH = "Watch whether it comes again."
+_LOOK_UP = "Look the number up in NVIDIA's Xid catalog."
 # Each Xid has a severity, a meaning and a remedy. After an error, the GPU is unfit for work.
 XIDS: dict[int | None, tuple[Severity, str, str]] = {
     13: ("warning", "a kernel raised an exception", _DEBUG),
@@ -34,11 +35,7 @@ XIDS: dict[int | None, tuple[Severity, str, str]] = {
     154: ("error", "the driver asks for a recovery action", "Do what nvidia-smi -q names."),
     171: ("error", "an uncorrectable error in DRAM", _REPLACE),
     172: ("error", "an uncorrectable error in SRAM", _REPLACE),
-    None: (
-        "warning",
-        "the driver reported an error",
-        "Look the number up in NVIDIA's Xid catalog.",
-    ),
+    None: ("warning", "the driver reported an error", _LOOK_UP),
 }
 _WAIT_MS = 5000
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from overspill._base.errors import ArgumentError
+from overspill._base.files import text_or_empty
 from overspill.machine.facts import Facts, ProfileChoice
-from overspill.machine.quick_facts import text_or_empty
 
 SETTING = "DeviceModalityPreference"
 ATS, NON_ATS = 1, 2
@@ -17,10 +17,7 @@ FILE = "nvidia-application-profiles-rc"
 
 _LARGEST = 1 << 20
 _DEEPEST = 32
-_BUILT_IN = {
-    "UseATSGpuInMixedCoherencySystems": ATS,
-    "UseNonATSGpuInMixedCoherencySystems": NON_ATS,
-}
+_PRESETS = {"UseATSGpuInMixedCoherencySystems": ATS, "UseNonATSGpuInMixedCoherencySystems": NON_ATS}
 _TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|#[^\n]*|(?<![\w.])0(?:[xX][0-9a-fA-F]+|[0-7]+)\b')
 _START = re.compile(r'\{\s*"(?:rules|profiles)"\s*:\s*\[')
 _FEATURES = {
@@ -79,11 +76,9 @@ def parse_profile(text: str) -> Facts | None:
     except ValueError as error:
         if not _START.search(text):
             return None
-        raise ArgumentError(
-            f"is a damaged application profile ({error}). Give all of it."
-        ) from None
-    choices = [ProfileChoice(rule.condition, rule.prefers_ats) for rule in rules]
-    return Facts(profile_choices=choices)
+        problem = f"is a damaged application profile ({error})."
+        raise ArgumentError(f"{problem} Give all of it.") from None
+    return Facts(profile_choices=[ProfileChoice(r.condition, r.prefers_ats) for r in rules])
 
 
 def _as_json(text: str) -> str:
@@ -117,7 +112,7 @@ def _objects(value: Any) -> list[dict[str, Any]]:
 def _rules(documents: dict[str, dict[str, Any]]) -> Iterator[ProfileRule]:
     """Yield the rules that pick a kind of GPU. A rule may name a profile from any file."""
     profiles = [each for doc in documents.values() for each in _objects(doc.get("profiles"))]
-    named = _BUILT_IN | {str(each.get("name")): _preference(each) for each in reversed(profiles)}
+    named = _PRESETS | {str(each.get("name")): _preference(each) for each in reversed(profiles)}
     for file, document in documents.items():
         for rule in _objects(document.get("rules")):
             used = rule.get("profile")

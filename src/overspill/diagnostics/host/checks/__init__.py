@@ -37,10 +37,6 @@ def unknown(check: str, subject: str, reason: str | None, source: str = _BUNDLE)
     return info(f"{check}.unknown", message, remedy)
 
 
-def why_unread(facts: Facts, gpu: GpuFacts, fact: str) -> str | None:
-    return gpu.unread.get(fact) or gpu.unread.get("gpu") or facts.unread.get("gpus")
-
-
 def for_each_gpu(check: Callable[[GpuFacts, Facts], Findings]) -> Callable[[Facts], Findings]:
     """Run a check on every GPU, and report a finding that several GPUs share only once."""
 

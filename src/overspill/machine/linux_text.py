@@ -1,13 +1,55 @@
-"""This module parses the output of `lspci`, `numactl -H` and `find`, and files of /proc."""
+"""This module parses the files of /proc, live or pasted, and the output of `lspci` and `numactl`.
+
+Each parser returns None for text of another kind.
+"""
 
 import re
 
 from overspill._base.sizes import MIB
 from overspill.machine.facts import ADDRESS, Facts, GpuFacts, NumaNode, PciDevice, pci_address
-from overspill.machine.procfs import parse_driver_parameters, parse_driver_version, parse_meminfo
 
+_DRIVER_VERSION = re.compile(
+    r"NVRM version: +NVIDIA UNIX (Open )?(?:(\w+) )?Kernel Module(?: for (\w+))?\s+([0-9.]{3,20})\s"
+)
 _HEADER = rf"\n[ \t]*({ADDRESS})(?<=\.[0-7]) +([\w -]{{3,50}})(?: \[\w{{4}}\])?: ([^\n]{{0,300}})"
 _LINK = r":[^\n]{0,40}?Speed ([0-9]{1,3}(?:\.[0-9])?)GT/s[^,\n]{0,20}, Width x([0-9]{1,2})[\s,]"
+
+
+def value_of(name: str, pattern: str, text: str) -> str | None:
+    """Return the first group of `pattern` where it follows the whole word `name` and a colon."""
+    match = re.search(rf"{name}(?<!\w{name}):[ \t]*{pattern}", text)
+    return match[1] if match else None
+
+
+def size_of(name: str, meminfo: str) -> int | None:
+    kibibytes = value_of(name, r"([0-9]{1,15})[ \t]+kB", meminfo)
+    return None if kibibytes is None else int(kibibytes) * 1024
+
+
+def parse_meminfo(text: str) -> Facts | None:
+    if (total := size_of("MemTotal", text)) is None or re.search(r"Node [0-9]+ MemTotal:", text):
+        return None
+    return Facts(
+        ram_bytes=total,
+        swap_bytes=size_of("SwapTotal", text),
+        huge_page_bytes=size_of("Hugepagesize", text),
+        reserved_huge_pages=_number(r"HugePages_Total:[ \t]*([0-9]{1,15})", text),
+    )
+
+
+def parse_driver_parameters(text: str) -> Facts | None:
+    mode = value_of("CoherentGPUMemoryMode", r'"([^"\n]{0,40})"', text)
+    names = ("EnableUserNUMAManagement", "EnableNUMA")
+    onlines = next(filter(None, (value_of(name, "([01])", text) for name in names)), None)
+    if mode is None and onlines is None and "ResmanDebugLevel:" not in text:
+        return None
+    return Facts(mode_parameter=mode, onlines_gpu_memory=onlines == "1" if onlines else None)
+
+
+def parse_driver_version(text: str) -> Facts | None:
+    if not (match := _DRIVER_VERSION.search(text)):
+        return None
+    return Facts(driver=match[4], has_open_modules=bool(match[1]), processor=match[2] or match[3])
 
 
 def _parse_lspci(text: str) -> Facts | None:
@@ -62,7 +104,7 @@ def _parse_numactl(text: str) -> Facts | None:
     return Facts(nodes=nodes, node_count=count) if sizes or count is not None else None
 
 
-def _parse_kernel_version(text: str) -> Facts | None:
+def _parse_version_file(text: str) -> Facts | None:
     match = re.search(r"Linux version ([0-9]+\.[0-9][\w.+-]{0,60}) ", text)
     return Facts(kernel=match[1]) if match else None
 
@@ -80,11 +122,5 @@ def _parse_driver_listing(text: str) -> Facts | None:
     return Facts(gpus=gpus) if gpus else None
 
 
-_PROC_PARSERS = (parse_driver_version, parse_driver_parameters, parse_meminfo)
-PARSERS = (
-    *_PROC_PARSERS,
-    _parse_kernel_version,
-    _parse_driver_listing,
-    _parse_numactl,
-    _parse_lspci,
-)
+_PROC_PARSERS = (parse_driver_version, parse_driver_parameters, parse_meminfo, _parse_version_file)
+PARSERS = (*_PROC_PARSERS, _parse_driver_listing, _parse_numactl, _parse_lspci)
