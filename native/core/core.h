@@ -182,7 +182,7 @@ bool page_matches_host_copy(struct page *page);
 /* Recycle a frame that the page no longer uses, and drop what depended on it. */
 void page_release_frame(struct page *page, const struct frame *frame);
 
-/* ring.c */
+/* pipeline.c */
 void ring_close(ovs_space *space);
 
 #endif

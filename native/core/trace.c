@@ -1,5 +1,5 @@
-/* This file writes the journal behind --trace, and NVTX ranges. `diagnostics/trace/journal.py`
- * reads the journal.
+/* This file writes the journal behind --trace, and NVTX ranges.
+ * `diagnostics/trace/recording.py` reads the journal.
  *
  * A record is one write to a file that is open for appending, so that processes can share the
  * journal, and it is whole however they end. Tracing stops once the journal is full or removed.
