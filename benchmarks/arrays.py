@@ -91,8 +91,8 @@ class Dense:
         for read, written in zip(reads, writes, strict=True):
             self.work(tensor(read), tensor(written), written.start - read.start)
 
-    def with_copies(self, source: Tensor, target: Tensor, slots: Tensor, lanes: Any) -> None:
-        (inward, outward), main, emptied = lanes, torch.cuda.current_stream(), []
+    def with_copies(self, source: Tensor, target: Tensor, slots: Tensor, streams: Any) -> None:
+        (inward, outward), main, emptied = streams, torch.cuda.current_stream(), []
         for index, (read, written) in enumerate(self.row_ranges()):
             into, out = slots[index % SLOTS]
             into, out = into[: read.stop - read.start], out[: self.rows]
@@ -125,8 +125,8 @@ class Dense:
     def at_twice(self, name: str, link: float) -> None:
         host, result = pinned(self.data), pinned(self.data)
         slots = self.data.new_empty(SLOTS, 2, self.rows + 2, WIDTH)
-        lanes = torch.cuda.Stream(), torch.cuda.Stream()
-        measure("Twice: explicit copies", lambda: self.with_copies(host, result, slots, lanes))
+        streams = torch.cuda.Stream(), torch.cuda.Stream()
+        measure("Twice: explicit copies", lambda: self.with_copies(host, result, slots, streams))
         require_same(result, self.expected)
         named = functools.partial(self.with_chunks, stream=torch.cuda.current_stream())
         for label, way in {

@@ -20,7 +20,7 @@ import overspill
 from overspill.memory.space import open_spaces
 
 LAYERS, EXPERTS, CHOSEN = 12, 128, 8
-PERIOD = 64  # between two reviews
+PERIOD = 64  # the passes between two replans
 ODDS = {"even": torch.ones(EXPERTS), "skewed": 1 / torch.arange(1, EXPERTS + 1)}
 
 

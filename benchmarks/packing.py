@@ -28,16 +28,16 @@ def size(path: str | None = None) -> None:
         form = FORMS.get(weight.dtype)
         raw_bytes += raw.numel()
         packed_bytes += min(
-            raw.numel(), codec.survey(raw, form).packed_bytes if form else sys.maxsize
+            raw.numel(), codec.scan(raw, form).packed_bytes if form else sys.maxsize
         )
-    print(f"{path or MODEL}: {packed_bytes / raw_bytes:.4f} (target: at most 0.72)")
+    print(f"{path or MODEL}: {packed_bytes / raw_bytes:.4f}")
 
 
 def speed() -> None:
     print(
         f"{torch.cuda.get_device_name()}, random weights, in GB/s of raw bytes, from a cold cache"
     )
-    print(f"{'':26}{'size':>7}{'survey':>8}{'pack':>8}{'unpack':>8}{'copy':>8}  (target: 1,200)")
+    print(f"{'':26}{'size':>7}{'scan':>8}{'pack':>8}{'unpack':>8}{'copy':>8}")
     for dtype in FORMS:
         for rows in (1024, 4096, 14336):
             print(f"{rows:>5} x 4096 {dtype!s:14}{speeds(torch.randn(rows, 4096) * 0.02, dtype)}")
@@ -45,11 +45,11 @@ def speed() -> None:
 
 def speeds(weight: torch.Tensor, dtype: torch.dtype) -> str:
     raw, form = weight.to("cuda", dtype).flatten().view(torch.uint8), FORMS[dtype]
-    surveyed = codec.survey(raw, form)
-    packed, back = raw.new_empty(surveyed.packed_bytes), torch.empty_like(raw)
+    scanned = codec.scan(raw, form)
+    packed, back = raw.new_empty(scanned.packed_bytes), torch.empty_like(raw)
     works = (
-        lambda: codec.survey(raw, form),
-        lambda: codec.pack(raw, surveyed, packed),
+        lambda: codec.scan(raw, form),
+        lambda: codec.pack(raw, scanned, packed),
         lambda: codec.unpack_tensor(packed, form, back, raw.numel()),
         lambda: raw.clone(),
     )

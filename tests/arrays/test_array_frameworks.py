@@ -50,7 +50,7 @@ def test_a_tensor_outlives_its_array_and_its_space(device):
     assert (tensor + 1).sum() == PAGE
 
 
-def test_a_product_swept_at_four_times_the_budget_has_the_same_bits(space):
+def test_a_matmul_swept_at_four_times_the_budget_has_the_same_bits(space):
     generator = torch.Generator().manual_seed(0)
     left = torch.randn(32768, 256, generator=generator)
     right = torch.randn(256, 64, generator=generator).to(space.device)

@@ -41,11 +41,11 @@ def make_packable(weight):
 
 
 def use_test_doubles(patch, synchronize):
-    def survey(raw, form):
+    def scan(raw, form):
         has_low_bytes = np.bitwise_or.reduce(raw.numpy().view(np.uint16)) & 0xFF
         return SimpleNamespace(packed_bytes=raw.numel() // (1 if has_low_bytes else 2))
 
-    def pack(raw, surveyed, packed):
+    def pack(raw, scanned, packed):
         packed[: raw.numel() // 2] = raw[1::2]
 
     def unpack(packed, form, raw, raw_bytes, device, stream):
@@ -53,7 +53,7 @@ def use_test_doubles(patch, synchronize):
         bytes_at(raw, raw_bytes, device).view(torch.int16).copy_(high_bytes).bitwise_left_shift_(8)
 
     wait_at_slots(patch, synchronize)
-    for function in (survey, pack, unpack):
+    for function in (scan, pack, unpack):
         patch(codec, function.__name__, function)
 
 

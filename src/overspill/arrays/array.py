@@ -237,8 +237,8 @@ class Array:
             )
         # This corrects a capsule of NumPy's, whose deleter is safe on any thread and in an error.
         view = _as_numpy(memory.address, self._layout, owner, writable=True)
-        stand_in = f"u{dtype.itemsize}" if dtype.itemsize <= 8 else f"c{dtype.itemsize}"
-        capsule = view.view(stand_in).__dlpack__(max_version=max_version)
+        same_size = f"u{dtype.itemsize}" if dtype.itemsize <= 8 else f"c{dtype.itemsize}"
+        capsule = view.view(same_size).__dlpack__(max_version=max_version)
         name = _capsule_name(capsule)
         head = _TensorHead.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
         (head.device_type, head.device_id), head.code = device, code

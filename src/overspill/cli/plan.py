@@ -217,10 +217,10 @@ def _more(report: PlanReport, now: Forecast) -> _Table:
             f"{_figure(speed.tokens_per_second)} ({now.speeds[name].seconds / speed.seconds:.2f} x)"
             for name, speed in more.speeds.items()
         )
-        remark = "packed" if more.packed_bytes else ""
-        remark = "keeps to the budget" if now.overflow_bytes and not more.overflow_bytes else remark
-        remark = "nothing spills" if more.whole_bytes <= more.job.budget else remark
-        table.append([_options(more.job, now.job), *rates, remark])
+        note = "packed" if more.packed_bytes else ""
+        note = "keeps to the budget" if now.overflow_bytes and not more.overflow_bytes else note
+        note = "nothing spills" if more.whole_bytes <= more.job.budget else note
+        table.append([_options(more.job, now.job), *rates, note])
     return table
 
 

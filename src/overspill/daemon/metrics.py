@@ -34,7 +34,7 @@ _COUNTERS = ("traffic_bytes", "stall_seconds")
 
 
 def serve_metrics(address: str | None, status: Callable[[], dict[str, Any]]) -> str:
-    """Serve metrics in a thread, and return a remark on where. A default port may be taken."""
+    """Serve metrics in a thread, and return a note on where. A default port may be taken."""
     pattern = r"(?:(?:\[(.+)\]|([^:\s]*)):)?([0-9]{1,5})"
     match = re.fullmatch(pattern, _DEFAULT_PORT if address is None else address.strip())
     if not match or int(match[3]) > 65535:

@@ -322,7 +322,7 @@ def test_a_sample_that_misleads_leaves_the_weight_on_disk(loaded, monkeypatch):
 
 
 def test_kernels_that_fail_leave_more_on_disk(loaded, monkeypatch):
-    monkeypatch.setattr(codec, "survey", lambda *_: 1 / 0)
+    monkeypatch.setattr(codec, "scan", lambda *_: 1 / 0)
     with pytest.warns(overspill.OverspillWarning, match="more is read from disk"):
         plain, paged, inputs = loaded(ONLY_PACKED)
     assert_same_calls(plain, paged, inputs, calls=2)

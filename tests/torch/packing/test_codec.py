@@ -16,12 +16,12 @@ every_type = pytest.mark.parametrize("dtype", FORMS, ids=str)
 
 def round_trip(raw, form):
     """Return the packed bytes. Nothing may be written beyond either result."""
-    surveyed = codec.survey(raw, form)
+    scanned = codec.scan(raw, form)
     packed, back = (
         torch.full([size + GUARD], 0xA5, dtype=torch.uint8, device=raw.device)
-        for size in (surveyed.packed_bytes, raw.numel())
+        for size in (scanned.packed_bytes, raw.numel())
     )
-    codec.pack(raw, surveyed, packed[:-GUARD])
+    codec.pack(raw, scanned, packed[:-GUARD])
     codec.unpack_tensor(packed[:-GUARD], form, back, raw.numel())
     assert torch.equal(back[:-GUARD], raw)
     assert packed[-GUARD:].eq(0xA5).all()

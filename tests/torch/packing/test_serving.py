@@ -85,7 +85,7 @@ def test_a_packed_model_is_offloaded_again_and_released(packing_device):
     assert nothing_is_offloaded()
 
 
-@pytest.mark.parametrize("step", ["survey", "pack"])
+@pytest.mark.parametrize("step", ["scan", "pack"])
 def test_kernels_that_fail_cost_a_warning(packing_device, monkeypatch, step):
     plain, paged, inputs = packed_pair(packing_device)
     resident = overspill.stats(paged).fast_bytes

@@ -34,7 +34,7 @@ class StateAdapter:
     """
 
     kind = PLAIN
-    adopts = False  # If true, the object keeps, and perhaps pages, the tensors that it loads.
+    keeps_tensors = False  # If true, the object keeps, and perhaps pages, what it loads.
     loads_in_place = False  # If true, part 0 is loaded into its own tensors, which must stay.
     may_reject = False  # If true, `check` found differences that only its loading code can judge.
 
@@ -74,7 +74,7 @@ class StateAdapter:
     def allocate(self, spec: ItemSpec) -> Any:
         """Return a tensor or array for the item, or None if an ordinary one will do."""
 
-    def adopt(self, part: int, state: Any) -> Any:
+    def take_over(self, part: int, state: Any) -> Any:
         """Take over tensors that are yet to be filled in, and return the state that results."""
         self.load(part, state)
         return self.state(part)

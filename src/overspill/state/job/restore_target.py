@@ -169,9 +169,9 @@ class RestoreTarget:
                 if before is not None:
                     io.copy_item(item, before)
             self.items[spec.name] = item
-        if has_new and adapter.adopts:
-            adopted = adapter.adopt(n, self._decode(adapter, n, part))
-            for name, item in _items_in(adapter, n, adopted)[0].items():
+        if has_new and adapter.keeps_tensors:
+            kept = adapter.take_over(n, self._decode(adapter, n, part))
+            for name, item in _items_in(adapter, n, kept)[0].items():
                 if name in self.items and item.spec.is_like(self.items[name].spec):
                     self.items[name] = item
 

@@ -148,7 +148,7 @@ class ModelAdapter(StateAdapter):
 
 class OptimizerAdapter(StateAdapter):
     kind = "optimizer"
-    adopts = True
+    keeps_tensors = True
     _indices: Sequence[Any] = ()  # These are the keys of its parameters in the saved state.
 
     def state(self, part: int) -> Any:
@@ -166,7 +166,7 @@ class OptimizerAdapter(StateAdapter):
         if ours != (theirs := [len(group["params"]) for group in saved["param_groups"]]):
             if not state_dicts.has_pre_load_hooks(self.value):
                 raise self.mismatch(f"its groups have {ours} parameters, and had {theirs}")
-            self.may_reject, self.loads_in_place, self.adopts = True, True, False
+            self.may_reject, self.loads_in_place, self.keeps_tensors = True, True, False
             return
         for index, here in enumerate(self._shapes()):
             if here and here != (there := saved[_SHAPES][index]):
@@ -187,10 +187,10 @@ class OptimizerAdapter(StateAdapter):
         return [spec for spec in copies if is_large and spec.shape]
 
     def allocate(self, spec: ItemSpec) -> Any:
-        """Return a CPU tensor, which takes no memory until `adopt` has paged it."""
+        """Return a CPU tensor, which takes no memory until `take_over` has paged it."""
         return tensors.new_tensor(spec, "cpu") if spec.library == "torch" else None
 
-    def adopt(self, part: int, state: Any) -> Any:
+    def take_over(self, part: int, state: Any) -> Any:
         """Page the tensors through a bare optimizer, so that no hook sees them unfilled."""
         bare = _BareOptimizer([{"params": each["params"]} for each in self.value.param_groups], {})
         cast = self._cast_indices()
@@ -251,7 +251,7 @@ class CacheAdapter(StateAdapter):
     """This adapts a cache. Part 0 has its layers' classes, and each layer is a further part."""
 
     kind = "cache"
-    adopts = True
+    keeps_tensors = True
 
     def part_names(self) -> list[str]:
         return [self.key, *(f"{self.key}.layers.{n}" for n in range(len(self.value.layers)))]

@@ -222,7 +222,7 @@ def _estimate_packed_size(weight: torch.Tensor, backend: Backend) -> int:
     count = len(raw) // form.raw_tile_bytes
     tiles = raw[: count * form.raw_tile_bytes].view(count, -1)
     sample = tiles[:: max(1, count // _TILES_SAMPLED)].flatten().to(backend.device)
-    share = load_codec().survey(sample, form).packed_bytes / len(sample) + _MARGIN
+    share = load_codec().scan(sample, form).packed_bytes / len(sample) + _MARGIN
     size = round_up(int(tiles.numel() * share) + len(raw) - tiles.numel(), ALIGNMENT)
     return size if size <= len(raw) * (1 - _LEAST_SAVING) else len(raw)
 
@@ -254,11 +254,11 @@ def _pack(weight: DiskTierWeight, storage: WeightStorage, size: int, loader: Loa
     codec, dtype = load_codec(), storage.tensors[0].dtype
     with weight.tier.locked():
         raw = weight.read_bytes(0, weight.nbytes, in_scratch=True)
-        survey = codec.survey(raw, FORMS[dtype])
-        if survey.packed_bytes > size:
+        scan = codec.scan(raw, FORMS[dtype])
+        if scan.packed_bytes > size:
             return
         packed = _packed_storage(storage, size, raw.device)
-        codec.pack(raw, survey, packed.tensors[0].view(-1).view(torch.uint8))
+        codec.pack(raw, scan, packed.tensors[0].view(-1).view(torch.uint8))
     paged = loader.load(packed)
     paged.owner = None
     weight.source, weight.packed = Source(paged.extent, dtype), packed.tensors[0]

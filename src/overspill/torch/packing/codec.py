@@ -20,32 +20,32 @@ _unpackers: dict[tuple[Form, torch.device], CompiledKernel | None] = {}
 _log = logging.getLogger(__name__)
 
 
-class Survey(NamedTuple):
-    """A survey holds each tile's header, and is valid only while the raw bytes do not change."""
+class TileScan(NamedTuple):
+    """A scan holds each tile's header, and is valid only while the raw bytes do not change."""
 
     form: Form
     headers: torch.Tensor
     packed_bytes: int
 
 
-def survey(raw: torch.Tensor, form: Form) -> Survey:
+def scan(raw: torch.Tensor, form: Form) -> TileScan:
     """Find how large the packed form would be. This waits for the GPU."""
     tiles = raw.numel() // form.raw_tile_bytes
     found = torch.zeros(tiles + 1, dtype=torch.int64, device=raw.device)
     if tiles:
         arguments = (raw.data_ptr(), found, *_constants(form))
-        kernels.overspill_survey[(tiles,)](*arguments, num_warps=_WARPS_TO_PACK)
+        kernels.overspill_scan[(tiles,)](*arguments, num_warps=_WARPS_TO_PACK)
     counts = found >> 8
     headers = (counts.cumsum(0) - counts) << 8 | found & 255
-    return Survey(form, headers, form.packed_bytes(raw.numel(), int(headers[-1]) >> 8))
+    return TileScan(form, headers, form.packed_bytes(raw.numel(), int(headers[-1]) >> 8))
 
 
-def pack(raw: torch.Tensor, surveyed: Survey, packed: torch.Tensor) -> None:
-    form = surveyed.form
+def pack(raw: torch.Tensor, scanned: TileScan, packed: torch.Tensor) -> None:
+    form = scanned.form
     tiles, rest = divmod(raw.numel(), form.raw_tile_bytes)
     start = tiles * form.packed_tile_bytes
     end = start + (tiles + 1) * HEADER_BYTES
-    packed[start:end] = surveyed.headers.view(torch.uint8)
+    packed[start:end] = scanned.headers.view(torch.uint8)
     packed[end : end + rest] = raw[raw.numel() - rest :]
     if tiles:
         arguments = (raw.data_ptr(), packed.data_ptr(), tiles, rest, *_constants(form))
@@ -94,8 +94,8 @@ def check(device: torch.device) -> None:
     with torch.inference_mode(False):
         exponents = torch.arange(form.raw_tile_bytes // 2, device=device) % 4 * 2
         raw = (2**exponents * 2).to(torch.bfloat16).view(torch.uint8)
-        surveyed = survey(raw, form)
-        pack(raw, surveyed, packed := raw.new_empty(surveyed.packed_bytes))
+        scanned = scan(raw, form)
+        pack(raw, scanned, packed := raw.new_empty(scanned.packed_bytes))
         for _ in range(2):
             unpack_tensor(packed, form, unpacked := torch.zeros_like(raw), len(raw))
             if not torch.equal(unpacked, raw):

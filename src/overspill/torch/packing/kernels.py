@@ -30,7 +30,7 @@ def _is_outside(heads, base, SHIFT: tl.constexpr):
 
 
 @triton.jit
-def overspill_survey(raw, found, SHIFT: tl.constexpr, TAIL: tl.constexpr, COLUMNS: tl.constexpr):
+def overspill_scan(raw, found, SHIFT: tl.constexpr, TAIL: tl.constexpr, COLUMNS: tl.constexpr):
     """Choose the tile's eight exponents. `found` gets its count of patches * 256 + the lowest."""
     heads, _ = _heads_in_order(_bytes_at(raw), TAIL, COLUMNS)
     exponents = (heads & 0x7FFF) >> SHIFT

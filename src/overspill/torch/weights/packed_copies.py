@@ -56,21 +56,21 @@ class PackedCopies:
         return self.sizes.get(block) or round_up(sum(least), GRANULE)
 
     def measure(self, block: int, weights: Sequence[Weight]) -> list[Any]:
-        """Learn a block's packed size, and return its weights' surveys."""
-        survey = load_codec().survey
-        surveys = [survey(self._bytes(weight.extent), FORMS[weight.read_as]) for weight in weights]
-        size = sum(round_up(each.packed_bytes, ALIGNMENT) for each in surveys)
+        """Learn a block's packed size, and return its weights' scans."""
+        scan = load_codec().scan
+        scans = [scan(self._bytes(weight.extent), FORMS[weight.read_as]) for weight in weights]
+        size = sum(round_up(each.packed_bytes, ALIGNMENT) for each in scans)
         self.sizes[block] = round_up(size, GRANULE)
-        return surveys
+        return scans
 
     def pack(self, block: int, weights: Sequence[Weight], fast_bytes: int, at: int) -> None:
         """Pack a block. Every write that was queued by the time `at` must have finished."""
-        surveys, size, offset = self.measure(block, weights), self.sizes[block], 0
+        scans, size, offset = self.measure(block, weights), self.sizes[block], 0
         allocation = self.allocations[block] = self._space.allocate(size, min(size, fast_bytes))
         self.stale.add(block)
-        for weight, survey in zip(weights, surveys, strict=True):
-            copy = Extent(allocation, offset, survey.packed_bytes)
-            load_codec().pack(self._bytes(weight.extent), survey, self._bytes(copy))
+        for weight, scan in zip(weights, scans, strict=True):
+            copy = Extent(allocation, offset, scan.packed_bytes)
+            load_codec().pack(self._bytes(weight.extent), scan, self._bytes(copy))
             self._weights[weight.extent] = weight
             self.sources[weight.extent] = Source(copy, weight.read_as, at)
             name = weight.name + tracing.PACKED_SUFFIX

@@ -87,9 +87,9 @@ class WeightStorage:
             view_on(destination, _compact_layout(tensor)).copy_(tensor)
             yield tensor.nbytes
             return
-        targets, origins = (bytes_of(each).split(piece) for each in (destination, self.storage))
-        for target, origin in zip(targets, origins, strict=True):
-            yield target.copy_(origin).nbytes
+        targets, sources = (bytes_of(each).split(piece) for each in (destination, self.storage))
+        for target, source in zip(targets, sources, strict=True):
+            yield target.copy_(source).nbytes
 
     def point_at(self, storage: torch.UntypedStorage) -> None:
         for tensor in self.tensors:
