@@ -14,7 +14,6 @@ GROUPED_GEMM, NEGATED_VIEW = "_grouped_mm", "_neg_view"
 PRIVATE_GEMMS = (GROUPED_GEMM, "_addmm_activation")
 PARAMETER_FLAG = "_is_param"
 """`nn.Parameter` sets this attribute on a tensor subclass."""
-_SYNCHRONOUS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def add_children(module: nn.Module, children: Mapping[str, nn.Module]) -> None:
@@ -42,12 +41,16 @@ def tied_weights(model: nn.Module) -> Mapping[str, str]:
     return getattr(model, "all_tied_weights_keys", {})
 
 
+def set_variable(name: str, value: str, undo: ExitStack) -> None:
+    if name in os.environ:
+        undo.callback(os.environ.update, {name: os.environ[name]})
+    undo.callback(os.environ.pop, name, None)
+    os.environ[name] = value
+
+
 def load_synchronously(undo: ExitStack) -> None:
     """Keep transformers' threads from converting every weight ahead of its turn, into RAM."""
-    if _SYNCHRONOUS in os.environ:
-        undo.callback(os.environ.update, {_SYNCHRONOUS: os.environ[_SYNCHRONOUS]})
-    undo.callback(os.environ.pop, _SYNCHRONOUS, None)
-    os.environ[_SYNCHRONOUS] = "1"
+    set_variable("HF_DEACTIVATE_ASYNC_LOAD", "1", undo)
 
 
 def download(name: str, file: str, revision: str | None) -> str | None:

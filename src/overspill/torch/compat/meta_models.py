@@ -1,26 +1,24 @@
 """This module holds the private calls into transformers that build and run a model without data."""
 
 import logging
-import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
+
+from overspill.torch.compat.loading import set_variable
 
 
 @contextmanager
 def quiet_and_offline() -> Iterator[None]:
     """Keep transformers from fetching kernels from the Hub and from printing a config's text."""
-    silenced = logging.root.manager.disable
-    logging.disable()
-    try:
-        with patch.dict(os.environ, USE_HUB_KERNELS="NO"), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(silenced)
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
+        set_variable("USE_HUB_KERNELS", "NO", undo)
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        yield
 
 
 def instantiate(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
