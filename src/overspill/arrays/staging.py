@@ -151,7 +151,7 @@ def take_slots(memory: PagedMemory, gpu: Gpu, plan: SweepPlan) -> SweepSlots | N
 
 def _find_slots(pager: ArrayPager, gpu: Gpu, size: int) -> SweepSlots | None:
     """Reuse the smallest idle slots of about that size, or else allocate some."""
-    intact = (each for each in pager.idle_slots if not each.buffer.slow_bytes)
+    intact: list[SweepSlots] = [each for each in pager.idle_slots if not each.buffer.slow_bytes]
     fitting = (each for each in intact if size <= each.buffer.size <= 2 * size + GRANULE)
     if slots := min(fitting, key=lambda each: each.buffer.size, default=None):
         pager.idle_slots.remove(slots)

@@ -22,6 +22,8 @@ class Allocation(Protocol):
     slow_bytes: int
     fetch: Fetch
 
+    def __hash__(self) -> int: ...
+
     def free(self) -> None: ...
 
 

@@ -82,8 +82,8 @@ class Stats:
             "exposed_bytes": sum(size for _, size in exposed),
             "exposed_reason": _explain(exposed) if exposed else None,
         }
-        sums = {each.name: total(each.name) for each in fields(cls) if each.name not in values}
-        return cls(**values, **sums)
+        values |= {each.name: total(each.name) for each in fields(cls) if each.name not in values}
+        return cls(**values)
 
 
 def _explain(exposed: Sequence[tuple[str, int]]) -> str:

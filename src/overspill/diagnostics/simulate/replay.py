@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 from overspill._base.sizes import MIB
 from overspill.diagnostics.simulate.scenario import EvictionName, PagerName, Scenario
 from overspill.diagnostics.simulate.workload import Workload
-from overspill.policy.paging.eviction import Belady, Clock, Fifo, Lru, Reuse
+from overspill.policy.paging.eviction import Belady, Clock, EvictionPolicy, Fifo, Lru, Reuse
 from overspill.policy.quotas.division import POLICIES
 from overspill.policy.quotas.grants import fair_shares
 from overspill.policy.quotas.lease import QuotaUsage
@@ -27,7 +27,8 @@ _BATCH_SECONDS = 45e-6  # It is UVMSmart's for a batch of faults, and assumed fo
 _ACCESS_BYTES = 128  # It is an assumption.
 # These are the defaults in the driver's uvm_gpu_access_counters.c.
 _REGION_BYTES, _ACCESSES_TO_MIGRATE, _NOTIFICATIONS_IN_A_BATCH = 2 * MIB, 256, 256
-_ONLINE = {"reuse": Reuse[int], "lru": Lru[int], "clock": Clock[int], "fifo": Fifo[int]}
+_ONLINE: dict[str, type[EvictionPolicy[int]]]
+_ONLINE = {"reuse": Reuse, "lru": Lru, "clock": Clock, "fifo": Fifo}
 _DIVISIONS = 100  # The pool is divided anew about this often.
 
 
