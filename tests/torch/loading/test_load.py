@@ -53,8 +53,10 @@ def test_another_dtype(build, device, tmp_path):
     assert paged.dtype == torch.float16
 
 
-def test_a_quantized_checkpoint(device, tmp_path):
-    pytest.importorskip("bitsandbytes")
+def test_a_quantized_checkpoint(device, tmp_path, monkeypatch):
+    layers = pytest.importorskip("bitsandbytes.nn.modules")
+    # With AVX512-BF16, a layer's first call on the CPU would replace its weight by a repacked one.
+    monkeypatch.setattr(layers, "has_avx512bf16", lambda: False, raising=False)
     model, inputs = zoo.decoder()
     model.save_pretrained(tmp_path / "plain")
     options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
