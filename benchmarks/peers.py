@@ -65,7 +65,7 @@ def measure(models: dict[str, Any], rounds: tuple[int, int]) -> dict[str, dict[s
 
 def token_against_resident(paged: Any) -> float:
     """Where both wait for the host, whose speed drifts: the median ratio of runs that take turns.
-    The resident model runs without the stand-ins."""
+    The resident model runs without the kernel overrides."""
     token, resident = torch.ones(1, 1, dtype=torch.long, device="cuda"), llama_8b()
     caches = {model: model(token).past_key_values for model in (paged, resident)}
 
@@ -161,7 +161,7 @@ def report(figures: dict[str, Any]) -> None:
         ("Packed: 4,096 tokens / resident", ours[some] / resident[some], 1.10),
         ("Packed: 16,384 tokens / resident", ours[many] / resident[many], 1.03),
         ("Packed: host RAM / model", paged[PACKED]["ram_bytes"] / figures["model_bytes"], 1.25),
-        ("12 GiB: one token / resident", paged[ROOMY]["token_against_resident"], 1.3),
+        ("12 GiB: one token / resident", paged[ROOMY]["token_against_resident"], 1.2),
         ("12 GiB: GB staged for a token", paged[ROOMY]["staged_bytes_per_token"] / 1e9, 0),
         ("Raw: one token / floor", raw[one] / floor, 1.12),
         ("Raw: 4,096 tokens / max(resident, floor)", raw[some] / max(resident[some], floor), 1.10),

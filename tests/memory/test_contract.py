@@ -175,4 +175,4 @@ def test_freeing_and_closing_twice_is_harmless(backend):
     assert space.counters().slow_bytes == second.size
     space.close(), space.close(), second.free()
     with pytest.raises(OverspillError, match="freed"):
-        second.refresh()
+        second.refresh_page(0)
