@@ -67,12 +67,13 @@ def main() -> None:
 
     overspill.offload(model, budget)
     (space,), ours = open_spaces(), {}
+    counts = space.budget.counters
     for routing in ODDS:
         show("All resident", routing, resident[routing])
         decode(model, routing, 2 * PERIOD + 1, seed=1)  # the planner learns on other draws
-        reads, hits = space.expert_reads, space.expert_hits
+        reads, hits = counts.expert_reads, counts.expert_hits
         ours[routing] = show("Overspill", routing, decode(model, routing, PERIOD))
-        print(f"  hit rate {(space.expert_hits - hits) / (space.expert_reads - reads):.3f}")
+        print(f"  hit rate {(counts.expert_hits - hits) / (counts.expert_reads - reads):.3f}")
     print(f"budget {budget / 1e9:.2f} GB", overspill.stats(model))
     del model
     peers = []
