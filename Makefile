@@ -30,7 +30,7 @@ test-oldest: .venv-oldest/ready
 
 .venv-oldest/ready: $(INPUTS)
 	$(or $(PYTHON),python3) -m venv .venv-oldest
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" $(OLDEST)
+	.venv-oldest/bin/pip install --quiet --no-compile --editable ".[dev]" $(OLDEST)
 	@touch $@
 
 test-cluster: .venv/dev.ready
