@@ -108,7 +108,12 @@ struct ring_backend {
     ovs_status (*fetch)(const ovs_slot *range, ovs_slot **out);
     ovs_status (*acquire)(ovs_slot *, void *stream, uint64_t *address);
     ovs_status (*release)(ovs_slot *);
-    void (*tally)(ovs_space *); /* optional: brings the counters up to date */
+    /* A back end with no streams has none of the rest. */
+    void (*tally)(ovs_space *); /* This brings the counters up to date. */
+    ovs_status (*join)(ovs_space *, void *stream);
+    void (*begin_capture)(ovs_space *);
+    ovs_status (*end_capture)(ovs_space *, void *stream, uint64_t *staged_bytes);
+    ovs_status (*move)(ovs_space *, ovs_tier tier);
 };
 
 /* Each back end's own space structure begins with this one. */
@@ -127,6 +132,7 @@ struct ovs_space {
     ovs_buffer *buffers;
     struct pooled *pool;
     size_t slots; /* unreleased */
+    uint64_t evicted_ring_bytes; /* While the ring is in host memory, `ring_bytes` is 0. */
 };
 
 #define UNDO_ATTEMPTS 3

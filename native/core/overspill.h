@@ -189,6 +189,20 @@ OVS_API ovs_status ovs_ring_acquire(ovs_slot *slot, void *stream, uint64_t *addr
 /* The room is reused once the work now queued on the acquiring stream is done. */
 OVS_API ovs_status ovs_ring_release(ovs_slot **handle);
 
+/* --- A CUDA graph can capture the ring's work. These calls need every slot released. --- */
+
+/* From now on, ovs_ring_begin forks the copy stream into the capture of its stream. */
+OVS_API ovs_status ovs_ring_begin_capture(ovs_space *space);
+/* Join the copy stream back, before the capture ends on `stream`. Even if that fails, the ring
+ * leaves the capture. `staged_bytes` receives what each replay fetches over the link. */
+OVS_API ovs_status ovs_ring_end_capture(ovs_space *space, void *stream, uint64_t *staged_bytes);
+/* Order `stream` after every fetch and every reader of a slot. A replay goes between this call and
+ * ovs_ring_begin, since it uses the same slots. */
+OVS_API ovs_status ovs_ring_join(ovs_space *space, void *stream);
+/* Evict or promote the ring at its own address, which graphs hold. Its contents are lost, and an
+ * evicted ring gives out no slots. */
+OVS_API ovs_status ovs_ring_move(ovs_space *space, int32_t tier);
+
 /* --- A keyed hash finds the pages that have changed. --- */
 
 typedef struct {

@@ -2,16 +2,24 @@
  * same on every back end. */
 #include "core.h"
 
+static uint64_t capacity_of(const ovs_space *space) {
+    return space->counters.ring_bytes + space->evicted_ring_bytes;
+}
+
+static void refund_ring(ovs_space *space) {
+    refund(space, space->evicted_ring_bytes ? OVS_SLOW : OVS_FAST, capacity_of(space));
+    space->counters.ring_bytes = space->evicted_ring_bytes = 0;
+}
+
 void ring_close(ovs_space *space) {
-    if (!space->counters.ring_bytes) return;
+    if (!capacity_of(space)) return;
     space->backend->ring->close(space);
-    refund(space, OVS_FAST, space->counters.ring_bytes);
-    space->counters.ring_bytes = 0;
+    refund_ring(space);
 }
 
 static ovs_status resize(ovs_space *space, size_t capacity, uint64_t *base) {
     if (space->slots) return fail(OVS_BUSY, "the ring has unreleased slots");
-    if (space->counters.ring_bytes) TRY(space->backend->drain(space));
+    if (capacity_of(space)) TRY(space->backend->drain(space));
     ring_close(space);
     *base = 0;
     if (!capacity) return OVS_OK;
@@ -32,6 +40,53 @@ ovs_status ovs_ring_begin(ovs_space *space, void *stream, bool every_stream) {
     TRY(space_enter(space));
     if (!space->counters.ring_bytes) return space_leave(space, OVS_OK);
     return space_leave(space, space->backend->ring->begin(space, stream, every_stream));
+}
+
+static bool has_streams(const ovs_space *space) {
+    return space->counters.ring_bytes && space->backend->ring->join;
+}
+
+ovs_status ovs_ring_join(ovs_space *space, void *stream) {
+    TRY(space_enter(space));
+    return space_leave(space, has_streams(space) ? space->backend->ring->join(space, stream) : 0);
+}
+
+ovs_status ovs_ring_begin_capture(ovs_space *space) {
+    TRY(space_enter(space));
+    if (space->slots) return space_leave(space, fail(OVS_BUSY, "the ring has unreleased slots"));
+    if (has_streams(space)) space->backend->ring->begin_capture(space);
+    return space_leave(space, OVS_OK);
+}
+
+ovs_status ovs_ring_end_capture(ovs_space *space, void *stream, uint64_t *staged_bytes) {
+    *staged_bytes = 0;
+    TRY(space_enter(space));
+    if (space->slots) return space_leave(space, fail(OVS_BUSY, "the ring has unreleased slots"));
+    if (!has_streams(space)) return space_leave(space, OVS_OK);
+    return space_leave(space, space->backend->ring->end_capture(space, stream, staged_bytes));
+}
+
+static ovs_status move(ovs_space *space, ovs_tier tier) {
+    uint64_t capacity = capacity_of(space);
+    uint64_t *there = tier == OVS_FAST ? &space->counters.ring_bytes : &space->evicted_ring_bytes;
+    if (*there == capacity) return OVS_OK;
+    if (!space->backend->ring->move) return fail(OVS_INVALID, "this ring has no pages to move");
+    if (space->slots) return fail(OVS_BUSY, "the ring has unreleased slots");
+    TRY(space->backend->drain(space));
+    TRY(charge(space, tier, capacity));
+    ovs_status status = space->backend->ring->move(space, tier);
+    if (status) {
+        refund(space, tier, capacity);
+        return status;
+    }
+    refund_ring(space);
+    *there = capacity;
+    return OVS_OK;
+}
+
+ovs_status ovs_ring_move(ovs_space *space, int32_t tier) {
+    TRY(space_enter(space));
+    return space_leave(space, move(space, tier == OVS_FAST ? OVS_FAST : OVS_SLOW));
 }
 
 static uint64_t spilled_bytes(const ovs_buffer *buffer, uint64_t offset, uint64_t size) {

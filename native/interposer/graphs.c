@@ -109,7 +109,7 @@ static CUresult changes_memory(const struct call *call) {
 
 static CUresult launch(const struct call *call) {
     CUresult result = changes_memory(call);
-    note_unknown_write();
+    if (!trusts_launches()) note_unknown_write();
     if (result || !is_sampling() || !try_lock()) return result;
     struct graph *graph = find(call->words[0]);
     if (graph) count_hits(&graph->pointers);

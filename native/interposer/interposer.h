@@ -365,6 +365,7 @@ void note_write(uint64_t address, uint64_t size);
 /* Treat every word of a kernel's argument as an address that the kernel writes to. */
 void note_pointers(const void *bytes, size_t size);
 void note_unknown_write(void);
+bool trusts_launches(void);
 void note_launch(CUfunction function, void **parameters, void **extra);
 /* Stop tracking the weights in a range, so that nothing is known of their writes. */
 void forget_watches(uint64_t address, uint64_t size);

@@ -2,7 +2,7 @@
  *
  * PyTorch's kernels, those of the NVIDIA libraries that it calls, and those that Inductor generates
  * are given the addresses of their outputs as arguments. Any other kernel could load an address
- * from memory, and so may write anywhere.
+ * from memory, and so may write anywhere, unless the planner has read its schema or its code.
  */
 #include <string.h>
 
@@ -17,12 +17,22 @@ struct kernel {
     CUfunction function;
     uint64_t unloads; /* A handle can name another kernel once its module is unloaded. */
     enum write_scope write_scope;
+    bool has_sizes;
     uint16_t count, sizes[MAX_PARAMETERS];
 };
 
 static struct kernel cache[CACHED_KERNELS];
 static atomic_flag cache_is_taken = ATOMIC_FLAG_INIT;
 static _Atomic uint64_t unloads;
+static _Thread_local bool is_trusted;
+
+bool trusts_launches(void) { return is_trusted; }
+
+bool ovs_run_trust_launches(bool trusts) {
+    bool before = is_trusted;
+    is_trusted = trusts;
+    return before;
+}
 
 /* Look a kernel up in the cache, or store it there. A thread that finds the cache busy skips it. */
 static bool exchange_with_cache(struct kernel *kernel, bool stores) {
@@ -56,15 +66,20 @@ static void describe(struct kernel *kernel) {
     bool is_function = !real.cuFuncGetName(&name, function);
     if (!is_function) real.cuKernelGetName(&name, (CUkernel)function);
     kernel->write_scope = name ? write_scope_of(name) : ANYTHING;
-    while (kernel->write_scope != ANYTHING) {
+    while (name) {
         size_t offset, size, index = kernel->count;
         CUresult result =
             is_function ? real.cuFuncGetParamInfo(function, index, &offset, &size)
                         : real.cuKernelGetParamInfo((CUkernel)function, index, &offset, &size);
-        if (result == CUDA_ERROR_INVALID_VALUE) return; /* There are no more parameters. */
-        if (result || index == MAX_PARAMETERS || size > UINT16_MAX) kernel->write_scope = ANYTHING;
-        else kernel->sizes[kernel->count++] = (uint16_t)size;
+        kernel->has_sizes = result == CUDA_ERROR_INVALID_VALUE; /* There are no more parameters. */
+        if (result || index == MAX_PARAMETERS || size > UINT16_MAX) return;
+        kernel->sizes[kernel->count++] = (uint16_t)size;
     }
+}
+
+static bool writes_only_arguments(const struct kernel *kernel) {
+    if (is_trusted || kernel->write_scope == ITS_ARGUMENTS) return true;
+    return kernel->write_scope == BY_ITS_CALLER && launch_origin() == FROM_LIBRARY_FOR_PYTORCH;
 }
 
 void note_launch(CUfunction function, void **parameters, void **extra) {
@@ -75,8 +90,7 @@ void note_launch(CUfunction function, void **parameters, void **extra) {
         exchange_with_cache(&kernel, true);
     }
     if (kernel.write_scope == NOTHING) return;
-    if (kernel.write_scope == ANYTHING ||
-        (kernel.write_scope == BY_ITS_CALLER && launch_origin() != FROM_LIBRARY_FOR_PYTORCH)) {
+    if (!kernel.has_sizes || !writes_only_arguments(&kernel)) {
         note_unknown_write();
     } else if (parameters) {
         for (size_t i = 0; i < kernel.count; i++)

@@ -117,5 +117,8 @@ OVS_API uint64_t ovs_run_write_clock(void);
 OVS_API uint64_t ovs_run_last_write(uint64_t address, uint64_t size);
 /* Return the time of the last call that could have written anywhere. */
 OVS_API uint64_t ovs_run_last_unknown_write(void);
+/* While a thread trusts its launches, its kernels are taken to write only what their arguments
+ * point into, and its graphs to write no weight. Return the setting that this replaces. */
+OVS_API bool ovs_run_trust_launches(bool trusts);
 
 #endif

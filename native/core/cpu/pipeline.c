@@ -180,5 +180,6 @@ static ovs_status release(ovs_slot *base) {
 }
 
 const struct ring_backend cpu_ring_backend = {
-    open_ring, close_ring, begin, fetch, acquire, release, NULL,
+    .open = open_ring, .close = close_ring, .begin = begin,
+    .fetch = fetch,    .acquire = acquire,  .release = release,
 };

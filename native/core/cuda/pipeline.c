@@ -4,6 +4,9 @@
  * a row, so a slot that runs off its end is still contiguous. Each pass starts at the ring's first
  * byte, so the same reads get the same addresses again. All copies run on one copy stream, and are
  * ordered against their readers by events alone, so the host never waits.
+ *
+ * A CUDA graph captures the same calls. Its slots form a queue of their own, since a capture may
+ * neither wait for an event from outside nor query one.
  */
 #include <stdlib.h>
 
@@ -28,14 +31,21 @@ struct cuda_slot {
     CUevent done;   /* the user is through with it */
 };
 
+struct slot_queue {
+    uint64_t head;                     /* where the next slot starts */
+    struct cuda_slot *oldest, *newest; /* not yet retired, in the order of their copies */
+    struct cuda_slot *occupying;       /* the first whose user the copy stream has not waited for */
+};
+
 struct cuda_ring {
     struct frame frame;
     CUdeviceptr base;
     int mappings;
-    uint64_t head;                     /* where the next slot starts */
-    struct cuda_slot *oldest, *newest; /* not yet retired, in the order of their copies */
-    struct cuda_slot *occupying;       /* the first whose user the copy stream has not waited for */
-    struct cuda_slot *retired;         /* the last retired, whose `ready` the next is timed from */
+    struct slot_queue queue;
+    bool is_captured;
+    struct slot_queue uncaptured; /* A capture sets the queue aside here. */
+    uint64_t captured_bytes;
+    struct cuda_slot *retired; /* the last retired, whose `ready` the next is timed from */
     struct cuda_slot *spare;
     uint64_t acquisitions;
     unsigned seed;
@@ -76,10 +86,10 @@ static ovs_status append(struct cuda_space *cuda, const ovs_slot *range, uint64_
     slot->start = start;
     slot->acquired = false;
     slot->released = !range->size;
-    *(ring->oldest ? &ring->newest->next : &ring->oldest) = slot;
-    ring->newest = slot;
-    if (!ring->occupying) ring->occupying = slot;
-    ring->head = start + range->size;
+    *(ring->queue.oldest ? &ring->queue.newest->next : &ring->queue.oldest) = slot;
+    ring->queue.newest = slot;
+    if (!ring->queue.occupying) ring->queue.occupying = slot;
+    ring->queue.head = start + range->size;
     return OVS_OK;
 }
 
@@ -106,8 +116,8 @@ static void trace_slot(struct cuda_space *cuda, const struct cuda_slot *slot) {
 /* Counts the oldest slot's times and recycles it, if the GPU is through with it. */
 static bool retire_oldest(struct cuda_space *cuda) {
     struct cuda_ring *ring = cuda->ring;
-    struct cuda_slot *slot = ring->oldest;
-    if (!slot || !slot->released) return false;
+    struct cuda_slot *slot = ring->queue.oldest;
+    if (!slot || !slot->released || ring->is_captured) return false;
     if (cuda->driver.cuEventQuery(slot->acquired ? slot->done : slot->ready)) return false;
 
     ovs_counters *counters = &cuda->base.counters;
@@ -120,8 +130,8 @@ static bool retire_oldest(struct cuda_space *cuda) {
         ring->retired->next = ring->spare;
         ring->spare = ring->retired;
     }
-    ring->oldest = slot->next;
-    if (ring->occupying == slot) ring->occupying = slot->next;
+    ring->queue.oldest = slot->next;
+    if (ring->queue.occupying == slot) ring->queue.occupying = slot->next;
     slot->next = NULL;
     ring->retired = slot;
     return true;
@@ -131,31 +141,56 @@ static void tally(ovs_space *space) {
     while (retire_oldest(cuda_of(space))) continue;
 }
 
+static void unmap_ring(struct cuda_space *cuda, struct cuda_ring *ring) {
+    size_t capacity = ring->frame.size;
+    for (; ring->mappings; ring->mappings--)
+        CU_UNDO(cuda, cuMemUnmap, ring->base + (ring->mappings - 1) * capacity, capacity);
+}
+
+static ovs_status map_ring(struct cuda_space *cuda, struct cuda_ring *ring,
+                           const struct frame *frame) {
+    for (; ring->mappings < 2; ring->mappings++)
+        TRY(cuda_map_at(cuda, ring->base + ring->mappings * frame->size, frame));
+    return OVS_OK;
+}
+
 /* Also takes a ring that is only partly open. */
 static void close_ring(ovs_space *space) {
     struct cuda_space *cuda = cuda_of(space);
     struct cuda_ring *ring = cuda->ring;
     size_t capacity = ring->frame.size;
     tally(space);
-    destroy_slots(cuda, ring->oldest);
+    destroy_slots(cuda, ring->queue.oldest);
+    destroy_slots(cuda, ring->uncaptured.oldest);
     destroy_slots(cuda, ring->retired);
     destroy_slots(cuda, ring->spare);
     if (ring->epoch) CU_UNDO(cuda, cuEventDestroy_v2, ring->epoch);
-    for (int i = 0; i < ring->mappings; i++)
-        CU_UNDO(cuda, cuMemUnmap, ring->base + i * capacity, capacity);
+    unmap_ring(cuda, ring);
     if (ring->base) CU_UNDO(cuda, cuMemAddressFree, ring->base, 2 * capacity);
     if (ring->frame.handle) cuda_destroy(space, &ring->frame);
     free(ring);
     cuda->ring = NULL;
 }
 
-static ovs_status map_ring(struct cuda_space *cuda, struct cuda_ring *ring) {
-    size_t capacity = ring->frame.size;
+static ovs_status create_ring(struct cuda_space *cuda, struct cuda_ring *ring) {
     TRY(cuda_create(&cuda->base, &ring->frame));
-    TRY(CU(cuda, cuMemAddressReserve, &ring->base, 2 * capacity, 0, 0, 0));
-    for (; ring->mappings < 2; ring->mappings++)
-        TRY(cuda_map_at(cuda, ring->base + ring->mappings * capacity, &ring->frame));
-    return OVS_OK;
+    TRY(CU(cuda, cuMemAddressReserve, &ring->base, 2 * ring->frame.size, 0, 0, 0));
+    return map_ring(cuda, ring, &ring->frame);
+}
+
+static ovs_status move_ring(ovs_space *space, ovs_tier tier) {
+    struct cuda_space *cuda = cuda_of(space);
+    struct cuda_ring *ring = cuda->ring;
+    struct frame frame = {.size = ring->frame.size, .tier = tier};
+    TRY(cuda_create(space, &frame));
+    unmap_ring(cuda, ring);
+    ovs_status status = map_ring(cuda, ring, &frame);
+    if (status) unmap_ring(cuda, ring);
+    for (int i = 0; status && i < UNDO_ATTEMPTS; i++)
+        if (!map_ring(cuda, ring, &ring->frame)) break;
+    cuda_destroy(space, status ? &frame : &ring->frame);
+    if (!status) ring->frame = frame;
+    return status;
 }
 
 static ovs_status mark_epoch(struct cuda_space *cuda, struct cuda_ring *ring) {
@@ -170,7 +205,7 @@ static ovs_status open_ring(ovs_space *space, size_t capacity, uint64_t *base) {
     struct cuda_space *cuda = cuda_of(space);
     if (!(cuda->ring = calloc(1, sizeof *cuda->ring))) return out_of_heap();
     cuda->ring->frame = (struct frame){.size = capacity, .tier = OVS_FAST};
-    ovs_status status = map_ring(cuda, cuda->ring);
+    ovs_status status = create_ring(cuda, cuda->ring);
     if (!status && ovs_is_tracing()) status = mark_epoch(cuda, cuda->ring);
     if (status) close_ring(space);
     else *base = cuda->ring->base;
@@ -179,12 +214,13 @@ static ovs_status open_ring(ovs_space *space, size_t capacity, uint64_t *base) {
 
 static ovs_status begin(ovs_space *space, void *stream, bool every_stream) {
     struct cuda_space *cuda = cuda_of(space);
+    if (every_stream && cuda->ring->is_captured) return fail(OVS_BUSY, "a graph is being captured");
     retire_oldest(cuda);
     TRY(ensure_spare(cuda));
     CUevent queued = every_stream ? cuda->context_event : cuda->ring->spare->done;
     TRY(every_stream ? cuda_record_context_event(cuda) : CU(cuda, cuEventRecord, queued, stream));
     TRY(CU(cuda, cuStreamWaitEvent, cuda->copy_stream, queued, 0));
-    uint64_t capacity = cuda->ring->frame.size, head = cuda->ring->head;
+    uint64_t capacity = cuda->ring->frame.size, head = cuda->ring->queue.head;
     return append(cuda, &(ovs_slot){0}, (head + capacity - 1) / capacity * capacity);
 }
 
@@ -201,16 +237,18 @@ static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
     struct cuda_space *cuda = cuda_of(range->space);
     struct cuda_ring *ring = cuda->ring;
     uint64_t source = range->source;
-    uint64_t start = ring->head + (source - ring->head) % OVS_ALIGNMENT, end = start + range->size;
-    if (range->size > ring->frame.size) return OVS_OK;
-    for (struct cuda_slot *slot = ring->occupying; in_the_way(ring, slot, end); slot = slot->next)
-        if (!slot->released) return OVS_OK;
+    uint64_t head = ring->queue.head;
+    uint64_t start = head + (source - head) % OVS_ALIGNMENT, end = start + range->size;
+    bool is_forked = ring->queue.oldest || !ring->is_captured;
+    if (range->size > ring->frame.size || !is_forked) return OVS_OK;
+    for (struct cuda_slot *s = ring->queue.occupying; in_the_way(ring, s, end); s = s->next)
+        if (!s->released) return OVS_OK;
     TRY(ensure_spare(cuda));
     if (ring->epoch) ring->spare->queued_ns = now_ns();
 
     /* Copy as far as is free before waiting for the next user, so the link stays busy. */
     for (uint64_t at = start; at < end;) {
-        struct cuda_slot *slot = ring->occupying;
+        struct cuda_slot *slot = ring->queue.occupying;
         bool blocked = in_the_way(ring, slot, end);
         uint64_t free_until = blocked ? slot->start + ring->frame.size : end;
         if (blocked && !slot->acquired) free_until = at;
@@ -221,11 +259,12 @@ static ovs_status fetch(const ovs_slot *range, ovs_slot **out) {
         }
         if (!blocked) continue;
         if (slot->acquired) TRY(CU(cuda, cuStreamWaitEvent, cuda->copy_stream, slot->done, 0));
-        ring->occupying = slot->next;
+        ring->queue.occupying = slot->next;
     }
     TRY(append(cuda, range, start));
-    cuda->base.counters.staged_bytes += range->spilled_bytes;
-    *out = &ring->newest->base;
+    if (ring->is_captured) ring->captured_bytes += range->spilled_bytes;
+    else cuda->base.counters.staged_bytes += range->spilled_bytes;
+    *out = &ring->queue.newest->base;
     return OVS_OK;
 }
 
@@ -234,7 +273,8 @@ static ovs_status acquire(ovs_slot *base, void *stream, uint64_t *address) {
     struct cuda_space *cuda = cuda_of(base->space);
     if (slot->acquired) return fail(OVS_INVALID, "a slot is acquired once");
     struct cuda_ring *ring = cuda->ring;
-    if (ring->acquisitions++ < ALWAYS_TIMED || ring->epoch) slot->stands_for = 1;
+    if (ring->is_captured) slot->stands_for = 0;
+    else if (ring->acquisitions++ < ALWAYS_TIMED || ring->epoch) slot->stands_for = 1;
     else slot->stands_for = rand_r(&ring->seed) % ONE_TIMED_IN ? 0 : ONE_TIMED_IN;
     if (slot->stands_for) TRY(CU(cuda, cuEventRecord, slot->wanted, stream));
     TRY(CU(cuda, cuStreamWaitEvent, stream, slot->ready, 0));
@@ -253,6 +293,46 @@ static ovs_status release(ovs_slot *base) {
     return OVS_OK;
 }
 
+static ovs_status follow_copy_stream(struct cuda_space *cuda, void *stream) {
+    TRY(ensure_spare(cuda));
+    TRY(CU(cuda, cuEventRecord, cuda->ring->spare->done, cuda->copy_stream));
+    return CU(cuda, cuStreamWaitEvent, stream, cuda->ring->spare->done, 0);
+}
+
+static ovs_status join(ovs_space *space, void *stream) {
+    struct cuda_space *cuda = cuda_of(space);
+    struct slot_queue *queue = &cuda->ring->queue;
+    for (struct cuda_slot *slot; (slot = queue->occupying); queue->occupying = slot->next) {
+        if (!slot->released) return fail(OVS_BUSY, "the ring has unreleased slots");
+        if (slot->acquired) TRY(CU(cuda, cuStreamWaitEvent, cuda->copy_stream, slot->done, 0));
+    }
+    return follow_copy_stream(cuda, stream);
+}
+
+static void begin_capture(ovs_space *space) {
+    struct cuda_ring *ring = cuda_of(space)->ring;
+    if (ring->is_captured) return;
+    ring->uncaptured = ring->queue;
+    ring->queue = (struct slot_queue){0};
+    ring->is_captured = true;
+    ring->captured_bytes = 0;
+}
+
+static ovs_status end_capture(ovs_space *space, void *stream, uint64_t *staged_bytes) {
+    struct cuda_ring *ring = cuda_of(space)->ring;
+    if (!ring->is_captured) return OVS_OK;
+    struct slot_queue captured = ring->queue;
+    ring->queue = ring->uncaptured;
+    ring->uncaptured = (struct slot_queue){0};
+    ring->is_captured = false;
+    *staged_bytes = ring->captured_bytes;
+    if (!captured.oldest) return OVS_OK;
+    captured.newest->next = ring->spare;
+    ring->spare = captured.oldest;
+    return follow_copy_stream(cuda_of(space), stream);
+}
+
 const struct ring_backend cuda_ring_backend = {
-    open_ring, close_ring, begin, fetch, acquire, release, tally,
+    open_ring, close_ring, begin,         fetch,       acquire,   release,
+    tally,     join,       begin_capture, end_capture, move_ring,
 };

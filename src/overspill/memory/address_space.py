@@ -44,6 +44,12 @@ class AddressSpace(Protocol):
     """The size of the ring buffer that holds the staging slots."""
     ring_address: int
     """The ring is mapped twice in a row from here. It is 0 on the CPU, which stages in place."""
+    kept_ring: int
+    """If this is not 0, CUDA graphs use a ring of that size, which therefore keeps its address."""
+
+    @property
+    def handle(self) -> c_void_p:
+        """Return the core's space, which holds the ring."""
 
     def allocate(self, size: int, fast_bytes: int) -> Allocation:
         """Allocate memory whose first `fast_bytes` should be resident."""

@@ -2,8 +2,9 @@
 
 import logging
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from overspill.policy.budget import Demand, Shares, divide, is_worth_moving
@@ -38,6 +39,9 @@ class ClientCounters:
     scratch_bytes: int = 0
     chunk_bytes: int = 0
     """The chunks of arrays that were fetched into slots outside the ring."""
+    replayed_bytes: int = 0
+    """Replays of CUDA graphs fetched these into the ring."""
+    zero_copy: Counter[str] = field(default_factory=Counter)
     expert_reads: float = 0
     expert_hits: float = 0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from ctypes import byref, c_uint64
+from ctypes import byref, c_uint64, c_void_p
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -50,7 +50,7 @@ class InterposedSpace:
 
     def __init__(self, ordinal: int, account: DeviceStats) -> None:
         self.ordinal, self.account = ordinal, account
-        self.ring_bytes = self.ring_address = 0
+        self.ring_bytes = self.ring_address = self.kept_ring = 0
         self._spans: set[Span] = set()
         self._pages: dict[int, InterposedPage] = {}
         self._moved_pages = 0
@@ -59,6 +59,10 @@ class InterposedSpace:
     def on(cls, ordinal: int) -> InterposedSpace | None:
         account = interposer().ovs_run_device_stats(ordinal)
         return cls(ordinal, account.contents) if account else None
+
+    @property
+    def handle(self) -> c_void_p:
+        return c_void_p(interposer().ovs_run_space(self.ordinal))
 
     def capacity(self) -> int:
         return int(interposer().ovs_run_capacity(self.ordinal))
@@ -114,13 +118,14 @@ class InterposedSpace:
             if page.spilled != (end > fast)
         ]
         address, counters = c_uint64(self.ring_address), native.Counters()
+        ring_bytes = self.kept_ring or ring_bytes
         try:
             array = (InterposedMove * len(moves))(*moves)
             interposer().ovs_run_rearrange(self.ordinal, array, len(moves), ring_bytes, address)
         except OverspillError:  # the interposer reports it at the end of the run
             return False
         finally:
-            native.core().ovs_read_counters(interposer().ovs_run_space(self.ordinal), counters)
+            native.core().ovs_read_counters(self.handle, counters)
             self.ring_bytes, self.ring_address = counters.ring_bytes, address.value
             self.refresh()
         return True

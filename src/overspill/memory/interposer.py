@@ -44,6 +44,7 @@ _SIGNATURES = {
     "ovs_run_write_clock": (c_uint64,),
     "ovs_run_last_write": (c_uint64, c_uint64, c_uint64),
     "ovs_run_last_unknown_write": (c_uint64,),
+    "ovs_run_trust_launches": (c_bool, c_bool),
     "ovs_run_ring_begin": (STATUS, c_int, c_void_p, c_bool),
     "ovs_run_ring_fetch": (c_int, c_int, c_uint64, c_uint64, c_uint64, POINTER(c_void_p)),
 }

@@ -112,6 +112,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ovs_trim": (STATUS, _HANDLE),
     "ovs_ring_resize": (STATUS, _HANDLE, c_uint64, POINTER(c_uint64)),
     "ovs_ring_begin": (STATUS, _HANDLE, c_void_p, c_bool),
+    "ovs_ring_join": (STATUS, _HANDLE, c_void_p),
+    "ovs_ring_begin_capture": (STATUS, _HANDLE),
+    "ovs_ring_end_capture": (STATUS, _HANDLE, c_void_p, POINTER(c_uint64)),
+    "ovs_ring_move": (STATUS, _HANDLE, c_int),
+    "ovs_set_host_limit": (None, _HANDLE, c_uint64),
     # The pipeline checks these statuses itself, which spares each GEMM a call of Python.
     "ovs_ring_fetch": (c_int, _HANDLE, c_uint64, c_uint64, _OUT),
     "ovs_ring_acquire": (c_int, _HANDLE, c_void_p, POINTER(c_uint64)),

@@ -9,7 +9,7 @@ copies between GPUs. Its caller owns the slots' memory, which may be on a GPU or
 import contextlib
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from ctypes import byref, c_float, c_uint64, c_void_p
 
 from overspill._base.sizes import GRANULE
@@ -31,7 +31,7 @@ class Pipeline:
         self._core = core()
         self._expected: deque[Extent] = deque()
         self._fetched: deque[tuple[Extent, c_void_p]] = deque()
-        self._in_use = False
+        self._acquired: list[c_void_p] = []
         self._address = c_uint64()
 
     def can_stage(self, extent: Extent) -> bool:
@@ -50,19 +50,25 @@ class Pipeline:
         self._expected.extend(expected)
         self.release()
 
-    def end_pass(self) -> list[Extent]:
-        """Empty every slot, and return the extents that were expected but not acquired."""
+    def end_pass(self) -> None:
+        """Empty every slot, and expect nothing more."""
+        while self._acquired:
+            check(self._core.ovs_ring_release(self._acquired[-1]))
+            self._acquired.pop()
+        self.cancel()
+
+    def cancel(self) -> list[Extent]:
+        """Drop the prefetches, and return the extents that were expected but not acquired."""
         rest = [*(extent for extent, _ in self._fetched), *self._expected]
         self._expected.clear()
-        self._in_use = False
         while self._fetched:
             self._drop_first()
         return rest
 
     def refetch(self, stream: int, *, every_stream: bool = False) -> None:
-        """Empty every slot. The next `acquire` fetches again, after the work now on the stream."""
+        """Drop the prefetches. The next `acquire` starts again, after the stream's work so far."""
         if self._fetched:
-            self._expected.extend(self.end_pass())
+            self._expected.extend(self.cancel())
         self._space.begin_staging(stream, every_stream)
 
     def expect(self, extents: Iterable[Extent]) -> None:
@@ -71,28 +77,59 @@ class Pipeline:
     def expects_more(self) -> bool:
         return bool(self._fetched or self._expected)
 
+    def expects(self, extent: Extent) -> bool:
+        return any(fetched == extent for fetched, _ in self._fetched) or extent in self._expected
+
+    def begin_capture(self) -> None:
+        """Let the next passes fork the copy stream into a CUDA graph's capture."""
+        self.end_pass()
+        self._core.ovs_ring_begin_capture(self._space.handle)
+
+    def end_capture(self, stream: int) -> int:
+        """Join the copy stream back, and return how many bytes each replay fetches."""
+        self.end_pass()
+        self._core.ovs_ring_end_capture(self._space.handle, stream, staged := c_uint64())
+        return staged.value
+
+    def replay(self, launch: Callable[[], None], stream: int) -> None:
+        """Launch a graph that uses the slots, after their other users and before later fetches."""
+        self.end_pass()
+        self._core.ovs_ring_join(self._space.handle, stream)
+        try:
+            launch()
+        finally:
+            self._space.begin_staging(stream, False)
+
     def acquire(self, extent: Extent, stream: int) -> int:
-        """Make the stream wait for the extent, and return where to read it until `release`."""
-        if not self._fetched or self._fetched[0][0] != extent:
+        """Make the stream wait for the extent, and return where to read it until `release`.
+
+        An operator with several operands acquires each. It gets the extent's own address for one
+        that the others leave no room for.
+        """
+        fetched = self._fetched
+        if not fetched or fetched[0][0] != extent:
             self._skip_to(extent)
-            if not self._fetched:
+            if not fetched:
+                if self._expected and self._expected[0] == extent:
+                    self._expected.popleft()
+                self._acquired.append(c_void_p())
                 return extent.address
-        self._in_use = True
-        if status := self._core.ovs_ring_acquire(self._fetched[0][1], stream, self._address):
+        self._acquired.append(slot := fetched[0][1])
+        fetched.popleft()
+        if status := self._core.ovs_ring_acquire(slot, stream, self._address):
             check(status)
         return self._address.value
 
     def release(self, needed: Extent | None = None) -> None:
-        """Give up the acquired slot, once its readers are queued, and prefetch into the room.
+        """Give up the slot that was acquired last, once its readers are queued, and prefetch.
 
-        `needed` is fetched even if it is `on_demand`.
+        With `needed`, this gives up nothing, and fetches that extent even if it is `on_demand`.
         """
-        fetched, expected = self._fetched, self._expected
-        if self._in_use:
-            self._in_use = False
-            if status := self._core.ovs_ring_release(fetched[0][1]):
+        fetched, expected, acquired = self._fetched, self._expected, self._acquired
+        if acquired and needed is None:
+            if status := self._core.ovs_ring_release(acquired[-1]):
                 check(status)
-            fetched.popleft()
+            acquired.pop()
         while expected:
             buffer, offset, size = extent = expected[0]
             if self.on_demand and extent in self.on_demand and (fetched or extent != needed):
@@ -112,12 +149,11 @@ class Pipeline:
 
     def _skip_to(self, extent: Extent) -> None:
         """Recover from a wrong prediction, so that `extent` is the next."""
-        self._in_use = False
         if any(fetched == extent for fetched, _ in self._fetched):
             while self._fetched[0][0] != extent:
                 self._drop_first()
         elif self._fetched or not self._expected or self._expected[0] != extent:
-            rest = self.end_pass()
+            rest = self.cancel()
             self._expected.extend(rest[rest.index(extent) :] if extent in rest else [extent, *rest])
         self.release(needed=extent)
 

@@ -59,7 +59,7 @@ class OwnedSpace(contextlib.AbstractContextManager["OwnedSpace"]):
     def __init__(self, handle: c_void_p, budget: int, host_limit: int) -> None:
         self._handle = handle  # the core clears it
         self.budget = Budget(budget, host_limit, lambda: self.counters().fast_bytes)
-        self.ring_bytes = self.ring_address = 0
+        self.ring_bytes = self.ring_address = self.kept_ring = 0
         self.link_bytes_per_second: float | None = None
         self.buffers: set[Buffer] = set()
         self.lock = threading.RLock()
@@ -125,6 +125,11 @@ class OwnedSpace(contextlib.AbstractContextManager["OwnedSpace"]):
         core().ovs_set_budget(self.handle, nbytes)
         self.budget.limit = nbytes
 
+    def set_host_limit(self, nbytes: int) -> None:
+        """Change the limit, but to no less than is pinned now."""
+        self.budget.host_limit = max(nbytes, self.counters().slow_bytes)
+        core().ovs_set_host_limit(self.handle, self.budget.host_limit)
+
     def reserve(self, capacity: int, page: int) -> Buffer:
         """Make a buffer of no size, which can grow to `capacity`."""
         core().ovs_reserve(self.handle, capacity, page, handle := c_void_p())
@@ -165,11 +170,12 @@ class OwnedSpace(contextlib.AbstractContextManager["OwnedSpace"]):
     def place(
         self, resident: Mapping[Buffer, Resident], ring_bytes: int, may_move: Callable[[], bool]
     ) -> bool:
-        self.resize_ring(0)
+        if not 0 < self.kept_ring <= ring_bytes:
+            self.resize_ring(0)
         try:
             return self.move_pages(resident, may_move)
         finally:
-            room = max(0, self.budget.limit - self.counters().fast_bytes)
+            room = max(0, self.budget.limit - self.counters().fast_bytes) + self.ring_bytes
             self.resize_ring(min(ring_bytes, room - room % GRANULE))
 
     def move_pages(self, resident: Mapping[Buffer, Resident], may_move: Callable[[], bool]) -> bool:
@@ -229,9 +235,13 @@ class OwnedSpace(contextlib.AbstractContextManager["OwnedSpace"]):
                     buffer.refresh_page(page)
 
     def resize_ring(self, capacity: int) -> None:
+        """A ring that is kept for graphs has one size, and is evicted if it gets less."""
         address = c_uint64(self.ring_address)
         try:
-            core().ovs_ring_resize(self.handle, capacity, address)
+            if self.kept_ring:
+                core().ovs_ring_move(self.handle, FAST if capacity >= self.kept_ring else SLOW)
+            else:
+                core().ovs_ring_resize(self.handle, capacity, address)
         finally:
             self.ring_bytes, self.ring_address = self.counters().ring_bytes, address.value
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Stats:
     demoted_bytes: int
     """Moved to the slow tier by a change of plan."""
     staged_bytes: int
-    """Fetched over the link into slots. Zero-copy reads cannot be seen, and are not counted."""
+    """Fetched over the link into slots."""
     link_bytes_per_second: float | None
     """As measured before planning. None if nothing had to spill."""
     link_use: float | None
@@ -57,6 +58,10 @@ class Stats:
     which it could write to them unseen."""
     exposed_reason: str | None = None
     """A sentence that names the largest of those, and the remedy."""
+    zero_copy_bytes: int = 0
+    """Spilled weights that operators were seen to read in place, with each call counted once."""
+    zero_copy_operators: dict[str, int] = field(default_factory=dict, hash=False)
+    """Those bytes by operator or kernel, with the most first."""
 
     @classmethod
     def of(cls, spaces: Collection[OwnedSpace]) -> Stats:
@@ -69,18 +74,21 @@ class Stats:
         possible = sum(c.staging_ns / 1e9 * link for c, _, link in core if link)
         exposed = [item for space in spaces for item in space.budget.exposed().items()]
         reads = total("expert_reads")
+        zero_copy = sum((budget.counters.zero_copy.copy() for _, budget, _ in core), Counter[str]())
         values: dict[str, Any] = {
             "budget_bytes": sum(budget.limit for _, budget, _ in core),
             "fast_bytes": total("fast_bytes") + sum(budget.unpaged.total for _, budget, _ in core),
             "peak_fast_bytes": sum(max(c.peak_fast_bytes, budget.peak) for c, budget, _ in core),
             "slot_bytes": total("ring_bytes") + total("scratch_bytes"),
-            "staged_bytes": total("staged_bytes") + total("chunk_bytes"),
+            "staged_bytes": total("staged_bytes") + total("chunk_bytes") + total("replayed_bytes"),
             "link_bytes_per_second": max((link for *_, link in core if link), default=None),
             "link_use": min(1.0, total("staged_bytes") / possible) if possible else None,
             "stall_seconds": total("stall_ns") / 1e9,
             "expert_hit_rate": total("expert_hits") / reads if reads else None,
             "exposed_bytes": sum(size for _, size in exposed),
             "exposed_reason": _explain(exposed) if exposed else None,
+            "zero_copy_bytes": zero_copy.total(),
+            "zero_copy_operators": dict(zero_copy.most_common()),
         }
         values |= {each.name: total(each.name) for each in fields(cls) if each.name not in values}
         return cls(**values)
@@ -91,6 +99,6 @@ def _explain(exposed: Sequence[tuple[str, int]]) -> str:
     others = f" and {len(exposed) - 1} more" if exposed[1:] else ""
     return (
         f"Nothing is staged ahead for {largest}{others}, whose address was taken: by data_ptr() or "
-        ".address, a view in another library, a custom kernel, or a CUDA graph. Once "
+        ".address, a view in another library, a custom kernel, or a graph that writes. Once "
         "nothing uses those addresses, call overspill.offload again to give weights new ones."
     )

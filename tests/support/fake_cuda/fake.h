@@ -61,15 +61,43 @@ struct work {
     void *parameters[3]; /* A graph's node keeps its parameters here. */
 };
 
+/* Each stream that joins a capture is a branch of its graph, and the first is where it began. */
+#define BRANCHES 4
+
+struct position { /* This counts each branch's nodes that are ordered before some point. */
+    size_t nodes[BRANCHES];
+};
+
 struct CUgraph_st {
-    struct work nodes[64];
-    size_t count;
+    struct node {
+        struct work work; /* This comes first, so that a node's handle points at it. */
+        size_t branch;
+        enum { WORK, RECORD, WAIT } role;
+        size_t awaited;         /* A wait is for this record. */
+        struct position before; /* A record has this position. */
+    } nodes[MOST];
+    size_t count, branch_count;
+    struct branch {
+        CUstream stream;
+        struct position position;
+    } branches[BRANCHES];
+};
+
+struct CUevent_st {
+    CUcontext context;
+    CUevent next;
+    struct moment *moment;
+    bool timed;
+    unsigned long long capture; /* It was last recorded in the capture with this id, if not 0. */
+    size_t node;
 };
 
 struct CUstream_st {
     CUcontext context;
     struct work *first, *last;
     CUgraph capture;
+    size_t branch;
+    bool is_of_a_launch; /* It runs one branch of a graph, and goes when that is done. */
     unsigned long long id;
 };
 
@@ -110,7 +138,15 @@ bool take_from_card(int device, long bytes);
 /* work.c */
 void run_hash(const struct work *work, int device);
 
+/* graphs.c */
+void capture_work(CUstream stream, struct work work);
+void capture_record(CUstream stream, CUevent event);
+void capture_wait(CUstream stream, CUevent event);
+void capture_abandon(CUstream stream);
+
 /* streams.c */
+void release_moment(struct moment *moment);
+void destroy_finished_branches(void);
 bool run_one(void);
 CUstream stream_new(CUcontext context);
 CUstream stream_named(CUstream stream);

@@ -3,13 +3,6 @@
 
 #include "fake.h"
 
-struct CUevent_st {
-    CUcontext context;
-    CUevent next;
-    struct moment *moment;
-    bool timed;
-};
-
 static CUstream streams[MOST];
 static size_t stream_count;
 static long clock_us;
@@ -19,7 +12,7 @@ static long clock_us;
 static size_t backlog;
 static size_t effort(const struct work *work) { return work->kind == ADD ? work->size + 4096 : 0; }
 
-static void let_go(struct moment *moment) {
+void release_moment(struct moment *moment) {
     if (moment && !--moment->references) free(moment);
 }
 
@@ -42,8 +35,8 @@ bool run_one(void) {
         backlog -= effort(work);
         clock_us += (long)(work->size >> 14);
         if (work->signal && !--work->signal->pending) work->signal->time = clock_us;
-        let_go(work->signal);
-        let_go(work->wait);
+        release_moment(work->signal);
+        release_moment(work->wait);
         stream->first = work->next;
         free(work);
         return true;
@@ -71,7 +64,7 @@ CUstream stream_named(CUstream stream) {
 void queue(CUstream stream, struct work work) {
     stream = stream_named(stream);
     if (stream->capture) {
-        stream->capture->nodes[stream->capture->count++] = work;
+        capture_work(stream, work);
         return;
     }
     int device = work.is_routed ? -1 : stream->context->device;
@@ -98,15 +91,20 @@ bool is_pending(CUdeviceptr address, size_t size) {
 
 static void destroy_stream(size_t i) {
     finish(streams[i]);
-    free(streams[i]->capture);
+    capture_abandon(streams[i]);
     free(streams[i]);
     streams[i] = streams[--stream_count];
+}
+
+void destroy_finished_branches(void) {
+    for (size_t i = stream_count; i--;)
+        if (streams[i]->is_of_a_launch && !streams[i]->first) destroy_stream(i);
 }
 
 static void destroy_event(CUevent *link) {
     CUevent event = *link;
     *link = event->next;
-    let_go(event->moment);
+    release_moment(event->moment);
     free(event);
 }
 
@@ -114,18 +112,22 @@ void destroy_streams_and_events(CUcontext context) {
     for (size_t i = stream_count; i--;)
         if (streams[i]->context == context) destroy_stream(i);
     while (context->events) destroy_event(&context->events);
-    let_go(context->barrier);
+    release_moment(context->barrier);
     context->barrier = NULL;
 }
 
 static struct moment *record_anew(CUevent event) {
-    let_go(event->moment);
+    release_moment(event->moment);
+    event->capture = 0;
     event->moment = calloc(1, sizeof *event->moment);
     event->moment->references = 1;
     return event->moment;
 }
 
-static bool is_complete(CUevent event) { return !event->moment || !event->moment->pending; }
+static bool is_complete(CUevent event) {
+    require(!event->capture, "asking after an event that was recorded in a capture");
+    return !event->moment || !event->moment->pending;
+}
 
 static bool belongs(CUstream stream, CUcontext context) {
     require(stream->context != context || !stream->capture, "waiting for a context in a capture");
@@ -153,7 +155,7 @@ CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
 CUresult cuCtxWaitEvent(CUcontext context, CUevent event) {
     CALL();
     event->moment->references++;
-    let_go(context->barrier);
+    release_moment(context->barrier);
     context->barrier = event->moment;
     for (size_t i = 0; i < stream_count; i++)
         if (belongs(streams[i], context)) queue(streams[i], (struct work){.wait = event->moment});
@@ -200,7 +202,8 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     CALL_IN_CONTEXT();
-    queue(stream, (struct work){.wait = event->moment});
+    if (event->capture || stream_named(stream)->capture) capture_wait(stream_named(stream), event);
+    else queue(stream, (struct work){.wait = event->moment});
     return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
@@ -209,7 +212,7 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
     CUcontext context = current_context();
     *event = malloc(sizeof **event);
     bool timed = !(flags & CU_EVENT_DISABLE_TIMING);
-    **event = (struct CUevent_st){context, context->events, NULL, timed};
+    **event = (struct CUevent_st){.context = context, .next = context->events, .timed = timed};
     context->events = *event;
     fake_live_objects++, fake_memory_calls++;
     return CUDA_SUCCESS;
@@ -227,7 +230,8 @@ CUresult cuEventDestroy_v2(CUevent event) {
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     CALL_IN_CONTEXT();
     require(event->context == stream_named(stream)->context, "an event of another context");
-    queue(stream, (struct work){.signal = record_anew(event)});
+    if (stream_named(stream)->capture) capture_record(stream_named(stream), event);
+    else queue(stream, (struct work){.signal = record_anew(event)});
     return CUDA_SUCCESS;
 }
 
