@@ -79,12 +79,19 @@ class Backend(ABC):
         """Make it the device that kernels are launched on."""
         return _AS_IT_IS
 
+    def is_current(self) -> bool:
+        return True
+
     def wait_for(self, stream: int | None) -> None:  # noqa: B027 - the CPU has no streams
         """Order what is queued next after what was queued on another stream, if there was one."""
 
     def allocator_stats(self) -> tuple[int, int, int]:
         """Return what PyTorch has allocated, its peak, and how often it had to empty its cache."""
         return 0, 0, 0
+
+    def requested_bytes(self) -> int:
+        """Return the exact size of the live tensors in PyTorch's allocator, if it counts them."""
+        return 0
 
     def reset_peak(self) -> None:  # noqa: B027 - nothing is counted on the CPU
         pass
@@ -174,8 +181,10 @@ class CudaBackend(Backend):
         return CostModel.gpu(self._measure_link(space, self.device))
 
     def current(self) -> AbstractContextManager[object]:
-        is_current = torch.cuda.current_device() == self.device.index
-        return _AS_IT_IS if is_current else torch.cuda.device(self.device)
+        return _AS_IT_IS if self.is_current() else torch.cuda.device(self.device)
+
+    def is_current(self) -> bool:
+        return compat.current_device() == self.device.index
 
     def wait_for(self, stream: int | None) -> None:
         if stream is not None:
@@ -185,6 +194,10 @@ class CudaBackend(Backend):
         stats = torch.cuda.memory_stats_as_nested_dict(self.device)
         allocated = stats["allocated_bytes"]["all"]
         return allocated["current"], allocated["peak"], stats["num_alloc_retries"]
+
+    def requested_bytes(self) -> int:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        return int(stats.get("requested_bytes", {}).get("all", {}).get("current", 0))
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.device)

@@ -4,16 +4,17 @@ A `Patch` lasts only while some model needs it.
 """
 
 import functools
+import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from overspill.torch import compat
+from overspill.torch.compat import dispatcher
 
 Kernel = Callable[..., Any]
 
@@ -89,16 +90,35 @@ def replace(owner: object, name: str, wrap: Callable[[Any], Any], undo: ExitStac
     assign(owner, name, staticmethod(wrapper) if is_static else wrapper, undo)
 
 
+def on_each_import(callback: Callable[[], None], undo: ExitStack) -> None:
+    """Call back whenever a new module is about to be imported."""
+    finder: Any = SimpleNamespace(find_spec=lambda *_, **__: callback())
+    sys.meta_path = [finder, *sys.meta_path]  # another thread may be going through the old list
+
+    @undo.callback
+    def remove() -> None:
+        sys.meta_path = [each for each in sys.meta_path if each is not finder]
+
+
 def override_kernels(
     names: Iterable[str], wrap: Callable[[str, Kernel], Kernel], dispatch_key: str, undo: ExitStack
 ) -> None:
     """Replace each ATen kernel by `wrap(name, original)`. Both take the dispatch keys first."""
-    libraries = [torch.library.Library("aten", "IMPL")]
-    undo.callback(libraries.clear)  # a library's kernels go when it does
+    with overriding():
+        for name in names:
+            original = dispatcher.current_kernel(f"aten::{name}", dispatch_key).call_boxed
+            undo.callback(register_kernel(f"aten::{name}", dispatch_key, wrap(name, original)))
+
+
+def register_kernel(name: str, dispatch_key: str, kernel: Kernel) -> Callable[[], None]:
+    """Register a kernel within `overriding`, and return what removes it."""
+    remove = dispatcher.register(name, dispatch_key, compat.untraced(kernel))
+    _kept_alive[name, dispatch_key] = dispatcher.current_kernel(name, dispatch_key)
+    return remove
+
+
+@contextmanager
+def overriding() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in names:
-            current = functools.partial(torch.library.get_kernel, f"aten::{name}", dispatch_key)
-            kernel = compat.untraced(wrap(name, current().call_boxed))
-            libraries[0].impl(name, kernel, dispatch_key, with_keyset=True)
-            _kept_alive[name, dispatch_key] = current()
+        yield

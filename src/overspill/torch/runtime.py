@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from overspill.torch.backends import return_freed_memory
 from overspill.torch.kv_cache.pool import KVPool
 from overspill.torch.training import optimizers
 from overspill.torch.training.client import TrainingClient
-from overspill.torch.weights import outside_budget, pointers
+from overspill.torch.weights import graphs, outside_budget, pointers
 from overspill.torch.weights.pager import WeightPager
 
 _NO_HOOKS = nullcontext()
@@ -54,12 +55,15 @@ class Runtime:
         self._kv_pool = KVPool(pool, models)
         self._weights, self._training = _WeightClient(pager), TrainingClient(pool, models)
         self._lease = lease
+        if lease:
+            pager.has_quota = True
+            pager.graphs.before_replay = partial(_call, weakref.WeakMethod(self._between_calls))
         self._new_weights = outside_budget.NewWeights(models)
         self._calls: dict[int, dict[int, Any]] = {}
         """Each thread that is inside a call has an entry, with the caches that it has seen."""
         pool.budget.clients.update(kv=self._kv_pool, weights=self._weights, training=self._training)
         weakref.finalize(self, pool.close).atexit = False
-        for patch in (pointers.WRAPPERS, outside_budget.HOOKS, optimizers.HOOKS):
+        for patch in (pointers.WRAPPERS, graphs.WRAPPERS, outside_budget.HOOKS, optimizers.HOOKS):
             pool.patches.add(patch)
         optimizers.CLIENTS[self._training] = set()
 
@@ -70,8 +74,8 @@ class Runtime:
         if (caches := self._calls.get(thread)) is not None:
             with self._enter(module, (*args, *kwargs.values()), caches) or _NO_HOOKS:
                 return forward(*args, **kwargs)
-        if self._lease and not self._calls:
-            self._follow_quota(self._lease)
+        if self._lease:
+            self._between_calls()
         try:
             caches = self._calls[thread] = {}
             with self._enter(module, (*args, *kwargs.values()), caches) or _NO_HOOKS:
@@ -125,13 +129,18 @@ class Runtime:
             self.pool.warn_outside("weights", nbytes, why, least=replaced and replaced + GRANULE)
 
     @compat.untraced
-    def _follow_quota(self, lease: QuotaLease) -> None:
-        """Between calls, wait for the tenant's time slice, and divide its limit if that is new."""
-        pool = self.pool
+    def _between_calls(self) -> None:
+        """Wait for the tenant's time slice, and divide its limit if that is new."""
+        pool, lease = self.pool, self._lease
 
         def rebalance() -> None:
             with pool.lock:
                 pool.budget.rebalance(pool.pager.may_move, force=True)
 
-        if compat.backward_pass() < 0 and pool.is_usable():
+        if lease and not self._calls and compat.backward_pass() < 0 and pool.is_usable():
             lease.follow_grant(pool.pager.may_move, rebalance)
+
+
+def _call(reference: weakref.WeakMethod[Callable[[], None]]) -> None:
+    if method := reference():
+        method()

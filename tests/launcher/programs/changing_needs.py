@@ -9,7 +9,7 @@ from torch import nn
 
 
 def is_staging():
-    return bool(getattr(sys.modules.get("overspill.torch.weights.operators"), "discover", None))
+    return bool(getattr(sys.modules.get("overspill.torch.weights.registry"), "discover", None))
 
 
 def call(times):

@@ -51,12 +51,13 @@ struct moment { /* A moment is one recording of an event. */
 
 struct work {
     struct work *next;
-    enum { NOTHING, COPY, FILL, ADD, ALLOCATE, HASH } kind;
+    enum { NOTHING, COPY, FILL, ADD, ALLOCATE, HASH, HOST_FUNCTION } kind;
     CUdeviceptr to, from;
     size_t size;
     bool is_routed; /* The copy needs no access rights. */
     unsigned value;
     CUdeviceptr key;
+    void (*function)(void *);
     struct moment *signal, *wait;
     void *parameters[3]; /* A graph's node keeps its parameters here. */
 };

@@ -20,6 +20,7 @@ static void run(const struct work *work) {
     unsigned char *to = (unsigned char *)work->to;
     if (work->kind == COPY) memcpy(to, (void *)work->from, work->size);
     if (work->kind == COPY && fake_copying_us) usleep((useconds_t)fake_copying_us);
+    if (work->kind == HOST_FUNCTION) work->function(NULL);
     if (work->kind == FILL) memset(to, (int)work->value, work->size);
     for (size_t i = 0; work->kind == ADD && i < work->size; i++) to[i] += work->value;
 }
@@ -68,7 +69,7 @@ void queue(CUstream stream, struct work work) {
         return;
     }
     int device = work.is_routed ? -1 : stream->context->device;
-    if (work.kind) require_accessible(work.to, work.size, device);
+    if (work.kind && work.kind != HOST_FUNCTION) require_accessible(work.to, work.size, device);
     if (work.kind == COPY) require_accessible(work.from, work.size, device);
     struct work *node = malloc(sizeof *node);
     *node = work;

@@ -19,6 +19,13 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
     return CUDA_SUCCESS;
 }
 
+/* A test plays any other kernel with this. */
+CUresult cuLaunchHostFunc(CUstream stream, void (*function)(void *), void *unused) {
+    CALL_IN_CONTEXT();
+    queue(stream, (struct work){.kind = HOST_FUNCTION, .function = function});
+    return CUDA_SUCCESS;
+}
+
 _Atomic int fake_held_memsets;
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {

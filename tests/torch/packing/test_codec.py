@@ -82,3 +82,15 @@ def test_more_than_2_to_the_31_values():
         part.normal_()
     packed = round_trip(values.view(torch.uint8), FORMS[torch.bfloat16])
     assert 1 << 32 < packed.numel() < 0.72 * values.nbytes
+
+
+@every_type
+def test_a_redirected_copy_unpacks_to_the_bytes_at_another_address(kernel_device, dtype):
+    form = FORMS[dtype]
+    count = (2 * form.raw_tile_bytes + 400) // dtype.itemsize
+    old, new = (torch.randn(count, device=kernel_device).to(dtype).view(torch.uint8) for _ in "12")
+    scanned = codec.scan(old, form)
+    codec.pack(old, scanned, packed := old.new_empty(scanned.packed_bytes))
+    codec.redirect(packed, form, new.data_ptr(), len(new))
+    codec.unpack_tensor(packed, form, unpacked := old.new_zeros(len(old) + 16), len(old))
+    assert torch.equal(unpacked, torch.cat([new, new.new_zeros(16)]))

@@ -89,3 +89,67 @@ def test_a_qwen_shaped_model(device, implementation):
     plain, paged, inputs = pair(build, device, 40 * MIB)
     assert_same_calls(plain, paged, inputs, calls=6)
     assert overspill.stats(paged).expert_hit_rate is not None
+
+
+class Block(nn.Module):
+    """Every token goes to one expert, of those that `among` names."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+        self.router = nn.Linear(WIDTH, 8, dtype=torch.bfloat16)
+        stacks = [torch.randn(8, WIDTH, WIDTH).bfloat16() / 32 for _ in range(2)]
+        if way == "modules":
+            pairs = zip(*stacks, strict=True)
+            self.experts = nn.ParameterList(each.clone() for both in pairs for each in both)
+        else:
+            self.up, self.down = map(nn.Parameter, stacks)
+
+    def forward(self, x, among):
+        self.router(x)
+        groups = x.chunk(len(among))
+        if self.way == "grouped":
+            sizes = [len(x) // len(among) * (expert in among) for expert in range(8)]
+            ends = torch.tensor(sizes, device=x.device).cumsum(0).int()
+            for stack in (self.up, self.down):
+                x = nn.functional.grouped_mm(x, stack.transpose(1, 2), offs=ends)
+            return x
+        results = []
+        for expert, rows in zip(among, groups, strict=True):
+            is_stacked = self.way == "sliced"
+            for n, stack in enumerate((self.up, self.down) if is_stacked else "12"):
+                weight = stack[expert] if is_stacked else self.experts[2 * expert + n]
+                rows = nn.functional.linear(rows, weight)
+            results.append(rows)
+        return torch.cat(results)
+
+
+class Blocks(nn.ModuleList):
+    def forward(self, x, among):
+        for block in self:
+            x = block(x, among)
+        return x
+
+
+@pytest.mark.parametrize("way", ["grouped", "sliced", "modules"])
+def test_a_prompt_fetches_each_expert_at_most_once_and_a_token_only_its_own(packing_device, way):
+    def build():
+        return Blocks(Block(way) for _ in range(5)), {"x": torch.randn(280, WIDTH).bfloat16()}
+
+    plain, paged, inputs = pair(build, packing_device, 64 * MIB, pack=False)
+
+    def crossing(x, among):
+        before = overspill.stats(paged)
+        assert_same_calls(plain, paged, {"x": x, "among": among}, calls=1)
+        after = overspill.stats(paged)
+        staged = after.staged_bytes - before.staged_bytes
+        return staged, after.zero_copy_bytes - before.zero_copy_bytes, after.slow_bytes
+
+    for turn, skipped in enumerate([3, 3, 3, 5, 0]):
+        staged, zero_copy, spilled = crossing(inputs["x"], [n for n in range(8) if n != skipped])
+        if turn > 1:
+            assert staged + zero_copy <= spilled
+            assert staged >= spilled * 0.6
+        for expert in (1, 2, 6):
+            staged, zero_copy, spilled = crossing(inputs["x"][:1], [expert])
+        assert staged + zero_copy <= 5 * 2 * 2 * MIB

@@ -18,14 +18,21 @@ class OrderPredictor(Generic[Read]):
         self._latest: dict[Hashable, list[Read]] = {}
         self._predicted: dict[Hashable, list[Read]] = {}
         self._entry: Hashable = None
+        self._is_prompt, self._earlier_reads = False, 0
         self.trace: list[Read] = []
         """The current pass has made these reads so far."""
 
-    def begin(self, entry: Hashable) -> Sequence[Read] | None:
+    @property
+    def reads(self) -> int:
+        """Return how many reads all passes have made."""
+        return self._earlier_reads + len(self.trace)
+
+    def begin(self, entry: Hashable, *, is_prompt: bool = False) -> Sequence[Read] | None:
         """Start a pass, and return its predicted order, if its like was seen before."""
         if self.trace:
+            self._earlier_reads += len(self.trace)
             self._remember()
-        self._entry, self.trace = entry, []
+        self._entry, self.trace, self._is_prompt = entry, [], is_prompt
         return self._predicted.get(entry)
 
     def record(self, read: Read) -> None:
@@ -54,7 +61,7 @@ class OrderPredictor(Generic[Read]):
     def _remember(self) -> None:
         previous = self._latest.pop(self._entry, self.trace)
         self._latest[self._entry] = self.trace
-        if previous == self.trace:
+        if previous == self.trace or self._is_prompt:  # a prompt chooses most experts again
             if self._predicted.get(self._entry) != self.trace:  # else its schedule is used again
                 self._predicted[self._entry] = self.trace
         else:

@@ -167,3 +167,20 @@ def shed(profile: Profile, now: WeightPlan, excess: int, machine: CostModel) -> 
             excess -= fast[block]
             fast[block] = 0
     return replace(now, fast_bytes=fast)
+
+
+def refit(profile: Profile, plan: WeightPlan, budget: int, machine: CostModel) -> WeightPlan:
+    """Fit a plan to another budget with as few moves as will do, since CUDA graphs follow it.
+
+    The ring and the scratch keep their sizes. The ring is given up if the budget lacks room.
+    """
+    room = budget - plan.ring_bytes - plan.scratch_bytes
+    if room < 0:
+        return replace(plan, fast_bytes=dict.fromkeys(profile, 0), ring_bytes=0)
+    fast = dict(shed(profile, plan, sum(plan.fast_bytes.values()) - room, machine).fast_bytes)
+    room -= sum(fast.values())
+    for block in sorted(profile, key=lambda block: _rank(profile[block], plan.ring_bytes, machine)):
+        if (missing := profile[block].size - fast[block]) <= room:
+            fast[block] += missing
+            room -= missing
+    return replace(plan, fast_bytes=fast)

@@ -30,6 +30,8 @@ class _AccessCounts:
 
 class AccessTracker:
     def __init__(self) -> None:
+        self.expects_decoding = False
+        """If this is true, single rows are expected until the first replan period has ended."""
         self._seen: dict[int, _AccessCounts] = {}
         self._passes: Counter[Hashable] = Counter()
         self._most_repeats = 0
@@ -46,6 +48,11 @@ class AccessTracker:
             seen.operand = max(seen.operand, nbytes)
             seen.rows = max(seen.rows, rows)
             seen.fewest_rows = min(seen.fewest_rows, rows)
+
+    def widen(self, block: int, nbytes: int) -> None:
+        """Note that staging one of the block's reads takes so many bytes of slots at once."""
+        seen = self._seen.setdefault(block, _AccessCounts())
+        seen.operand = max(seen.operand, nbytes)
 
     def lookup(self, block: int, nbytes: int) -> None:
         self._seen.setdefault(block, _AccessCounts()).read += nbytes
@@ -83,7 +90,7 @@ class AccessTracker:
         self._most_repeats = repeats
         if repeats < _REPLAN_PERIOD:
             return not self._settled and repeats.bit_count() == 1
-        self._settled, self._most_repeats = True, 0
+        self._settled, self._most_repeats, self.expects_decoding = True, 0, False
         self._passes.clear()
         for seen in self._seen.values():
             seen.read, seen.passes = seen.read / 2, seen.passes / 2  # an earlier phase fades
@@ -105,7 +112,7 @@ class AccessTracker:
                 heat=_power_of_two(max(_COLDEST, heats[block] / typical)),
                 operand=reads.operand,
                 rows=int(_power_of_two(reads.rows)),
-                fewest_rows=int(_power_of_two(fewest_rows)),
+                fewest_rows=1 if self.expects_decoding else int(_power_of_two(fewest_rows)),
             )
         have_run = {use.model for use in profile.values()}
         for block, use in guess.items():

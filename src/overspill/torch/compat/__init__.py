@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -34,12 +35,26 @@ is_capturing: Callable[[], bool] = getattr(
 current_device: Callable[[], int] = getattr(_private, "_cuda_getDevice", torch.cuda.current_device)
 is_clean: Callable[[torch.Tensor], bool] = getattr(_private, "_is_cow_tensor", lambda _: False)
 """This says whether the flag that `mark_clean` raised is still up."""
+has_storage: Callable[[torch.Tensor], bool] = _private._has_storage
+storage_address: Callable[[torch.Tensor], int] = getattr(_private, "_data_address", lambda _: 0)
+"""This gives the address of a tensor's storage, and leaves that flag as it is."""
 
 
 def backward_pass() -> int:
     """A number for the backward pass that this thread is part of, or -1."""
     current = getattr(_private, "_current_graph_task_id", None)
     return -1 if current is None else int(current())
+
+
+CUDA_GRAPH_TREES = ("torch._inductor.cudagraph_trees", "torch._inductor.cudagraph_utils")
+"""These modules capture the graphs of `torch.compile`, and compare their inputs' addresses."""
+COMPARE_ADDRESSES = _private, "_tensors_data_ptrs_at_indices_equal"
+"""They call this with tensors, addresses, and the indices at which those must agree."""
+
+
+def is_recording_for_inductor() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") in CUDA_GRAPH_TREES for frame, _ in frames)
 
 
 def stream_getter(device: torch.device) -> Callable[[], int]:
@@ -89,6 +104,11 @@ def _skip_tracing(function: Callable[..., Any], for_callees: str) -> bool:
 def native_references(tensor: torch.Tensor) -> int:
     """Those from C++: a view's, DLPack's, a collective's, or a parameter's to its gradient."""
     return int(cast(Any, tensor)._use_count()) - 1
+
+
+def all_references(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return counts from Python and from C++, which mean something only beside earlier ones."""
+    return sys.getrefcount(tensor), native_references(tensor)
 
 
 def python_references(owner: object, name: str) -> int:
@@ -177,6 +197,11 @@ def address_for_reading(tensor: torch.Tensor) -> int:
     if not hasattr(_private, "_data_address"):
         return tensor.data_ptr()
     return int(_private._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)
+
+
+def as_instance_of(kind: Any, tensor: torch.Tensor) -> Any:
+    """Return a tensor of that class on the same memory, without calling its constructor."""
+    return torch.Tensor._make_subclass(kind, tensor, False)
 
 
 def wrapper_like(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:

@@ -1,4 +1,4 @@
-"""This module launches a kernel that Triton has compiled with `cuLaunchKernel`.
+"""This module looks into Triton's kernels, and launches a compiled one with `cuLaunchKernel`.
 
 Triton's own launcher takes several times as long as the launch, and its arguments change between
 releases. What is used here instead is checked against the driver's account of the parameters.
@@ -6,11 +6,13 @@ releases. What is used here instead is checked against the driver's account of t
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int32, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from overspill.memory.space import DRIVER
+from overspill.torch.compat import triton_ir
 
 Launch = tuple[Callable[[int, Any, None], int], Any]
 """Call the first with a stream, the second and None. It returns CUDA's status."""
@@ -56,3 +58,28 @@ def _driver() -> ctypes.CDLL:
     driver = ctypes.CDLL(DRIVER)
     driver.cuLaunchKernel.argtypes = (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p)
     return driver
+
+
+def jit_function_class() -> Any:
+    """Return the class of Triton's kernels, whose `run` launches one, if it has been imported."""
+    return getattr(sys.modules.get("triton.runtime.jit"), "JITFunction", None)
+
+
+def inductor_kernel_class() -> Any:
+    """Return the class of Inductor's kernels, whose `run` launches one, if it has been imported."""
+    module = sys.modules.get("torch._inductor.runtime.triton_heuristics")
+    return getattr(module, "CachingAutotuner", None)
+
+
+def inductor_inputs(kernel: Any) -> tuple[str, list[int]]:
+    """Return a generated kernel's name, and the positions of the tensors that it only reads."""
+    name, written = str(kernel.inductor_meta.get("kernel_name")), kernel.mutated_arg_names
+    arguments = enumerate(kernel.fn.arg_names if name.startswith("triton_") else ())
+    return name, [
+        at for at, n in arguments if n.startswith(("in_ptr", "arg_")) and n not in written
+    ]
+
+
+def read_only_arguments(compiled: Any) -> set[str] | None:
+    text = getattr(compiled, "asm", {}).get("ttir")
+    return triton_ir.read_only_arguments(text) if isinstance(text, str) else None

@@ -121,7 +121,7 @@ class DiskTierWeight:
     def read_bytes(self, start: int, size: int, *, in_scratch: bool) -> torch.Tensor:
         if self.packed is not None:
             if entry := WEIGHTS.get(storage_key(self.packed)):  # it is staged as a GEMM's operand
-                unpacked = entry[1].gemm(entry[0], 1, self._unpack, [self.packed], 0)
+                unpacked = entry[1].read("unpacking", entry[0], 1, self._unpack, [self.packed], 0)
             else:
                 unpacked = self._unpack(self.packed)
             memory: torch.Tensor = unpacked.view(torch.uint8)[start : start + size]

@@ -156,7 +156,7 @@ class Loader:
         for block, stack in self._stacked_experts(block_of).items():
             count, buffer = stack.expert_count, pager.buffers.by_block[block]
             stacked = StackedExperts(buffer, count, stack.nbytes // count, device)
-            pager.prefetcher.experts[block] = stacked
+            stacked.layer, pager.prefetcher.experts[block] = id(stack.owner), stacked
         plan = self._plan if profile == self._profile else pager.plan(profile)
         sizes = (placement.total_size(profile), placement.spilled_bytes(profile, plan))
         _log.info(
@@ -166,6 +166,9 @@ class Loader:
         )
         operands = [weights[each] for each in weights if each.access is WeightAccess.GEMM]
         pager.start(profile, plan, operands)
+        if any(_generates_text(member) for member in groups.members(model)):
+            linears = [each for each in weights if type(each.owner) is nn.Linear]
+            pager.pack_for_decoding({weights[each]: each.tensors[0].dtype for each in linears})
 
     def _copied(self, nbytes: int) -> None:
         self._since_progress += nbytes
@@ -235,3 +238,8 @@ class Loader:
     def _hold(self, block: int) -> None:
         self._pager.buffers.hold(block)
         self._cleanup.callback(self._pager.buffers.let_go, block)
+
+
+def _generates_text(model: nn.Module) -> bool:
+    can_generate = getattr(type(model), "can_generate", None)
+    return bool(not model.training and can_generate and can_generate())

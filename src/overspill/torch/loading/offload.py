@@ -11,13 +11,15 @@ from overspill._base import interrupts
 from overspill._base.errors import ArgumentError, NoRoomError, UnsupportedError, warn
 from overspill._base.sizes import MIB, format_size
 from overspill.memory.stats import Stats
+from overspill.policy.weights.placement import plan_placement
 from overspill.torch import module_wrappers
 from overspill.torch.backends import CudaBackend, require_ram
 from overspill.torch.disk_tier.tensor import disk_tier_weights, replace_parameters
 from overspill.torch.loading.loader import Loader
-from overspill.torch.loading.settings import OffloadSettings
+from overspill.torch.loading.settings import MemoryLimits, OffloadSettings
 from overspill.torch.loading.views import add_outside_views
 from overspill.torch.weights import buffers
+from overspill.torch.weights.graphs import Capture
 from overspill.torch.weights.pager import WeightPager, pagers_of
 from overspill.torch.weights.registry import offloaded, weights_of
 from overspill.torch.weights.storages import WeightStorage, find_storages, move_the_rest
@@ -46,9 +48,19 @@ def offload_model(
             weight.data = weight.data.to(origin)
 
     storages = find_storages(model, device)
+    in_graphs = [pager for pager in pagers_of(model) if pager.graphs.holders()]
+    if len(in_graphs) == 1 and _can_stay(storages, in_graphs[0], settings):
+        _change_limits(model, in_graphs[0], settings, storages)
+        return
     were_paged = {id(t) for each in storages if offloaded(each.storage) for t in each.tensors}
     immovable = add_outside_views([storage for storage in storages if storage.device == device])
-    storages = [storage for storage in storages if storage not in immovable]
+    if held := [s for s in storages if any(offloaded(s.storage) in p.weights for p in in_graphs)]:
+        warn(
+            f"{format_size(sum(storage.nbytes for storage in held))} of weights stay under their "
+            "earlier budget, since a CUDA graph holds their addresses. Delete the graph, and call "
+            "overspill.offload again."
+        )
+    storages = [storage for storage in storages if storage not in (*immovable, *held)]
     with ExitStack() as cleanup:
         loader = Loader(storages, settings, cleanup, on_progress)
         try:
@@ -67,7 +79,11 @@ def release_model(model: nn.Module) -> None:
     module_wrappers.remove(model)
     with torch.inference_mode(False):
         replace_parameters(model, {id(w): w.read().cpu() for w in disk_tier_weights(model)})
-    _unpage(model, on_progress=interrupts.deliver)
+    staying: set[Weight] = set()
+    for pager in pagers_of(model):
+        if holders := pager.graphs.holders():
+            staying |= _release_under_graphs(pager, weights_of(model) & pager.weights, holders)
+    _unpage(model, lambda tensor: offloaded(tensor) not in staying, interrupts.deliver)
 
 
 def stats_of(model: nn.Module) -> Stats:
@@ -84,6 +100,54 @@ def is_integrated(device: torch.device) -> bool:
         "nothing to page to. The model goes to it whole, and the budget does not apply."
     )
     return True
+
+
+def _can_stay(storages: list[WeightStorage], pager: WeightPager, settings: OffloadSettings) -> bool:
+    """Return whether the pager can take the new settings, with its weights where they are."""
+    if (
+        settings.lease
+        or pager.has_quota
+        or settings.keep
+        or pager.backend.device != settings.device
+    ):
+        return False
+    return {offloaded(storage.storage) for storage in storages} == pager.weights
+
+
+def _change_limits(
+    model: nn.Module, pager: WeightPager, settings: OffloadSettings, storages: list[WeightStorage]
+) -> None:
+    limits, profile = MemoryLimits(settings, storages), pager.planner.live_guess()
+    limits.require_least_budget(profile)
+    plan = plan_placement(profile, limits.budget, pager.machine, limits.host_limit)
+    limits.require_room(profile, plan)
+    module_wrappers.remove(model)
+    pager.space.set_budget(limits.budget)
+    pager.space.set_host_limit(limits.host_limit)
+    pager.planner.may_pack = settings.pack and pager.backend.can_pack
+    if not settings.pack:
+        with pager.prefetcher.lock:
+            pager.planner.give_up_copies()
+    pager.set_share(limits.budget)
+    if not settings.only_weights:
+        module_wrappers.install(model, pager, None)
+
+
+def _release_under_graphs(
+    pager: WeightPager, own: set[Weight], holders: list[Capture]
+) -> set[Weight]:
+    """Return the weights that keep their addresses for the graphs, and make those resident.
+
+    A weight that goes back to another device leaves its old memory to the graphs.
+    """
+    staying = {weight for weight in own if weight.origin == pager.backend.device}
+    for holder in holders:
+        holder.kept += (weight.storage() for weight in own - staying)
+    if staying == pager.weights and not pager.has_quota:
+        fixed = pager.space.kept_ring + pager.prefetcher.copies.scratch.size
+        pager.space.set_budget(max(pager.space.budget.limit, pager.weight_bytes()[0] + fixed))
+        pager.set_share(pager.space.budget.limit)
+    return staying
 
 
 def _require_data(model: nn.Module) -> None:

@@ -52,6 +52,13 @@ def pack(raw: torch.Tensor, scanned: TileScan, packed: torch.Tensor) -> None:
         kernels.overspill_pack[(tiles,)](*arguments, num_warps=_WARPS_TO_PACK)
 
 
+def redirect(packed: torch.Tensor, form: Form, raw: int, raw_bytes: int) -> None:
+    """Make unpacking copy the bytes at the address `raw`. This is for a graph's outdated copy."""
+    tiles = raw_bytes // form.raw_tile_bytes
+    start = tiles * form.packed_tile_bytes
+    packed[start : start + (tiles + 1) * HEADER_BYTES].view(torch.int64).fill_(-raw)
+
+
 def unpack(
     packed: int, form: Form, raw: int, raw_bytes: int, device: torch.device, stream: int
 ) -> None:

@@ -104,21 +104,27 @@ def _patch_at(patches, index, count):
 def overspill_unpack(
     packed, raw, tiles, rest, SHIFT: tl.constexpr, TAIL: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """Unpack one tile. One more program copies the bytes that fill no tile."""
+    """Unpack one tile. One more program copies the bytes that fill no tile.
+
+    A negative header is the negated address of raw bytes, which are then copied instead.
+    """
     raw, packed = _bytes_at(raw), _bytes_at(packed)
     ROWS: tl.constexpr = 8 + (SHIFT - 4) + 16 * TAIL
     tile, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     headers = packed + tiles.to(tl.int64) * (4 * COLUMNS * ROWS)
     leftover = headers + 8 * (tiles.to(tl.int64) + 1)
     output = raw + tile * (64 * COLUMNS * (1 + TAIL))
+    header = tl.load(headers.to(tl.pointer_type(tl.int64)) + tile)
     done = 0
     if tile == tiles:
+        origin = leftover
+        if header < 0:
+            origin = _bytes_at(-header) + tile * (64 * COLUMNS * (1 + TAIL))
         while done < rest:
             at = done + columns
-            tl.store(output + at, tl.load(leftover + at, at < rest), at < rest)
+            tl.store(output + at, tl.load(origin + at, at < rest), at < rest)
             done += COLUMNS
     else:
-        header = tl.load(headers.to(tl.pointer_type(tl.int64)) + tile)
         following = tl.load(headers.to(tl.pointer_type(tl.int64)) + tile + 1)
         count, patches = ((following >> 8) - (header >> 8)).to(tl.int32), leftover + rest
         patches += 3 * (header >> 8)
@@ -145,7 +151,12 @@ def overspill_unpack(
             else:
                 tl.store(target + row * COLUMNS, words)
 
-        tl.debug_barrier()  # a patch overwrites what another thread stored
+        tl.debug_barrier()  # what follows overwrites what another thread stored
+        if header < 0:  # This is tested last, so that no load above waits for the header.
+            original = _bytes_at(-header).to(tl.pointer_type(tl.uint32))
+            original += tile * (16 * COLUMNS * (1 + TAIL))
+            for line in range(16 * (1 + TAIL)):
+                tl.store(target + line * COLUMNS, tl.load(original + line * COLUMNS + columns))
         while done < count:
             tl.store(output + place, value, done + lanes < count)
             done += COLUMNS // 2

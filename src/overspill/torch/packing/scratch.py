@@ -15,7 +15,7 @@ class Scratch:
         self.size = 0
         self.fence = StreamFence(backend)
         self._space, self._device, self._counters = space, backend.device, counters
-        self._allocation: Allocation | None = None
+        self.allocation: Allocation | None = None
         self._address = 0
         self._views: dict[object, torch.Tensor] = {}  # by dtype, shape and strides
 
@@ -23,14 +23,14 @@ class Scratch:
         if nbytes == self.size:
             return
         self._views = {}
-        if self._allocation is not None:
+        if self.allocation is not None:
             tracing.name(self._address, self.size, "")
-            self._allocation.free()
-            self._allocation = None
+            self.allocation.free()
+            self.allocation = None
             self.size = self._counters.scratch_bytes = 0
         if nbytes:
-            self._allocation = self._space.allocate(nbytes, nbytes)
-            self._address = self._allocation.address
+            self.allocation = self._space.allocate(nbytes, nbytes)
+            self._address = self.allocation.address
             tracing.name(self._address, nbytes, "scratch", tracing.NameKind.SCRATCH)
             self.size = self._counters.scratch_bytes = nbytes
 

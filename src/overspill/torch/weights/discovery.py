@@ -13,7 +13,8 @@ from overspill.memory.interposed import InterposedSpace
 from overspill.torch import compat
 from overspill.torch.backends import Backend, CudaBackend
 from overspill.torch.live_objects import live_objects
-from overspill.torch.weights import operators, passes, probes
+from overspill.torch.weights import graphs, passes, probes, registry
+from overspill.torch.weights.interception import interception
 from overspill.torch.weights.interposed_pager import InterposedPager
 from overspill.torch.weights.registry import WEIGHTS
 from overspill.torch.weights.storages import WeightStorage, find_storages
@@ -39,8 +40,9 @@ class ModuleFinder:
         self._not_before = 0.0
         self._rest = _LEAST_REST
         self._has_searched = False
-        operators.discover = self._discover
-        operators.gemm_overrides(device_type).acquire()
+        registry.discover = self._discover
+        graphs.WRAPPERS.acquire()
+        interception(device_type).acquire()
 
     def _discover(self, operand: torch.Tensor) -> None:
         device = operand.device
@@ -58,10 +60,11 @@ class ModuleFinder:
         """Hand the weights back, unless another thread may be running one of the overrides."""
         if not passes.others_are_idle():
             return
-        operators.discover = None
+        registry.discover = None
         for pager in self._pagers.values():
             pager.close()
-        operators.gemm_overrides(self._device_type).release()
+        interception(self._device_type).release()
+        graphs.WRAPPERS.release()
         self._on_stop()
 
     def _search(self, device: torch.device) -> None:

@@ -1,14 +1,15 @@
 """This module counts how often the router chooses each expert of a stacked expert weight.
 
-A kernel reads only the chosen experts, zero-copy, so nothing else crosses the link. The counts stay
-on the device until a replan, since asking for the router's choice would make the host wait.
+For a token, a kernel reads only the chosen experts, zero-copy, so nothing else crosses the link.
+The counts stay on the device until a replan, since asking for the choice would make the host wait.
 """
 
-from collections.abc import Collection
-from itertools import islice
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby, islice
 
 import torch
 
+from overspill.memory.address_space import Extent
 from overspill.memory.native import FAST
 from overspill.memory.space import Buffer
 from overspill.policy.weights import experts
@@ -20,6 +21,8 @@ class StackedExperts:
     """This is one tensor that holds all of a layer's experts, and is alone in its buffer."""
 
     def __init__(self, buffer: Buffer, count: int, expert_bytes: int, device: torch.device) -> None:
+        self.layer = 0
+        """The stacks of one module share this number."""
         self.buffer = buffer
         self.count = count
         self.expert_bytes = expert_bytes
@@ -34,16 +37,13 @@ class StackedExperts:
         self.is_routed = True
         self._by_slice[offset // self.expert_bytes % self.count] += 1
 
-    def note_indices(self, indices: torch.Tensor) -> int:
-        """Count the chosen experts, and return how many bytes are read at most."""
+    def note_indices(self, indices: torch.Tensor) -> None:
         if self._is_light(indices.numel()):
             self._by_index[indices] += 1
-        return indices.numel() * self.expert_bytes
 
-    def note_groups(self, ends: torch.Tensor, rows: int) -> int:
+    def note_groups(self, ends: torch.Tensor, rows: int) -> None:
         if self._is_light(rows):
             self._group_ends += ends
-        return min(rows, self.count) * self.expert_bytes
 
     def collect(self) -> tuple[float, float]:
         """Take in what was noted. Return its reads, and how many of them found a resident page."""
@@ -75,3 +75,29 @@ def hottest_pages(stacks: Collection[StackedExperts], room: int) -> dict[Buffer,
     resident = [tier == FAST for stack in stacks for tier in stack.buffer.tiers]
     chosen = iter(experts.choose(hits, sizes, resident, room))
     return {stack.buffer: list(islice(chosen, len(stack.buffer.tiers))) for stack in stacks}
+
+
+def guess_order(
+    order: Sequence[Extent], stacks: Mapping[int, StackedExperts], *, by_slice: bool = False
+) -> Sequence[Extent]:
+    """Take the stacked weights out of an order of reads, or put their experts in their places.
+
+    A loop over a layer's experts reads one expert of each of its stacks in turn.
+    """
+    by_buffer: dict[object, StackedExperts] = {stack.buffer: stack for stack in stacks.values()}
+    if not by_buffer:
+        return order
+
+    def layer_of(read: Extent) -> tuple[int, int] | None:
+        return (stack.layer, stack.count) if (stack := by_buffer.get(read.buffer)) else None
+
+    reads: list[Extent] = []
+    for layer, group in groupby(order, layer_of):
+        wholes = list(group)
+        if layer is None:
+            reads += wholes
+        elif by_slice:
+            sizes = {whole: whole.size // layer[1] for whole in wholes}
+            for expert in range(layer[1]):
+                reads += (Extent(w.buffer, w.offset + expert * n, n) for w, n in sizes.items())
+    return reads

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -17,7 +18,7 @@ from overspill.policy.weights.cost import CostModel, WeightAccess, WeightPlan
 from overspill.policy.weights.order import OrderPredictor
 from overspill.policy.weights.usage import guess_use
 from overspill.torch.backends import Backend
-from overspill.torch.weights import passes
+from overspill.torch.weights import graphs, interception, passes
 from overspill.torch.weights.packed_copies import PackedCopies
 from overspill.torch.weights.planner import Planner
 from overspill.torch.weights.prefetcher import Prefetcher
@@ -50,6 +51,8 @@ class InterposedPager:
         self._blocks: dict[int, Span] = {}
         self._planner = Planner(self._prefetcher, self._blocks, lambda: MACHINE)
         self._planner.may_pack = bool(host_limit)
+        self._graphs = graphs.GraphClient(self._prefetcher, self._planner)
+        self._prefetcher.on_pass = partial(interception.between_passes, backend.device.type)
         self._spans: dict[Weight, Span] = {}
         self._dead: list[Weight] = []
         self._operands: list[Weight] = []
@@ -61,7 +64,7 @@ class InterposedPager:
 
     def register(self, storages: Sequence[WeightStorage]) -> None:
         """Plan for these weights too. With none, this only forgets those that have died."""
-        if storages or self._dead:
+        if (storages or self._dead) and not self._prefetcher.is_captured:
             self._prefetcher.if_active(self._register, storages)
 
     def close(self) -> None:
@@ -174,7 +177,7 @@ class InterposedPager:
         guess = self._planner.guess
         seen = self._planner.profile() if self._planned_share else guess
         profile = {block: seen[block] for block in guess}
-        if now.ring_bytes:
+        if now.ring_bytes or self._planner.is_frozen():
             then = placement.shed(packing.as_served(profile, now.packed), now, excess, MACHINE)
         else:
             then = packing.place(profile, now.packed, now.scratch_bytes, self._share(), MACHINE)
@@ -200,12 +203,13 @@ class InterposedPager:
         self._forget_dead()
         self._space.refresh()
         planner.free_stale_copies()
-        if not anything_spills():
+        if not (anything_spills() or planner.is_frozen()):
             self._prefetcher.after_unlock = self._on_fit
             return
         profile, share = planner.profile(), self._share()
         is_as_before = abs(share - self._planned_share) <= self._space.capacity() * _TOLERANCE
         if not profile or (is_as_before and profile == planner.planned_for):
+            planner.judge_zero_copy()
             return
         self._planned_share = share
         now, raw = planner.current_plan(), placement.plan_placement(profile, share, lambda: MACHINE)

@@ -1,9 +1,10 @@
-"""This module overrides ATen kernels in PyTorch's dispatcher, while any weight spills.
+"""This module overrides the ATen kernels that most models read their weights with.
 
 An override sits below autograd, autocast and `torch.compile`. It finds a weight by its storage and
 calls the original kernel, so the model's code, its parameters and its gradients are untouched.
 
-To add an operator whose weight should be prefetched, add a row to `GEMMS`.
+There is no need to add an operator, since `schema_overrides` prefetches for any that only reads a
+weight. A row in `GEMMS` gives one a faster path, and the planner its exact number of rows.
 """
 
 import functools
@@ -17,11 +18,9 @@ import torch
 from overspill.memory import tracing
 from overspill.torch import compat
 from overspill.torch.patches import Kernel, Patch, override_kernels
-from overspill.torch.weights import autocast, trace_events
+from overspill.torch.weights import autocast, reads, trace_events
 from overspill.torch.weights.experts import StackedExperts
-from overspill.torch.weights.prefetcher import Prefetcher
-from overspill.torch.weights.registry import WEIGHTS
-from overspill.torch.weights.weight import Weight
+from overspill.torch.weights.registry import WEIGHTS, discovered
 
 
 class GemmOperand(NamedTuple):
@@ -50,21 +49,21 @@ GEMMS: dict[str, tuple[GemmOperand, ...]] = {
 }
 """These operators only read those arguments, and keep no reference to them."""
 
-discover: Callable[[torch.Tensor], None] | None = None
-"""Under `overspill run`, this is shown each unknown operand, and may register it."""
+OVERRIDDEN = frozenset(f"aten::{name}" for name in (*GEMMS, "embedding", "_grouped_mm"))
 
 
 @functools.cache
 def gemm_overrides(device_type: str) -> Patch:
-    wrappers = {name: partial(_gemm, operands) for name, operands in GEMMS.items()}
-    return Patch(partial(_override, {**wrappers, "embedding": _embedding}, device_type))
+    wrappers: dict[str, Callable[[Kernel], Kernel]]
+    wrappers = {name: partial(_gemm, f"aten::{name}", GEMMS[name]) for name in GEMMS}
+    wrappers |= {"embedding": _embedding, "_grouped_mm": _grouped_mm}
+    return Patch(partial(_override, wrappers, device_type))
 
 
 @functools.cache
 def expert_overrides(device_type: str) -> Patch:
-    """Return the overrides that see routing. They are apart, since they slow all indexing."""
-    wrappers = {"index.Tensor": _index, "_grouped_mm": _grouped_mm}
-    return Patch(partial(_override, wrappers, device_type))
+    """Return the override that sees experts gathered. It is apart, since it slows all indexing."""
+    return Patch(partial(_override, {"index.Tensor": _index}, device_type))
 
 
 def _override(wrappers: Mapping[str, Callable[..., Kernel]], device: str, undo: ExitStack) -> None:
@@ -76,37 +75,33 @@ def _override(wrappers: Mapping[str, Callable[..., Kernel]], device: str, undo: 
     override_kernels(wrappers, wrap, device.upper(), undo)
 
 
-def _gemm(operands: tuple[GemmOperand, ...], original: Kernel) -> Kernel:
+def _gemm(name: str, operands: tuple[GemmOperand, ...], original: Kernel) -> Kernel:
     first, second, _ = operands[0]
 
     def gemm(keys: Any, *args: Any, **kwargs: Any) -> Any:
         autocast.limit_cache(args[first], args[second])
         for position, other_position, summed_dim in operands:
             tensor = args[position]
-            entry = WEIGHTS.get(id(tensor.untyped_storage())) or _discovered(tensor)
+            entry = WEIGHTS.get(id(tensor.untyped_storage())) or discovered(tensor)
             if entry and entry[1].spills:
                 shape = args[other_position].shape
                 if len(shape) < 2 or not (tensor.numel() and shape.numel()):
                     break
                 rows, kernel = shape.numel() // shape[summed_dim], partial(original, keys, **kwargs)
-                return entry[1].gemm(entry[0], rows, kernel, args, position)
+                return entry[1].read(name, entry[0], rows, kernel, args, position)
+            if entry:
+                entry[1].was_used = True
         return original(keys, *args, **kwargs)
 
     return gemm
 
 
-def _discovered(tensor: torch.Tensor) -> tuple[Weight, Prefetcher] | None:
-    if discover is None:
-        return None
-    discover(tensor)
-    return WEIGHTS.get(id(tensor.untyped_storage()))
-
-
 def _embedding(original: Kernel) -> Kernel:
     def embedding(keys: Any, table: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
-        entry = WEIGHTS.get(id(table.untyped_storage())) or _discovered(table)
+        entry = WEIGHTS.get(id(table.untyped_storage())) or discovered(table)
         if entry and table.dim() == 2:
-            entry[1].lookup(entry[0], lambda: indices.numel() * table.shape[1] * table.itemsize)
+            rows, row_bytes = indices.numel(), table.shape[1] * table.itemsize
+            entry[1].lookup("aten::embedding", entry[0], rows, lambda: rows * row_bytes)
         return original(keys, table, indices, *args, **kwargs)
 
     return embedding
@@ -114,29 +109,64 @@ def _embedding(original: Kernel) -> Kernel:
 
 def _index(original: Kernel) -> Kernel:
     def index(keys: Any, tensor: Any, indices: Any) -> Any:
-        result = original(keys, tensor, indices)  # a wrong index gives PyTorch's own error
-        chosen, *others = indices
-        if not others and getattr(chosen, "dtype", None) in (torch.int32, torch.int64):
-            _note_routing(tensor, lambda experts: experts.note_indices(chosen))
-        return result
+        kernel = partial(original, keys)
+        if tensor.dim() != 3 or len(indices) != 1:
+            return kernel(tensor, indices)
+        if getattr(chosen := indices[0], "dtype", None) not in (torch.int32, torch.int64):
+            return kernel(tensor, indices)
+        rows, note = chosen.numel(), partial(StackedExperts.note_indices, indices=chosen)
+        # This reads an expert once for each index, so staging pays from one row for each.
+        is_staged = rows >= len(tensor)
+        return _read_experts("aten::index", kernel, (tensor, indices), 0, rows, is_staged, note)
 
     return index
 
 
 def _grouped_mm(original: Kernel) -> Kernel:
     def grouped_mm(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(keys, *args, **kwargs)
-        rows, tensor, ends, *_ = (*args, None)
-        if ends is not None and rows.dim() == 2:
-            _note_routing(tensor, lambda experts: experts.note_groups(ends, len(rows)))
-        return result
+        kernel, (inputs, tensor, ends, *_) = partial(original, keys, **kwargs), (*args, None)
+        if ends is None or inputs.dim() != 2 or tensor.dim() != 3:
+            found = reads.weights_among(args, _GROUPED.positions)
+            return reads.serve(_GROUPED, kernel, args, found) if found else kernel(*args)
+        rows = len(inputs)
+        note = partial(StackedExperts.note_groups, ends=ends, rows=rows)
+        return _read_experts(_GROUPED.name, kernel, args, 1, rows, False, note)
 
     return grouped_mm
 
 
-def _note_routing(tensor: torch.Tensor, note: Callable[[StackedExperts], int]) -> None:
-    if tensor.dim() == 3 and (entry := WEIGHTS.get(id(tensor.untyped_storage()))):
-        weight, prefetcher = entry
-        experts = prefetcher.experts.get(weight.block)
-        if experts and len(tensor) == experts.count:
-            prefetcher.lookup(weight, partial(note, experts))
+_GROUPED = reads.Reader("aten::_grouped_mm", (0, 1), keeps_to_views=True)
+
+
+def _read_experts(
+    name: str,
+    kernel: Kernel,
+    args: Any,
+    position: int,
+    rows: int,
+    is_staged: bool,
+    note: Callable[[StackedExperts], None],
+) -> Any:
+    """Run a kernel that reads the chosen experts of a stacked weight, for so many rows in all."""
+    if not (found := reads.weights_among(args, [position])):
+        return kernel(*args)
+    size, _, weight, prefetcher = found[0]
+    count, experts = len(args[position]), prefetcher.experts.get(weight.block)
+    if experts and experts.count != count:
+        experts = None
+    with reads.keeping_flags(args, found):
+        if prefetcher.backend.pins and (is_staged or reads.stages_experts(prefetcher, count, rows)):
+            if experts:
+                experts.is_routed = True
+            return prefetcher.read(name, weight, rows // count, kernel, args, position)
+        made = prefetcher.order.reads
+        result = kernel(*args)  # a wrong index gives PyTorch's own error
+
+    def count_bytes() -> int:
+        if experts and not prefetcher.is_captured:
+            note(experts)
+        return min(rows, count) * size // count
+
+    # Some devices' grouped GEMMs are loops of GEMMs, which were served and counted by themselves.
+    prefetcher.lookup(name if made == prefetcher.order.reads else None, weight, rows, count_bytes)
+    return result

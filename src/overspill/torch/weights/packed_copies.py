@@ -18,6 +18,8 @@ from overspill.torch.weights.weight import Source, Weight
 from overspill.torch.weights.write_tracking import ANY_TIME, WriteTracker
 
 _WRITES_BEFORE_GIVING_UP = 3  # a merge of adapters is worth packing again for, and training is not
+_CHECKS_TO_FORGET_WRITES = 16
+_SLACK_FRACTION = 1024
 
 
 class PackedCopies:
@@ -35,7 +37,13 @@ class PackedCopies:
         self.sizes: dict[int, int] = {}
         """These are the packed sizes of the blocks that were measured."""
         self.scratch = Scratch(space, backend, counters)
-        self._space, self._backend, self._counters = space, backend, counters
+        self.counters = counters
+        self.captured: dict[Weight, Source[Extent]] = {}
+        """CUDA graphs unpack these copies, so each must be current or redirected at a replay."""
+        self.given_up: list[Allocation] | None = None
+        """While graphs live, what would be freed is kept here instead."""
+        self._space, self._backend = space, backend
+        self._quiet_checks = 0
         self._weights: dict[Extent, Weight] = {}
         self._times_written: Counter[int] = Counter()
 
@@ -69,13 +77,13 @@ class PackedCopies:
         allocation = self.allocations[block] = self._space.allocate(size, min(size, fast_bytes))
         self.stale.add(block)
         for weight, scan in zip(weights, scans, strict=True):
-            copy = Extent(allocation, offset, scan.packed_bytes)
+            # The last has some slack, so that it can be packed again in place after a write.
+            slack = scan.packed_bytes // _SLACK_FRACTION * (weight is weights[-1])
+            copy = Extent(allocation, offset, min(size - offset, scan.packed_bytes + slack))
             load_codec().pack(self._bytes(weight.extent), scan, self._bytes(copy))
-            self._weights[weight.extent] = weight
-            self.sources[weight.extent] = Source(copy, weight.read_as, at)
+            self._serve(weight, Source(copy, weight.read_as, at))
             name = weight.name + tracing.PACKED_SUFFIX
             tracing.name(copy.address, copy.size, name, tracing.NameKind.PACKED)
-            self._counters.packed_bytes += weight.nbytes
             offset += round_up(copy.size, ALIGNMENT)
         self.stale.remove(block)
 
@@ -102,17 +110,82 @@ class PackedCopies:
         for block in self.allocations.keys() - blocks:
             allocation = self.allocations[block]
             tracing.name(allocation.address, allocation.size, "")
-            allocation.free()
+            if self.given_up is None:
+                allocation.free()
+            else:
+                self.given_up.append(allocation)
             del self.allocations[block]
             self.stale.discard(block)
 
+    def hold_for_graphs(self) -> None:
+        """Keep every copy's memory from now on. A capture is about to begin."""
+        self.captured |= {self._weights[read]: source for read, source in self.sources.items()}
+        self.given_up = self.given_up or []
+
+    def let_go_of_graphs(self) -> None:
+        while self.given_up:
+            self.given_up[-1].free()
+            self.given_up.pop()
+        self.captured, self.given_up = {}, None
+
+    def update_captured(self, *, may_repack: bool = True) -> bool:
+        """Make each copy that a graph unpacks give its weight's present bytes.
+
+        An outdated one is packed again in its place if that is safe. Otherwise it is redirected to
+        the weight for good, its block becomes stale, and this returns True.
+        """
+        outdated = [w for w in self.captured if not self._is_current(w.extent)]
+        if not outdated:
+            self._quiet_checks += 1
+            return False
+        if self._quiet_checks >= _CHECKS_TO_FORGET_WRITES:
+            self._times_written.clear()
+        self._quiet_checks, now = 0, self.writes.now()
+        self._times_written.update({weight.block for weight in outdated})
+        self._space.drain()
+        with self._backend.current():
+            lost = {w.block for w in outdated if not (may_repack and self._repack(w, now))}
+            for weight in [weight for weight in self.captured if weight.block in lost]:
+                copy, dtype, _ = self.captured[weight]
+                assert dtype is not None
+                load_codec().redirect(
+                    self._bytes(copy), FORMS[dtype], weight.address, weight.nbytes
+                )
+                if weight.extent in self.sources:
+                    self._retire(weight.extent)
+                del self.captured[weight]
+        self._space.drain()
+        self.stale -= {weight.block for weight in outdated} - lost
+        return bool(lost)
+
+    def _repack(self, weight: Weight, at: int) -> bool:
+        copy, dtype, _ = self.captured[weight]
+        if (
+            self.allocations.get(weight.block) is not copy.buffer
+            or self._times_written[weight.block] > _WRITES_BEFORE_GIVING_UP
+            or self.writes.last_write(weight) == ANY_TIME
+            or weight.read_as is not dtype
+        ):
+            return False
+        scan = load_codec().scan(self._bytes(weight.extent), FORMS[dtype])
+        if scan.packed_bytes > copy.size:
+            return False
+        load_codec().pack(self._bytes(weight.extent), scan, self._bytes(copy))
+        self._serve(weight, Source(copy, dtype, at))
+        return True
+
+    def _serve(self, weight: Weight, source: Source[Extent]) -> None:
+        self.counters.packed_bytes += weight.nbytes * (weight.extent not in self.sources)
+        self._weights[weight.extent], self.sources[weight.extent] = weight, source
+
     def _is_current(self, read: Extent) -> bool:
-        return self.writes.last_write(self._weights[read]) <= self.sources[read].made_at
+        source = self.sources.get(read)
+        return source is not None and self.writes.last_write(self._weights[read]) <= source.made_at
 
     def _retire(self, read: Extent) -> None:
         self.stale.add(self._weights[read].block)
         del self.sources[read], self._weights[read]
-        self._counters.packed_bytes -= read.size
+        self.counters.packed_bytes -= read.size
 
     def _bytes(self, extent: Extent) -> torch.Tensor:
         """Return the bytes without viewing the weight's storage, which would expose its address."""

@@ -2,7 +2,9 @@
 
 import os
 import weakref
+from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import nn
@@ -11,11 +13,19 @@ from overspill._base.errors import OverspillError, warn
 from overspill._base.sizes import GRANULE, MIB, format_size, round_up
 from overspill.memory import tracing
 from overspill.memory.space import OwnedSpace
-from overspill.policy.weights import placement
+from overspill.policy.weights import packing, placement
 from overspill.policy.weights.cost import BlockUse, CostModel, Profile, WeightAccess, WeightPlan
+from overspill.policy.weights.layout import SMALL_WEIGHT
 from overspill.policy.weights.order import OrderPredictor
 from overspill.torch.backends import Backend
-from overspill.torch.weights import operators, outside_budget, pointers, write_overrides
+from overspill.torch.weights import (
+    graphs,
+    interception,
+    operators,
+    outside_budget,
+    pointers,
+    write_overrides,
+)
 from overspill.torch.weights.buffers import BackingBuffers
 from overspill.torch.weights.packed_copies import PackedCopies
 from overspill.torch.weights.planner import Planner
@@ -23,6 +33,8 @@ from overspill.torch.weights.prefetcher import Prefetcher
 from overspill.torch.weights.registry import WEIGHTS, weights_of
 from overspill.torch.weights.weight import Weight
 from overspill.torch.weights.write_tracking import ANY_TIME, FlagTracker
+
+_SMALL_CHANGE = 1 / 16
 
 _open_pagers: weakref.WeakSet["WeightPager"] = weakref.WeakSet()
 
@@ -47,11 +59,15 @@ class WeightPager:
         self.planner = Planner(self.prefetcher, self.buffers.by_block, self.machine)
         self.planner.may_pack &= pack
         self.weights, self.may_move = self.planner.weights, self.planner.may_move
+        self.graphs = graphs.GraphClient(self.prefetcher, self.planner)
+        self.prefetcher.on_pass = partial(interception.between_passes, backend.device.type)
+        self.has_quota = False
         self._process = os.getpid()
         self._lost_ring = False
         self._patches, self._overrides = ExitStack(), ExitStack()
         self._patches.enter_context(outside_budget.HOOKS)
         self._patches.enter_context(pointers.WRAPPERS)
+        self._patches.enter_context(graphs.WRAPPERS)
         if backend.stages_copies:
             self._patches.enter_context(write_overrides.overrides_on(backend.device.type))
             space.budget.exposed = self._exposed_weights
@@ -90,6 +106,16 @@ class WeightPager:
         if tracing.is_on():  # a trace shows the reads of a model that fits too
             self._override_kernels(self._patches, experts=True)
 
+    def pack_for_decoding(self, operands: Mapping[Weight, torch.dtype]) -> None:
+        """Pack now what single rows would have packed, so that the first answer is not held up."""
+        if not (self.prefetcher.spills and self.planner.may_pack and self.may_move()):
+            return
+        for weight, dtype in operands.items():
+            weight.read_as = dtype
+        self.prefetcher.usage.expects_decoding, guess = True, self.planner.live_guess()
+        with self.prefetcher.lock:
+            self._improve(guess, self.planner.current_plan())
+
     def weight_bytes(self) -> tuple[int, int]:
         """Return what all the weights would take, and the least that they can do with."""
         live = self.planner.live_guess()
@@ -100,19 +126,34 @@ class WeightPager:
         planner, whole = self.planner, self.weight_bytes()[0]
         before, self.share = self.share, nbytes
         is_unplaced = self._lost_ring or planner.was_put_off
-        if min(before, whole) == min(nbytes, whole) and not is_unplaced:
+        if min(before, whole) == min(nbytes, whole) and not (is_unplaced or planner.graphs):
             return
         self._lost_ring = False
         with self.prefetcher.lock:
-            planner.drop_copies()
-            planner.planned_for = {}
-            has_run = self.prefetcher.usage.has_seen_reads()
+            planner.planned_for, has_run = {}, self.prefetcher.usage.has_seen_reads()
+            profile = planner.profile() if has_run else planner.live_guess()
             try:
-                planner.apply(self.plan(planner.profile() if has_run else planner.live_guess()))
+                if planner.is_frozen():
+                    planner.refit(nbytes)
+                elif plan := self._keeping_copies(profile, before):
+                    planner.apply(plan)
+                else:
+                    planner.drop_copies()
+                    planner.apply(self.plan(profile))
             except OverspillError as error:
                 warn(f"The weights could not make room: {error}.")
             finally:
                 self._set_spills(any(w.extent.buffer.slow_bytes for w in list(self.weights)))
+
+    def _keeping_copies(self, profile: Profile, before: int) -> WeightPlan | None:
+        """Return a plan with the same packed copies, if the share has changed but little."""
+        now, share = self.planner.current_plan(), self.share
+        is_small = abs(share - before) <= before * _SMALL_CHANGE and share < self.weight_bytes()[0]
+        if not (is_small and now.packed and now.packed.keys() <= profile.keys()):
+            return None
+        plan = packing.place(profile, now.packed, now.scratch_bytes, share, self.machine())
+        more = packing.host_bytes(profile, plan) - packing.host_bytes(profile, now)
+        return plan if more <= self.space.host_room() else None
 
     def close_ring(self) -> None:
         """Free the staging slots. Until the next `set_share`, what spills is read zero-copy."""
@@ -125,6 +166,7 @@ class WeightPager:
         """Free the staged and the packed copies, which keep memory from being freed."""
         with self.prefetcher.lock:
             if self.space.is_open:
+                self.graphs.drop_compiled_graphs()
                 self.prefetcher.invalidate()
                 self.planner.drop_copies()
 
@@ -145,11 +187,17 @@ class WeightPager:
             reads, hits = experts.collect()
             counters.expert_reads += reads
             counters.expert_hits += hits
-        profile, host = planner.profile(), self.space.budget.host_limit
+        self._improve(planner.profile())
+
+    def _improve(self, profile: Profile, raw: WeightPlan | None = None) -> None:
+        planner, host = self.planner, self.space.budget.host_limit
         try:
-            is_new = profile != planner.planned_for
-            if not (is_new and planner.improve(profile, self.plan(profile), self.share, host)):
+            is_new = raw or profile != planner.planned_for
+            if not (
+                is_new and planner.improve(profile, raw or self.plan(profile), self.share, host)
+            ):
                 planner.follow_router()
+                planner.judge_zero_copy()
         except OverspillError as error:
             warn(f"The weights stay where they are, though a better plan was found: {error}.")
         finally:
@@ -160,8 +208,10 @@ class WeightPager:
         self.space.set_stray_limit(round_up(max(spilled, default=0), GRANULE) + GRANULE)
 
     def _exposed_weights(self) -> dict[str, int]:
-        """Return the weights whose address was taken. That costs nothing while all is resident."""
-        weights = list(self.weights) if self.prefetcher.spills else ()
+        """Return the weights whose address was taken. That costs nothing for resident ones."""
+        weights = [
+            w for w in list(self.weights) if self.prefetcher.spills and w.nbytes >= SMALL_WEIGHT
+        ]
         exposed = (w for w in weights if self.prefetcher.copies.writes.last_write(w) == ANY_TIME)
         return {f"the weight {weight.name!r}": weight.nbytes for weight in exposed}
 
@@ -195,13 +245,15 @@ class WeightPager:
                 self._override_kernels(self._overrides, experts=bool(self.prefetcher.experts))
 
     def _override_kernels(self, stack: ExitStack, *, experts: bool) -> None:
-        stack.enter_context(operators.gemm_overrides(self.backend.device.type))
+        stack.enter_context(interception.interception(self.backend.device.type))
+        interception.between_passes(self.backend.device.type, may_miss_reads=False)
         if experts:
             stack.enter_context(operators.expert_overrides(self.backend.device.type))
 
     def _close(self) -> None:
         self.prefetcher.spills = False
         self._overrides.close()
+        self.planner.graphs.clear()
         self.space.close()
         self.space.budget.exposed = dict
         self._patches.close()

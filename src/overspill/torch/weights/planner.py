@@ -1,13 +1,16 @@
 """The planner decides between passes which weights are resident, evicted, staged or packed.
 
 The decisions themselves are the pure functions in `overspill.policy.weights`. A model starts raw,
-since only its passes can show whether the link holds them up.
+since only its passes can show whether the link holds them up, unless it generates text. While a
+CUDA graph follows the plan, that plan is frozen, and changes only to fit another budget.
 """
 
 import logging
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from overspill._base.errors import warn
 from overspill._base.ram import DEFAULT_PINNED_SHARE, read_ram
 from overspill._base.sizes import format_size
 from overspill.memory.address_space import Allocation, Resident
@@ -22,6 +25,7 @@ from overspill.torch.weights.prefetcher import Prefetcher
 from overspill.torch.weights.weight import Weight
 
 Blocks = Mapping[int, Allocation]
+_EVICTED_TO_WARN_OF = 1 / 32
 _log = logging.getLogger(__name__)
 
 
@@ -42,6 +46,10 @@ class Planner:
         self.was_put_off = False
         """If this is true, another thread kept the last plan from being applied."""
         self.may_pack = prefetcher.backend.can_pack
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        """These stand for the live CUDA graphs that follow the plan."""
+        self._frozen: WeightPlan | None = None
+        self._is_degraded = self._has_warned = False
         self._prefetcher, self._blocks, self._machine = prefetcher, blocks, machine
         self._space, self._copies = prefetcher.space, prefetcher.copies
 
@@ -67,8 +75,70 @@ class Planner:
         stacks = self._prefetcher.experts.items()
         return {b: stack for b, stack in stacks if stack.is_routed and b in self._blocks}
 
+    def freeze(self) -> None:
+        """Keep the ring, the scratch and the packed copies at their addresses, for a capture."""
+        self._frozen = self._frozen or self.current_plan()
+        self._space.kept_ring = self._space.kept_ring or self._space.ring_bytes
+        self._copies.hold_for_graphs()
+
+    def is_frozen(self) -> bool:
+        """Return whether graphs follow the plan. After the last of them, this ends the freeze."""
+        if self._frozen and not (self.graphs and self.weights):
+            self.graphs.clear()
+            self._frozen, self._space.kept_ring, self._prefetcher.is_paused = None, 0, False
+            self._copies.let_go_of_graphs()
+            self.planned_for = {}
+            if self._is_degraded:
+                self._is_degraded = False
+                self.drop_copies()
+        return self._frozen is not None
+
+    def update_captured_copies(self, *, may_repack: bool = True) -> None:
+        """Bring the copies that graphs unpack up to date, after writes to their weights."""
+        self._prefetcher.pipeline.end_pass()
+        sources = dict(self._copies.sources)
+        if self._copies.update_captured(may_repack=may_repack):
+            self.is_due = True
+            if may_repack:
+                self._warn_of_graphs("a packed weight was written too often, or through a pointer")
+        if sources != self._copies.sources:
+            self._prefetcher.invalidate()
+
+    def give_up_copies(self) -> None:
+        """Serve every weight raw from now on, to graphs too."""
+        self._prefetcher.invalidate()
+        self._copies.keep_only(set())
+        self.update_captured_copies(may_repack=False)
+
+    def refit(self, share: int) -> None:
+        """Fit the frozen plan to the weights' share of the budget."""
+        frozen, profile = self._frozen, self.profile()
+        assert frozen is not None
+        fixed = self._space.kept_ring + frozen.scratch_bytes
+        if share >= placement.total_size(profile) + fixed:
+            self.give_up_copies()
+        packed = {block: copy.size for block, copy in self._copies.allocations.items()}
+        lost = frozen.packed.keys() - packed.keys()
+        fast = {b: 0 if b in lost else frozen.fast_bytes.get(b, 0) for b in profile}
+        plan = WeightPlan(fast, self._space.kept_ring, packed, frozen.scratch_bytes)
+        plan = placement.refit(packing.as_served(profile, packed), plan, share, self._machine())
+        self._is_degraded |= share < fixed
+        evicted = sum(max(0, fast[block] - plan.fast_bytes[block]) for block in fast)
+        if evicted > _EVICTED_TO_WARN_OF * sum(fast.values()):
+            self._warn_of_graphs("the weights' share of the budget has shrunk")
+        self.place(plan, has_scratch=share >= fixed)
+
+    def judge_zero_copy(self) -> None:
+        """Warn of an operator whose zero-copy reads the plan has not mended."""
+        if self._prefetcher.zero_copy.has_suspects():
+            machine = self._machine()
+            seconds = packing.seconds(self.profile(), self.current_plan(), machine)
+            self._prefetcher.zero_copy.judge(seconds, machine)
+
     def free_stale_copies(self) -> None:
         """Free the packed copies of weights that were written or have died."""
+        if self.is_frozen():
+            self.update_captured_copies()
         self.is_due = False
         self._copies.retire_stale()
         if (stale := self._copies.stale) or self._copies.allocations.keys() - self._blocks.keys():
@@ -79,9 +149,10 @@ class Planner:
             self._copies.keep_only(self._blocks.keys())
 
     def drop_copies(self) -> None:
-        """Free all packed copies and the scratch, and replan at the next pass."""
-        if self._copies.allocations or self._copies.scratch.size:
+        """Free all packed copies and the scratch, unless graphs use them, and replan."""
+        if not self.is_frozen() and (self._copies.allocations or self._copies.scratch.size):
             self._prefetcher.invalidate()
+            self._prefetcher.usage.expects_decoding = False
             self.planned_for, self.is_due = {}, True
             self._copies.keep_only(set())
             self._copies.scratch.resize(0)
@@ -92,6 +163,9 @@ class Planner:
         Return whether it did. With no `host` limit, nothing is packed.
         """
         self.planned_for = profile
+        if self.is_frozen():
+            self.refit(share)
+            return True
         now, machine, then = self.current_plan(), self._machine(), raw
         if self.may_pack and host is not None:
             then = self._choose_packing(profile, now, raw, share, host)
@@ -110,6 +184,10 @@ class Planner:
     def apply(self, plan: WeightPlan) -> None:
         """Evict and promote pages as the plan says, and make its packed copies."""
         self._prefetcher.invalidate()
+        self._prefetcher.zero_copy.restart()
+        if self.is_frozen():
+            self.refit(sum(plan.fast_bytes.values()) + plan.ring_bytes + plan.scratch_bytes)
+            return
         self._copies.keep_only(plan.packed.keys())
         if plan.scratch_bytes != self._copies.scratch.size:
             self._copies.scratch.resize(0)
@@ -131,7 +209,7 @@ class Planner:
                 self._copies.keep_only(set())
         self.planned_for, self.is_due = planned_for, False
 
-    def place(self, plan: WeightPlan) -> None:
+    def place(self, plan: WeightPlan, *, has_scratch: bool = True) -> None:
         """Move the pages of the buffers and of the copies that exist.
 
         The plan says how much of the experts is resident, and the router's choices say which.
@@ -140,6 +218,9 @@ class Planner:
         served = {block: raw[block] for block in raw if block not in plan.packed} | copies
         resident: dict[Any, Resident] = {raw[block]: 0 for block in plan.packed if block in raw}
         resident |= {served[b]: nbytes for b, nbytes in plan.fast_bytes.items() if b in served}
+        resident |= dict.fromkeys(self._copies.given_up or (), 0)
+        if (scratch := self._copies.scratch.allocation) and self._frozen:
+            resident[scratch] = scratch.size * has_scratch
         experts = {b: each for b, each in self.routed_experts().items() if b not in plan.packed}
         room = sum(plan.fast_bytes.get(block, 0) for block in experts)
         self._move(resident | hottest_pages(experts.values(), room), plan.ring_bytes)
@@ -219,6 +300,15 @@ class Planner:
                 if block in candidates and block not in self._copies.allocations:
                     self._copies.pack(block, candidates[block], plan.fast_bytes[block], now)
         self._space.drain()  # any stream may read them next
+
+    def _warn_of_graphs(self, cause: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                "A CUDA graph reads more weights over the link than at its capture, since "
+                f"{cause}. Results are the same. For speed, delete every graph of the model, and "
+                "capture again."
+            )
 
     def _stop_packing(self, error: Exception) -> None:
         self.may_pack = False

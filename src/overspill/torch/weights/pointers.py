@@ -17,6 +17,7 @@ from overspill.torch import compat
 from overspill.torch.patches import Patch, replace
 from overspill.torch.storage import bytes_of, is_alone, is_plain
 from overspill.torch.weights.registry import offloaded
+from overspill.torch.weights.weight import Weight
 
 _FORGETFUL = frozenset(("bitsandbytes", "overspill", "torch", "triton"))
 """These use an address only for the call at hand."""
@@ -27,9 +28,10 @@ _SAVING = frozenset(
         "safetensors.torch",
         "torch.serialization",
         "transformers.modeling_utils",
+        *compat.CUDA_GRAPH_TREES,
     )
 )
-"""These only compare addresses, to find tied weights. A weight keeps its copy-on-write flag."""
+"""These only compare addresses, as to find tied weights. A weight keeps its copy-on-write flag."""
 _KEPT = "_overspill_address_is_kept"
 
 captures = 0
@@ -58,20 +60,12 @@ def _apply(undo: ExitStack) -> None:
     for name in ("data_ptr", "const_data_ptr"):
         if hasattr(torch.Tensor, name):
             replace(torch.Tensor, name, partial(_noted, _storage_under), undo)
-    replace(torch.cuda.CUDAGraph, "capture_begin", _counted, undo)
+    if hasattr(*compat.COMPARE_ADDRESSES):
+        replace(*compat.COMPARE_ADDRESSES, _compared, undo)
 
 
 WRAPPERS = Patch(_apply)
 """This patch wraps the methods that give out an address."""
-
-
-def _counted(begin: Callable[..., None]) -> Callable[..., None]:
-    def capture_begin(*args: Any, **kwargs: Any) -> None:
-        global captures
-        captures += 1
-        begin(*args, **kwargs)
-
-    return capture_begin
 
 
 def _noted(
@@ -81,14 +75,39 @@ def _noted(
     def data_ptr(self: Any) -> int:
         caller = sys._getframe().f_back
         if caller and caller.f_globals.get("__name__") in _SAVING:
-            if (storage := storage_of(self)) is not None and offloaded(storage):
-                is_tensor = isinstance(self, torch.Tensor)
-                return compat.address_for_reading(self if is_tensor else bytes_of(storage))
+            if (storage := storage_of(self)) is not None and (weight := offloaded(storage)):
+                if not isinstance(self, torch.Tensor):
+                    return compat.address_for_reading(bytes_of(storage))
+                is_for_graphs = caller.f_globals["__name__"] in compat.CUDA_GRAPH_TREES
+                return compat.address_for_reading(self) + is_for_graphs * _tag(weight)
         elif _may_keep(caller) and (storage := storage_of(self)) is not None:
             keep(storage)
         return original(self)
 
     return data_ptr
+
+
+def _tag(weight: Weight) -> int:
+    """Return what Inductor sees added to a weight's address.
+
+    A later model may get the same addresses but another ring, and must then get a new graph.
+    """
+    return (weight.serial % 8191 + 1) << 50
+
+
+def _compared(original: Callable[..., bool]) -> Callable[..., bool]:
+    """PyTorch's own would lower each weight's flag, before every replay."""
+
+    def addresses_agree(tensors: list[Any], addresses: list[int], indices: list[int]) -> bool:
+        others = []
+        for index in indices:
+            if not (compat.has_storage(tensor := tensors[index]) and (weight := offloaded(tensor))):
+                others.append(index)
+            elif compat.address_for_reading(tensor) + _tag(weight) != addresses[index]:
+                return False
+        return original(tensors, addresses, others)
+
+    return addresses_agree
 
 
 def _storage_under(tensor: torch.Tensor) -> torch.UntypedStorage | None:

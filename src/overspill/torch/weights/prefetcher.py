@@ -21,13 +21,19 @@ from overspill.torch.backends import Backend
 from overspill.torch.patches import Kernel
 from overspill.torch.storage import byte_offset, bytes_at, elements_spanned, span
 from overspill.torch.weights import buffers, passes
-from overspill.torch.weights.experts import StackedExperts
+from overspill.torch.weights.experts import StackedExperts, guess_order
 from overspill.torch.weights.packed_copies import PackedCopies
 from overspill.torch.weights.schedule import EMPTY, Step, compile_schedule
 from overspill.torch.weights.weight import Weight
 from overspill.torch.weights.write_tracking import ANY_TIME
+from overspill.torch.weights.zero_copy import ZeroCopyReads
 
 Replan = Callable[[bool], None]
+
+PROMPT_ROWS = 64
+"""A pass of so many rows is a prompt, whose order of reads is learned apart from a token's."""
+_ONE_READ_ROWS = 128  # a zero-copy GEMM of no more rows reads its weight once
+_MOST_SKIPPED = 256  # reads, as of the experts that a pass did not choose
 
 
 class Prefetcher:
@@ -43,7 +49,16 @@ class Prefetcher:
         self.order: OrderPredictor[Extent] = OrderPredictor([])
         self.experts: dict[int, StackedExperts] = {}
         """These are the stacked expert weights, by block."""
+        self.zero_copy = ZeroCopyReads(copies.counters.zero_copy)
         self.spills = False
+        self.is_captured = False
+        """While this is true, only the reads in a CUDA graph's capture are served."""
+        self.is_paused = False
+        """While this is true, every read is zero-copy."""
+        self.was_used = False
+        """Any use of the weights that is seen sets this."""
+        self.on_pass: Callable[[bool], None] = lambda _: None
+        """It is called before each forward pass, with whether some reads may be going unseen."""
         self.lock = threading.Lock()
         self.poll: Callable[[], None] | None = None
         """It is called with the lock before each read, apart from those on the fast path."""
@@ -56,20 +71,24 @@ class Prefetcher:
         self._predicted: Sequence[Extent] | None = None  # None until the pass's first read
         self._schedule = EMPTY
         self._steps: Sequence[Step] = ()  # the schedule's, while the pass can rely on them
+        self._skew = 0  # the next step is this far beyond the number of reads made
+        self._rows = 1  # of the pass's first read
+        self._is_guess = self._may_miss_reads = False
         self._began_at = self._waited_at = -1
+        self._before_capture: tuple[int | None, int] = None, -1  # a capture waits for nothing
         self._rings: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
 
     def if_active(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Call `action` with the lock, or return None if reads must be zero-copy now.
 
-        A captured graph cannot ask whether a weight was written. A kernel may call GEMMs itself,
+        A capture that was not announced may be replayed unseen. A kernel may call GEMMs itself,
         on the CPU from its worker threads too, and those must not wait for the lock. This is no
         context manager, since one of ours could lose the lock to Ctrl-C.
         """
-        holder = self._holder
+        holder, self.was_used = self._holder, True
         if holder and (holder == threading.get_ident() or self.backend.device.type == "cpu"):
             return None
-        if not self.spills or self.backend.is_capturing():
+        if not self.spills or self.is_paused or self.backend.is_capturing() != self.is_captured:
             return None
         with self.lock:
             try:
@@ -96,42 +115,106 @@ class Prefetcher:
 
     @compat.untraced
     def end_pass(self) -> None:
-        self.if_active(self._leave)
+        self.if_active(self._finish)
 
     def invalidate(self) -> None:
         """End the pass and drop its schedule. Call it with the lock, before a source changes."""
         self._schedule = EMPTY
         self._leave()
 
-    def gemm(
-        self, weight: Weight, rows: int, kernel: Kernel, args: Sequence[Any], position: int
+    def begin_capture(self) -> None:
+        """Replan, and serve the capture that is about to begin. Call it with the lock."""
+        self._leave()
+        if self.spills:
+            self._between_passes(True)
+        self.pipeline.begin_capture()
+        self.is_captured, self.was_used = True, False
+        fence = self.copies.scratch.fence
+        self._before_capture = fence.stream, self._waited_at
+        fence.stream, self._waited_at = None, self._writes.now()
+
+    def end_capture(self) -> int:
+        """Return the bytes that each replay fetches. Call it with the lock, while capturing."""
+        self.is_captured = False
+        self.copies.scratch.fence.stream, self._waited_at = self._before_capture
+        self._leave()
+        return self.pipeline.end_capture(self.backend.stream())
+
+    def replay(self, launch: Callable[[], None]) -> None:
+        """Launch a graph that uses the slots and the scratch. Call it with the lock."""
+        self._leave()
+        self.copies.scratch.fence.enter()
+        self.pipeline.replay(launch, self.backend.stream())
+
+    def read(
+        self,
+        operator: str,
+        weight: Weight,
+        rows: int,
+        kernel: Kernel,
+        args: Sequence[Any],
+        position: int,
+        after: int = 0,
     ) -> Any:
         """Return `kernel(*args)`, which multiplies so many rows by a view of the weight.
+
+        With no rows, the kernel reads each byte once. For an operator with several weights, the
+        kernel is this method again, and `after` is the size of those that are already served.
 
         Fast path: most GEMMs read all of the predicted weight, and decoding is CPU-bound, so a
         resident one takes no lock. A race there can only spoil a count.
         """
         trace, steps = self.order.trace, self._steps
-        if (done := len(trace)) < len(steps):
-            read, source, is_staged = steps[done]
-            is_resident = source.extent is read and not is_staged
+        if 0 <= (done := len(trace) + self._skew) < len(steps):
+            read, _, _, is_resident = steps[done]
             if is_resident and read is weight.extent and args[position].nbytes == weight.nbytes:
                 trace.append(read)
-                self.usage.gemm(weight.block, weight.nbytes, rows)
+                self.usage.gemm(weight.block, weight.nbytes, rows or self._rows)
                 return kernel(*args)
-        result = self.if_active(self._serve, weight, rows, kernel, args, position)
-        return kernel(*args) if result is None else result
+        if after and self._holder == threading.get_ident():
+            served = self._serve(operator, weight, rows, kernel, args, position, after)
+        else:
+            served = self.if_active(
+                self._serve, operator, weight, rows, kernel, args, position, after
+            )
+        return served[0] if served else kernel(*args)
 
-    def lookup(self, weight: Weight, count_bytes: Callable[[], int]) -> None:
-        """Note a sparse, zero-copy read, such as an embedding's or that of the chosen experts."""
+    def is_next(self, weight: Weight) -> bool:
+        """Return whether the pass is predicted to read all of the weight next."""
+        done = len(self.order.trace) + self._skew
+        return any(step.read is weight.extent for step in self._steps[done : done + 1])
+
+    def lookup(
+        self, operator: str | None, weight: Weight, rows: int, count: Callable[[], int]
+    ) -> None:
+        """Note a sparse, zero-copy read, such as an embedding's or that of the chosen experts.
+
+        `count` gives its bytes.
+        """
 
         def note() -> None:
-            if self.poll:  # every GEMM after this may take the fast path
+            if self.poll and not self.is_captured:  # every GEMM after this may take the fast path
                 self.poll()
-            self._follow_pass(weight.address)
-            self.usage.lookup(weight.block, count_bytes())
+            self._follow_pass(weight.address, rows)
+            self.usage.lookup(weight.block, nbytes := count())
+            if operator:
+                self.read_in_place(operator, weight, nbytes)
 
         self.if_active(note)
+
+    def note_together(self, operator: str, weights: Sequence[Weight], rows: int) -> None:
+        """Tell the planner of an operator's weights that the ring cannot hold at once."""
+        for weight in weights:
+            self.read_in_place(operator, weight, weight.nbytes, rows)
+            self.usage.gemm(weight.block, weight.nbytes, rows or self._rows)
+            self.usage.widen(weight.block, sum(each.nbytes for each in weights))
+
+    def read_in_place(
+        self, operator: str, weight: Weight, nbytes: int, rows: int = 0, is_unproved: bool = False
+    ) -> None:
+        """Count a zero-copy read of so many of the weight's bytes."""
+        spilled = nbytes * weight.spilled_bytes // weight.nbytes
+        self.zero_copy.note(operator, spilled, rows, is_unproved=is_unproved)
 
     def step_for(self, read: Extent) -> Step:
         return compile_schedule([read], self.copies.sources, self.pipeline.can_stage).steps[0]
@@ -146,32 +229,48 @@ class Prefetcher:
             self._start_prefetching(predicted, was_learned)
 
     def _serve(
-        self, weight: Weight, rows: int, kernel: Kernel, args: Sequence[Any], position: int
-    ) -> Any:
-        if self.poll:
+        self,
+        operator: str,
+        weight: Weight,
+        rows: int,
+        kernel: Kernel,
+        args: Sequence[Any],
+        position: int,
+        after: int,
+    ) -> tuple[Any] | None:
+        """Return the kernel's result in a tuple, or None if it is to read the weight itself."""
+        if self.poll and not (after or self.is_captured):
             self.poll()
         trace, steps, tensor = self.order.trace, self._steps, args[position]
         size = elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
         is_whole = size == weight.nbytes and not tensor.storage_offset()
-        done = len(trace)  # only once, since the fast path of another thread may add to it
-        if is_whole and done < len(steps) and steps[done].read is weight.extent:
+        done = len(trace) + self._skew  # only once, since another thread's fast path may add to it
+        if is_whole and 0 <= done < len(steps) and steps[done].read is weight.extent:
             step: Step | None = steps[done]
             trace.append(weight.extent)
         else:
-            step = self._unpredicted_step(weight, tensor)
+            step = self._unpredicted_step(weight, tensor, rows, after)
         if step is None:
-            return kernel(*args)
-        self.usage.gemm(weight.block, size, rows)
+            return None
+        self.usage.gemm(weight.block, size, rows or self._rows)
+        if 0 < after < 4 * size:
+            self.usage.widen(weight.block, after + size)
 
-        _, source, is_staged = step
+        _, source, is_staged, _ = step
+        if source.packed_as and after:  # an operand before it may have the scratch
+            weight.read_as = torch.uint8
+            self.copies.stale.add(weight.block)
+            self.read_in_place(operator, weight, size, rows)
+            return None
         if tensor.is_conj() or tensor.is_neg() or not (is_staged or source.packed_as):
-            return kernel(*args)
+            self.read_in_place(operator, weight, size, rows)
+            return None
         stream, pipeline = self.backend.stream(), self.pipeline
         if source.packed_as or self.space.ring_address:
             written_at = self._writes.last_write(weight, tensor)
             if not source.packed_as:
                 if written_at == ANY_TIME and weight.has_moved():
-                    return kernel(*args)
+                    return None
                 if written_at > self._waited_at or written_at > self._began_at:
                     self._order_after_write(step.read, written_at, stream)
                 elif pipeline.on_demand:
@@ -183,7 +282,7 @@ class Prefetcher:
             ):
                 self.order.trace.pop()
                 self.reschedule(lambda: self.copies.retire_stale(also=weight))
-                return self._serve(weight, rows, kernel, args, position)
+                return self._serve(operator, weight, rows, kernel, args, position, after)
         operands = list(args)
         try:
             extent = source.extent
@@ -195,55 +294,99 @@ class Prefetcher:
                 if is_staged:  # the GEMM reads the scratch, so the slot is free already
                     is_staged = False
                     pipeline.release()
-            else:
-                operands[position] = self._slot_view(address, tensor)
-            return kernel(*operands)
+            elif (view := self._slot_view(address, tensor)) is not None:
+                operands[position] = view
+            elif self.space.ring_address:
+                self.read_in_place(operator, weight, size, rows)
+            return (kernel(*operands),)
         finally:
             if is_staged:
                 pipeline.release()
 
-    def _unpredicted_step(self, weight: Weight, tensor: torch.Tensor) -> Step | None:
+    def _unpredicted_step(
+        self, weight: Weight, tensor: torch.Tensor, rows: int, after: int
+    ) -> Step | None:
         """Return the step for a slice or a mispredicted read, unless it is outside the weight."""
         offset, size = byte_offset(tensor), span(tensor)
         if offset + size > weight.nbytes:
             return None
-        read = weight.extent
+        read, experts = weight.extent, self.experts.get(weight.block)
         if size < weight.nbytes:
             read = Extent(read.buffer, read.offset + offset, size)
-        else:
+        elif not (after or (experts and experts.is_routed)):
             weight.read_as = tensor.dtype
-        done = len(self.order.trace)
-        if done >= len(self._steps) or self._steps[done].read != read:
-            self._follow_pass(read)
+        if not self._skip_to(read):
+            if not after:
+                self._follow_pass(read, rows)
+            if not self._skip_to(read):
+                self._skew -= 1
         self.order.record(read)
-        if (experts := self.experts.get(weight.block)) and size <= experts.expert_bytes:
+        step, pipeline = self.step_for(read), self.pipeline
+        if experts and size <= experts.expert_bytes:
             experts.note_slice(offset)
-        step = self.step_for(read)
-        if step.is_staged and not self.pipeline.expects_more():
-            self.pipeline.expect(self.step_for(e).source.extent for e in self.order.after(read))
+            if self._is_guess and self._rows >= PROMPT_ROWS:
+                self._is_guess = False
+                sliced = guess_order(self.order.guess(weight.extent), self.experts, by_slice=True)
+                pipeline.cancel()
+                pipeline.expect(self.step_for(each).source.extent for each in sliced)
+        if step.is_staged and not pipeline.expects_more():
+            pipeline.expect(self.step_for(each).source.extent for each in self.order.after(read))
+        elif step.is_staged and self.space.ring_address and rows <= _ONE_READ_ROWS:
+            # Making room for an expert that is seldom chosen would fetch others a second time.
+            is_rare = rows and self._rows >= max(PROMPT_ROWS, 2 * rows)
+            if is_rare and not pipeline.expects(step.source.extent):
+                return step._replace(is_staged=False)
         return step
 
-    def _follow_pass(self, read: Extent | int) -> None:
+    def _skip_to(self, read: Extent) -> bool:
+        """Make the read the next step, if it is predicted soon. Return whether it is."""
+        done = max(0, len(self.order.trace) + self._skew)
+        for index in range(done, min(done + _MOST_SKIPPED, len(self._steps))):
+            if self._steps[index].read == read:
+                self._skew = index - len(self.order.trace)
+                return True
+        return False
+
+    def _follow_pass(self, read: Extent | int, rows: int) -> None:
         """Start a pass if this read is in a new one. Its first read chooses its schedule."""
         current = passes.current_pass()
         self._enter(current, (read, current.kind))
-        if self._predicted is None:
-            learned = predicted = self.order.begin((read, current.kind))
-            if learned is None and current.kind is passes.PassKind.FORWARD:
-                predicted = self.order.guess(read if isinstance(read, Extent) else None)
-            self._start_prefetching(predicted or (), learned is not None)
+        if self._predicted is not None:
+            return
+        self._rows, self._skew = rows or self._rows, 0
+        is_prompt = self._rows >= PROMPT_ROWS
+        # Whether a layer's experts are staged depends on the number of rows.
+        size = self._rows.bit_length() if is_prompt and self.experts else is_prompt
+        learned = predicted = self.order.begin((read, current.kind, size), is_prompt=is_prompt)
+        self._is_guess = learned is None and current.kind is passes.PassKind.FORWARD
+        self._may_miss_reads |= learned is None and current.kind is not passes.PassKind.OPERATOR
+        if self._is_guess:
+            predicted = self.order.guess(read if isinstance(read, Extent) else None)
+            predicted = predicted if is_prompt else guess_order(predicted, self.experts)
+        self._start_prefetching(predicted or (), learned is not None)
 
     def _begin(self, entry: Hashable) -> bool:
         self._enter(current := passes.current_pass(), entry)
         return current.depth == 1
 
     def _enter(self, current: passes.Pass, entry: Hashable) -> None:
-        if current != self._pass:
-            self._leave()
-            is_due = self.usage.pass_begins(entry)
-            if current.kind is not passes.PassKind.BACKWARD:
-                self._between_passes(is_due)
-            self._pass = current
+        if current == self._pass:
+            return
+        self._finish()
+        is_due = self.usage.pass_begins(entry)
+        if current.kind is not passes.PassKind.BACKWARD and not self.is_captured:
+            self._between_passes(is_due)
+            may_miss_reads, self._may_miss_reads = self._may_miss_reads, False
+            self.on_pass(may_miss_reads)
+        self.zero_copy.passes += 1
+        self._pass = current
+
+    def _finish(self) -> None:
+        """End the pass, and note whether it made far fewer reads than were predicted."""
+        if self._pass and self._pass.kind is not passes.PassKind.OPERATOR:
+            predicted = self._predicted
+            self._may_miss_reads |= predicted is None or 2 * len(self.order.trace) < len(predicted)
+        self._leave()
 
     def _leave(self) -> None:
         self._pass, self._predicted, self._steps = None, None, ()
@@ -254,7 +397,8 @@ class Prefetcher:
             can_stage = self.pipeline.can_stage
             self._schedule = compile_schedule(predicted, self.copies.sources, can_stage)
         steps, prefetches = self._schedule.steps, self._schedule.prefetches
-        done = sum(step.is_staged for step in steps[: len(self.order.trace)])
+        made = max(0, len(self.order.trace) + self._skew * is_learned)
+        done = sum(step.is_staged for step in steps[:made])
         self._began_at = self._writes.now()
         self.pipeline.begin_pass(prefetches[done:], self.backend.stream())
         self._predicted, self._steps = predicted, steps if is_learned else ()
@@ -270,14 +414,14 @@ class Prefetcher:
         try:
             self.pipeline.refetch(stream, every_stream=True)
             self._waited_at = now
-        except BusyError:  # another thread is capturing a graph
+        except BusyError:  # a graph is being captured
             self.pipeline.refetch(stream)
 
-    def _slot_view(self, address: int, like: torch.Tensor) -> torch.Tensor:
+    def _slot_view(self, address: int, like: torch.Tensor) -> torch.Tensor | None:
         """Return a view of the slot at that address, with the strides of the weight's view."""
         start, size, _ = key = (self.space.ring_address, self.space.ring_bytes, like.dtype)
         if not 0 <= address - start < size:  # it is the weight's own address
-            return like
+            return None
         if key not in self._rings:
             self._rings = {k: ring for k, ring in self._rings.items() if k[:2] == key[:2]}
             with torch.inference_mode(False):

@@ -1,6 +1,7 @@
 """The registry finds a paged weight, and the prefetcher that serves it, by its storage."""
 
 import os
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -14,6 +15,17 @@ WEIGHTS: dict[int, tuple[Weight, Prefetcher]] = {}
 
 # A forked child has the mappings but not the core's threads, so all of its reads are zero-copy.
 os.register_at_fork(after_in_child=WEIGHTS.clear)
+
+discover: Callable[[torch.Tensor], None] | None = None
+"""Under `overspill run`, this is shown each unknown operand, and may register it."""
+
+
+def discovered(tensor: torch.Tensor) -> tuple[Weight, Prefetcher] | None:
+    """Return the entry of a tensor that was not in the registry, if it has one by now."""
+    if discover is None:
+        return None
+    discover(tensor)
+    return WEIGHTS.get(id(tensor.untyped_storage()))
 
 
 def offloaded(holder: torch.Tensor | torch.UntypedStorage) -> Weight | None:

@@ -18,6 +18,8 @@ class Step(NamedTuple):
     source: Source[Extent]
     is_staged: bool
     """If this is false, the source is resident or is read zero-copy."""
+    is_resident: bool
+    """If this is true, the source is the weight itself, and none of its buffer is spilled."""
 
 
 class Schedule(NamedTuple):
@@ -44,7 +46,9 @@ def compile_schedule(
     """Compile an order of reads, given the packed copies and what the pipeline can stage."""
     sources = [packed.get(read) or Source(read) for read in order]
     steps = [
-        Step(read, source, can_stage(source.extent))
+        Step(
+            read, source, can_stage(source.extent), not (source.packed_as or read.buffer.slow_bytes)
+        )
         for read, source in zip(order, sources, strict=True)
     ]
     prefetches = [step.source.extent for step in steps if step.is_staged]

@@ -10,6 +10,7 @@ from torch import nn
 
 from overspill._base.sizes import MIB
 from overspill.policy.weights.cost import WeightAccess
+from overspill.policy.weights.layout import SMALL_WEIGHT
 from overspill.torch import compat
 from overspill.torch.compat.loading import rewrap, wrapped_tensors
 from overspill.torch.storage import bytes_of, fills_storage, is_strided, storage_key, view_on
@@ -58,7 +59,8 @@ class WeightStorage:
         self.add_view(tensor)
         if not isinstance(module, nn.Embedding):
             is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
-            self.access = WeightAccess.GEMM if is_matrix else WeightAccess.UNKNOWN
+            is_operand = is_matrix or tensor.nbytes >= SMALL_WEIGHT  # it may be quantized
+            self.access = WeightAccess.GEMM if is_operand else WeightAccess.UNKNOWN
 
     def add_view(self, tensor: torch.Tensor) -> None:
         if not any(tensor is known for known in self.tensors):

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +24,7 @@ _Read = tuple[int, int, UseFlags]
 """This is an address, a size, and how those bytes were read."""
 Reads = Callable[[Weight, torch.Tensor, Sequence[Any]], Iterable[_Read]]
 """This gives what an operator with those arguments has just read of a view of a weight."""
+_Views = list[tuple[Weight, torch.Tensor]]
 
 _recorded: Counter[int] = Counter()  # by the weight's address
 
@@ -35,25 +37,35 @@ def recorded(name: str, override: Kernel, positions: Sequence[int]) -> Kernel:
     positions, reads = _SPARSE_READS.get(name, (positions, _gemm))
 
     def record(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        weight, tensor = _weight_among([args[position] for position in positions])
-        if weight is None or not tracing.is_on() or (tensor.is_cuda and compat.is_capturing()):
-            return override(keys, *args, **kwargs)
-        before, start = _recorded[weight.address], time.monotonic_ns()
-        tracing.enter_use(weight.name)
-        try:
-            result = override(keys, *args, **kwargs)
-        finally:
-            tracing.leave_use()
-        duration = time.monotonic_ns() - start
-        if _recorded[weight.address] == before:
-            _recorded[weight.address] += 1
-            parts = list(reads(weight, tensor, args))
-            for index, part in enumerate(parts):
-                share = duration // len(parts)
-                tracing.use(*part, start + index * share, share)
-        return result
+        call = partial(override, keys, *args, **kwargs)
+        return _record(call, args, _weights_among([args[at] for at in positions])[:1], reads)
 
     return record
+
+
+def recorded_call(args: Sequence[Any], positions: Sequence[int], call: Callable[[], Any]) -> Any:
+    """Make a call that reads the weights at those positions of `args`."""
+    return _record(call, args, _weights_among([args[at] for at in positions]), _gemm)
+
+
+def _record(call: Callable[[], Any], args: Sequence[Any], views: _Views, reads: Reads) -> Any:
+    if not (views and tracing.is_on()) or (views[0][1].is_cuda and compat.is_capturing()):
+        return call()
+    first = views[0][0]
+    before, start = _recorded[first.address], time.monotonic_ns()
+    tracing.enter_use(first.name)
+    try:
+        result = call()
+    finally:
+        tracing.leave_use()
+    duration = time.monotonic_ns() - start
+    if _recorded[first.address] == before:
+        _recorded[first.address] += 1
+        parts = [part for weight, view in views for part in reads(weight, view, args)]
+        for index, part in enumerate(parts):
+            share = duration // len(parts)
+            tracing.use(*part, start + index * share, share)
+    return result
 
 
 def copied(paged: Iterable[torch.Tensor], what: RecordType) -> None:
@@ -111,10 +123,11 @@ def _rows(weight: Weight, tensor: torch.Tensor, rows: Iterable[int]) -> Iterator
         yield addresses[0], len(addresses) * size, UseFlags.READ
 
 
-def _weight_among(tensors: Sequence[torch.Tensor]) -> tuple[Weight | None, torch.Tensor]:
+def _weights_among(tensors: Sequence[torch.Tensor]) -> _Views:
     """A GEMM with no rows, as for an expert that nothing chose, reads nothing."""
+    found = []
     for tensor in tensors if all(tensor.numel() for tensor in tensors) else ():
         weight = WEIGHTS.get(storage_key(tensor), (None,))[0]
         if weight and byte_offset(tensor) + span(tensor) <= weight.nbytes:
-            return weight, tensor
-    return None, tensors[0]
+            found.append((weight, tensor))
+    return found

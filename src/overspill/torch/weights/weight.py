@@ -1,5 +1,6 @@
 """This module describes a paged weight, and where an operator gets its bytes from."""
 
+import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
@@ -9,6 +10,8 @@ from torch import nn
 
 from overspill.memory.address_space import Extent
 from overspill.memory.disk import FileRegion
+from overspill.torch import compat
+from overspill.torch.storage import bytes_of
 
 Where = TypeVar("Where", Extent, FileRegion)
 
@@ -31,6 +34,7 @@ class Weight:
     """An operator last wrote to it at this time, by the clock of `FlagTracker`."""
     read_as: torch.dtype = torch.uint8
     """A GEMM last read all of it with this dtype, if any has."""
+    serial: int = field(default_factory=itertools.count().__next__)
     address: int = field(init=False)
     nbytes: int = field(init=False)
 
@@ -45,7 +49,7 @@ class Weight:
     def has_moved(self) -> bool:
         """Return whether its storage has left its buffer, as resizing makes it do."""
         storage = self.storage()
-        return storage is None or storage.data_ptr() != self.address
+        return storage is None or compat.storage_address(bytes_of(storage)) != self.address
 
 
 class Source(NamedTuple, Generic[Where]):

@@ -4,7 +4,9 @@ A write gets its time once it has been queued on a stream. So a copy is current 
 all the work that was queued at some `now`, and the weight's `last_write` is no later than that.
 """
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 
 import torch
 
@@ -81,3 +83,13 @@ class LaunchTracker:
 
 
 WriteTracker = FlagTracker | LaunchTracker
+
+
+@contextlib.contextmanager
+def trusting_launches() -> Iterator[None]:
+    """Under `overspill run`, say that these kernels write only where their arguments point."""
+    before = interposer().ovs_run_trust_launches(True)
+    try:
+        yield
+    finally:
+        interposer().ovs_run_trust_launches(before)

@@ -1,0 +1,213 @@
+"""This module lets a `torch.cuda.CUDAGraph` capture the prefetches and the unpacking of a model.
+
+A captured copy reads its source anew at each replay, so a raw prefetch is right whatever was
+written or moved. A packed copy is checked before each replay. The graph holds the addresses of the
+ring, the scratch and the copies, so the planner keeps those for as long as the graph lives.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from overspill._base.errors import OverspillError
+from overspill.torch import compat
+from overspill.torch.patches import HeldPatches, Patch, replace
+from overspill.torch.weights import operators, pointers
+from overspill.torch.weights.planner import Planner
+from overspill.torch.weights.prefetcher import Prefetcher
+from overspill.torch.weights.write_tracking import LaunchTracker, trusting_launches
+
+_CAPTURES = "_overspill_captures"  # this attribute of a graph holds its captures
+_Method = Callable[..., Any]
+
+_clients: weakref.WeakSet["GraphClient"] = weakref.WeakSet()
+
+
+class GraphClient:
+    """This is one pager's side of all graphs."""
+
+    def __init__(self, prefetcher: Prefetcher, planner: Planner) -> None:
+        self.prefetcher, self.planner = prefetcher, planner
+        self.captures: weakref.WeakSet[Capture] = weakref.WeakSet()
+        self.before_replay: Callable[[], None] = lambda: None
+        if prefetcher.backend.stages_copies:
+            _clients.add(self)
+
+    def drop_compiled_graphs(self) -> None:
+        """Have `torch.compile` capture again, so that its old graphs hold nothing back."""
+        if compiled := [capture for capture in self.captures if capture.checks_addresses]:
+            for weight in list(self.planner.weights):
+                weight.serial += 1
+            self.planner.graphs -= compiled
+
+    def holders(self) -> list["Capture"]:
+        """Return the captures that would go wrong if the weights got other addresses."""
+        return [capture for capture in self.captures if not capture.checks_addresses]
+
+
+class Capture:
+    """A capture is what one graph holds of one pager, and lives as long as that graph."""
+
+    def __init__(self, client: GraphClient, *, checks_addresses: bool) -> None:
+        self.checks_addresses = checks_addresses
+        """`torch.compile` captures its graphs again when a weight's address has changed."""
+        self.kept: list[object] = []
+        """These are old storages of the weights, for a model that has left the GPU."""
+        self._client, self._prefetcher, self._planner = client, client.prefetcher, client.planner
+        self._patches = HeldPatches()
+        self._staged_bytes = self._began_at = 0
+        self._is_staged = self._has_paused = self._follows_plan = self._writes_weights = False
+
+    def begin(self) -> None:
+        prefetcher, planner = self._prefetcher, self._planner
+        self._client.before_replay()
+        with prefetcher.lock:
+            if prefetcher.is_captured:  # the copy stream can be in one capture at a time
+                self._has_paused, prefetcher.is_paused = not prefetcher.is_paused, True
+                return
+            prefetcher.begin_capture()
+            self._is_staged, self._began_at = True, prefetcher.copies.writes.now()
+            if prefetcher.spills:
+                self._follows_plan = True
+                planner.graphs.add(self)
+                planner.freeze()
+            else:  # the overrides show whether the graph uses these weights at all
+                self._patches.add(operators.gemm_overrides(prefetcher.backend.device.type))
+
+    def end(self) -> bool:
+        """Join the copy stream, and return whether the graph uses the pager's weights."""
+        prefetcher = self._prefetcher
+        self._patches.close()
+        self._patches = HeldPatches()
+        if not self._is_staged:
+            prefetcher.is_paused &= not self._has_paused
+            return True
+        with prefetcher.lock:
+            try:
+                self._staged_bytes = prefetcher.end_capture()
+            finally:
+                if not prefetcher.was_used:
+                    self._planner.graphs.discard(self)
+                    self._planner.is_due = True
+            copies = prefetcher.copies
+            self._writes_weights = any(
+                copies.writes.last_write(weight) > self._began_at for weight in copies.captured
+            )
+        return prefetcher.was_used
+
+    def attach(self) -> None:
+        self._client.captures.add(self)
+        self._patches.add(WRAPPERS)
+        weakref.finalize(self, setattr, self._planner, "is_due", True).atexit = False
+
+    def replay(self, launch: Callable[[], None]) -> None:
+        prefetcher, planner = self._prefetcher, self._planner
+        if not planner.weights or (self._follows_plan and self not in planner.graphs):
+            raise OverspillError(
+                "This CUDA graph was captured with a model that has since been deleted. Keep the "
+                "model for as long as the graph is replayed."
+            )
+        self._client.before_replay()
+        if not self._follows_plan:
+            launch()
+            return
+        copies = prefetcher.copies
+        is_trusted = isinstance(copies.writes, LaunchTracker) and not self._writes_weights
+        with prefetcher.lock, prefetcher.backend.current():
+            planner.update_captured_copies()
+            with trusting_launches() if is_trusted else nullcontext():
+                prefetcher.replay(launch)
+            copies.counters.replayed_bytes += self._staged_bytes
+
+    def lend(self) -> None:
+        """Prepare for replays that will go unseen. They get the slots to themselves."""
+        if self in self._planner.graphs:
+            with self._prefetcher.lock:
+                self._planner.give_up_copies()
+                self._prefetcher.is_paused = True
+                self._prefetcher.space.drain()
+
+
+def wrap_graph_class(kind: Any, undo: ExitStack) -> None:
+    wrappers = {"capture_begin": _begin, "capture_end": _end, "replay": _replay, "reset": _reset}
+    for name, wrap in {**wrappers, "raw_cuda_graph": _lend, "raw_cuda_graph_exec": _lend}.items():
+        if hasattr(kind, name):
+            replace(kind, name, wrap, undo)
+
+
+WRAPPERS = Patch(lambda undo: wrap_graph_class(torch.cuda.CUDAGraph, undo))
+
+
+def _begin(original: _Method) -> _Method:
+    @compat.untraced
+    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
+        pointers.captures += 1
+        checks_addresses = compat.is_recording_for_inductor()
+        clients = [each for each in list(_clients) if each.planner.weights]
+        captures = vars(self)[_CAPTURES] = list[Capture]()
+        try:
+            for client in clients:
+                if client.prefetcher.backend.is_current():
+                    captures.append(Capture(client, checks_addresses=checks_addresses))
+                    captures[-1].begin()
+            original(self, *args, **kwargs)
+        except BaseException:
+            for capture in vars(self).pop(_CAPTURES):
+                capture.end()
+            raise
+
+    return capture_begin
+
+
+def _end(original: _Method) -> _Method:
+    @compat.untraced
+    def capture_end(self: Any) -> None:
+        used: list[Capture] = []
+
+        def end(capture: Capture) -> None:
+            if capture.end():
+                used.append(capture)
+
+        with ExitStack() as finish:
+            finish.callback(original, self)  # even if a join fails, since it gives the first error
+            for capture in vars(self).pop(_CAPTURES, ()):
+                finish.callback(end, capture)
+        for capture in used:
+            capture.attach()
+        vars(self)[_CAPTURES] = used
+
+    return capture_end
+
+
+def _replay(original: _Method) -> _Method:
+    @compat.untraced
+    def replay(self: Any) -> None:
+        launch = partial(original, self)
+        for capture in vars(self).get(_CAPTURES, ()):
+            launch = partial(capture.replay, launch)
+        launch()
+
+    return replay
+
+
+def _reset(original: _Method) -> _Method:
+    def reset(self: Any) -> None:
+        original(self)
+        vars(self).pop(_CAPTURES, None)
+
+    return reset
+
+
+def _lend(original: _Method) -> _Method:
+    def raw_handle(self: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") != torch.cuda.graphs.__name__:
+            for capture in vars(self).get(_CAPTURES, ()):
+                capture.lend()
+        return original(self)
+
+    return raw_handle

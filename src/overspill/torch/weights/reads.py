@@ -1,0 +1,204 @@
+"""This module serves the weights of any operator or kernel that is known only to read them.
+
+It chooses between prefetching and zero-copy from the other arguments, since no schema says how much
+of an operand is read.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from overspill.memory import tracing
+from overspill.policy.weights.layout import SMALL_WEIGHT
+from overspill.torch import compat
+from overspill.torch.patches import Kernel
+from overspill.torch.storage import span, storage_key, tensors_in
+from overspill.torch.weights import passes, registry, trace_events
+from overspill.torch.weights.prefetcher import PROMPT_ROWS, Prefetcher
+from overspill.torch.weights.registry import WEIGHTS
+from overspill.torch.weights.weight import Weight
+
+_ROWS_PER_STAGED_EXPERT = 8  # with fewer, enough experts go unchosen for zero-copy to be faster
+_MOST_ATEN_WEIGHTS = 2  # an operator with more is a fused layer, whose own GEMMs are seen
+_MOST_SPAN = 2  # times the bytes of a view, such as a slice of columns, that is worth staging
+
+
+class Reader(NamedTuple):
+    """This describes an operator or a kernel, for the arguments that it only reads."""
+
+    name: str
+    positions: Sequence[int]
+    reads_once: bool = False
+    """It is elementwise or a reduction, whatever its other arguments are."""
+    keeps_to_views: bool = False
+    """It reads nothing outside a view. A kernel that takes a bare pointer might."""
+
+
+class Operand(NamedTuple):
+    size: int
+    position: int
+    weight: Weight
+    prefetcher: Prefetcher
+
+
+def weights_among(args: Sequence[Any], positions: Iterable[int]) -> list[Operand]:
+    """Return the large weights at those positions, with the largest first."""
+    found = []
+    for position in positions:
+        tensor = args[position] if position < len(args) else None
+        if isinstance(tensor, torch.Tensor) and compat.has_storage(tensor):
+            storage = tensor.untyped_storage()
+            entry = WEIGHTS.get(id(storage))
+            if registry.discover and not entry and storage.nbytes() >= SMALL_WEIGHT:
+                entry = registry.discovered(tensor)
+            if entry and entry[0].nbytes >= SMALL_WEIGHT and tensor.numel():
+                found.append(Operand(tensor.nbytes, position, *entry))
+    return sorted(found, reverse=True) if found[1:] else found
+
+
+def not_written(found: list[Operand], args: Sequence[Any], read: Sequence[int]) -> list[Operand]:
+    """Leave out each weight that is among the arguments at other positions than those `read`."""
+    others = tensors_in(each for at, each in enumerate(args) if at not in read)
+    written = {storage_key(each) for each in others if compat.has_storage(each)}
+    return [each for each in found if storage_key(args[each.position]) not in written]
+
+
+def serve(reader: Reader, kernel: Kernel, args: Sequence[Any], found: Sequence[Operand]) -> Any:
+    """Return `kernel(*args)`, with the weights that were found prefetched where that pays."""
+    with keeping_flags(args, found):
+        if tracing.is_on():
+            positions = [each.position for each in found]
+            return trace_events.recorded_call(
+                args, positions, partial(_serve, reader, kernel, args, found)
+            )
+        return _serve(reader, kernel, args, found)
+
+
+class keeping_flags:  # noqa: N801 - it is used like a function
+    """Raise the weights' copy-on-write flags again after a kernel that only reads them.
+
+    Many kernels ask for a pointer that they could write through, which lowers the flag.
+    """
+
+    __slots__ = ("_private",)
+
+    def __init__(self, args: Sequence[Any], found: Sequence[Operand]) -> None:
+        self._private = [(args[at], w) for _, at, w, _ in found if compat.is_clean(args[at])]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        for view, weight in self._private:
+            if not compat.is_clean(view) and compat.storage_address(view) == weight.address:
+                compat.mark_clean(view)
+
+
+def note_unserved(reader: Reader, found: Iterable[Operand]) -> None:
+    """Count the weights that an operator reads zero-copy, since it might do more than read them."""
+    for size, _, weight, prefetcher in found:
+        prefetcher.if_active(prefetcher.read_in_place, reader.name, weight, size, 0, True)
+
+
+def is_in_a_pass() -> bool:
+    return passes.current_pass().kind is not passes.PassKind.OPERATOR
+
+
+def stages_experts(prefetcher: Prefetcher, count: int, rows: int) -> bool:
+    """Return whether so many rows choose nearly all of the experts, so that all are prefetched.
+
+    On the CPU a grouped GEMM is a loop of GEMMs, which need a smaller ring.
+    """
+    return prefetcher.backend.pins and rows >= max(PROMPT_ROWS, _ROWS_PER_STAGED_EXPERT * count)
+
+
+def _serve(reader: Reader, kernel: Kernel, args: Sequence[Any], found: Sequence[Operand]) -> Any:
+    _, _, largest, prefetcher = found[0]
+    if not prefetcher.spills or (reader.keeps_to_views and found[_MOST_ATEN_WEIGHTS:]):
+        prefetcher.was_used = True
+        return kernel(*args)
+    rows, indices = _other_inputs(reader, args, found)
+    if reader.reads_once:
+        rows = 0
+    if not (rows or indices is not None or prefetcher.is_next(largest) or is_in_a_pass()):
+        for size, _, weight, each in found:  # they are read once, with nothing to overlap
+            each.if_active(each.read_in_place, reader.name, weight, size)
+        return kernel(*args)
+    staged, after = [], 0
+    for operand in found:
+        size, position, weight, its_prefetcher = operand
+        view = args[position]
+        if indices is not None and (chosen := _chosen_bytes(operand, view, rows, indices)):
+            its_prefetcher.lookup(reader.name, weight, indices.numel(), partial(int, chosen))
+        elif its_prefetcher is prefetcher and (size == weight.nbytes or _is_part(reader, view)):
+            staged.append((weight, position, after))
+            after += size
+        else:
+            its_prefetcher.if_active(its_prefetcher.read_in_place, reader.name, weight, size, rows)
+    if not staged:
+        return kernel(*args)
+    weights = [weight for weight, _, _ in staged]
+    if weights[1:] and not _fit_together(prefetcher, weights):
+        made, result = prefetcher.order.reads, kernel(*args)
+        if made == prefetcher.order.reads:  # else its own GEMMs were served one by one
+            prefetcher.if_active(prefetcher.note_together, reader.name, weights, rows)
+        return result
+    for weight, position, after in staged[:0:-1]:
+        kernel = partial(_read, prefetcher, reader.name, weight, rows, kernel, position, after)
+    return prefetcher.read(reader.name, staged[0][0], rows, kernel, args, staged[0][1])
+
+
+def _fit_together(prefetcher: Prefetcher, weights: Sequence[Weight]) -> bool:
+    spilled = sum(weight.nbytes for weight in weights if weight.extent.buffer.slow_bytes)
+    return spilled <= prefetcher.space.ring_bytes
+
+
+def _read(
+    prefetcher: Prefetcher,
+    name: str,
+    weight: Weight,
+    rows: int,
+    kernel: Kernel,
+    position: int,
+    after: int,
+    *args: Any,
+) -> Any:
+    return prefetcher.read(name, weight, rows, kernel, args, position, after)
+
+
+def _is_part(reader: Reader, view: torch.Tensor) -> bool:
+    return reader.keeps_to_views and span(view) <= _MOST_SPAN * view.nbytes
+
+
+def _other_inputs(
+    reader: Reader, args: Sequence[Any], found: Sequence[Operand]
+) -> tuple[int, torch.Tensor | None]:
+    """Return the rows of the activations, and the largest input that may index a weight."""
+    rows, indices, taken = 0, None, [each.position for each in found]
+    for position in reader.positions:
+        tensor = args[position] if position < len(args) and position not in taken else None
+        if not isinstance(tensor, torch.Tensor) or tensor.is_nested or not tensor.numel():
+            continue
+        if tensor.dtype is torch.int64 or tensor.dtype is torch.int32:
+            indices = tensor if indices is None or tensor.numel() > indices.numel() else indices
+        elif tensor.dim() > 1:
+            rows = max(rows, tensor.numel() // tensor.shape[-1])
+    return rows, indices
+
+
+def _chosen_bytes(operand: Operand, view: torch.Tensor, rows: int, indices: torch.Tensor) -> int:
+    """Return the most that the indices choose of the weight, or 0 if it is read whole or nearly.
+
+    Beside activations and a matrix, 32-bit integers are a quantized GEMM's groups or workspace.
+    """
+    if not view.dim() or (view.dim() < 3 and rows and indices.dtype is torch.int32):
+        return 0
+    count = len(view)
+    if view.dim() == 3 and rows:
+        chosen = max(rows, indices.numel() * (indices.numel() != count))  # else they are offsets
+        if stages_experts(operand.prefetcher, count, chosen):
+            return 0
+        return min(chosen, count) * operand.size // count
+    return max(1, indices.numel() * operand.size // count) if indices.numel() < count else 0

@@ -1,0 +1,114 @@
+"""This module checks that an operator keeps to its schema, before it is given a staging slot.
+
+A slot is soon used again. So a write to it would be lost, a view of it would change, and its
+address would stand for several weights.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import torch
+
+from overspill.torch import compat
+from overspill.torch.patches import Kernel
+from overspill.torch.storage import bytes_at, storage_key, tensors_in
+from overspill.torch.weights import reads
+from overspill.torch.weights.reads import Operand, Reader
+
+
+class Verdict(Enum):
+    READS = "only reads it"
+    VIEWS = "returns a view of it"
+    KEEPS = "writes to it, keeps it, or may return its address"
+    ALLOCATES = "keeps memory after each call, as a cache by its address would"
+
+
+verdicts: dict[str, Verdict] = {}
+"""This says what each operator did with a weight in its first call."""
+
+_MOST_TRIALS = 4  # of an operator that allocates, which may be a workspace that it needs once
+_trials: Counter[str] = Counter()
+_log = logging.getLogger(__name__)
+
+
+def serve_checked(reader: Reader, kernel: Kernel, args: Sequence[Any], found: list[Operand]) -> Any:
+    name = reader.name
+    if (verdict := verdicts.get(name)) is Verdict.READS:
+        return reads.serve(reader, partial(_like_weights, reader, kernel, args, found), args, found)
+    if verdict or found[0].prefetcher.backend.is_capturing():
+        reads.note_unserved(reader, () if verdict is Verdict.VIEWS else found)
+        return kernel(*args)
+    private = reads.keeping_flags(args, found)
+    result, verdict = _trial(reader, kernel, args, found)
+    _trials[name] += 1
+    if verdict is not Verdict.ALLOCATES or _trials[name] >= _MOST_TRIALS:
+        verdicts[name] = verdict
+        _log.info("Given a weight, %s %s.", name, verdict.value)
+    if verdict in (Verdict.READS, Verdict.ALLOCATES):
+        with private:
+            reads.serve(reader, lambda *_: None, args, found)  # so that the next pass expects it
+    return result
+
+
+def _trial(
+    reader: Reader, kernel: Kernel, args: Sequence[Any], found: list[Operand]
+) -> tuple[Any, Verdict]:
+    """Run an operator on the weights themselves. ATen's are known to write and cache nothing."""
+    views, is_aten = [args[each.position] for each in found], reader.name.startswith("aten::")
+    requested = int if is_aten else found[0].prefetcher.backend.requested_bytes
+
+    def state() -> list[object]:
+        sums = [] if is_aten else [_checksum(each) for each in found]
+        users = [compat.tensors_on(view.untyped_storage()) for view in views]
+        return [sums, users, [compat.all_references(view) for view in views]]
+
+    before, memory, result = state(), requested(), kernel(*args)
+    outputs = [each for each in tensors_in([result]) if compat.has_storage(each)]
+    ranges = [range(weight.address, weight.address + weight.nbytes) for _, _, weight, _ in found]
+    if any(compat.storage_address(each) in held for each in outputs for held in ranges):
+        return result, Verdict.VIEWS
+    has_addresses = any(each.dtype in (torch.int64, torch.uint64) for each in outputs)
+    if state() != before or (has_addresses and not is_aten):
+        return result, Verdict.KEEPS
+    is_grown = requested() - memory > sum(each.untyped_storage().nbytes() for each in outputs)
+    return result, Verdict.ALLOCATES if is_grown else Verdict.READS
+
+
+def _checksum(operand: Operand) -> int:
+    weight, device = operand.weight, operand.prefetcher.backend.device
+    if weight.has_moved():
+        return 0
+    return int(bytes_at(weight.address, weight.nbytes // 8 * 8, device).view(torch.int64).sum())
+
+
+def _like_weights(
+    reader: Reader, kernel: Kernel, args: Sequence[Any], found: list[Operand], *served: Any
+) -> Any:
+    """Run a kernel on slots that have the class and the attributes of the weights that they hold.
+
+    Should it return a view of one after all, the caller gets that view of the weight.
+    """
+    operands = list(served)
+    staged = [(at, args[at], served[at]) for _, at, _, _ in found if served[at] is not args[at]]
+    for position, view, slot in () if reader.keeps_to_views else staged:
+        if type(view) is not torch.Tensor or vars(view):
+            operands[position] = compat.as_instance_of(type(view), slot)
+            vars(operands[position]).update(vars(view))
+    result = kernel(*operands)
+    for _, view, slot in staged:
+        for output in (result,) if isinstance(result, torch.Tensor) else tensors_in([result]):
+            if compat.has_storage(output) and storage_key(output) == storage_key(slot):
+                shift = (view.storage_offset() - slot.storage_offset()) * view.itemsize
+                offset = output.storage_offset() + shift // output.itemsize
+                alias = torch.empty(0, dtype=output.dtype, device=output.device)
+                alias.set_(view.untyped_storage(), offset, output.shape, output.stride())
+                result = compat.map_tensors(torch.Tensor, partial(_swap, output, alias), result)
+    return result
+
+
+def _swap(old: torch.Tensor, new: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return new if tensor is old else tensor
