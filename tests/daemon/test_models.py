@@ -54,6 +54,28 @@ def test_a_model_follows_its_quota_with_the_same_bits(machine, device):
     eventually(lambda: not machine.tenants())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.filterwarnings("ignore:A CUDA graph reads more")
+@torch.no_grad()
+def test_a_graph_follows_the_quota_with_the_same_bits(machine, device):
+    machine.start("--policy", "strict")
+    model, inputs = mlp()
+    x, graph = inputs["input"].to(device), torch.cuda.CUDAGraph()
+    expected = copy.deepcopy(model).to(device)(x)
+    overspill.offload(model.eval(), device=device, quota="24MiB", name="model")
+    model(x), model(x)
+    with torch.cuda.graph(graph):
+        result = model(x)
+    for quota in (16, 64, 2, 24):
+        machine.change(ResizeRequest("model", f"{quota}MiB"))
+        eventually(lambda q=quota: overspill.stats(model).budget_bytes == q * MIB, graph.replay)
+        result.zero_()
+        graph.replay()
+        assert_same([result, model(x)], [expected, expected])
+        assert overspill.stats(model).fast_bytes <= quota * MIB
+
+
 def test_only_a_model_whose_pages_can_move_at_any_time_gets_a_loan(machine, device):
     machine.start()
     model = overspill.offload(mlp()[0], device=device, quota="16MiB", name="model")

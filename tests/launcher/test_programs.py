@@ -107,6 +107,16 @@ def test_packing_spares_the_link(run_on_gpu):
     assert packed.gpu["staged_bytes"] < 0.75 * raw.gpu["staged_bytes"]
 
 
+@pytest.mark.parametrize("kind", ["gemm", "triton", "nf4"])
+def test_every_kind_of_kernel_is_prefetched_in_a_graph_too(run_on_gpu, kind):
+    pytest.importorskip("bitsandbytes")
+    command = [sys.executable, PROGRAMS / "with_every_path.py", kind]
+    outcome = run_on_gpu(command, "--budget", "320MiB")
+    assert outcome.stdout == natively(run_on_gpu, command)
+    assert outcome.gpu["staged_bytes"] > 500 << 20
+    assert outcome.remarks.get("unknown_write", {"count": 0})["count"] < 20
+
+
 @pytest.mark.parametrize("way", ["alias", "copy", "table", "graph"])
 def test_a_write_past_pytorch_is_seen_between_calls_and_within_one(run_on_gpu, way):
     pytest.importorskip("cupy")

@@ -77,6 +77,11 @@ def test_what_counts_as_a_write(run_on_fake, libraries):
 
         graph = cuda.capture(lambda: cuda.fill(other, 8, 0))
         assert written(lambda: cuda.cuGraphLaunch(graph, cuda.stream)) == both
+        assert not run.ovs_run_trust_launches(True)
+        assert add(other, b"mine") == neither
+        assert add(start + 8, b"mine") == first
+        assert written(lambda: cuda.cuGraphLaunch(graph, cuda.stream)) == neither
+        assert run.ovs_run_trust_launches(False)
         newer = ctypes.c_void_p()
         cuda.cuGetProcAddress_v2(b"cuLaunchKernel", ctypes.byref(newer), 99000, 0, 0)
         launch = ctypes.CFUNCTYPE(ctypes.c_int)(newer.value)
@@ -108,7 +113,7 @@ def test_a_changed_private_call_means_plain_paging(run_on_fake):
     script = (
         "import sys, torch\n"
         "torch.cuda.current_device = lambda: 0\n"
-        "torch.library.Library.impl = lambda *_, **__: None\n"
+        "torch._C._DispatchModule.impl = lambda *_, **__: None\n"
         "sys.modules['_overspill_autostart']._start()\n"
         "from overspill.torch.weights import operators\n"
         "assert not operators.gemm_overrides('cuda').is_applied"
