@@ -1,12 +1,21 @@
-"""This module keeps resident the pages of the experts that the router has lately chosen most."""
+"""This module says when experts are prefetched, and keeps resident those chosen most lately."""
 
 import math
 from collections.abc import Sequence
 
 from overspill._base.sizes import GRANULE, page_size
 
+PROMPT_ROWS = 64
+"""A pass of so many rows is a prompt, whose order of reads is learned apart from a token's."""
+
+_ROWS_PER_STAGED_EXPERT = 8  # with fewer, enough experts go unchosen for zero-copy to be faster
 _READS_PER_EXCHANGE = 4
 _DEVIATIONS = 3  # of the counts' own noise, so that even traffic moves nothing
+
+
+def stages_whole_stack(count: int, rows: int) -> bool:
+    """Return whether so many routed rows choose nearly all of `count` stacked experts."""
+    return rows >= max(PROMPT_ROWS, _ROWS_PER_STAGED_EXPERT * count)
 
 
 def page_for(expert_bytes: int, buffer_size: int) -> int:

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 
 from overspill.memory import tracing
+from overspill.policy.weights.experts import stages_whole_stack
 from overspill.policy.weights.layout import SMALL_WEIGHT
 from overspill.torch import compat
 from overspill.torch.patches import Kernel
 from overspill.torch.storage import span, storage_key, tensors_in
 from overspill.torch.weights import passes, registry, trace_events
-from overspill.torch.weights.prefetcher import PROMPT_ROWS, Prefetcher
+from overspill.torch.weights.prefetcher import Prefetcher
 from overspill.torch.weights.registry import WEIGHTS
 from overspill.torch.weights.weight import Weight
 
-_ROWS_PER_STAGED_EXPERT = 8  # with fewer, enough experts go unchosen for zero-copy to be faster
 _MOST_ATEN_WEIGHTS = 2  # an operator with more is a fused layer, whose own GEMMs are seen
 _MOST_SPAN = 2  # times the bytes of a view, such as a slice of columns, that is worth staging
 
@@ -111,7 +111,7 @@ def stages_experts(prefetcher: Prefetcher, count: int, rows: int) -> bool:
 
     On the CPU a grouped GEMM is a loop of GEMMs, which need a smaller ring.
     """
-    return prefetcher.backend.pins and rows >= max(PROMPT_ROWS, _ROWS_PER_STAGED_EXPERT * count)
+    return prefetcher.backend.pins and stages_whole_stack(count, rows)
 
 
 def _serve(reader: Reader, kernel: Kernel, args: Sequence[Any], found: Sequence[Operand]) -> Any:
