@@ -61,10 +61,10 @@ def test_only_plain_weights_that_are_not_trained_go_to_disk():
     assert "quantized" in forecast(shape(AWQ), job, CARD).reason
 
 
-def test_quantized_weights_are_read_zero_copy_and_some_kernels_read_them_again():
+def test_some_quantized_kernels_read_again_what_no_ring_can_stage():
     assert (shape(AWQ).kernels_reread, shape(NF4).kernels_reread) == (True, False)
     again, once = (
-        forecast(shape(NF4)._replace(kernels_reread=rereads), PlanJob(30 * MIB, 4096), CARD).speeds
+        forecast(shape(NF4)._replace(kernels_reread=rereads), PlanJob(8 * MIB, 4096), CARD).speeds
         for rereads in (True, False)
     )
     assert again["prefill"].seconds > 3 * once["prefill"].seconds

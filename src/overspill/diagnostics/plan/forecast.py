@@ -18,6 +18,10 @@ _STEPS = (0.25, 0.5)  # Larger budgets are tried at these shares of the way to `
 _LEAST_GAIN = 1.05
 _AS_FAST = 1.005  # This ratio is shown as 1.00.
 _MOST_SHRUNK = 8  # Training's budget shrinks by up to this factor, to leave working memory.
+_QUANTIZED_NOTE = (
+    "Quantized kernels are timed as plain ones, though many are slower. Their weights are taken to "
+    "be prefetched, which needs a PyTorch operator or a Triton kernel."
+)
 
 
 class Infeasible(NamedTuple):
@@ -63,7 +67,7 @@ def plan_job(
             speed = prediction.DISK_BYTES_PER_SECOND / 1e9
             notes.append(f"Only load and generate have a disk tier, taken to read {speed:g} GB/s.")
         if any(weight.is_quantized for weight in shape.weights):
-            notes.append("Quantized kernels are timed as plain ones, though many are slower.")
+            notes.append(_QUANTIZED_NOTE)
     return PlanReport(shape, platform, job, answer, more, [*shape.notes, *notes])
 
 

@@ -65,6 +65,10 @@ class WeightShape(NamedTuple):
         return self.role in (WeightRole.MATRIX, WeightRole.LM_HEAD, WeightRole.EXPERTS)
 
     @property
+    def is_stacked(self) -> bool:
+        return self.role is WeightRole.EXPERTS and self.matrices > 1
+
+    @property
     def token_flops(self) -> float:
         return 2 * self.inputs * self.outputs * self.matrices * self.share * self.is_gemm_operand
 
@@ -89,6 +93,10 @@ class PassSize(NamedTuple):
         if weight.sees is TokenSet.LAST:
             return self.sequences
         return self.tokens if self.has_prompt or weight.sees is TokenSet.ALL else 0
+
+    def matrix_rows(self, weight: WeightShape) -> int:
+        """Return the rows that each matrix multiplies. An expert gets its share of them."""
+        return max(1, round(self.rows(weight) * weight.share))
 
     def read_bytes(self, weights: Iterable[WeightShape]) -> float:
         return sum(weight.read_bytes(self.rows(weight)) for weight in weights)
@@ -116,7 +124,7 @@ class ModelShape(NamedTuple):
     vocabulary: int
     longest_context: int | None
     quantization: str | None = None
-    kernels_reread: bool = False  # A quantized kernel may reread its weight, as a plain GEMM does.
+    kernels_reread: bool = False  # Its quantized kernels reread a weight that is not staged.
     encoder_layers: int = 0  # They count among `layers`, and keep no KV cache.
     notes: tuple[str, ...] = ()
 

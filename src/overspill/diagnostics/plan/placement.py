@@ -15,7 +15,7 @@ from overspill.diagnostics.plan.job import (
     WeightShape,
 )
 from overspill.policy.platforms import Platform
-from overspill.policy.weights import disk_tier, layout, packing, placement
+from overspill.policy.weights import disk_tier, experts, layout, packing, placement
 from overspill.policy.weights.cost import CostModel, Profile, WeightAccess, WeightPlan
 from overspill.policy.weights.usage import AccessTracker, guess_use
 
@@ -71,6 +71,23 @@ def cost_model_of(platform: Platform) -> CostModel:
     return (CostModel.gpu if platform.has_gpu else CostModel.cpu)(platform.link_bytes_per_second)
 
 
+def staged_bytes(weight: WeightShape, forward: PassSize, platform: Platform) -> int:
+    """Return how much of a weight the pass would stage at once, or 0 if it does not prefetch it.
+
+    A GPU's grouped GEMM takes all of the stacked experts. A loop over experts, which is also what
+    the CPU's grouped GEMM is, takes one at a time.
+    """
+    rows = forward.rows(weight)
+    if not (rows and weight.is_gemm_operand):
+        return 0
+    if weight.role is not WeightRole.EXPERTS:
+        return weight.nbytes
+    if weight.is_stacked and platform.has_gpu:
+        routed = round(rows * weight.share * weight.matrices)
+        return weight.nbytes if experts.stages_whole_stack(weight.matrices, routed) else 0
+    return weight.nbytes // weight.matrices if rows >= experts.PROMPT_ROWS else 0
+
+
 def whole_size(shape: ModelShape) -> int:
     return sum(block.size for block in _lay_out(shape.weights))
 
@@ -94,7 +111,7 @@ def place(shape: ModelShape, job: PlanJob, platform: Platform) -> PlacedWeights 
         return None
     if placed := _in_memory(shape, job, platform):
         may_pack = job.pack and platform.has_gpu and job.kind is not JobKind.FINE_TUNE
-        return _packed(placed, job, platform) if may_pack and placed.spills else placed
+        return _packed(shape, placed, job, platform) if may_pack and placed.spills else placed
     if (disk := _disk_plan(shape, job)) is None:
         return None
     held = [
@@ -127,7 +144,7 @@ def _placed(weights: Sequence[WeightShape], job: PlanJob, platform: Platform) ->
     for number, members in blocks.items():
         accesses = [(w.nbytes, _FIRST_GUESS.get(w.role, WeightAccess.UNKNOWN)) for w in members]
         guess[number] = guess_use(laid_out[number], accesses)
-    profile = _usage(blocks, job).profile(guess)
+    profile = _usage(blocks, job, platform).profile(guess)
     for number, members in blocks.items():
         if job.kind is JobKind.GENERATE and all(w.sees is TokenSet.PROMPT for w in members):
             use = profile[number]
@@ -137,31 +154,42 @@ def _placed(weights: Sequence[WeightShape], job: PlanJob, platform: Platform) ->
     return PlacedWeights(blocks, profile, plan)
 
 
-def _usage(blocks: dict[int, list[WeightShape]], job: PlanJob) -> AccessTracker:
+def _usage(blocks: dict[int, list[WeightShape]], job: PlanJob, platform: Platform) -> AccessTracker:
     """Return the accesses that the runtime would have seen in a prompt, and then in a token."""
     usage = AccessTracker()
     prompt = PassSize(job.tokens, job.batch if job.kind is JobKind.GENERATE else job.tokens)
     for block, members in blocks.items():
-        for weight in (weight for weight in members if not weight.is_quantized):
+        for weight in members:
             rows = prompt.tokens if weight.sees is TokenSet.PROMPT else prompt.sequences
             if weight.role in (WeightRole.EMBEDDING, WeightRole.EXPERTS):
                 usage.lookup(block, int(weight.read_bytes(rows)))
+                if staged := staged_bytes(weight, prompt, platform):
+                    usage.gemm(block, 0, prompt.matrix_rows(weight))
+                    usage.widen(block, staged)
             elif weight.is_gemm_operand:
                 usage.gemm(block, weight.nbytes, rows)
                 usage.gemm(block, 0, prompt.rows(weight))
     return usage
 
 
-def _packed(placed: PlacedWeights, job: PlanJob, platform: Platform) -> PlacedWeights:
+def _packed(
+    shape: ModelShape, placed: PlacedWeights, job: PlanJob, platform: Platform
+) -> PlacedWeights:
+    """Pack what the runtime would. A model that generates text is first packed for single rows."""
     sizes = {
         block: round_up(sum(weight.packed_bytes for weight in members), GRANULE)
         for block, members in placed.blocks.items()
         if all(weight.packed_bytes and weight.is_gemm_operand for weight in members)
     }
-    profile, raw, machine = placed.profile, placed.plan, cost_model_of(platform)
-    plan = packing.choose(profile, sizes, raw, job.budget, machine, job.host_limit)
-    is_worth = plan.packed and packing.worth_switching(profile, raw, plan, machine)
-    return placed._replace(plan=plan) if is_worth else placed
+    profiles = [placed.profile]
+    if shape.generates and job.kind is JobKind.GENERATE and job.batch > 1:
+        profiles.insert(0, {b: replace(use, fewest_rows=1) for b, use in placed.profile.items()})
+    now, machine = placed.plan, cost_model_of(platform)
+    for profile in profiles:
+        then = packing.choose(profile, sizes, placed.plan, job.budget, machine, job.host_limit)
+        if (now.packed or then.packed) and packing.worth_switching(profile, now, then, machine):
+            now = then
+    return placed._replace(plan=now)
 
 
 def _disk_plan(shape: ModelShape, job: PlanJob) -> disk_tier.DiskTierPlan | None:

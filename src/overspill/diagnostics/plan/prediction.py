@@ -10,7 +10,12 @@ from typing import Literal, NamedTuple
 from overspill._base.sizes import GIB, GRANULE, format_size, round_up
 from overspill.diagnostics.plan import placement
 from overspill.diagnostics.plan.job import JobKind, ModelShape, PassSize, PlanJob, WeightRole
-from overspill.diagnostics.plan.placement import MemoryUse, PlacedWeights, cost_model_of
+from overspill.diagnostics.plan.placement import (
+    MemoryUse,
+    PlacedWeights,
+    cost_model_of,
+    staged_bytes,
+)
 from overspill.policy.budget import Demand, divide, even_shares
 from overspill.policy.platforms import USUAL_LAYER_SECONDS, Platform
 from overspill.policy.weights import cost, packing
@@ -284,7 +289,7 @@ def _time_pass(
     """Time a pass that would keep the processor busy for `compute` with everything resident."""
     plan, link = placed.plan, platform.link_bytes_per_second
     machine = replace(cost_model_of(platform), fast_bytes_per_second=platform.fast_bytes_per_second)
-    exact = {block: _exact_use(shape, placed, block, forward) for block in placed.profile}
+    exact = {b: _exact_use(shape, placed, platform, b, forward) for b in placed.profile}
     uses = {block: use for block, use in exact.items() if use.heat}
     # The cost model tests a placement with at least PREFILL_ROWS. Here the rows are known.
     inflation = max(1, cost.PREFILL_ROWS / max(use.rows for use in uses.values()))
@@ -299,36 +304,49 @@ def _time_pass(
     from_disk = forward.read_bytes(placed.on_disk)
     alone = [weight for weight in placed.packed_alone if forward.rows(weight)]
     compute += machine.unpack_seconds(sum(weight.nbytes for weight in alone), len(alone))
-    host = _host_seconds(shape, placed, forward) * platform.layer_seconds / USUAL_LAYER_SECONDS
+    host = _host_seconds(shape, placed, platform, forward)
+    host *= platform.layer_seconds / USUAL_LAYER_SECONDS
     in_turn = compute if platform.has_gpu else compute + host  # A CPU runs its own kernels.
     crossing, reading = crossing + from_disk / link, from_disk / DISK_BYTES_PER_SECOND
     busy: _BusySeconds = {"compute": compute, "host": host, "link": crossing, "disk": reading}
     return PassTime(max(cost.pass_seconds(served, plan, unscaled, in_turn), *busy.values()), busy)
 
 
-def _exact_use(shape: ModelShape, placed: PlacedWeights, block: int, forward: PassSize) -> BlockUse:
-    """Return a block's use without the planner's rounding, and with what quantized kernels read."""
+def _exact_use(
+    shape: ModelShape, placed: PlacedWeights, platform: Platform, block: int, forward: PassSize
+) -> BlockUse:
+    """Return a block's use in one pass, without the planner's rounding."""
     use, members = placed.profile[block], placed.blocks[block]
     largest = max(members, key=lambda weight: weight.nbytes)
-    rows = max(1, round(forward.rows(largest) * largest.share))
-    use = replace(use, heat=forward.read_bytes(members) / use.size, rows=rows)
-    rereads = shape.kernels_reread if largest.is_quantized else largest.role is WeightRole.EXPERTS
-    if rereads and use.access is not WeightAccess.GEMM:  # A GEMM too large to stage does so too.
-        return replace(use, access=WeightAccess.GEMM, operand=placed.plan.ring_bytes + 1)
+    use = replace(
+        use, heat=forward.read_bytes(members) / use.size, rows=forward.matrix_rows(largest)
+    )
+    is_staged = cost_model_of(platform).can_stage(use, placed.plan.ring_bytes)
+    if largest.role is WeightRole.EXPERTS and not staged_bytes(largest, forward, platform):
+        # The chosen experts are read zero-copy, as by a GEMM that is too large to stage.
+        is_staged = False
+        use = replace(use, access=WeightAccess.GEMM, operand=placed.plan.ring_bytes + 1)
+    if largest.is_quantized and not (is_staged or shape.kernels_reread):
+        return replace(use, access=WeightAccess.UNKNOWN)
     return use
 
 
-def _host_seconds(shape: ModelShape, placed: PlacedWeights, forward: PassSize) -> float:
+def _host_seconds(
+    shape: ModelShape, placed: PlacedWeights, platform: Platform, forward: PassSize
+) -> float:
     layers = shape.layers - (0 if forward.has_prompt else shape.encoder_layers)
     seconds = layers * USUAL_LAYER_SECONDS + shape.routed_layers * _ROUTING_SECONDS
     if not placed.spills:
         return seconds
     for weight in filter(forward.rows, shape.weights):
-        if weight.is_gemm_operand and not weight.is_quantized:
-            is_stacked = weight.role is WeightRole.EXPERTS and weight.matrices > 1
-            seconds += _COUNTING_SECONDS if is_stacked else weight.share * _OVERRIDE_SECONDS
+        if weight.is_stacked:
+            is_whole = staged_bytes(weight, forward, platform) == weight.nbytes
+            seconds += _OVERRIDE_SECONDS if is_whole else _COUNTING_SECONDS
+        elif weight.is_gemm_operand:
+            seconds += weight.share * _OVERRIDE_SECONDS
     for block, use in placed.profile.items():
         spills = placed.plan.fast_bytes[block] < placed.plan.packed.get(block, use.size)
-        if spills and use.access is WeightAccess.GEMM:
-            seconds += sum(_STAGING_SECONDS for _ in filter(forward.rows, placed.blocks[block]))
+        for weight in placed.blocks[block] if spills else ():
+            if staged := staged_bytes(weight, forward, platform):
+                seconds += weight.nbytes // staged * _STAGING_SECONDS
     return seconds + sum(_UNPACKING_SECONDS for _ in filter(forward.rows, placed.packed))
