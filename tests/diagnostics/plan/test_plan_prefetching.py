@@ -7,7 +7,6 @@ from overspill.diagnostics.plan.forecast import forecast, plan_job
 from overspill.diagnostics.plan.job import JobKind, PassSize, PlanJob, WeightRole
 from overspill.policy.platforms import PLATFORMS
 from overspill.policy.weights import experts
-from overspill.torch.weights import prefetcher
 from tests.support.plan_models import GIB, LLAMA_8B, MIB, SMALL, stacked
 
 CARD = PLATFORMS["pcie5"]
@@ -103,6 +102,5 @@ def test_what_is_packed_while_loading_stays_until_raw_weights_are_faster():
     assert not placement.place(model, PlanJob(8 * GIB, 1, batch=4096), card).packed_bytes
 
 
-def test_a_prompt_has_as_many_rows_for_a_plan_as_for_the_prefetcher():
-    assert experts.PROMPT_ROWS == prefetcher.PROMPT_ROWS
+def test_a_few_experts_are_staged_whole_only_in_a_prompt():
     assert [experts.stages_whole_stack(4, rows) for rows in (63, 64)] == [False, True]

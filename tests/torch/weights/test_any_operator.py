@@ -5,6 +5,7 @@ import itertools
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -157,6 +158,7 @@ def test_a_view_that_is_returned_only_sometimes_is_of_the_weight(packing_device,
     assert_same(views[1:], [weight[3:, 5:] for weight in plain.parameters()])
     views[-1].zero_()
     assert not paged[-1].w0[3:, 5:].any()
+    views.clear()  # PyTorch keeps the kernel for good
 
 
 @pytest.mark.gpu
@@ -171,6 +173,16 @@ def test_an_operator_that_caches_by_address_gets_the_weight_itself(define):
         warnings.simplefilter("ignore", overspill.OverspillWarning)
         results = [paged(**inputs) for _ in range(3)]
         assert_same(results, [plain(**inputs)] * 3)
+
+
+def test_threads_that_read_a_weight_at_once_leave_it_in_its_buffer(packing_device, define):
+    op = define(lambda x, w: x + w.data_ptr() * 0)
+    plain, paged, inputs = models(packing_device, op, torch.float32, share=0.9)
+    assert_same_calls(plain, paged, inputs)
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda _: paged(**inputs), range(60)))
+    assert_same(results, [plain(**inputs)] * 60)
+    assert overspill.stats(paged).exposed_bytes == 0
 
 
 def test_an_output_that_is_the_weight_is_a_write(packing_device):
@@ -194,15 +206,23 @@ def test_zero_copy_reads_are_counted_by_operator_and_warned_of_once(packing_devi
     KEPT.clear()
 
 
-def test_a_sparse_read_stays_zero_copy(packing_device):
+SPARSE = {
+    "aten::index_select": lambda w, rows: torch.index_select(w, 0, rows),
+    "aten::embedding": lambda w, rows: functional.embedding(rows, w),
+    "aten::gather": lambda w, rows: torch.gather(w, 0, rows[:, None].expand(-1, WIDTH)),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_sparse_read_stays_zero_copy(packing_device, name):
     def call(x, w):
-        return x + torch.index_select(w, 0, torch.arange(len(x), device=x.device))
+        return x + SPARSE[name](w, torch.arange(len(x), device=x.device))
 
     plain, paged, inputs = models(packing_device, call, torch.float32)
     staged, zero_copy = settled_pass(plain, paged, inputs)
     assert staged == 0
     assert zero_copy == overspill.stats(paged).slow_bytes * 32 // WIDTH
-    assert [*overspill.stats(paged).zero_copy_operators] == ["aten::index_select"]
+    assert [*overspill.stats(paged).zero_copy_operators] == [name]
 
 
 def test_lora_on_a_4_bit_base_prefetches_in_the_backward_pass_too(packing_device):

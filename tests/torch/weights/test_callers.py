@@ -170,6 +170,7 @@ def test_torch_compile_with_cuda_graphs():
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:A CUDA graph reads more")
 def test_cuda_graph_capture():
     plain, paged, inputs = pair(zoo.mlp, "cuda")
     assert_same_calls(plain, paged, inputs)

@@ -275,3 +275,4 @@ def test_the_graphs_of_torch_compile(way):
         change()
     assert_same(got(), expected())
     assert not pagers_of(paged)
+    torch.compiler.reset()

@@ -55,6 +55,7 @@ def kernels(packing_device, request, monkeypatch):
             return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
 
         def run(self, *args, grid, warmup, **kwargs):
+            [each.data_ptr() for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
             return self if warmup else self.fn(*args, **kwargs)
 
     class Kernels:

@@ -32,6 +32,8 @@ class OrderPredictor(Generic[Read]):
         if self.trace:
             self._earlier_reads += len(self.trace)
             self._remember()
+        elif self._entry is not None:  # it read only sparsely
+            self._predicted.setdefault(self._entry, [])
         self._entry, self.trace, self._is_prompt = entry, [], is_prompt
         return self._predicted.get(entry)
 

@@ -48,8 +48,9 @@ def backward_pass() -> int:
 
 CUDA_GRAPH_TREES = ("torch._inductor.cudagraph_trees", "torch._inductor.cudagraph_utils")
 """These modules capture the graphs of `torch.compile`, and compare their inputs' addresses."""
+CHECKS_ALIGNMENT = "torch._inductor.utils"
 COMPARE_ADDRESSES = _private, "_tensors_data_ptrs_at_indices_equal"
-"""They call this with tensors, addresses, and the indices at which those must agree."""
+"""Those graphs call this with tensors, addresses, and the indices at which they must agree."""
 
 
 def is_recording_for_inductor() -> bool:

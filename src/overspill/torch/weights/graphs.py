@@ -8,7 +8,7 @@ ring, the scratch and the copies, so the planner keeps those for as long as the 
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,11 @@ import torch
 from overspill._base.errors import OverspillError
 from overspill.torch import compat
 from overspill.torch.patches import HeldPatches, Patch, replace
-from overspill.torch.weights import operators, pointers
+from overspill.torch.weights import pointers
+from overspill.torch.weights.interception import interception
 from overspill.torch.weights.planner import Planner
 from overspill.torch.weights.prefetcher import Prefetcher
-from overspill.torch.weights.write_tracking import LaunchTracker, trusting_launches
+from overspill.torch.weights.write_tracking import LaunchTracker, call_trusted
 
 _CAPTURES = "_overspill_captures"  # this attribute of a graph holds its captures
 _Method = Callable[..., Any]
@@ -64,41 +65,18 @@ class Capture:
         self._is_staged = self._has_paused = self._follows_plan = self._writes_weights = False
 
     def begin(self) -> None:
-        prefetcher, planner = self._prefetcher, self._planner
         self._client.before_replay()
-        with prefetcher.lock:
-            if prefetcher.is_captured:  # the copy stream can be in one capture at a time
-                self._has_paused, prefetcher.is_paused = not prefetcher.is_paused, True
-                return
-            prefetcher.begin_capture()
-            self._is_staged, self._began_at = True, prefetcher.copies.writes.now()
-            if prefetcher.spills:
-                self._follows_plan = True
-                planner.graphs.add(self)
-                planner.freeze()
-            else:  # the overrides show whether the graph uses these weights at all
-                self._patches.add(operators.gemm_overrides(prefetcher.backend.device.type))
+        self._prefetcher.exclusively(self._begin)
 
     def end(self) -> bool:
         """Join the copy stream, and return whether the graph uses the pager's weights."""
-        prefetcher = self._prefetcher
         self._patches.close()
         self._patches = HeldPatches()
         if not self._is_staged:
-            prefetcher.is_paused &= not self._has_paused
+            self._prefetcher.is_paused &= not self._has_paused
             return True
-        with prefetcher.lock:
-            try:
-                self._staged_bytes = prefetcher.end_capture()
-            finally:
-                if not prefetcher.was_used:
-                    self._planner.graphs.discard(self)
-                    self._planner.is_due = True
-            copies = prefetcher.copies
-            self._writes_weights = any(
-                copies.writes.last_write(weight) > self._began_at for weight in copies.captured
-            )
-        return prefetcher.was_used
+        self._prefetcher.exclusively(self._end)
+        return self._prefetcher.was_used
 
     def attach(self) -> None:
         self._client.captures.add(self)
@@ -113,24 +91,51 @@ class Capture:
                 "model for as long as the graph is replayed."
             )
         self._client.before_replay()
-        if not self._follows_plan:
+        if self._follows_plan:
+            prefetcher.exclusively(self._replay, launch)
+        else:
             launch()
-            return
-        copies = prefetcher.copies
-        is_trusted = isinstance(copies.writes, LaunchTracker) and not self._writes_weights
-        with prefetcher.lock, prefetcher.backend.current():
-            planner.update_captured_copies()
-            with trusting_launches() if is_trusted else nullcontext():
-                prefetcher.replay(launch)
-            copies.counters.replayed_bytes += self._staged_bytes
 
     def lend(self) -> None:
         """Prepare for replays that will go unseen. They get the slots to themselves."""
         if self in self._planner.graphs:
-            with self._prefetcher.lock:
-                self._planner.give_up_copies()
-                self._prefetcher.is_paused = True
-                self._prefetcher.space.drain()
+            self._prefetcher.exclusively(self._planner.give_up_copies)
+            self._prefetcher.is_paused = True
+            self._prefetcher.space.drain()
+
+    def _begin(self) -> None:
+        prefetcher, planner = self._prefetcher, self._planner
+        if prefetcher.is_captured:  # the copy stream can be in one capture at a time
+            self._has_paused, prefetcher.is_paused = not prefetcher.is_paused, True
+            return
+        prefetcher.begin_capture()
+        self._is_staged, self._began_at = True, prefetcher.copies.writes.now()
+        if prefetcher.spills:
+            self._follows_plan = True
+            planner.graphs.add(self)
+            planner.freeze()
+        else:  # the overrides show whether the graph uses these weights at all
+            self._patches.add(interception(prefetcher.backend.device.type))
+
+    def _end(self) -> None:
+        prefetcher, copies = self._prefetcher, self._prefetcher.copies
+        try:
+            self._staged_bytes = prefetcher.end_capture()
+        finally:
+            if not prefetcher.was_used:
+                self._planner.graphs.discard(self)
+                self._planner.is_due = True
+        last_writes = map(copies.writes.last_write, copies.captured)
+        self._writes_weights = any(time > self._began_at for time in last_writes)
+
+    def _replay(self, launch: Callable[[], None]) -> None:
+        prefetcher, copies = self._prefetcher, self._prefetcher.copies
+        if isinstance(copies.writes, LaunchTracker) and not self._writes_weights:
+            launch = partial(call_trusted, launch)
+        with prefetcher.backend.current():
+            self._planner.update_captured_copies()
+            prefetcher.replay(launch)
+        copies.counters.replayed_bytes += self._staged_bytes
 
 
 def wrap_graph_class(kind: Any, undo: ExitStack) -> None:

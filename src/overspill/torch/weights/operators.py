@@ -20,6 +20,7 @@ from overspill.torch import compat
 from overspill.torch.patches import Kernel, Patch, override_kernels
 from overspill.torch.weights import autocast, reads, trace_events
 from overspill.torch.weights.experts import StackedExperts
+from overspill.torch.weights.operands import call_with_aliases
 from overspill.torch.weights.registry import WEIGHTS, discovered
 
 
@@ -102,6 +103,7 @@ def _embedding(original: Kernel) -> Kernel:
         if entry and table.dim() == 2:
             rows, row_bytes = indices.numel(), table.shape[1] * table.itemsize
             entry[1].lookup("aten::embedding", entry[0], rows, lambda: rows * row_bytes)
+            return reads.call_counted(partial(original, keys, **kwargs), table, indices, *args)
         return original(keys, table, indices, *args, **kwargs)
 
     return embedding
@@ -138,6 +140,12 @@ def _grouped_mm(original: Kernel) -> Kernel:
 _GROUPED = reads.Reader("aten::_grouped_mm", (0, 1), keeps_to_views=True)
 
 
+def _is_a_loop(stack: torch.Tensor) -> bool:
+    """Return whether PyTorch's grouped GEMM falls back on one GEMM for each group."""
+    is_fused = stack.is_cuda and torch.cuda.get_device_capability(stack.device)[0] in (9, 10)
+    return not (is_fused and stack.dtype is torch.bfloat16)
+
+
 def _read_experts(
     name: str,
     kernel: Kernel,
@@ -154,13 +162,15 @@ def _read_experts(
     count, experts = len(args[position]), prefetcher.experts.get(weight.block)
     if experts and experts.count != count:
         experts = None
-    with reads.keeping_flags(args, found):
-        if prefetcher.backend.pins and (is_staged or reads.stages_experts(prefetcher, count, rows)):
-            if experts:
-                experts.is_routed = True
-            return prefetcher.read(name, weight, rows // count, kernel, args, position)
-        made = prefetcher.order.reads
-        result = kernel(*args)  # a wrong index gives PyTorch's own error
+    original, kernel = kernel, partial(call_with_aliases, kernel, args, found, False)
+    if prefetcher.backend.pins and (is_staged or reads.stages_experts(prefetcher, count, rows)):
+        if experts:
+            experts.is_routed = True
+        if not prefetcher.pipeline.can_stage(weight.extent) and _is_a_loop(args[position]):
+            kernel = original  # its GEMMs then get their slices staged
+        return prefetcher.read(name, weight, rows // count, kernel, args, position)
+    made = prefetcher.order.reads
+    result = reads.call_counted(kernel, *args)  # a wrong index gives PyTorch's own error
 
     def count_bytes() -> int:
         if experts and not prefetcher.is_captured:

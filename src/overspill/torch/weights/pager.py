@@ -31,6 +31,7 @@ from overspill.torch.weights.packed_copies import PackedCopies
 from overspill.torch.weights.planner import Planner
 from overspill.torch.weights.prefetcher import Prefetcher
 from overspill.torch.weights.registry import WEIGHTS, weights_of
+from overspill.torch.weights.schema_overrides import schema_overrides
 from overspill.torch.weights.weight import Weight
 from overspill.torch.weights.write_tracking import ANY_TIME, FlagTracker
 
@@ -246,7 +247,7 @@ class WeightPager:
 
     def _override_kernels(self, stack: ExitStack, *, experts: bool) -> None:
         stack.enter_context(interception.interception(self.backend.device.type))
-        interception.between_passes(self.backend.device.type, may_miss_reads=False)
+        schema_overrides(self.backend.device.type).restart()  # another model may have had them
         if experts:
             stack.enter_context(operators.expert_overrides(self.backend.device.type))
 

@@ -29,6 +29,7 @@ _SAVING = frozenset(
         "torch.serialization",
         "transformers.modeling_utils",
         *compat.CUDA_GRAPH_TREES,
+        compat.CHECKS_ALIGNMENT,
     )
 )
 """These only compare addresses, as to find tied weights. A weight keeps its copy-on-write flag."""

@@ -14,6 +14,7 @@ import torch
 from overspill.memory.address_space import AddressSpace, Extent
 from overspill.memory.native import BusyError
 from overspill.memory.pipeline import Pipeline
+from overspill.policy.weights.experts import PROMPT_ROWS
 from overspill.policy.weights.order import OrderPredictor
 from overspill.policy.weights.usage import AccessTracker
 from overspill.torch import compat
@@ -30,8 +31,6 @@ from overspill.torch.weights.zero_copy import ZeroCopyReads
 
 Replan = Callable[[bool], None]
 
-PROMPT_ROWS = 64
-"""A pass of so many rows is a prompt, whose order of reads is learned apart from a token's."""
 _ONE_READ_ROWS = 128  # a zero-copy GEMM of no more rows reads its weight once
 _MOST_SKIPPED = 256  # reads, as of the experts that a pass did not choose
 
@@ -102,6 +101,15 @@ class Prefetcher:
         if buffers.DEFERRED:
             buffers.free_deferred()
         return result
+
+    def exclusively(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `action` with the lock, whether or not reads are being served."""
+        with self.lock:
+            try:
+                self._holder = threading.get_ident()
+                return action(*arguments)
+            finally:
+                self._holder = None
 
     @compat.untraced
     def begin_pass(self, entry: Hashable) -> bool:

@@ -4,6 +4,7 @@ It chooses between prefetching and zero-copy from the other arguments, since no 
 of an operand is read.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,11 +18,13 @@ from overspill.torch import compat
 from overspill.torch.patches import Kernel
 from overspill.torch.storage import span, storage_key, tensors_in
 from overspill.torch.weights import passes, registry, trace_events
+from overspill.torch.weights.operands import Operand, call_with_aliases
 from overspill.torch.weights.prefetcher import Prefetcher
 from overspill.torch.weights.registry import WEIGHTS
 from overspill.torch.weights.weight import Weight
 
 _MOST_ATEN_WEIGHTS = 2  # an operator with more is a fused layer, whose own GEMMs are seen
+_BY_ELEMENT = ("aten::gather", "aten::take")  # any other index chooses a row
 _MOST_SPAN = 2  # times the bytes of a view, such as a slice of columns, that is worth staging
 
 
@@ -34,13 +37,25 @@ class Reader(NamedTuple):
     """It is elementwise or a reduction, whatever its other arguments are."""
     keeps_to_views: bool = False
     """It reads nothing outside a view. A kernel that takes a bare pointer might."""
+    is_custom: bool = False
+    """It may be written in Python, and look at a tensor's class and attributes."""
 
 
-class Operand(NamedTuple):
-    size: int
-    position: int
-    weight: Weight
-    prefetcher: Prefetcher
+class _ThreadState(threading.local):
+    is_counted = False
+    """The thread is inside an operator whose reads are counted, so those that it calls are not."""
+
+
+thread_state = _ThreadState()
+
+
+def call_counted(kernel: Kernel, *args: Any) -> Any:
+    before = thread_state.is_counted
+    try:
+        thread_state.is_counted = True
+        return kernel(*args)
+    finally:
+        thread_state.is_counted = before
 
 
 def weights_among(args: Sequence[Any], positions: Iterable[int]) -> list[Operand]:
@@ -67,33 +82,10 @@ def not_written(found: list[Operand], args: Sequence[Any], read: Sequence[int]) 
 
 def serve(reader: Reader, kernel: Kernel, args: Sequence[Any], found: Sequence[Operand]) -> Any:
     """Return `kernel(*args)`, with the weights that were found prefetched where that pays."""
-    with keeping_flags(args, found):
-        if tracing.is_on():
-            positions = [each.position for each in found]
-            return trace_events.recorded_call(
-                args, positions, partial(_serve, reader, kernel, args, found)
-            )
+    if not tracing.is_on():
         return _serve(reader, kernel, args, found)
-
-
-class keeping_flags:  # noqa: N801 - it is used like a function
-    """Raise the weights' copy-on-write flags again after a kernel that only reads them.
-
-    Many kernels ask for a pointer that they could write through, which lowers the flag.
-    """
-
-    __slots__ = ("_private",)
-
-    def __init__(self, args: Sequence[Any], found: Sequence[Operand]) -> None:
-        self._private = [(args[at], w) for _, at, w, _ in found if compat.is_clean(args[at])]
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        for view, weight in self._private:
-            if not compat.is_clean(view) and compat.storage_address(view) == weight.address:
-                compat.mark_clean(view)
+    positions = [each.position for each in found]
+    return trace_events.recorded_call(args, positions, partial(_serve, reader, kernel, args, found))
 
 
 def note_unserved(reader: Reader, found: Iterable[Operand]) -> None:
@@ -114,10 +106,13 @@ def stages_experts(prefetcher: Prefetcher, count: int, rows: int) -> bool:
     return prefetcher.backend.pins and stages_whole_stack(count, rows)
 
 
-def _serve(reader: Reader, kernel: Kernel, args: Sequence[Any], found: Sequence[Operand]) -> Any:
+def _serve(reader: Reader, original: Kernel, args: Sequence[Any], found: Sequence[Operand]) -> Any:
     _, _, largest, prefetcher = found[0]
-    if not prefetcher.spills or (reader.keeps_to_views and found[_MOST_ATEN_WEIGHTS:]):
-        prefetcher.was_used = True
+    prefetcher.was_used = True
+    if reader.keeps_to_views and found[_MOST_ATEN_WEIGHTS:]:
+        return original(*args)
+    kernel = partial(call_with_aliases, original, args, found, reader.is_custom)
+    if not prefetcher.spills:
         return kernel(*args)
     rows, indices = _other_inputs(reader, args, found)
     if reader.reads_once:
@@ -130,8 +125,9 @@ def _serve(reader: Reader, kernel: Kernel, args: Sequence[Any], found: Sequence[
     for operand in found:
         size, position, weight, its_prefetcher = operand
         view = args[position]
-        if indices is not None and (chosen := _chosen_bytes(operand, view, rows, indices)):
+        if indices is not None and (chosen := _chosen_bytes(reader, operand, view, rows, indices)):
             its_prefetcher.lookup(reader.name, weight, indices.numel(), partial(int, chosen))
+            kernel = partial(call_counted, kernel)
         elif its_prefetcher is prefetcher and (size == weight.nbytes or _is_part(reader, view)):
             staged.append((weight, position, after))
             after += size
@@ -141,7 +137,7 @@ def _serve(reader: Reader, kernel: Kernel, args: Sequence[Any], found: Sequence[
         return kernel(*args)
     weights = [weight for weight, _, _ in staged]
     if weights[1:] and not _fit_together(prefetcher, weights):
-        made, result = prefetcher.order.reads, kernel(*args)
+        made, result = prefetcher.order.reads, original(*args)
         if made == prefetcher.order.reads:  # else its own GEMMs were served one by one
             prefetcher.if_active(prefetcher.note_together, reader.name, weights, rows)
         return result
@@ -188,13 +184,17 @@ def _other_inputs(
     return rows, indices
 
 
-def _chosen_bytes(operand: Operand, view: torch.Tensor, rows: int, indices: torch.Tensor) -> int:
+def _chosen_bytes(
+    reader: Reader, operand: Operand, view: torch.Tensor, rows: int, indices: torch.Tensor
+) -> int:
     """Return the most that the indices choose of the weight, or 0 if it is read whole or nearly.
 
     Beside activations and a matrix, 32-bit integers are a quantized GEMM's groups or workspace.
     """
     if not view.dim() or (view.dim() < 3 and rows and indices.dtype is torch.int32):
         return 0
+    if reader.name.startswith(_BY_ELEMENT):
+        return indices.numel() * view.itemsize if indices.numel() < view.numel() else 0
     count = len(view)
     if view.dim() == 3 and rows:
         chosen = max(rows, indices.numel() * (indices.numel() != count))  # else they are offsets

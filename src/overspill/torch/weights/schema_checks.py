@@ -8,16 +8,16 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from enum import Enum
-from functools import partial
 from typing import Any
 
 import torch
 
 from overspill.torch import compat
 from overspill.torch.patches import Kernel
-from overspill.torch.storage import bytes_at, storage_key, tensors_in
-from overspill.torch.weights import reads
-from overspill.torch.weights.reads import Operand, Reader
+from overspill.torch.storage import bytes_at, tensors_in
+from overspill.torch.weights import passes, reads
+from overspill.torch.weights.operands import Operand
+from overspill.torch.weights.reads import Reader
 
 
 class Verdict(Enum):
@@ -38,19 +38,19 @@ _log = logging.getLogger(__name__)
 def serve_checked(reader: Reader, kernel: Kernel, args: Sequence[Any], found: list[Operand]) -> Any:
     name = reader.name
     if (verdict := verdicts.get(name)) is Verdict.READS:
-        return reads.serve(reader, partial(_like_weights, reader, kernel, args, found), args, found)
+        return reads.serve(reader, kernel, args, found)
     if verdict or found[0].prefetcher.backend.is_capturing():
         reads.note_unserved(reader, () if verdict is Verdict.VIEWS else found)
         return kernel(*args)
-    private = reads.keeping_flags(args, found)
+    private = [each for each in found if compat.is_clean(args[each.position])]
     result, verdict = _trial(reader, kernel, args, found)
     _trials[name] += 1
     if verdict is not Verdict.ALLOCATES or _trials[name] >= _MOST_TRIALS:
         verdicts[name] = verdict
         _log.info("Given a weight, %s %s.", name, verdict.value)
     if verdict in (Verdict.READS, Verdict.ALLOCATES):
-        with private:
-            reads.serve(reader, lambda *_: None, args, found)  # so that the next pass expects it
+        _raise_flags(args, private)
+        reads.serve(reader, lambda *_: None, args, found)  # so that the next pass expects it
     return result
 
 
@@ -78,37 +78,16 @@ def _trial(
     return result, Verdict.ALLOCATES if is_grown else Verdict.READS
 
 
+def _raise_flags(args: Sequence[Any], private: list[Operand]) -> None:
+    """Undo what the trial cost, unless another thread may be taking a pointer just now."""
+    for _, position, weight, _ in private if passes.others_are_idle() else ():
+        view = args[position]
+        if not (compat.is_clean(view) or weight.has_moved()):
+            compat.mark_clean(view)
+
+
 def _checksum(operand: Operand) -> int:
     weight, device = operand.weight, operand.prefetcher.backend.device
     if weight.has_moved():
         return 0
     return int(bytes_at(weight.address, weight.nbytes // 8 * 8, device).view(torch.int64).sum())
-
-
-def _like_weights(
-    reader: Reader, kernel: Kernel, args: Sequence[Any], found: list[Operand], *served: Any
-) -> Any:
-    """Run a kernel on slots that have the class and the attributes of the weights that they hold.
-
-    Should it return a view of one after all, the caller gets that view of the weight.
-    """
-    operands = list(served)
-    staged = [(at, args[at], served[at]) for _, at, _, _ in found if served[at] is not args[at]]
-    for position, view, slot in () if reader.keeps_to_views else staged:
-        if type(view) is not torch.Tensor or vars(view):
-            operands[position] = compat.as_instance_of(type(view), slot)
-            vars(operands[position]).update(vars(view))
-    result = kernel(*operands)
-    for _, view, slot in staged:
-        for output in (result,) if isinstance(result, torch.Tensor) else tensors_in([result]):
-            if compat.has_storage(output) and storage_key(output) == storage_key(slot):
-                shift = (view.storage_offset() - slot.storage_offset()) * view.itemsize
-                offset = output.storage_offset() + shift // output.itemsize
-                alias = torch.empty(0, dtype=output.dtype, device=output.device)
-                alias.set_(view.untyped_storage(), offset, output.shape, output.stride())
-                result = compat.map_tensors(torch.Tensor, partial(_swap, output, alias), result)
-    return result
-
-
-def _swap(old: torch.Tensor, new: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return new if tensor is old else tensor

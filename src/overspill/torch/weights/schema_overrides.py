@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,15 +18,19 @@ from overspill.torch import compat
 from overspill.torch.compat import dispatcher
 from overspill.torch.compat.dispatcher import BACKEND_SELECT, Schema
 from overspill.torch.patches import Kernel, overriding, register_kernel
+from overspill.torch.storage import storage_key, tensors_in
 from overspill.torch.weights import operators, passes, reads, registry
+from overspill.torch.weights.operands import Operand
 from overspill.torch.weights.reads import Reader
 from overspill.torch.weights.schema_checks import Verdict, serve_checked, verdicts
-from overspill.torch.weights.write_tracking import trusting_launches
+from overspill.torch.weights.write_tracking import call_trusted
 
 _COMPOSITES = ("aten::_to_copy", "aten::clone", "aten::mv")
 """These have no kernel, and read through an in-place operator that has no override."""
 _OTHER_NAMESPACES = ("c10d", "symm_mem", "streams", "_dtensor", "inductor", "prims", "static_")
 """A collective reads its input after the call has returned, and the others are compilers' own."""
+_PLAIN_LIBRARIES = ("bitsandbytes::", "torchao::")
+"""Their kernels write only where their arguments point."""
 _TRIAL_PASSES = 2
 _LONGEST_REST = 1024  # passes
 _EXACT_TYPES = {float: torch.float64, complex: torch.complex128}
@@ -54,6 +57,11 @@ class SchemaOverrides:
             _read_new_schemas()
             for name in _schemas.keys() - self._removers.keys() - self._unsuited:
                 self._register(_schemas[name])
+
+    def restart(self) -> None:
+        if passes.others_are_idle():
+            self._rest = 1
+            self.register_all()
 
     def between_passes(self, may_miss_reads: bool) -> None:
         """Remove the idle overrides, or bring them back. That waits longer each time it is in vain.
@@ -124,20 +132,19 @@ class SchemaOverrides:
             kernel: Kernel = partial(original, keys, **kwargs)
             if is_aten and any(_is_number(args[at]) for at in schema.tensors if at < len(args)):
                 kernel = partial(_with_numbers, schema, kernel)
-            found = reads.weights_among(args, schema.read)
+            found = [] if reads.thread_state.is_counted else reads.weights_among(args, schema.read)
             if found and schema.writes:
                 found = reads.not_written(found, (*args, kwargs), schema.read)
-            is_sound = not found or verdicts.get(name) is Verdict.READS
-            is_trusted = is_sound and registry.discover and not is_aten
-            with trusting_launches() if is_trusted else nullcontext():
-                if not found:
-                    if is_aten:
-                        self._idle.add(name)
-                    return kernel(*args)
+            if found:
                 reader = reader or _reader(schema)
                 if is_aten and name not in self._used:
                     self._note_weight(name)
-                return serve_checked(reader, kernel, args, found)
+                kernel = partial(_checked, reader, kernel, found)
+            elif is_aten:
+                self._idle.add(name)
+            if registry.discover and not is_aten and _is_trusted(schema, found, args, kwargs):
+                return call_trusted(kernel, *args)
+            return kernel(*args)
 
         return override
 
@@ -167,7 +174,28 @@ def _only_reads(schema: Schema) -> bool:
 def _reader(schema: Schema) -> Reader:
     is_aten = schema.name.startswith("aten::")
     is_pointwise = is_aten and "pointwise" in dispatcher.tags(schema.name)
-    return Reader(schema.name, schema.read, reads_once=is_pointwise, keeps_to_views=is_aten)
+    return Reader(
+        schema.name,
+        schema.read,
+        reads_once=is_pointwise,
+        keeps_to_views=is_aten,
+        is_custom=not is_aten,
+    )
+
+
+def _checked(reader: Reader, kernel: Kernel, found: list[Operand], *args: Any) -> Any:
+    return serve_checked(reader, kernel, args, found)
+
+
+def _is_trusted(schema: Schema, found: list[Operand], args: Any, kwargs: Any) -> bool:
+    """Under `overspill run`, return whether a custom operator's kernels may count as PyTorch's."""
+    if schema.writes:
+        others = tensors_in((kwargs, *(a for at, a in enumerate(args) if at not in schema.read)))
+        if any(compat.has_storage(t) and storage_key(t) in registry.WEIGHTS for t in others):
+            return False
+    if found:
+        return verdicts.get(schema.name) is Verdict.READS
+    return schema.name.startswith(_PLAIN_LIBRARIES)
 
 
 def _is_number(value: object) -> bool:

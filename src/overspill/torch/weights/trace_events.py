@@ -16,7 +16,7 @@ from overspill.memory.native import Event
 from overspill.memory.tracing import RecordType, UseFlags
 from overspill.torch import compat
 from overspill.torch.patches import Kernel
-from overspill.torch.storage import byte_offset, span, storage_key
+from overspill.torch.storage import byte_offset, span, storage_key, tensors_in
 from overspill.torch.weights.registry import WEIGHTS, offloaded
 from overspill.torch.weights.weight import Weight
 
@@ -45,14 +45,15 @@ def recorded(name: str, override: Kernel, positions: Sequence[int]) -> Kernel:
 
 def recorded_call(args: Sequence[Any], positions: Sequence[int], call: Callable[[], Any]) -> Any:
     """Make a call that reads the weights at those positions of `args`."""
-    return _record(call, args, _weights_among([args[at] for at in positions]), _gemm)
+    return _record(call, args, _weights_among([args[at] for at in positions]), _unstaged)
 
 
 def _record(call: Callable[[], Any], args: Sequence[Any], views: _Views, reads: Reads) -> Any:
     if not (views and tracing.is_on()) or (views[0][1].is_cuda and compat.is_capturing()):
         return call()
     first = views[0][0]
-    before, start = _recorded[first.address], time.monotonic_ns()
+    prefetcher = WEIGHTS[storage_key(views[0][1])][1]
+    before, made, start = _recorded[first.address], prefetcher.order.reads, time.monotonic_ns()
     tracing.enter_use(first.name)
     try:
         result = call()
@@ -61,6 +62,7 @@ def _record(call: Callable[[], Any], args: Sequence[Any], views: _Views, reads: 
     duration = time.monotonic_ns() - start
     if _recorded[first.address] == before:
         _recorded[first.address] += 1
+        reads = reads if made == prefetcher.order.reads else _gemm  # experts may be staged whole
         parts = [part for weight, view in views for part in reads(weight, view, args)]
         for index, part in enumerate(parts):
             share = duration // len(parts)
@@ -84,6 +86,14 @@ def _gemm(weight: Weight, tensor: torch.Tensor, args: Sequence[Any]) -> Iterator
     step = prefetcher.step_for(Extent(buffer, offset + byte_offset(tensor), span(tensor)))
     how = UseFlags.STAGED if step.is_staged and prefetcher.spills else UseFlags.READ
     yield step.source.extent.address, step.source.extent.size, how
+
+
+def _unstaged(weight: Weight, tensor: torch.Tensor, args: Sequence[Any]) -> Iterator[_Read]:
+    """The prefetcher saw no whole read, so any indices are taken to choose rows."""
+    indices = [t for t in tensors_in(args) if t.dtype is torch.int64 and t.dim() == 1]
+    if indices and tensor.dim() > 1:
+        return _rows(weight, tensor, indices[0].tolist())
+    return iter([(weight.address + byte_offset(tensor), span(tensor), UseFlags.READ)])
 
 
 def _look_up(weight: Weight, table: torch.Tensor, args: Sequence[Any]) -> Iterator[_Read]:

@@ -6,7 +6,7 @@ compiled code says so.
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from overspill.torch import compat
 from overspill.torch.compat import triton
 from overspill.torch.patches import replace
 from overspill.torch.weights import reads, registry
+from overspill.torch.weights.operands import call_with_aliases
 from overspill.torch.weights.reads import Reader
-from overspill.torch.weights.write_tracking import trusting_launches
+from overspill.torch.weights.write_tracking import call_trusted
 
 Run = Callable[..., Any]
 
-_READER = "_overspill_reader"
+_readers: weakref.WeakKeyDictionary[Any, Reader] = weakref.WeakKeyDictionary()
 _read_only: weakref.WeakKeyDictionary[Any, set[str] | None] = weakref.WeakKeyDictionary()
 
 
@@ -48,10 +49,10 @@ class TritonLaunches:
 def _inductor(original: Run) -> Run:
     @compat.untraced
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (reader := vars(self).get(_READER)) is None:
+        if (reader := _readers.get(self)) is None:
             name, positions = triton.inductor_inputs(self)
             reader = Reader(name, positions, reads_once=not name.startswith("triton_tem"))
-            vars(self)[_READER] = reader
+            _readers[self] = reader
         if found := reads.weights_among(args, reader.positions):
             found = reads.not_written(found, args, reader.positions)
         if not found:
@@ -66,24 +67,30 @@ def _direct(original: Run) -> Run:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
         found = reads.weights_among(values, range(len(values)))
-        if kwargs.get("warmup") or not (found or registry.discover):
+        if not (found or registry.discover):
             return original(self, *args, **kwargs)
         names = (*self.arg_names[: len(args)], *kwargs)
 
-        def launch(*served: Any) -> Any:
+        def launch(*served: Any, **changes: Any) -> Any:
             keywords = dict(zip(kwargs, served[len(args) :], strict=True))
-            return original(self, *served[: len(args)], **keywords)
+            return original(self, *served[: len(args)], **keywords | changes)
 
-        compiled = original(self, *args, **{**kwargs, "warmup": True})
+        # This compiles without launching. It asks for the addresses, to see their alignment.
+        compiled = call_with_aliases(partial(launch, warmup=True), values, found, False, *values)
+        if kwargs.get("warmup"):
+            return compiled
         if compiled is not None and compiled not in _read_only:
             _read_only[compiled] = triton.read_only_arguments(compiled)
         read_only = None if compiled is None else _read_only[compiled]
         positions = [at for at, name in enumerate(names) if name in (read_only or ())]
-        reader = Reader(self.fn.__name__, positions)
-        read = reads.not_written(found, values, positions)
+        reader, read = (
+            Reader(self.fn.__name__, positions),
+            reads.not_written(found, values, positions),
+        )
         reads.note_unserved(reader, [each for each in found if each not in read])
-        is_trusted = registry.discover and read_only is not None
-        with trusting_launches() if is_trusted else nullcontext():
-            return reads.serve(reader, launch, values, read) if read else launch(*values)
+        serve = (
+            partial(reads.serve, reader, launch, values, read) if read else partial(launch, *values)
+        )
+        return call_trusted(serve) if registry.discover and read_only is not None else serve()
 
     return run

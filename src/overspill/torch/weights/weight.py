@@ -34,6 +34,8 @@ class Weight:
     """An operator last wrote to it at this time, by the clock of `FlagTracker`."""
     read_as: torch.dtype = torch.uint8
     """A GEMM last read all of it with this dtype, if any has."""
+    aliases: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)
+    """These are tensors over its memory with other storages, for kernels that only read it."""
     serial: int = field(default_factory=itertools.count().__next__)
     address: int = field(init=False)
     nbytes: int = field(init=False)

@@ -71,7 +71,9 @@ def _weight_in(tensor: torch.Tensor) -> Weight | None:
         storage = tensor.untyped_storage()
     except (NotImplementedError, RuntimeError):  # a sparse tensor has no storage
         return None
-    return offloaded(storage) if id(storage) in WEIGHTS else None
+    if entry := WEIGHTS.get(id(storage)):
+        entry[1].was_used = True
+    return entry and offloaded(storage)
 
 
 def _with_number(name: str, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -4,9 +4,9 @@ A write gets its time once it has been queued on a stream. So a copy is current 
 all the work that was queued at some `now`, and the weight's `last_write` is no later than that.
 """
 
-import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -85,11 +85,11 @@ class LaunchTracker:
 WriteTracker = FlagTracker | LaunchTracker
 
 
-@contextlib.contextmanager
-def trusting_launches() -> Iterator[None]:
-    """Under `overspill run`, say that these kernels write only where their arguments point."""
-    before = interposer().ovs_run_trust_launches(True)
+def call_trusted(kernel: Callable[..., Any], *args: Any) -> Any:
+    """Under `overspill run`, launch kernels that write only where their arguments point."""
+    trust, was_trusted = interposer().ovs_run_trust_launches, False
     try:
-        yield
+        was_trusted = trust(True)
+        return kernel(*args)
     finally:
-        interposer().ovs_run_trust_launches(before)
+        trust(was_trusted)
