@@ -225,9 +225,13 @@ def test_a_sparse_read_stays_zero_copy(packing_device, name):
     assert [*overspill.stats(paged).zero_copy_operators] == [name]
 
 
-def test_lora_on_a_4_bit_base_prefetches_in_the_backward_pass_too(packing_device):
-    bnb = pytest.importorskip("bitsandbytes")
+@pytest.fixture
+def bnb():
+    """Its import may log an exception, whose traceback would keep a test's models alive."""
+    return pytest.importorskip("bitsandbytes")
 
+
+def test_lora_on_a_4_bit_base_prefetches_in_the_backward_pass_too(bnb, packing_device):
     class Adapted(nn.Module):
         def __init__(self):
             super().__init__()
