@@ -111,7 +111,7 @@ def test_packing_spares_the_link(run_on_gpu):
 def test_every_kind_of_kernel_is_prefetched_in_a_graph_too(run_on_gpu, kind):
     pytest.importorskip("bitsandbytes")
     command = [sys.executable, PROGRAMS / "with_every_path.py", kind]
-    outcome = run_on_gpu(command, "--budget", "320MiB")
+    outcome = run_on_gpu(command, "--budget", "256MiB")
     assert outcome.stdout == natively(run_on_gpu, command)
     assert outcome.gpu["staged_bytes"] > 500 << 20
     assert outcome.remarks.get("unknown_write", {"count": 0})["count"] < 20

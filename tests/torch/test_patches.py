@@ -3,13 +3,16 @@
 import gc
 import subprocess
 import sys
+from contextlib import ExitStack
 from multiprocessing.reduction import ForkingPickler
 
+import pytest
 import torch
 from torch.optim import optimizer as optimizer_module
 from transformers import cache_utils
 
 import overspill
+from overspill.torch.patches import override_kernels
 from tests.support.training_loops import llama, next_token_loss, stack, train
 from tests.support.zoo import MIB, assert_same
 
@@ -88,3 +91,14 @@ def test_the_last_model_may_die_inside_another_optimizers_step():
     with register(lambda *_: models.clear()), register(lambda *_: None):
         train(plain, steps=1)
     assert not models
+
+
+@pytest.mark.parametrize("first_to_go", [0, 1])
+def test_overrides_of_one_kernel_may_be_undone_in_any_order(first_to_go):
+    before, stacks = torch._C._dispatch_dump("aten::frac"), [ExitStack(), ExitStack()]
+    for stack_ in stacks:
+        override_kernels(["frac"], lambda _, frac: lambda *args: frac(*args), "CPU", stack_)
+    for index in (first_to_go, 1 - first_to_go):
+        stacks[index].close()
+        assert torch.tensor(2.5).frac() == 0.5
+    assert torch._C._dispatch_dump("aten::frac") == before

@@ -20,6 +20,7 @@ Kernel = Callable[..., Any]
 
 # The garbage collector can remove an override while it runs. These references keep it alive.
 _kept_alive: dict[tuple[str, str], object] = {}
+_covered: dict[str, list[dispatcher.Registration]] = {}
 
 
 class Patch:
@@ -112,9 +113,18 @@ def override_kernels(
 
 def register_kernel(name: str, dispatch_key: str, kernel: Kernel) -> Callable[[], None]:
     """Register a kernel within `overriding`, and return what removes it."""
-    remove = dispatcher.register(name, dispatch_key, compat.untraced(kernel))
-    _kept_alive[name, dispatch_key] = dispatcher.current_kernel(name, dispatch_key)
-    return remove
+    registration = dispatcher.Registration(name, dispatch_key, compat.untraced(kernel))
+    _kept_alive[name, dispatch_key] = registration.handle
+    return functools.partial(_remove_kernel, name, registration)
+
+
+def _remove_kernel(name: str, registration: dispatcher.Registration) -> None:
+    """Remove a kernel, or leave that until no later one can call it. That call would fail."""
+    waiting = _covered.setdefault(name, [])
+    waiting.append(registration)
+    while on_top := [each for each in waiting if not each.is_covered()]:
+        waiting.remove(on_top[0])
+        on_top[0].remove()
 
 
 @contextmanager

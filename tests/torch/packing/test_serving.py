@@ -1,13 +1,15 @@
 """Models whose weights are served from packed copies give the same bits."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
 
 import overspill
 from overspill.torch.packing import codec
-from tests.support.packed_models import LAYERS, packed_pair, staged_in_a_call, warmed_up
+from tests.support.packed_models import LAYERS, built, packed_pair, staged_in_a_call, warmed_up
 from tests.support.zoo import assert_same, assert_same_calls, nothing_is_offloaded
 
 
@@ -153,3 +155,31 @@ def test_a_graph_that_writes_weights(captured):
         assert_same_calls(plain, paged, inputs, calls=2)
         scale(plain, by=1)
         graph.replay()
+
+
+class Generating(nn.Module):
+    """It says what a transformers model does, and has a layer that no pass reads."""
+
+    can_generate = classmethod(lambda _: True)
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers, self.unused = layers, copy.deepcopy(layers[0])
+
+    def forward(self, input):
+        return self.layers(input)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_model_that_generates_is_packed_before_its_first_pass(packing_device, is_training):
+    width = 4096 if packing_device == "cuda" else 2048
+    plain = Generating(built(packing_device, torch.bfloat16, LAYERS, width)).train(is_training)
+    paged = overspill.offload(copy.deepcopy(plain), 35 * width**2, device=packing_device)
+    loaded = overspill.stats(paged)
+    assert bool(loaded.packed_bytes) != is_training
+    with torch.no_grad():
+        x = torch.randn(2, width, dtype=torch.bfloat16, device=packing_device)
+        assert_same(paged(x), plain(x))
+    assert overspill.stats(paged).demoted_bytes == loaded.demoted_bytes
+    assert_same_calls(plain, paged, {"input": x}, calls=5)
+    assert overspill.stats(paged).packed_bytes >= max(1, loaded.packed_bytes * 0.7)

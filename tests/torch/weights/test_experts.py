@@ -107,9 +107,11 @@ class Block(nn.Module):
 
     def forward(self, x, among):
         self.router(x)
-        groups = x.chunk(len(among))
+        extra = max(0, len(x) - 8 * len(among)) // 5  # the first three experts get few rows
+        rows = [min(len(x), 8) + extra * (expert > 2) for expert in among]
+        groups = x.split(rows)
         if self.way == "grouped":
-            sizes = [len(x) // len(among) * (expert in among) for expert in range(8)]
+            sizes = [rows[among.index(expert)] if expert in among else 0 for expert in range(8)]
             ends = torch.tensor(sizes, device=x.device).cumsum(0).int()
             for stack in (self.up, self.down):
                 x = nn.functional.grouped_mm(x, stack.transpose(1, 2), offs=ends)
@@ -133,8 +135,10 @@ class Blocks(nn.ModuleList):
 
 @pytest.mark.parametrize("way", ["grouped", "sliced", "modules"])
 def test_a_prompt_fetches_each_expert_at_most_once_and_a_token_only_its_own(packing_device, way):
+    tokens = 56 + 5 * (2000 if packing_device == "cuda" else 50)  # a ring must pay on that link
+
     def build():
-        return Blocks(Block(way) for _ in range(5)), {"x": torch.randn(280, WIDTH).bfloat16()}
+        return Blocks(Block(way) for _ in range(5)), {"x": torch.randn(tokens, WIDTH).bfloat16()}
 
     plain, paged, inputs = pair(build, packing_device, 64 * MIB, pack=False)
 
@@ -145,7 +149,7 @@ def test_a_prompt_fetches_each_expert_at_most_once_and_a_token_only_its_own(pack
         staged = after.staged_bytes - before.staged_bytes
         return staged, after.zero_copy_bytes - before.zero_copy_bytes, after.slow_bytes
 
-    for turn, skipped in enumerate([3, 3, 3, 5, 0]):
+    for turn, skipped in enumerate([1, 1, 1, 2, 0]):
         staged, zero_copy, spilled = crossing(inputs["x"], [n for n in range(8) if n != skipped])
         if turn > 1:
             assert staged + zero_copy <= spilled

@@ -124,7 +124,7 @@ def pass_seconds(
         read, raw = use.size * use.heat, (use.raw_size or use.size) * use.heat
         compute = max(raw / machine.fast_bytes_per_second, compute_seconds * use.work / total_work)
         if use.raw_size:
-            compute += machine.unpack_seconds(raw, read / use.operand)
+            compute += machine.unpack_seconds(raw, read / (use.operand or use.size))
         crossing = read * (1 - plan.fast_bytes[block] / use.size) / machine.link_bytes_per_second
         if not crossing:
             pipeline.compute += compute

@@ -57,8 +57,9 @@ class AccessTracker:
     def lookup(self, block: int, nbytes: int) -> None:
         self._seen.setdefault(block, _AccessCounts()).read += nbytes
 
-    def has_seen_reads(self) -> bool:
-        return bool(self._seen)
+    def has_run(self) -> bool:
+        """Return whether a read was seen, or a whole pass showed that none can be."""
+        return bool(self._seen) or self._pass_number > 1
 
     def pass_begins(self, entry: Hashable) -> bool:
         """Count a pass, and return whether a replan is due.

@@ -1,5 +1,6 @@
 """These are the private calls that read operators' schemas, and register kernels for them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ _Key = _private.DispatchKey
 BACKEND_SELECT = "BackendSelect"
 """Every call passes this key, just before it reaches the kernel of its device."""
 
+_serials = itertools.count(1)
 _TENSORS = ("Tensor", "Optional[Tensor]")
 _GENERIC_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _OPAQUE_TYPES = ("Any", "PyObject", "Storage", "Stream", "__torch__")
@@ -120,15 +122,29 @@ def past_backend_select(name: str) -> Callable[..., Any]:
     return lambda keys, /, *args, **kwargs: redispatch(keys & below, *args, **kwargs)
 
 
-def register(name: str, key: str, kernel: Callable[..., Any]) -> Callable[[], None]:
-    """Register a kernel that takes the keys first, and return what removes it.
+class Registration:
+    """This registers a kernel that takes the keys first.
 
     `torch.library` would refuse the operator's owner a later kernel for the same key.
     """
-    namespace, _, rest = name.partition("::")
-    library = _private._dispatch_library("IMPL", namespace, "", __file__, 0)
-    library.impl(rest, getattr(_Key, key), kernel, True)
-    return library.reset  # type: ignore[no-any-return]
+
+    def __init__(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
+        namespace, _, rest = name.partition("::")
+        self._name, self._key, line = name, key, next(_serials)
+        self._library = _private._dispatch_library("IMPL", namespace, "", __file__, line)
+        self._library.impl(rest, getattr(_Key, key), kernel, True)
+        self.handle = current_kernel(name, key)
+        self._description = repr(self.handle)  # this holds the file and the line
+
+    def is_covered(self) -> bool:
+        """Return whether a later kernel has taken its place, and so may be calling it."""
+        try:
+            return repr(current_kernel(self._name, self._key)) != self._description
+        except RuntimeError:  # the operator has gone
+            return False
+
+    def remove(self) -> None:
+        self._library.reset()
 
 
 def _handle(name: str) -> Any:

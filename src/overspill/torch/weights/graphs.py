@@ -122,7 +122,8 @@ class Capture:
         try:
             self._staged_bytes = prefetcher.end_capture()
         finally:
-            if not prefetcher.was_used:
+            if not prefetcher.was_served:
+                self._follows_plan = False
                 self._planner.graphs.discard(self)
                 self._planner.is_due = True
         last_writes = map(copies.writes.last_write, copies.captured)

@@ -131,8 +131,7 @@ class WeightPager:
             return
         self._lost_ring = False
         with self.prefetcher.lock:
-            planner.planned_for, has_run = {}, self.prefetcher.usage.has_seen_reads()
-            profile = planner.profile() if has_run else planner.live_guess()
+            planner.planned_for, profile = {}, planner.profile()
             try:
                 if planner.is_frozen():
                     planner.refit(nbytes)

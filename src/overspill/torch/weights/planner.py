@@ -61,8 +61,9 @@ class Planner:
         return {block: use for block, use in self.guess.items() if block in self._blocks}
 
     def profile(self) -> Profile:
-        """Return each block's use, as the passes have shown it."""
-        return self._prefetcher.usage.profile(self.live_guess())
+        """Return each block's use, as the passes have shown it, or else as it was guessed."""
+        usage, guess = self._prefetcher.usage, self.live_guess()
+        return usage.profile(guess) if usage.has_run() else guess
 
     def current_plan(self) -> WeightPlan:
         resident = dict.fromkeys(self.guess, 0)

@@ -56,6 +56,8 @@ class Prefetcher:
         """While this is true, every read is zero-copy."""
         self.was_used = False
         """Any use of the weights that is seen sets this."""
+        self.was_served = False
+        """The start of any pass sets this."""
         self.on_pass: Callable[[bool], None] = lambda _: None
         """It is called before each forward pass, with whether some reads may be going unseen."""
         self.lock = threading.Lock()
@@ -136,7 +138,7 @@ class Prefetcher:
         if self.spills:
             self._between_passes(True)
         self.pipeline.begin_capture()
-        self.is_captured, self.was_used = True, False
+        self.is_captured, self.was_used, self.was_served = True, False, False
         fence = self.copies.scratch.fence
         self._before_capture = fence.stream, self._waited_at
         fence.stream, self._waited_at = None, self._writes.now()
@@ -387,6 +389,7 @@ class Prefetcher:
             may_miss_reads, self._may_miss_reads = self._may_miss_reads, False
             self.on_pass(may_miss_reads)
         self.zero_copy.passes += 1
+        self.was_served = True
         self._pass = current
 
     def _finish(self) -> None:

@@ -66,7 +66,7 @@ def _trial(
         users = [compat.tensors_on(view.untyped_storage()) for view in views]
         return [sums, users, [compat.all_references(view) for view in views]]
 
-    before, memory, result = state(), requested(), kernel(*args)
+    before, memory, result = state(), requested(), reads.call_counted(kernel, *args)
     outputs = [each for each in tensors_in([result]) if compat.has_storage(each)]
     ranges = [range(weight.address, weight.address + weight.nbytes) for _, _, weight, _ in found]
     if any(compat.storage_address(each) in held for each in outputs for held in ranges):
@@ -80,7 +80,8 @@ def _trial(
 
 def _raise_flags(args: Sequence[Any], private: list[Operand]) -> None:
     """Undo what the trial cost, unless another thread may be taking a pointer just now."""
-    for _, position, weight, _ in private if passes.others_are_idle() else ():
+    is_alone = compat.backward_pass() >= 0 or passes.others_are_idle()  # the caller waits for that
+    for _, position, weight, _ in private if is_alone else ():
         view = args[position]
         if not (compat.is_clean(view) or weight.has_moved()):
             compat.mark_clean(view)

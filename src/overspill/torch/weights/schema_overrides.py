@@ -166,6 +166,8 @@ def _only_reads(schema: Schema) -> bool:
         return not any(word in name.partition("::")[0] for word in _OTHER_NAMESPACES)
     if name in operators.OVERRIDDEN or ("conv" in name and "convert" not in name):
         return False  # every kind of convolution is reached through one that is overridden there
+    if "attention" in name:  # it reads a cache, and `kv_cache` overrides it for that
+        return False
     if schema.is_in_place or schema.has_lists or schema.is_factory or schema.takes_numbers:
         return name in _COMPOSITES
     return True
