@@ -15,9 +15,18 @@ from torch import nn
 from torch.nn import functional
 
 import overspill
+from overspill.torch.weights.registry import weights_of
 from overspill.torch.weights.schema_overrides import schema_overrides
-from tests.support.layer_stacks import LAYERS, WIDTH, assert_prefetched, models, settled_pass
-from tests.support.zoo import MIB, assert_same, assert_same_calls
+from tests.support.layer_stacks import (
+    LAYERS,
+    WIDTH,
+    Layer,
+    assert_prefetched,
+    matrix,
+    models,
+    settled_pass,
+)
+from tests.support.zoo import MIB, assert_same, assert_same_calls, pair
 
 _names = itertools.count()
 
@@ -263,3 +272,29 @@ def test_pytorchs_samples_give_the_same_results_and_gradients(device):
     command = [sys.executable, program, device, "1", "float32"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_repeated_call_follows_each_change_of_its_arguments(packing_device, define):
+    op = define(
+        lambda x, w, scales: by_pointer(x, w) * (1 if scales is None else scales[:WIDTH]),
+        "(Tensor x, Tensor w, Tensor? scales) -> Tensor",
+    )
+    ways = [
+        lambda x, w, scales: op(x, w, scales),
+        lambda x, w, scales: op(x, w.t(), scales),
+        lambda x, w, scales: op(x, w, scales[7:]),
+        lambda x, w, scales: op(x, w, None),
+        lambda x, w, scales: op(w[: len(x)], w, -scales),
+    ]
+
+    def build():
+        weights = ({"w": matrix(), "scales": torch.randn(64 * WIDTH)} for _ in range(LAYERS))
+        layers = (Layer(lambda *args: ways[0](*args), **each) for each in weights)
+        return nn.Sequential(*layers), {"input": torch.randn(2, WIDTH)}
+
+    plain, paged, inputs = pair(build, packing_device, 32 * MIB, pack=False)
+    assert_prefetched(plain, paged, inputs)
+    assert all(weight.spilled_bytes == 0 for weight in weights_of(paged) if "scales" in weight.name)
+    while ways:
+        assert_same_calls(plain, paged, inputs, calls=2)
+        ways.pop(0)

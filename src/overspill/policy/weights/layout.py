@@ -5,7 +5,7 @@ where the program put them, and a block is a group of its pages.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Generic, TypeVar
@@ -46,12 +46,17 @@ def priority_for(size: int) -> BlockPriority:
     return BlockPriority.SMALL if size < SMALL_WEIGHT else BlockPriority.ORDINARY
 
 
-def lay_out(sizes: Sequence[int], kept: Sequence[bool]) -> list[WeightBlock]:
-    """Lay weights out in order, neighbours sharing a block until it nearly fills its pages."""
+def lay_out(
+    sizes: Sequence[int], kept: Sequence[bool], scales: Container[int] = ()
+) -> list[WeightBlock]:
+    """Lay weights out in order, neighbours sharing a block until it nearly fills its pages.
+
+    The weights whose indices are in `scales` count as small, so that an operator stages one less.
+    """
     blocks: list[WeightBlock] = []
     open_blocks: dict[BlockPriority, WeightBlock] = {}
     for index, (size, keep) in enumerate(zip(sizes, kept, strict=True)):
-        priority = BlockPriority.KEPT if keep else priority_for(size)
+        priority = BlockPriority.KEPT if keep else priority_for(size * (index not in scales))
         # A large weight stands alone, so that a neighbour's use does not decide its place.
         alone = size * _TOLERATED_WASTE >= GRANULE / 2
         block = None if alone else open_blocks.pop(priority, None)

@@ -65,7 +65,8 @@ class Loader:
         self._backend = backend = limits.backend
 
         sizes = [storage.nbytes + storage.misalignment_on(backend.device) for storage in storages]
-        self._blocks = layout.lay_out(sizes, settings.kept(storages))
+        scales = {index for index, storage in enumerate(storages) if storage.is_scales}
+        self._blocks = layout.lay_out(sizes, settings.kept(storages), scales)
         self._ranges: dict[str, _BlockRange] = {}
         for number, block in enumerate(self._blocks):
             for index, offset in block.offsets.items():

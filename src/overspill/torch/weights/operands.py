@@ -31,12 +31,23 @@ def alias_of(weight: Weight, view: torch.Tensor) -> torch.Tensor:
     """Return the view on another storage at the same address, if it has a flag to lose."""
     if not compat.is_clean(view) or view.is_conj() or view.is_neg():
         return view
-    if (whole := weight.aliases.get(view.dtype)) is None:
+    key = dtype, shape, strides, offset = (
+        view.dtype,
+        view.shape,
+        view.stride(),
+        view.storage_offset(),
+    )
+    if (alias := weight.aliases.get(key)) is None:
         with torch.inference_mode(False):
-            size = weight.nbytes - weight.nbytes % view.itemsize
-            whole = bytes_at(weight.address, size, view.device).view(view.dtype)
-        weight.aliases[view.dtype] = whole
-    return whole.as_strided(view.shape, view.stride(), view.storage_offset())
+            if (whole := weight.aliases.get(dtype)) is None:
+                size = weight.nbytes - weight.nbytes % view.itemsize
+                whole = weight.aliases[dtype] = bytes_at(weight.address, size, view.device).view(
+                    dtype
+                )
+            alias = whole.as_strided(shape, strides, offset)
+        if view.nbytes == weight.nbytes:  # there may be any number of slices
+            weight.aliases[key] = alias
+    return alias
 
 
 def call_with_aliases(

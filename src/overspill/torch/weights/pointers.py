@@ -34,6 +34,7 @@ _SAVING = frozenset(
 )
 """These only compare addresses, as to find tied weights. A weight keeps its copy-on-write flag."""
 _KEPT = "_overspill_address_is_kept"
+_forgetful_files: set[str] = set()
 
 captures = 0
 """This counts the captures of CUDA graphs. Each may hold any address that was in use then."""
@@ -75,6 +76,8 @@ def _noted(
     @compat.untraced
     def data_ptr(self: Any) -> int:
         caller = sys._getframe().f_back
+        if caller and caller.f_code.co_filename in _forgetful_files:  # each quantized GEMM asks
+            return original(self)
         if caller and caller.f_globals.get("__name__") in _SAVING:
             if (storage := storage_of(self)) is not None and (weight := offloaded(storage)):
                 if not isinstance(self, torch.Tensor):
@@ -120,4 +123,7 @@ def _may_keep(caller: FrameType | None) -> bool:
         return True
     if caller.f_code.co_name == "dynamic_func":  # Triton makes it with `exec`, in no module
         return False
-    return str(caller.f_globals.get("__name__")).partition(".")[0] not in _FORGETFUL
+    package = str(caller.f_globals.get("__name__")).partition(".")[0]
+    if package == "bitsandbytes":
+        _forgetful_files.add(caller.f_code.co_filename)
+    return package not in _FORGETFUL

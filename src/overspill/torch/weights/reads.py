@@ -23,7 +23,7 @@ from overspill.torch.weights.prefetcher import Prefetcher
 from overspill.torch.weights.registry import WEIGHTS
 from overspill.torch.weights.weight import Weight
 
-_MOST_ATEN_WEIGHTS = 2  # an operator with more is a fused layer, whose own GEMMs are seen
+MOST_ATEN_WEIGHTS = 2  # an operator with more is a fused layer, whose own GEMMs are seen
 _BY_ELEMENT = ("aten::gather", "aten::take")  # any other index chooses a row
 _MOST_SPAN = 2  # times the bytes of a view, such as a slice of columns, that is worth staging
 
@@ -109,7 +109,7 @@ def stages_experts(prefetcher: Prefetcher, count: int, rows: int) -> bool:
 def _serve(reader: Reader, original: Kernel, args: Sequence[Any], found: Sequence[Operand]) -> Any:
     _, _, largest, prefetcher = found[0]
     prefetcher.was_used = True
-    if reader.keeps_to_views and found[_MOST_ATEN_WEIGHTS:]:
+    if reader.keeps_to_views and found[MOST_ATEN_WEIGHTS:]:
         return original(*args)
     kernel = partial(call_with_aliases, original, args, found, reader.is_custom)
     if not prefetcher.spills:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from overspill.memory import tracing
 from overspill.torch import compat
 from overspill.torch.compat import dispatcher
 from overspill.torch.compat.dispatcher import BACKEND_SELECT, Schema
@@ -22,6 +23,7 @@ from overspill.torch.storage import storage_key, tensors_in
 from overspill.torch.weights import operators, passes, reads, registry
 from overspill.torch.weights.operands import Operand
 from overspill.torch.weights.reads import Reader
+from overspill.torch.weights.repeated_calls import RepeatedCalls
 from overspill.torch.weights.schema_checks import Verdict, serve_checked, verdicts
 from overspill.torch.weights.write_tracking import call_trusted
 
@@ -126,19 +128,25 @@ class SchemaOverrides:
     def _override(self, schema: Schema, original: Kernel) -> Kernel:
         name, is_aten = schema.name, schema.name.startswith("aten::")
         reader: Reader | None = None
+        repeated = RepeatedCalls(name, is_custom=not is_aten)
 
         def override(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal reader
             kernel: Kernel = partial(original, keys, **kwargs)
             if is_aten and any(_is_number(args[at]) for at in schema.tensors if at < len(args)):
                 kernel = partial(_with_numbers, schema, kernel)
-            found = [] if reads.thread_state.is_counted else reads.weights_among(args, schema.read)
+            is_counted = reads.thread_state.is_counted
+            if not (is_counted or tracing.is_on()) and (served := repeated.serve(kernel, args)):
+                return served[0]
+            found = [] if is_counted else reads.weights_among(args, schema.read)
             if found and schema.writes:
                 found = reads.not_written(found, (*args, kwargs), schema.read)
             if found:
                 reader = reader or _reader(schema)
                 if is_aten and name not in self._used:
                     self._note_weight(name)
+                if _may_repeat(schema, reader, found):
+                    repeated.remember(args, found, schema.read)
                 kernel = partial(_checked, reader, kernel, found)
             elif is_aten:
                 self._idle.add(name)
@@ -187,6 +195,13 @@ def _reader(schema: Schema) -> Reader:
 
 def _checked(reader: Reader, kernel: Kernel, found: list[Operand], *args: Any) -> Any:
     return serve_checked(reader, kernel, args, found)
+
+
+def _may_repeat(schema: Schema, reader: Reader, found: list[Operand]) -> bool:
+    """Return whether the call needs none of the checks that the fast path leaves out."""
+    is_plain = not (schema.writes or reader.reads_once or registry.discover)
+    is_fused_layer = reader.keeps_to_views and found[reads.MOST_ATEN_WEIGHTS :]
+    return is_plain and not is_fused_layer and verdicts.get(schema.name) is Verdict.READS
 
 
 def _is_trusted(schema: Schema, found: list[Operand], args: Any, kwargs: Any) -> bool:

@@ -16,6 +16,7 @@ from overspill.torch.compat.loading import rewrap, wrapped_tensors
 from overspill.torch.storage import bytes_of, fills_storage, is_strided, storage_key, view_on
 
 _CPU_ALIGNMENT = 64
+_MOST_SCALES = 16 * MIB
 _LEAST_EXPERT = MIB // 2  # smaller ones share a page with too many others
 
 
@@ -53,6 +54,11 @@ class WeightStorage:
         tensor = self.tensors[0]
         is_stack = tensor.dim() == 3 and tensor.is_contiguous() and tensor.nbytes == self.nbytes
         return len(tensor) if is_stack and tensor.nbytes >= len(tensor) * _LEAST_EXPERT else 0
+
+    @property
+    def is_scales(self) -> bool:
+        """Return whether it looks like the scales of a quantized matrix."""
+        return self.tensors[0].dim() == 1 and self.nbytes <= _MOST_SCALES
 
     def add(self, name: str, module: nn.Module, tensor: torch.Tensor) -> None:
         self.names.append(name)

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -34,8 +34,10 @@ class Weight:
     """An operator last wrote to it at this time, by the clock of `FlagTracker`."""
     read_as: torch.dtype = torch.uint8
     """A GEMM last read all of it with this dtype, if any has."""
-    aliases: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)
+    aliases: dict[object, torch.Tensor] = field(default_factory=dict)
     """These are tensors over its memory with other storages, for kernels that only read it."""
+    calls: dict[str, Any] = field(default_factory=dict)
+    """`RepeatedCalls` keeps here each operator's last call with it."""
     serial: int = field(default_factory=itertools.count().__next__)
     address: int = field(init=False)
     nbytes: int = field(init=False)
