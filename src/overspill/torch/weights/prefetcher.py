@@ -89,9 +89,12 @@ class Prefetcher:
         holder, self.was_used = self._holder, True
         if holder and (holder == threading.get_ident() or self.backend.device.type == "cpu"):
             return None
-        if not self.spills or self.is_paused or self.backend.is_capturing() != self.is_captured:
+        is_capturing = self.backend.is_capturing()
+        if not self.spills or self.is_paused or is_capturing != self.is_captured:
             return None
         with self.lock:
+            if is_capturing != self.is_captured:  # a capture began while this thread waited
+                return None
             try:
                 self._holder = threading.get_ident()
                 result = action(*arguments)
