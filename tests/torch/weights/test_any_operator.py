@@ -101,8 +101,21 @@ def test_an_operator_that_is_defined_later_and_then_again(packing_device):
         schema = "(Tensor x, Tensor w) -> Tensor"
         kernel = partial(lambda factor, x, w: by_pointer(x, w) * factor, factor)
         ops.append(torch.library.custom_op(name, kernel, mutates_args=(), schema=schema))
-        staged, zero_copy = settled_pass(plain, paged, inputs)
-        assert (staged > 16 * MIB, zero_copy) == (True, 0)
+        assert_prefetched(plain, paged, inputs)
+
+
+def test_an_operator_that_is_defined_again_to_write(packing_device):
+    name, ops = f"overspill_test_{next(_names)}::op", []
+    plain, paged, inputs = models(packing_device, lambda *args: ops[-1](*args), torch.float32)
+    schema = "(Tensor x, Tensor w) -> Tensor"
+    ops.append(torch.library.custom_op(name, by_pointer, mutates_args=(), schema=schema))
+    assert_prefetched(plain, paged, inputs)
+    schema = "(Tensor x, Tensor(a!) w) -> Tensor"
+    ops.append(torch.library.custom_op(name, UNSOUND["writes"], mutates_args=["w"], schema=schema))
+    with torch.no_grad():
+        for _ in range(3):
+            assert_same(paged(**inputs), plain(**inputs))
+    assert_same(list(paged.parameters()), list(plain.parameters()))
 
 
 def test_a_custom_operator_sees_the_weights_class_and_attributes(packing_device, define):

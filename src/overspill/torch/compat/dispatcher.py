@@ -24,6 +24,7 @@ class Schema(NamedTuple):
 
     name: str
     """This has the form "aten::mm.out"."""
+    text: str
     read: tuple[int, ...]
     """The tensors at these positions are only read, and no result is a view of them."""
     tensors: tuple[int, ...]
@@ -79,6 +80,7 @@ def _describe(name: str, schema: Any, types: list[str], numbers: set[int]) -> Sc
         read = [at for at in read if not info.is_mutable(arguments[at].name)]
     return Schema(
         name=name,
+        text=str(schema),
         read=tuple(read),
         tensors=tensors,
         writes=bool(schema.is_mutable),
@@ -92,6 +94,14 @@ def _describe(name: str, schema: Any, types: list[str], numbers: set[int]) -> Sc
 
 def _is_list(kind: str) -> bool:
     return "List" in kind and "Tensor" in kind
+
+
+def schema_text(name: str) -> str:
+    """Return the operator's present schema, which is empty once its library has been destroyed."""
+    try:
+        return str(_handle(name).schema())
+    except RuntimeError:
+        return ""
 
 
 def has_kernel(name: str, key: str) -> bool:

@@ -55,6 +55,7 @@ class SchemaOverrides:
     def register_all(self) -> None:
         """Override the operators that were removed as idle, or are new, as after an import."""
         with self._lock, overriding():
+            self._forget_redefined()
             self._passes, self._modules = 0, len(sys.modules)
             _read_new_schemas()
             for name in _schemas.keys() - self._removers.keys() - self._unsuited:
@@ -71,10 +72,11 @@ class SchemaOverrides:
         The dispatcher's tables have no lock, so nothing changes while another thread is in a pass.
         """
         self._passes += 1
+        self._forget_redefined()
         is_wanted = may_miss_reads and self._passes >= self._rest
-        has_imported = len(sys.modules) != self._modules
+        may_have_new = len(sys.modules) != self._modules or self._passes == 1
         idle = self._idle - self._used if self._passes > _TRIAL_PASSES else ()
-        if not ((is_wanted or has_imported or idle) and passes.others_are_idle()):
+        if not ((is_wanted or may_have_new or idle) and passes.others_are_idle()):
             return
         with self._lock, overriding():
             self._idle.clear()
@@ -85,7 +87,7 @@ class SchemaOverrides:
             for name in self._removers.keys() & idle:
                 self._removers.pop(name)()
             self._modules = len(sys.modules)
-            for schema in _read_new_schemas() if has_imported else ():
+            for schema in _read_new_schemas() if may_have_new else ():
                 self._register(schema)
 
     def remove_all(self) -> None:
@@ -98,6 +100,17 @@ class SchemaOverrides:
         """A child has no weights, and a `DataLoader`'s worker must stay cheap."""
         self._lock = threading.RLock()
         self.remove_all()
+
+    def _forget_redefined(self) -> None:
+        """Start again with a custom operator that has a new schema, as a notebook may give it."""
+        for name in [name for name in verdicts if not name.startswith("aten::")]:
+            if name not in _schemas or dispatcher.schema_text(name) != _schemas[name].text:
+                del verdicts[name]
+                _schemas.pop(name, None)
+                _known_names.discard(name)
+                for overrides in _by_device.values():
+                    overrides._removers.pop(name, bool)()
+                    overrides._modules = 0
 
     def _note_weight(self, name: str) -> None:
         if reads.is_in_a_pass() and verdicts.get(name) is not Verdict.VIEWS:
