@@ -46,8 +46,8 @@ static struct search search_for_writes(struct cpu_space *cpu, int statm) {
     size_t private_granules = cpu->private_granules;
     int64_t anonymous = read_usage(statm).anonymous;
     uint64_t start = now_ns(), left = cpu_write_back(cpu, false), end = now_ns();
-    if (cpu->private_granules < private_granules)
-        return (struct search){.anonymous = read_usage(statm).anonymous};
+    /* The paused threads are writing again by now, so a new baseline would hide those writes. */
+    if (cpu->private_granules < private_granules) return (struct search){0};
     return (struct search){anonymous, (int64_t)left, end + SEARCH_PAUSE_FACTOR * (end - start)};
 }
 
