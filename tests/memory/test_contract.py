@@ -168,6 +168,12 @@ def test_the_link_has_a_speed(backend):
         assert 1e6 < measure_link(space) < 1e13
 
 
+@pytest.mark.parametrize("size", [2 * MIB, 6 * MIB])
+def test_the_measured_speed_is_that_of_the_drivers_clock(fake, size):
+    with fake.open(size) as space:
+        assert measure_link(space) == pytest.approx(MIB / fake.count("us_for_a_mib") * 1e6, 1e-3)
+
+
 def test_freeing_and_closing_twice_is_harmless(backend):
     space = backend.open(4 * MIB)
     first, second = space.allocate(2 * MIB, 0), space.allocate(2 * MIB, 0)

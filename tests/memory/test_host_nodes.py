@@ -46,7 +46,12 @@ def fill(fake, tmp_path, monkeypatch):
 
 
 def meminfo(node, **mebibytes):
-    names = {"total": "MemTotal", "free": "MemFree", "cache": "Inactive(file)"}
+    names = {
+        "total": "MemTotal",
+        "free": "MemFree",
+        "cache": "Inactive(file)",
+        "slab": "SReclaimable",
+    }
     lines = (f"Node {node} {names[name]}: {size << 10:8} kB\n" for name, size in mebibytes.items())
     return {f"{NODES}/node{node}/meminfo": "".join(lines)}
 
@@ -61,6 +66,7 @@ def meminfo(node, **mebibytes):
         ({"proc/self/status": "Mems_allowed_list:\t5\n"}, 1, [None] * 8),  # These are plain pages.
         (meminfo(1, total=1600, free=60, cache=40), 1, [3, 3, 0, 0, 1, 1]),
         (meminfo(1, total=1600, free=60, cache=42), 1, [1, 1, 3, 3, 0, 0]),
+        (meminfo(1, total=1600, free=60, slab=42), 1, [1, 1, 3, 3, 0, 0]),
     ],
 )
 def test_pages_come_from_the_nearest_node_that_may_be_used(fill, changes, nearest, nodes):

@@ -88,7 +88,7 @@ void cuda_find_host_nodes(struct cuda_space *cuda) {
     }
 }
 
-/* Return whether the node's free memory and page cache hold `size` bytes, or may. */
+/* Return whether the node's free memory and reclaimable caches hold `size` bytes, or may. */
 static bool has_room(int node, size_t size) {
     FILE *file = open_file(NODES "node%d/meminfo", node);
     if (!file) return true;
@@ -97,7 +97,8 @@ static bool has_room(int node, size_t size) {
     while (fgets(line, sizeof line, file)) {
         if (sscanf(line, "Node %*u %31[^:]: %llu", name, &kibibytes) != 2) continue;
         if (!strcmp(name, "MemTotal")) total = kibibytes;
-        if (!strcmp(name, "MemFree") || strstr(name, "ctive(file)")) spare += kibibytes;
+        bool is_cache = strstr(name, "ctive(file)") || !strcmp(name, "SReclaimable");
+        if (is_cache || !strcmp(name, "MemFree")) spare += kibibytes;
     }
     fclose(file);
     return spare >= total / RESERVE_DIVISOR + (size >> 10);

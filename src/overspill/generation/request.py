@@ -20,6 +20,7 @@ from overspill._base.errors import ArgumentError
 from overspill.generation import decoder as decoding
 from overspill.generation.decoder import Decoder, Job, decoder_of
 from overspill.generation.prompts import context_of
+from overspill.generation.sampling import SEEDS
 from overspill.generation.speculation import Draft, Speculation
 from overspill.generation.steps import caches
 from overspill.generation.steps.stepper import Inputs, obstacle
@@ -43,7 +44,7 @@ _patched = _Patched()
 
 def generate_with(model: Any, args: Sequence[Any], kwargs: dict[str, Any], seed: int | None) -> Any:
     name, inner = _find_generator(model)
-    if seed is not None and not (type(seed) is int and -(1 << 63) <= seed < 1 << 64):
+    if seed is not None and not (type(seed) is int and seed in SEEDS):
         raise ArgumentError(f"The seed must be a whole number of 64 bits, and not {seed!r}.")
     draft, tokenizer, most = (kwargs.pop(name, None) for name in _ASSISTED)
     if (lookups := kwargs.pop("prompt_lookup_num_tokens", None)) is not None and draft is None:

@@ -8,6 +8,8 @@ from overspill._base.errors import ArgumentError
 
 ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "pad_token_id": 0, "max_length": None}
 """These go to `generate` whatever the model's config says. The last two only spare a warning."""
+SEEDS = range(-(1 << 63), 1 << 64)
+"""A PyTorch generator takes these."""
 
 _COLDEST = 1e-5  # below this the scores could overflow, and on a GPU that would end the process
 _RANGES = {
@@ -18,7 +20,7 @@ _RANGES = {
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
-    "seed": (-(1 << 63), (1 << 64) - 1),
+    "seed": (SEEDS[0], SEEDS[-1]),
 }
 
 

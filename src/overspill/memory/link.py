@@ -10,6 +10,7 @@ from overspill.memory.space import OwnedSpace
 
 _LARGEST_PROBE = 32 * MIB
 _ROUNDS = 3
+_QUEUED_COPIES = 48
 
 
 def probe_size(budget: int, host_limit: int) -> int:
@@ -20,18 +21,23 @@ def measure_link(space: OwnedSpace) -> float:
     """Return the bytes a second that staging reaches, using all of an empty space's budget."""
     buffer = space.allocate(space.budget.limit, fast_bytes=0)
     space.resize_ring(space.budget.limit)
-    if not space.ring_address:  # a file system does not read holes, and may compress
+    if space.ring_address:
+        # One copy alone is timed with the host's work to start it, and reads a quarter too low.
+        # Two slots keep the link busy, as in a forward pass.
+        extents = [Extent(buffer, 0, buffer.size // 2)] * _QUEUED_COPIES
+    else:  # a file system does not read holes, and may compress
+        extents = [Extent(buffer, 0, buffer.size)]
         noise = random.Random(0).randbytes(GRANULE)
         for offset in range(0, buffer.size, GRANULE):
             ctypes.memmove(buffer.address + offset, noise, GRANULE)
         buffer.trim()
-    pipeline, extent = Pipeline(space), Extent(buffer, 0, buffer.size)
-    times = []
+    pipeline, times = Pipeline(space), []
     for _ in range(_ROUNDS):
         before = space.counters().staging_ns
-        pipeline.begin_pass([extent], stream=0)
-        pipeline.acquire(extent, stream=0)
-        pipeline.release()
+        pipeline.begin_pass(extents, stream=0)
+        for extent in extents:
+            pipeline.acquire(extent, stream=0)
+            pipeline.release()
         space.drain()
         times.append(space.counters().staging_ns - before)
-    return buffer.size / max(1, min(times)) * 1e9
+    return sum(extent.size for extent in extents) / max(1, min(times)) * 1e9

@@ -35,7 +35,7 @@ from overspill.torch.backends import Backend, CpuBackend, CudaBackend, backend_f
 from overspill.torch.loading.settings import choose_device
 
 _DRIVER_TIMEOUT = 10.0
-_PROBE_BYTES, _QUEUED_COPIES = 32 * MIB, 32
+_PROBE_BYTES = 32 * MIB
 # Each gives a weight's side, the rows, and how many GEMMs to queue so that the wait is negligible.
 _GPU_GEMMS, _CPU_GEMMS = (8192, 4096, 8), (4096, 64, 1)
 _CONTEXT_BYTES = 512 * MIB  # A CUDA context takes about this much of an idle card.
@@ -155,8 +155,6 @@ def _measured(base: Platform, backend: Backend, dtype: torch.dtype, has_experts:
     """Measure the link, GEMMs of one row and of many, and kernel launches."""
     with backend.open(_PROBE_BYTES, _PROBE_BYTES) as space:
         link = backend.machine(space).link_bytes_per_second
-    if backend.pins:  # The runtime's one short copy falls short of what a pass's copies reach.
-        link = max(link, _copy_speed(backend))
     side, rows, queued = _GPU_GEMMS if base.has_gpu else _CPU_GEMMS
     weight = torch.empty(2 * side, side, dtype=dtype, device=backend.device).uniform_(-1, 1)
 
@@ -175,19 +173,6 @@ def _measured(base: Platform, backend: Backend, dtype: torch.dtype, has_experts:
         flops_per_second=2 * rows * weight.numel() / seconds(rows),
     )
     return with_host_measured(measured, backend.device, dtype, has_experts=has_experts)
-
-
-def _copy_speed(backend: Backend) -> float:
-    """Return the bytes a second of queued copies from pinned memory."""
-    host = torch.empty(_PROBE_BYTES, dtype=torch.uint8, pin_memory=True)
-    card = torch.empty_like(host, device=backend.device)
-
-    def run() -> None:
-        for _ in range(_QUEUED_COPIES):
-            card.copy_(host, non_blocking=True)
-        backend.waiter()()
-
-    return _QUEUED_COPIES * host.nbytes / min(timeit.repeat(run, repeat=5, number=1))
 
 
 def with_host_measured(

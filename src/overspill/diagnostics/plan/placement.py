@@ -181,19 +181,20 @@ def _packed(
         for block, members in placed.blocks.items()
         if all(weight.packed_bytes and weight.is_gemm_operand for weight in members)
     }
+    uses = dict(placed.profile)
     for block, (first, *_) in placed.blocks.items():
         is_light = job.kind is JobKind.GENERATE and job.batch * first.share <= experts.MOST_GATHERED
         if first.is_stacked and block in sizes and is_light:
-            placed.profile[block] = replace(placed.profile[block], is_gathered=True)
-    profiles = [placed.profile]
+            uses[block] = replace(uses[block], is_gathered=True)
+    profiles = [uses]
     if shape.generates and job.kind is JobKind.GENERATE:
-        profiles.insert(0, {b: _at_the_first_tokens(use) for b, use in placed.profile.items()})
+        profiles.insert(0, {b: _at_the_first_tokens(use) for b, use in uses.items()})
     now, machine = placed.plan, cost_model_of(platform)
     for profile in profiles:
         then = packing.choose(profile, sizes, placed.plan, job.budget, machine, job.host_limit)
         if (now.packed or then.packed) and packing.worth_switching(profile, now, then, machine):
             now = then
-    return placed._replace(plan=now)
+    return placed._replace(plan=now, profile=uses)
 
 
 def _at_the_first_tokens(use: BlockUse) -> BlockUse:
