@@ -17,9 +17,9 @@ IN_PARALLEL = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest $(WORKERS) --dist worksteal
 
 test: .venv/dev.ready
 ifeq ($(wildcard /dev/nvidiactl),)
-	$(IN_PARALLEL) -m "not slow"
+	OMP_NUM_THREADS=1 $(IN_PARALLEL) -m "not slow"
 else
-	$(IN_PARALLEL) -m "not gpu and not slow"
+	OMP_NUM_THREADS=1 $(IN_PARALLEL) -m "not gpu and not slow"
 	$(BIN)/pytest -m gpu
 endif
 

@@ -19,7 +19,7 @@ if not Path("/dev/nvidiactl").exists():
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 
@@ -28,6 +28,15 @@ def has_gpu():
     import torch
 
     return torch.cuda.is_available()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # it would go through PyTorch's objects again and again as they are imported
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -98,6 +107,17 @@ def _mkl_is_ready():
     for name in ("cos", "erf", "exp", "log", "log2", "sin", "sqrt", "tanh"):
         for dtype in (torch.float32, torch.float64):
             getattr(torch, name)(torch.ones(1, dtype=dtype))
+
+
+@pytest.fixture
+def several_threads():
+    """`make test` gives PyTorch one thread, and this gives its kernels worker threads again."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(2, before))
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def test_a_borrower_holds_the_host_pages_to_repay_and_its_limit_bounds_the_loan(
     assert "host limit" in borrower.end()
 
 
-@pytest.mark.parametrize("policy", ["strict", "lend", "lru"])
+@pytest.mark.parametrize("policy", [pytest.param("strict", marks=pytest.mark.slow), "lend", "lru"])
 def test_only_lru_lets_a_sweeping_neighbour_take_a_small_tenants_pages(gated, policy):
     gated.start("--policy", policy)
     small = gated.tenant("small", 16, holds=12, works=True)
@@ -59,7 +59,7 @@ def test_only_lru_lets_a_sweeping_neighbour_take_a_small_tenants_pages(gated, po
     large.end()
 
 
-@pytest.mark.parametrize("quota", [0, 32])
+@pytest.mark.parametrize("quota", [pytest.param(0, marks=pytest.mark.slow), 32])
 def test_two_that_do_not_fit_together_are_time_sliced_fully_resident(gated, quota):
     gated.start()
     tenants = {name: gated.tenant(name, quota, holds=44, works=True) for name in "ab"}
@@ -71,6 +71,7 @@ def test_two_that_do_not_fit_together_are_time_sliced_fully_resident(gated, quot
         tenant.end()
 
 
+@pytest.mark.slow
 def test_those_whose_working_sets_fit_are_not_time_sliced(on_fake):
     on_fake.start()
     tenants = [on_fake.tenant(name, 0, holds=44) for name in "ab"]

@@ -24,7 +24,7 @@ from overspill.memory.pipeline import Pipeline
 from tests.support.backends import MIB, CpuBackend
 from tests.support.spill_files import eventually, limited, new_spill_file
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("several_threads")]
 
 
 def start(task):

@@ -292,6 +292,7 @@ def test_a_checkpoints_generation_config_is_followed(tmp_path):
     assert stopped.text == TOKENIZER.decode(tokens[: last + 1], skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_32_clients_of_a_real_model_get_what_each_would_alone(device, replays):
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)

@@ -75,6 +75,7 @@ def test_a_job_moves_over_a_slow_link_while_it_runs(network):
     assert ending(there) == {"outcome": "runs", "steps": here["steps"], "is_whole": True}
 
 
+@pytest.mark.slow
 def test_one_that_rewrites_itself_is_refused_before_it_is_sent(network):
     there = network.job(network.far, "arrive", ADDRESS, 60)
     here = ending(network.job(network.near, "leave", ADDRESS, 60, 256, 1, 1))

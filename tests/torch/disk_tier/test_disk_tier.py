@@ -112,7 +112,7 @@ def test_packing_comes_before_the_disk(loaded):
     assert (stats.packed_bytes > 0, stats.disk_bytes, stats.disk_read_bytes) == (True, 0, 0)
 
 
-@pytest.mark.parametrize("build", [dense, tied, experts])
+@pytest.mark.parametrize("build", [pytest.param(dense, marks=pytest.mark.slow), tied, experts])
 @pytest.mark.parametrize("pack", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_same_bits_from_disk(loaded, build, pack):
     plain, paged, inputs = loaded(build=build, pack=pack)

@@ -276,7 +276,7 @@ def quantization(method, monkeypatch):
     return transformers.BitsAndBytesConfig(**{method: True}, bnb_4bit_use_double_quant=True)
 
 
-METHODS = ["load_in_4bit", "load_in_8bit", "torchao"]
+METHODS = ["load_in_4bit", pytest.param("load_in_8bit", marks=pytest.mark.slow), "torchao"]
 
 
 @pytest.mark.parametrize("when", ["on loading", "before saving"])

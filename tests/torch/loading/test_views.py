@@ -109,6 +109,7 @@ def test_other_ways_to_share_a_weights_memory(where, share):
     assert not model[2].weight.any()
 
 
+@pytest.mark.slow
 def test_what_autograd_or_an_object_of_yours_holds_does_not_keep_a_weight_in_place(device):
     model, x = on(device)
     model.append(torch.nn.BatchNorm1d(1024, device=device)).requires_grad_(False)

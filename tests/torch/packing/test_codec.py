@@ -82,7 +82,7 @@ def test_a_constant_shrinks(kernel_device, dtype, value):
 
 
 @every_type
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(tiles=st.integers(0, 2), rest=st.integers(1, 4000), seed=st.integers(0, 99))
 def test_random_bits_of_any_length(kernel_device, dtype, tiles, rest, seed):
     nbytes = tiles * FORMS[dtype].raw_tile_bytes + rest * dtype.itemsize

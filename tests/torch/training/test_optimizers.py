@@ -37,7 +37,8 @@ EVERY = [
     pytest.param(
         partial(kind, **NEEDS.get(kind, {}), **way),
         id=f"{name} {' '.join(way)}",
-        marks=[pytest.mark.slow] * bool(way and kind not in (optim.AdamW, optim.SGD)),
+        marks=[pytest.mark.slow]
+        * (kind not in (optim.AdamW, optim.SGD) if way else name == "Muon"),
     )
     for name, kind in vars(optim).items()
     if inspect.isclass(kind) and kind not in (optim.Optimizer, optim.LBFGS, optim.SparseAdam)

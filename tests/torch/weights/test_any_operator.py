@@ -73,7 +73,8 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_an_aten_operator(packing_device, name):
-    assert_prefetched(*models(packing_device, *CALLS[name]))
+    rows = 32 if packing_device == "cuda" else 2  # 8-bit GEMMs are slow on many CPUs
+    assert_prefetched(*models(packing_device, *CALLS[name], rows=rows))
 
 
 @pytest.mark.parametrize("name", ["mv", "cast"])

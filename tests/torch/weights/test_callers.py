@@ -23,6 +23,8 @@ from overspill.torch.weights.passes import current_pass
 from tests.support import zoo
 from tests.support.zoo import MIB, assert_same, assert_same_calls, pair
 
+pytestmark = pytest.mark.usefixtures("several_threads")
+
 
 def test_two_models_in_one_process(device):
     first, second = pair(zoo.decoder, device), pair(zoo.mlp, device, budget=16 * MIB)

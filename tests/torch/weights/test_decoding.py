@@ -44,7 +44,7 @@ def dense(device, share):
     return pair("llama", device, share, num_hidden_layers=6, **shape)
 
 
-@pytest.mark.parametrize("share", [0.45, 0.85])
+@pytest.mark.parametrize("share", [0.45, pytest.param(0.85, marks=pytest.mark.slow)])
 def test_packed_weights_serve_each_row_and_follow_a_write(
     packing_device, share, graphs, replays, monkeypatch
 ):

@@ -8,6 +8,8 @@ import overspill
 from tests.support import zoo
 from tests.support.zoo import MIB, assert_same, assert_same_calls, pair
 
+pytestmark = pytest.mark.usefixtures("several_threads")
+
 
 @pytest.mark.parametrize(
     "build",
