@@ -90,7 +90,9 @@ void *cpu_evict_strays(void *argument) {
         if (now.unexplained < baseline) baseline = now.unexplained;
         bool has_strays = (uint64_t)(now.unexplained - baseline) > space->stray_limit;
         if (has_strays) evict_strays(space, false);
-        if (private_granules && (has_strays || is_due(&search, now, space->stray_limit)))
+        /* Pages that came in during the last eviction are in the baseline, so look once more. */
+        bool settles = writing && period == IDLE_PERIOD_NS;
+        if (private_granules && (has_strays || settles || is_due(&search, now, space->stray_limit)))
             search = search_for_writes(cpu, statm);
         bool wrote_back = cpu->private_granules < private_granules;
         if (wrote_back) evict_strays(space, false);
@@ -98,7 +100,7 @@ void *cpu_evict_strays(void *argument) {
             now = read_usage(statm);
             baseline = now.unexplained;
             writing = true;
-        } else if (writing && period == IDLE_PERIOD_NS) {
+        } else if (settles) {
             evict_strays(space, true);
             writing = false;
         }
